@@ -1,0 +1,5 @@
+"""Turns a graph into a program of native code."""
+
+from schuss.compiler.program import Program
+
+__all__ = ["Program"]

@@ -1,0 +1,332 @@
+"""A small writer of LLVM IR text, whose values take Python's arithmetic operators.
+
+Text is written directly because llvmlite's own builder would take longer than LLVM takes to compile it.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from schuss.ir.primitives import DType
+
+
+class Type(NamedTuple):
+    """`kind` is NumPy's: `f`, `i`, `u` or `b`; or `p` for a pointer. One lane is a scalar."""
+
+    kind: str
+    bits: int
+    lanes: int = 1
+
+    @staticmethod
+    def of(dtype: DType, lanes: int = 1) -> "Type":
+        return Type(dtype.kind, 1 if dtype.kind == "b" else 8 * dtype.itemsize, lanes)
+
+    def with_lanes(self, lanes: int) -> "Type":
+        return Type(self.kind, self.bits, lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How the names of intrinsics spell this type."""
+        element = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    def __str__(self) -> str:
+        if self.kind == "f":
+            element = {16: "half", 32: "float", 64: "double"}[self.bits]
+        else:
+            element = "ptr" if self.kind == "p" else f"i{self.bits}"
+        return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
+
+
+I8, I32, I64, POINTER = Type("i", 8), Type("i", 32), Type("i", 64), Type("p", 64)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A Python number beside a value becomes a constant of the value's type."""
+
+    function: "Function"
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, other: "Value | float") -> "Value":
+        return other if isinstance(other, Value) else self.function.constant(self.type, other)
+
+    def binary(self, instruction: str, other: "Value | float") -> "Value":
+        return self.function.emit(self.type, f"{instruction} {self}, {self.like(other).name}")
+
+    def _arithmetic(self, instruction: str, other: "Value | float") -> "Value":
+        return self.binary("f" + instruction if self.type.kind == "f" else instruction, other)
+
+    def _compare(self, relation: str, other: "Value | float") -> "Value":
+        if self.type.kind == "f":
+            test = f"fcmp o{relation}"
+        else:
+            test = f"icmp {'' if relation == 'eq' else 's' if self.type.kind == 'i' else 'u'}{relation}"
+        return self.function.emit(Type("b", 1, self.type.lanes), f"{test} {self}, {self.like(other).name}")
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("sub", other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.like(other) - self
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self.binary("fdiv", other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.like(other) / self
+
+    def __neg__(self) -> "Value":
+        return self.function.emit(self.type, f"fneg {self}") if self.type.kind == "f" else 0 - self
+
+    def __abs__(self) -> "Value":
+        if self.type.kind == "f":
+            return self.intrinsic("fabs")
+        return (self < 0).select(-self, self)
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return self.binary("and", other)
+
+    def __or__(self, other: "Value | int") -> "Value":
+        return self.binary("or", other)
+
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self.binary("xor", other)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __lshift__(self, other: "Value | int") -> "Value":
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: "Value | int") -> "Value":
+        return self.binary("ashr" if self.type.kind == "i" else "lshr", other)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self._compare("lt", other)
+
+    def __le__(self, other: "Value | float") -> "Value":
+        return self._compare("le", other)
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self._compare("gt", other)
+
+    def __ge__(self, other: "Value | float") -> "Value":
+        return self._compare("ge", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def equals(self, other: "Value | float") -> "Value":
+        return self._compare("eq", other)
+
+    def is_nan(self) -> "Value":
+        return self.function.emit(Type("b", 1, self.type.lanes), f"fcmp uno {self}, {self.name}")
+
+    def select(self, then: "Value | float", otherwise: "Value | float") -> "Value":
+        """One of the two must be a value."""
+        model = then if isinstance(then, Value) else otherwise
+        assert isinstance(model, Value)
+        return self.function.emit(model.type, f"select {self}, {model.like(then)}, {model.like(otherwise)}")
+
+    def intrinsic(self, name: str, *others: "Value | float") -> "Value":
+        """Call an intrinsic whose operands and result all have this value's type."""
+        return self.function.intrinsic(f"{name}.{self.type.suffix}", self.type, self, *map(self.like, others))
+
+    def fma(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        """`self * factor + addend`, rounded once where the processor can."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def convert(self, instruction: str, to: Type) -> "Value":
+        """Apply a cast instruction, such as `bitcast` or `fptosi`, lane by lane."""
+        to = to.with_lanes(self.type.lanes)
+        return self.function.emit(to, f"{instruction} {self} to {to}")
+
+    def shuffle(self, picks: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The lanes `picks` of this vector followed by `other`; at least two."""
+        mask = self.function.vector(I32, picks)
+        second = other or f"{self.type} zeroinitializer"
+        return self.function.emit(self.type.with_lanes(len(picks)), f"shufflevector {self}, {second}, {mask}")
+
+    def lane(self, lane: int) -> "Value":
+        if self.type.lanes == 1:
+            return self
+        return self.function.emit(self.type.with_lanes(1), f"extractelement {self}, i32 {lane}")
+
+    def with_lane(self, lane: int, scalar: "Value") -> "Value":
+        return self.function.emit(self.type, f"insertelement {self}, {scalar}, i32 {lane}")
+
+    def splat(self, lanes: int) -> "Value":
+        if self.type.lanes == lanes:
+            return self
+        empty = Value(self.function, self.type.with_lanes(lanes), "poison")
+        return empty.with_lane(0, self).shuffle([0] * lanes)
+
+    def offset(self, size: "Value | int") -> "Value":
+        """This pointer, `size` bytes further on."""
+        if isinstance(size, int):
+            if size == 0:
+                return self
+            size = self.function.constant(I64, size)
+        return self.function.emit(POINTER, f"getelementptr i8, {self}, {size}")
+
+    def load(self, type: Type) -> "Value":
+        return self.function.emit(type, f"load {type}, {self}, align {type.bits // 8}")
+
+    def store(self, value: "Value") -> None:
+        self.function.write(f"store {value}, {self}, align {value.type.bits // 8}")
+
+
+@dataclass
+class Loop:
+    """Inside the loop, `carried` holds the current values; assign the next ones, which outlast the loop."""
+
+    index: Value
+    carried: list[Value]
+
+
+@dataclass
+class Module:
+    declarations: dict[str, str] = field(default_factory=dict)
+    definitions: dict[str, str] = field(default_factory=dict)  # a function's text after its name, to its name
+    exported: set[str] = field(default_factory=set)
+
+    def define(self, function: "Function", name: str | None = None, attributes: str = "") -> str:
+        """Finish `function` and return its name. Unnamed ones are private, and equal ones share a name."""
+        function.write("ret void")
+        parameters = ", ".join(
+            f"{value.type} {'noalias ' * (value.type == POINTER and function.noalias)}{value.name}"
+            for value in function.parameters
+        )
+        body = "\n".join(["entry:", *function.stack_slots, *function.lines])
+        text = f"({parameters}) #0 {attributes} {{\n{body}\n}}"
+        if name:
+            self.exported.add(name)
+        return self.definitions.setdefault(text, name or f"f{len(self.definitions)}")
+
+    def text(self, attributes: str = "nounwind") -> str:
+        """`attributes` go on every function."""
+        functions = [
+            f"define {'' if name in self.exported else 'internal '}void @{name}{text}"
+            for text, name in self.definitions.items()
+        ]
+        return "\n".join([*self.declarations.values(), *functions, f"attributes #0 = {{ {attributes} }}"])
+
+
+class Function:
+    """A function under construction. It returns nothing."""
+
+    def __init__(self, module: Module, parameters: Sequence[Type], noalias: bool = False) -> None:
+        self.module, self.noalias = module, noalias
+        self.parameters = [Value(self, type, f"%a{number}") for number, type in enumerate(parameters)]
+        self.lines: list[str] = []
+        self.stack_slots: list[str] = []
+        self.block = "entry"
+        self._names = 0
+
+    def fresh(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def write(self, line: str) -> None:
+        self.lines.append(line)
+
+    def emit(self, type: Type, instruction: str) -> Value:
+        name = self.fresh("%v")
+        self.write(f"{name} = {instruction}")
+        return Value(self, type, name)
+
+    def constant(self, type: Type, number: float) -> Value:
+        text = _literal(type, number)
+        return Value(self, type, text if type.lanes == 1 else f"splat ({type.with_lanes(1)} {text})")
+
+    def vector(self, element: Type, numbers: Sequence[float]) -> Value:
+        name = str(element)
+        text = ", ".join(f"{name} {_literal(element, number)}" for number in numbers)
+        return Value(self, element.with_lanes(len(numbers)), f"<{text}>")
+
+    def stack(self, size: int) -> Value:
+        slot = Value(self, POINTER, self.fresh("%s"))
+        self.stack_slots.append(f"{slot.name} = alloca [{size} x i8], align 64")
+        return slot
+
+    def call(self, name: str, *arguments: Value) -> None:
+        self.write(f"call void @{name}({', '.join(map(str, arguments))})")
+
+    def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
+        self._declare(name, str(result), arguments)
+        return self.emit(result, f"call {result} @llvm.{name}({', '.join(map(str, arguments))})")
+
+    def effect(self, name: str, *arguments: Value) -> None:
+        """Call an intrinsic that returns nothing."""
+        self._declare(name, "void", arguments)
+        self.call(f"llvm.{name}", *arguments)
+
+    def _declare(self, name: str, result: str, arguments: Sequence[Value]) -> None:
+        if name not in self.module.declarations:
+            types = ", ".join(str(argument.type) for argument in arguments)
+            self.module.declarations[name] = f"declare {result} @llvm.{name}({types})"
+
+    def start(self, block: str) -> None:
+        self.write(f"{block}:")
+        self.block = block
+
+    def jump(self, block: str) -> None:
+        self.write(f"br label %{block}")
+
+    def branch(self, condition: Value, then: str, otherwise: str) -> None:
+        self.write(f"br {condition}, label %{then}, label %{otherwise}")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, after = self.fresh("then"), self.fresh("after")
+        self.branch(condition, then, after)
+        self.start(then)
+        yield
+        self.jump(after)
+        self.start(after)
+
+    @contextmanager
+    def loop(self, count: Value | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+        """Run the body `count` times, which is at least once."""
+        zero = self.constant(I64, 0)
+        if count == 1:
+            yield Loop(zero, list(carried))
+            return
+        before, body, after = self.block, self.fresh("loop"), self.fresh("after")
+        self.jump(body)
+        self.start(body)
+        top = len(self.lines)
+        firsts = [zero, *carried]
+        phis = [Value(self, first.type, self.fresh("%v")) for first in firsts]
+        loop = Loop(phis[0], phis[1:])
+        yield loop
+        following = loop.index.binary("add nuw nsw", 1)
+        self.lines[top:top] = [
+            f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{later.name}, %{self.block}]"
+            for phi, first, later in zip(phis, firsts, [following, *loop.carried], strict=True)
+        ]
+        self.branch(following.equals(count), after, body)
+        self.start(after)
+
+
+def _literal(type: Type, number: float) -> str:
+    if type.kind != "f":
+        return str(int(number))
+    # LLVM spells every float as the bits of a double, and insists that the narrower type holds it exactly.
+    exact = float(np.dtype(f"f{type.bits // 8}").type(number))
+    return "0x" + struct.pack(">d", exact).hex()

@@ -1,0 +1,1 @@
+"""What every other layer speaks of: primitives, graphs of them, and the memory that they read."""

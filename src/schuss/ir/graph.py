@@ -1,0 +1,104 @@
+"""A recorded computation: typed nodes in the order in which they can run."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from schuss.ir import primitives as p
+from schuss.ir.primitives import DType, Kind, Primitive, Shape
+from schuss.ir.storage import Storage
+
+# The length of the first axis of an argument that is only gathered from, so that one program serves
+# data sets of any size.
+ANY_LENGTH = 1 << 40
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    number: int
+    op: Primitive
+    args: tuple["Node", ...]
+    attrs: dict[str, Any]
+    shape: Shape
+    dtype: DType
+
+    def __repr__(self) -> str:
+        operands = [f"%{arg.number}" for arg in self.args]
+        attrs = [f"{name}={value}" for name, value in self.attrs.items() if name not in ("shape", "dtype")]
+        return f"%{self.number}: {self.dtype}{list(self.shape)} = {self.op}({', '.join(operands + attrs)})"
+
+
+class Graph:
+    """Pure operations from inputs to `outputs`, and `updates` that replace inputs' contents at the end.
+
+    An input is an argument, which each call supplies, or the state in a `Storage`. Asking twice for the
+    same operation gives the same node.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[Node] = []
+        self.states: dict[Storage, Node] = {}
+        self.outputs: list[Node] = []
+        self.updates: dict[Node, Node] = {}
+        self._known: dict[tuple[object, ...], Node] = {}
+
+    def argument(self, shape: Shape, dtype: DType) -> Node:
+        self.inputs.append(self.apply(p.INPUT, slot=len(self.inputs), shape=shape, dtype=dtype))
+        return self.inputs[-1]
+
+    def state(self, storage: Storage) -> Node:
+        """What `storage` holds when the program starts."""
+        if storage not in self.states:
+            self.states[storage] = self.argument(storage.array.shape, storage.array.dtype)
+        return self.states[storage]
+
+    def constant(self, value: float, dtype: DType) -> Node:
+        value = dtype.type(value).item()
+        key = (p.CONSTANT, repr(value), dtype)  # as text, since 0.0 == -0.0 and nan != nan
+        return self._known.get(key) or self._add(key, p.CONSTANT, (), {"value": value, "dtype": dtype})
+
+    def apply(self, op: Primitive, *args: Node, **attrs: Any) -> Node:
+        """Operands of an elementwise operation are broadcast here, so that later passes see one shape."""
+        if op is p.CONSTANT:
+            return self.constant(**attrs)
+        if op.kind is Kind.ELEMENTWISE and any(arg.shape != args[0].shape for arg in args):
+            shape, _ = op.infer(*args, **attrs)
+            args = tuple(self.broadcast(arg, shape) for arg in args)
+        key = (op, args, *attrs.items())
+        return self._known.get(key) or self._add(key, op, args, attrs)
+
+    def broadcast(self, node: Node, shape: Shape) -> Node:
+        return node if node.shape == shape else self.apply(p.BROADCAST, node, shape=shape)
+
+    def reshape(self, node: Node, shape: Shape) -> Node:
+        return node if node.shape == shape else self.apply(p.RESHAPE, node, shape=shape)
+
+    def results(self) -> list[Node]:
+        return [*self.outputs, *self.updates.values()]
+
+    def live(self) -> list[Node]:
+        """The nodes that matter, in order. A check matters even if nothing reads its value."""
+        checks = [node for node in self.nodes if node.op is p.CHECK]
+        return ancestors(self.nodes, [*self.results(), *checks])
+
+    def _add(
+        self, key: tuple[object, ...], op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any]
+    ) -> Node:
+        node = self._known[key] = Node(len(self.nodes), op, args, attrs, *op.infer(*args, **attrs))
+        self.nodes.append(node)
+        return node
+
+    def __str__(self) -> str:
+        updates = [f"%{old.number} <- %{new.number}" for old, new in self.updates.items()]
+        outputs = "return " + ", ".join(f"%{node.number}" for node in self.outputs)
+        return "\n".join([*map(repr, self.live()), *updates, outputs])
+
+
+def ancestors(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
+    """Those of `nodes` that are among `roots` or that a root depends on."""
+    needed = set(roots)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.args)
+    return [node for node in nodes if node in needed]

@@ -1,0 +1,276 @@
+"""The primitives: each has a NumPy meaning and a rule for its result's shape and type.
+
+Callers bring valid operands. Type promotion, negative axes and error messages belong to the layer above.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+Spec = tuple[Shape, DType]
+
+BOOL = np.dtype(np.bool_)
+INT64 = np.dtype(np.int64)
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Kind(Enum):
+    SOURCE = auto()  # has no operands
+    ELEMENTWISE = auto()  # operands share one type, and broadcast against each other
+    VIEW = auto()  # only renumbers the elements of its operand
+    REDUCTION = auto()
+    MOVEMENT = auto()  # copies or adds elements to other positions
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Primitive:
+    """Both `run` and `infer` take the operands by position and the attributes by keyword."""
+
+    name: str
+    kind: Kind
+    run: Callable[..., Any]
+    infer: Callable[..., Spec]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Region(NamedTuple):
+    """Where a block lies in a larger array: its element `i` is at `starts + steps * i`."""
+
+    starts: Shape
+    steps: Shape
+
+    def slices(self, shape: Shape) -> tuple[slice, ...]:
+        return tuple(
+            slice(start, stop if (stop := start + step * length) >= 0 else None, step) if length else slice(0)
+            for start, step, length in zip(self.starts, self.steps, shape, strict=True)
+        )
+
+
+class Window(NamedTuple):
+    """Along `axis`, tap `k` of position `i` is element `step * i + dilation * k`."""
+
+    axis: int
+    size: int
+    step: int = 1
+    dilation: int = 1
+
+    def positions(self, length: int) -> int:
+        return (length - self.dilation * (self.size - 1) - 1) // self.step + 1
+
+
+def _given_shape(x: Shaped, *_: Shaped, shape: Shape, **__: object) -> Spec:
+    return shape, x.dtype
+
+
+# Elementwise
+
+
+def _elementwise(name: str, run: Callable[..., Any], result: DType | None = None) -> Primitive:
+    def infer(*operands: Shaped, dtype: DType | None = result, **_: object) -> Spec:
+        shapes = {operand.shape for operand in operands}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        return shape, operands[-1].dtype if dtype is None else dtype
+
+    return Primitive(name, Kind.ELEMENTWISE, run, infer)
+
+
+def _erf(x: Array) -> Any:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+def _check(x: Array, *, low: int, high: int, message: str) -> Array:
+    if x.size and (x.min() < low or x.max() >= high):
+        raise IndexError(message.format(x[(x < low) | (x >= high)][0]))
+    return x.copy()
+
+
+NEG = _elementwise("neg", np.negative)
+ABS = _elementwise("abs", np.abs)
+FLOOR = _elementwise("floor", np.floor)
+ROUND = _elementwise("round", np.rint)
+SQRT = _elementwise("sqrt", np.sqrt)
+EXP = _elementwise("exp", np.exp)
+EXPM1 = _elementwise("expm1", np.expm1)
+LOG = _elementwise("log", np.log)
+LOG1P = _elementwise("log1p", np.log1p)
+TANH = _elementwise("tanh", np.tanh)
+ERF = _elementwise("erf", _erf)
+SIN = _elementwise("sin", np.sin)
+COS = _elementwise("cos", np.cos)
+
+ADD = _elementwise("add", np.add)
+SUB = _elementwise("sub", np.subtract)
+MUL = _elementwise("mul", np.multiply)
+DIV = _elementwise("div", np.divide)  # floats only
+FLOOR_DIV = _elementwise("floor_div", np.floor_divide)  # integers only; by zero gives zero
+POW = _elementwise("pow", np.power)  # floats only
+MAXIMUM = _elementwise("maximum", np.maximum)
+MINIMUM = _elementwise("minimum", np.minimum)
+
+LESS = _elementwise("less", np.less, BOOL)
+LESS_EQUAL = _elementwise("less_equal", np.less_equal, BOOL)
+EQUAL = _elementwise("equal", np.equal, BOOL)
+
+AND = _elementwise("and", np.bitwise_and)
+OR = _elementwise("or", np.bitwise_or)
+XOR = _elementwise("xor", np.bitwise_xor)
+SHIFT_RIGHT = _elementwise("shift_right", np.right_shift)  # by less than the type's width
+
+WHERE = _elementwise("where", np.where)  # the first operand is boolean
+CAST = _elementwise("cast", lambda x, *, dtype: x.astype(dtype))
+# Passes integers in [low, high) through. Any other raises `IndexError(message.format(value))`.
+CHECK = _elementwise("check", _check)
+# Only the compiler makes these, from a product and the one sum that reads it.
+FMA = _elementwise("fma", lambda x, y, z: x * y + z)
+
+
+# Views
+
+
+def _windowed(x: Shaped, *, windows: tuple[Window, ...]) -> Spec:
+    shape = list(x.shape)
+    for window in windows:
+        shape[window.axis] = window.positions(shape[window.axis])
+    return (*shape, *(window.size for window in windows)), x.dtype
+
+
+def _unfold(x: Array, *, windows: tuple[Window, ...]) -> Array:
+    strides = list(x.strides)
+    for window in windows:
+        strides[window.axis] *= window.step
+        strides.append(x.strides[window.axis] * window.dilation)
+    return as_strided(x, _windowed(x, windows=windows)[0], strides)
+
+
+RESHAPE = Primitive("reshape", Kind.VIEW, lambda x, *, shape: x.reshape(shape), _given_shape)
+BROADCAST = Primitive("broadcast", Kind.VIEW, lambda x, *, shape: np.broadcast_to(x, shape), _given_shape)
+PERMUTE = Primitive(
+    "permute",
+    Kind.VIEW,
+    lambda x, *, order: x.transpose(order),
+    lambda x, *, order: (tuple(x.shape[axis] for axis in order), x.dtype),
+)
+SLICE = Primitive("slice", Kind.VIEW, lambda x, *, region, shape: x[*region.slices(shape), ...], _given_shape)
+# Sliding windows over distinct axes. Each window's taps become a new last axis.
+UNFOLD = Primitive("unfold", Kind.VIEW, _unfold, _windowed)
+
+
+# Reductions
+
+
+def _reduction(name: str, operation: np.ufunc) -> Primitive:
+    """`axes` is sorted, and they leave the shape."""
+
+    def infer(x: Shaped, *, axes: Shape) -> Spec:
+        return tuple(length for axis, length in enumerate(x.shape) if axis not in axes), x.dtype
+
+    return Primitive(name, Kind.REDUCTION, lambda x, *, axes: operation.reduce(x, axes, x.dtype), infer)
+
+
+def _contracted(a: Shaped, b: Shaped, *, left: Shape, right: Shape, out: Shape) -> Spec:
+    lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
+    return tuple(lengths[label] for label in out), a.dtype
+
+
+def _contract(a: Array, b: Array, *, left: Shape, right: Shape, out: Shape) -> Array:
+    lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
+    batch = [label for label in out if label in left and label in right]
+    rows = [label for label in out if label not in right]
+    columns = [label for label in out if label not in left]
+    summed = [label for label in left if label not in out]
+
+    def matrices(x: Array, labels: Shape, *groups: list[int]) -> Array:
+        x = x.transpose([labels.index(label) for group in groups for label in group])
+        return x.reshape([math.prod([lengths[label] for label in group]) for group in groups])
+
+    product: Array = matrices(a, left, batch, rows, summed) @ matrices(b, right, batch, summed, columns)
+    order = batch + rows + columns
+    product = product.reshape([lengths[label] for label in order])
+    return product.transpose([order.index(label) for label in out])
+
+
+SUM = _reduction("sum", np.add)
+PROD = _reduction("prod", np.multiply)
+MAX = _reduction("max", np.maximum)
+MIN = _reduction("min", np.minimum)
+# An einsum of two operands. `left`, `right` and `out` label the axes with integers. A label stands in at
+# least two of them, at most once in each, and has one length throughout.
+CONTRACT = Primitive("contract", Kind.REDUCTION, _contract, _contracted)
+
+
+# Movement
+
+
+def _place(*parts: Array, regions: tuple[Region, ...], shape: Shape) -> Array:
+    result = np.zeros(shape, parts[0].dtype)
+    for part, region in zip(parts, regions, strict=True):
+        result[region.slices(part.shape)] = part
+    return result
+
+
+def _fold(x: Array, *, windows: tuple[Window, ...], shape: Shape) -> Array:
+    result = np.zeros(shape, x.dtype)
+    target = _unfold(result, windows=windows)
+    for tap in np.ndindex(*(window.size for window in windows)):  # within one tap, no element repeats
+        target[..., *tap] += x[..., *tap]
+    return result
+
+
+def _gathered(x: Shaped, *indices: Shaped) -> Spec:
+    return indices[0].shape + x.shape[len(indices) :], x.dtype
+
+
+def _scatter(x: Array, *indices: Array, shape: Shape, add: bool) -> Array:
+    result = np.zeros(shape, x.dtype)
+    if add:
+        np.add.at(result, indices, x)
+    else:
+        result[indices] = x
+    return result
+
+
+# Zeros of `shape`, with each operand written to its own region: padding, joining, and SLICE's transpose.
+# Regions do not overlap.
+PLACE = Primitive("place", Kind.MOVEMENT, _place, _given_shape)
+# UNFOLD's transpose.
+FOLD = Primitive("fold", Kind.MOVEMENT, _fold, _given_shape)
+# `x[indices]` over the leading axes. The indices are int64, of one shape, and trusted to lie in
+# [0, length): whatever comes from a user goes through CHECK first.
+GATHER = Primitive("gather", Kind.MOVEMENT, lambda x, *indices: x[indices], _gathered)
+# GATHER's transpose. Where an index repeats, the values are added if `add`; otherwise the last one stays.
+SCATTER = Primitive("scatter", Kind.MOVEMENT, _scatter, _given_shape)
+
+
+# Sources
+
+CONSTANT = Primitive(
+    "constant", Kind.SOURCE, lambda *, value, dtype: np.array(value, dtype), lambda *, value, dtype: ((), dtype)
+)
+ARANGE = Primitive(
+    "arange",
+    Kind.SOURCE,
+    lambda *, length, dtype: np.arange(length, dtype=dtype),
+    lambda *, length, dtype: ((length,), dtype),
+)
+# The graph's input number `slot`, which has a value only when a program runs.
+INPUT = Primitive("input", Kind.SOURCE, NotImplemented, lambda *, slot, shape, dtype: (shape, dtype))

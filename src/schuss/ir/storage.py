@@ -1,0 +1,63 @@
+"""The lasting memory behind a tensor."""
+
+import sys
+from typing import ClassVar
+
+import numpy as np
+
+from schuss.ir.primitives import Array, Shape
+
+CACHE_LINE = 64
+
+
+def aligned_zeros(size: int) -> Array:
+    """`size` bytes that start on a cache line, with a spare line after them for a vector to read into."""
+    memory = np.zeros(size + 2 * CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][: size + CACHE_LINE]
+
+
+class Storage:
+    """Holds one array, in native byte order and aligned to its element type, with any strides.
+
+    The first program that updates a storage may move it, once, into the padded layout that its kernels
+    want. So read `array` afresh each time, write into it, and never replace it. Whoever keeps the array or
+    a view of it keeps it from moving.
+    """
+
+    __slots__ = ("__weakref__", "array", "padded")
+
+    moves: ClassVar[int] = 0  # of all storages: while it stands still, programs' addresses hold
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.padded = False
+
+    @property
+    def movable(self) -> bool:
+        return not self.padded and self._references() == _UNSHARED and self._owns_memory()
+
+    def move(self, strides: Shape, size: int) -> None:
+        """`strides` and `size` count elements."""
+        old = self.array
+        memory = aligned_zeros(size * old.itemsize)
+        new: Array = np.ndarray(old.shape, old.dtype, memory, 0, [stride * old.itemsize for stride in strides])
+        new[...] = old
+        self.array, self.padded = new, True
+        Storage.moves += 1
+
+    def _references(self) -> int:
+        return sys.getrefcount(self.array)
+
+    def _owns_memory(self) -> bool:
+        # Results of NumPy's own reshapes and transposes are views of an array that nobody else holds.
+        if isinstance(self.array.base, np.ndarray):
+            return self.array.base.flags.owndata and self._base_references() == _UNSHARED_BASE
+        return self.array.flags.owndata
+
+    def _base_references(self) -> int:
+        return sys.getrefcount(self.array.base)
+
+
+# Measured, since Python versions count differently.
+_UNSHARED = Storage(np.zeros(1))._references()
+_UNSHARED_BASE = Storage(np.zeros(1)[:])._base_references()
