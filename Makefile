@@ -1,0 +1,38 @@
+# Each target makes the virtual environment and installs what it needs there.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-schuss
+	$(BIN)/schuss train examples/penguins.csv --target species --out model.safetensors
+
+test: $(VENV)/has-torch $(VENV)/has-extra-test
+	$(BIN)/pytest
+
+lint: $(VENV)/has-extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-torch $(VENV)/has-extra-bench
+	$(BIN)/python benchmarks/measure.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-schuss: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-extra-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# The oracle of the tests, and a peer in the benchmarks.
+$(VENV)/has-torch: | $(BIN)/pip
+	$(BIN)/pip install torch==2.13.0
+	touch $@
