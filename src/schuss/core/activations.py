@@ -1,0 +1,47 @@
+"""Functions whose gradient is cheaper or steadier than that of their formula."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from schuss.core.arithmetic import exp, floating, isinf, log, maximum, reciprocal, where
+from schuss.core.dispatch import custom_gradient, detach
+from schuss.core.shapes import Dims
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+
+@custom_gradient(lambda g, y, x: where(y > 0, g, 0))
+def relu(x: Tensor) -> Tensor:
+    return maximum(x, 0)
+
+
+@custom_gradient(lambda g, y, x: g * (y * (1 - y)))
+def sigmoid(x: Tensor) -> Tensor:
+    return reciprocal(1 + exp(-floating(x)))
+
+
+def _below_maximum(x: Tensor, dim: int) -> Tensor:
+    x = floating(x)
+    return x - x.amax(dim, keepdim=True)
+
+
+@custom_gradient(lambda g, y, x, dim: y * (g - (g * y).sum(dim, keepdim=True)))
+def softmax(x: Tensor, dim: int) -> Tensor:
+    weights = exp(_below_maximum(x, dim))
+    return weights * reciprocal(weights.sum(dim, keepdim=True))
+
+
+@custom_gradient(lambda g, y, x, dim: g - exp(y) * g.sum(dim, keepdim=True))
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    shifted = _below_maximum(x, dim)
+    return shifted - log(exp(shifted).sum(dim, keepdim=True))
+
+
+def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x = floating(x)
+    top = detach(x).amax(dim, keepdim=True)  # any shift gives the same value, so it has no gradient
+    top = where(isinf(top), 0, top)
+    result = log(exp(x - top).sum(dim, keepdim=True)) + top
+    return result if keepdim else result.squeeze(dim)

@@ -1,0 +1,352 @@
+"""Elementwise operations. Operands broadcast, and their types are promoted as in PyTorch."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from schuss.core import dtypes
+from schuss.core.base import Operand
+from schuss.core.dispatch import (
+    NUMBERS,
+    apply,
+    cast,
+    clone,
+    constant,
+    custom_gradient,
+    elementwise,
+    lift,
+    unify,
+)
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Primitive
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+_LARGEST_MULTIPLIED_POWER = 8
+
+
+def floating(x: Operand) -> Tensor:
+    x = lift(x)
+    return x if x.dtype.kind == "f" else cast(x, dtypes.float32)
+
+
+def _numeric(name: str, *operands: Operand) -> list[Tensor]:
+    tensors = unify(*operands)
+    if tensors[0].dtype.kind == "b":
+        raise TypeError(
+            f"`{name}` is not defined for booleans. Use `~`, `^`, `&` and `|`, or `.float()` first."
+        )
+    return tensors
+
+
+def _bitwise(op: Primitive, x: Operand, y: Operand) -> Tensor:
+    x, y = unify(x, y)
+    if x.dtype.kind == "f":
+        raise TypeError(f"Bitwise `{op}` takes integers or booleans, not {x.dtype}.")
+    return elementwise(op, x, y)
+
+
+def add(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
+    """x + alpha·y"""
+    x, y = unify(x, _scaled(y, alpha))
+    return elementwise(p.OR if x.dtype.kind == "b" else p.ADD, x, y)
+
+
+def sub(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
+    """x − alpha·y"""
+    return elementwise(p.SUB, *_numeric("sub", x, _scaled(y, alpha)))
+
+
+def _scaled(x: Operand, factor: Operand) -> Operand:
+    return x if type(factor) is int and factor == 1 else x * factor
+
+
+def mul(x: Operand, y: Operand) -> Tensor:
+    x, y = unify(x, y)
+    return elementwise(p.AND if x.dtype.kind == "b" else p.MUL, x, y)
+
+
+def div(x: Operand, y: Operand) -> Tensor:
+    return elementwise(p.DIV, *unify(x, y, floating=True))
+
+
+def floor_divide(x: Operand, y: Operand) -> Tensor:
+    x, y = _numeric("floor_divide", x, y)
+    return floor(x / y) if x.dtype.kind == "f" else elementwise(p.FLOOR_DIV, x, y)
+
+
+def remainder(x: Operand, y: Operand) -> Tensor:
+    """Has the sign of `y`, like Python's `%`."""
+    x, y = _numeric("remainder", x, y)
+    return x - floor_divide(x, y) * y
+
+
+def pow(x: Operand, exponent: Operand) -> Tensor:
+    if not isinstance(exponent, NUMBERS):
+        x, exponent = unify(x, exponent)
+        if x.dtype.kind == "f":
+            return elementwise(p.POW, x, exponent)
+        return cast(round(pow(cast(x, dtypes.float64), exponent)), x.dtype)
+    x, power = _numeric("pow", x, exponent)
+    if x.dtype.kind != "f":
+        if exponent < 0:
+            raise ValueError("An integer tensor has no negative powers. Call `.float()` first.")
+        return _multiplied(x, int(exponent))
+    size = math.fabs(exponent)
+    if size == 0.5 or (size.is_integer() and size <= _LARGEST_MULTIPLIED_POWER):
+        result = sqrt(x) if size == 0.5 else _multiplied(x, int(size))
+        return reciprocal(result) if exponent < 0 else result
+    return apply(p.POW, x, power)
+
+
+def _multiplied(x: Tensor, power: int) -> Tensor:
+    if power < 2:
+        return clone(x) if power else where(False, x, 1)
+    even = square(x if power < 4 else _multiplied(x, power // 2))
+    return even * x if power % 2 else even
+
+
+@custom_gradient(lambda g, y, x: (g + g) * x)
+def square(x: Tensor) -> Tensor:
+    return mul(x, x)
+
+
+def neg(x: Operand) -> Tensor:
+    return apply(p.NEG, *_numeric("neg", x))
+
+
+def abs(x: Operand) -> Tensor:
+    x = lift(x)
+    return apply(p.ABS, x) if x.dtype.kind in "fi" else clone(x)
+
+
+@custom_gradient(lambda g, y, x: g * 0)
+def sign(x: Tensor) -> Tensor:
+    (x,) = _numeric("sign", x)
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+def floor(x: Operand) -> Tensor:
+    x = lift(x)
+    return apply(p.FLOOR, x) if x.dtype.kind == "f" else clone(x)
+
+
+def ceil(x: Operand) -> Tensor:
+    return neg(floor(neg(x)))
+
+
+def round(x: Operand) -> Tensor:
+    """Halves go to the even neighbour."""
+    x = lift(x)
+    return apply(p.ROUND, x) if x.dtype.kind == "f" else clone(x)
+
+
+def reciprocal(x: Operand) -> Tensor:
+    return div(1, x)
+
+
+def sqrt(x: Operand) -> Tensor:
+    return apply(p.SQRT, floating(x))
+
+
+def rsqrt(x: Operand) -> Tensor:
+    return reciprocal(sqrt(x))
+
+
+def exp(x: Operand) -> Tensor:
+    return apply(p.EXP, floating(x))
+
+
+def expm1(x: Operand) -> Tensor:
+    return apply(p.EXPM1, floating(x))
+
+
+def log(x: Operand) -> Tensor:
+    return apply(p.LOG, floating(x))
+
+
+def log1p(x: Operand) -> Tensor:
+    return apply(p.LOG1P, floating(x))
+
+
+def log2(x: Operand) -> Tensor:
+    return log(x) / math.log(2)
+
+
+def log10(x: Operand) -> Tensor:
+    return log(x) / math.log(10)
+
+
+def sin(x: Operand) -> Tensor:
+    return apply(p.SIN, floating(x))
+
+
+def cos(x: Operand) -> Tensor:
+    return apply(p.COS, floating(x))
+
+
+def tan(x: Operand) -> Tensor:
+    return sin(x) / cos(x)
+
+
+def sinh(x: Operand) -> Tensor:
+    return (expm1(x) - expm1(neg(x))) * 0.5
+
+
+def cosh(x: Operand) -> Tensor:
+    return (exp(x) + exp(neg(x))) * 0.5
+
+
+def tanh(x: Operand) -> Tensor:
+    return apply(p.TANH, floating(x))
+
+
+def erf(x: Operand) -> Tensor:
+    return apply(p.ERF, floating(x))
+
+
+def maximum(x: Operand, y: Operand) -> Tensor:
+    return elementwise(p.MAXIMUM, *unify(x, y))
+
+
+def minimum(x: Operand, y: Operand) -> Tensor:
+    return elementwise(p.MINIMUM, *unify(x, y))
+
+
+def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise ValueError("`clamp` needs `min`, `max` or both.")
+    x = lift(x)
+    if min is not None:
+        x = _at_least(*unify(x, min))
+    return x if max is None else _at_most(*unify(x, max))
+
+
+# Unlike `maximum` and `minimum`, these give a value that lies on the bound its whole gradient.
+@custom_gradient(lambda g, y, x, low: (lambda: where(x >= low, g, 0), lambda: where(x < low, g, 0)))
+def _at_least(x: Tensor, low: Tensor) -> Tensor:
+    return maximum(x, low)
+
+
+@custom_gradient(lambda g, y, x, high: (lambda: where(x <= high, g, 0), lambda: where(x > high, g, 0)))
+def _at_most(x: Tensor, high: Tensor) -> Tensor:
+    return minimum(x, high)
+
+
+def lerp(start: Tensor, end: Operand, weight: Operand) -> Tensor:
+    return start + sub(end, start) * weight
+
+
+def addcmul(x: Tensor, a: Operand, b: Operand, *, value: Operand = 1) -> Tensor:
+    return add(x, mul(a, b), alpha=value)
+
+
+def addcdiv(x: Tensor, a: Operand, b: Operand, *, value: Operand = 1) -> Tensor:
+    return add(x, div(a, b), alpha=value)
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
+    condition = lift(condition)
+    if condition.dtype.kind != "b":
+        raise TypeError(f"A condition must be boolean, not {condition.dtype}. Compare it, or call `.bool()`.")
+    return elementwise(p.WHERE, condition, *unify(x, y))
+
+
+def masked_fill(x: Tensor, mask: Operand, value: Operand) -> Tensor:
+    return where(
+        mask, constant(value, x.dtype) if isinstance(value, NUMBERS) else cast(lift(value), x.dtype), x
+    )
+
+
+def nan_to_num(
+    x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if x.dtype.kind != "f":
+        return clone(x)
+    largest = dtypes.largest(x.dtype)
+    x = where(isnan(x), nan, x)
+    x = where(x == math.inf, largest if posinf is None else posinf, x)
+    return where(x == -math.inf, -largest if neginf is None else neginf, x)
+
+
+def lt(x: Operand, y: Operand) -> Tensor:
+    return elementwise(p.LESS, *unify(x, y))
+
+
+def le(x: Operand, y: Operand) -> Tensor:
+    return elementwise(p.LESS_EQUAL, *unify(x, y))
+
+
+def gt(x: Operand, y: Operand) -> Tensor:
+    return lt(y, x)
+
+
+def ge(x: Operand, y: Operand) -> Tensor:
+    return le(y, x)
+
+
+def eq(x: Operand, y: Operand) -> Tensor:
+    return elementwise(p.EQUAL, *unify(x, y))
+
+
+def ne(x: Operand, y: Operand) -> Tensor:
+    return bitwise_not(eq(x, y))
+
+
+def isnan(x: Operand) -> Tensor:
+    return ne(x, x)
+
+
+def isinf(x: Operand) -> Tensor:
+    return abs(x) == math.inf
+
+
+def isfinite(x: Operand) -> Tensor:
+    return abs(x) < math.inf
+
+
+def isclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
+    x, y = unify(x, y, floating=True)
+    return (x == y) | (isfinite(y) & (abs(x - y) <= atol + rtol * abs(y)))
+
+
+def bitwise_and(x: Operand, y: Operand) -> Tensor:
+    return _bitwise(p.AND, x, y)
+
+
+def bitwise_or(x: Operand, y: Operand) -> Tensor:
+    return _bitwise(p.OR, x, y)
+
+
+def bitwise_xor(x: Operand, y: Operand) -> Tensor:
+    return _bitwise(p.XOR, x, y)
+
+
+def bitwise_not(x: Operand) -> Tensor:
+    x = lift(x)
+    ones = {"b": True, "u": 256**x.dtype.itemsize - 1}.get(x.dtype.kind, -1)
+    return bitwise_xor(x, ones)
+
+
+def bitwise_right_shift(x: Tensor, bits: int) -> Tensor:
+    if not 0 <= bits < 8 * x.dtype.itemsize:
+        raise ValueError(f"A tensor of type {x.dtype} cannot be shifted by {bits} bits.")
+    return _bitwise(p.SHIFT_RIGHT, x, bits)
+
+
+def truth(x: Operand) -> Tensor:
+    return cast(lift(x), dtypes.boolean)
+
+
+def logical_and(x: Operand, y: Operand) -> Tensor:
+    return truth(x) & truth(y)
+
+
+def logical_or(x: Operand, y: Operand) -> Tensor:
+    return truth(x) | truth(y)
+
+
+def logical_not(x: Operand) -> Tensor:
+    return ~truth(x)

@@ -1,0 +1,200 @@
+"""The backward pass."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from schuss.core.base import CustomOp, Operand, Origin, Record, TensorBase, origin
+from schuss.core.creation import ones_like
+from schuss.core.dispatch import apply, cast, clone, lift
+from schuss.core.gradients import RULES, Patch
+from schuss.core.inplace import as_type
+from schuss.core.modes import GradMode
+from schuss.core.shapes import expand, view
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+_FREED = (
+    "This part of the graph was freed by an earlier backward pass. Pass `retain_graph=True` to that one, "
+    "or `detach()` what is carried over from one step to the next."
+)
+
+
+def history(outputs: Iterable[Tensor], since: int = 0) -> list[Record]:
+    """The records that lead to `outputs`, oldest first, without those whose serial is below `since`."""
+    found: set[Record] = set()
+    waiting = [origin(output) for output in outputs]
+    while waiting:
+        record = waiting.pop()
+        if isinstance(record, Record) and record not in found and record.serial >= since:
+            found.add(record)
+            waiting += record.parents
+    return sorted(found, key=operator.attrgetter("serial"))
+
+
+class _Sum:
+    """The gradient that has reached one tensor so far."""
+
+    __slots__ = ("dense", "patches", "shape")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.dense: Tensor | None = None
+        self.patches: list[Patch] = []
+
+    def add(self, part: Tensor | Patch) -> None:
+        if isinstance(part, Patch):
+            self.patches.append(part)
+        else:
+            self.dense = part if self.dense is None else self.dense + part
+
+    def total(self) -> Tensor:
+        if self.patches:
+            for group in [self.patches] if _apart(self.patches) else [[patch] for patch in self.patches]:
+                parts, regions = zip(*group, strict=True)
+                self.add(apply(p.PLACE, *parts, regions=regions, shape=self.shape))
+        assert self.dense is not None
+        return self.dense
+
+
+def _apart(patches: list[Patch]) -> bool:
+    """Whether the patches follow one another along some axis, as the pieces of a split do."""
+    for axis in range(patches[0].values.ndim):
+        spans = sorted(
+            sorted((region.starts[axis], region.starts[axis] + region.steps[axis] * (values.shape[axis] - 1)))
+            for values, region in patches
+        )
+        if all(before[1] < after[0] for before, after in itertools.pairwise(spans)):
+            return True
+    return False
+
+
+def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
+    """Undo the broadcasting and the change of type that `x` went through."""
+    g = lift(gradient)
+    if g.shape != x.shape:
+        own = (1,) * (g.ndim - x.ndim) + x.shape
+        if len(own) != g.ndim or any(a not in (1, b) for a, b in zip(own, g.shape, strict=True)):
+            raise ValueError(
+                f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} for an input of shape {x.shape}."
+            )
+        axes = tuple(
+            axis for axis, length in enumerate(own) if length != g.shape[axis] or axis < g.ndim - x.ndim
+        )
+        g = view(apply(p.SUM, g, axes=axes), x.shape)
+    return cast(g, x.dtype)
+
+
+def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
+    if origin(output) is None:
+        raise RuntimeError(
+            "This tensor does not depend on any that requires a gradient. Was it computed under `no_grad`, "
+            "from detached or frozen tensors, or through NumPy?"
+        )
+    if gradient is None:
+        if math.prod(output.shape) != 1:
+            raise RuntimeError(
+                f"A gradient needs a scalar to start from, but the shape is {output.shape}. "
+                "Take the sum or mean, or pass the gradient of this tensor."
+            )
+        return ones_like(output)
+    return expand(as_type(gradient, output.dtype), output.shape)
+
+
+def _propagate(
+    seeds: Iterable[tuple[Tensor, Operand | None]],
+    records: list[Record],
+    wanted: Collection[Origin] | None,
+    retain_graph: bool,
+) -> Iterator[tuple[Origin, Tensor]]:
+    """Yield the gradient of each record and leaf. If `wanted` is given, only what leads to those is run."""
+    needed = None if wanted is None else set(wanted)
+    if needed is not None:
+        for record in records:
+            if not needed.isdisjoint(record.parents) or (record.lost and record not in needed):
+                needed.add(record)
+
+    sums: dict[Any, _Sum] = {}
+    for output, seed in seeds:
+        sums.setdefault(origin(output), _Sum(output.shape)).add(_seed(output, seed))
+    for record in reversed(records):
+        if record not in sums:
+            continue
+        g = sums.pop(record).total()
+        yield record, g
+        if needed is not None and needed.isdisjoint(record.parents) and record in (wanted or ()):
+            continue
+        output, *inputs = record.values()
+        rule = record.op.rule if isinstance(record.op, CustomOp) else RULES[record.op]
+        parts = rule(g, output, *inputs, **record.attrs)
+        parts = parts if type(parts) in (tuple, list) else (parts,)
+        for parent, x, part in itertools.zip_longest(record.parents, inputs, parts):
+            if parent is None or part is None or (needed is not None and parent not in needed):
+                continue
+            if parent not in sums:
+                sums[parent] = _Sum(x.shape)
+            part = part() if callable(part) else part
+            sums[parent].add(part if isinstance(part, Patch) else _fitted(part, x, record))
+        if not retain_graph:
+            record.release(_FREED)
+    for leaf, gradient in sums.items():
+        yield leaf, gradient.total()
+
+
+def backward(
+    output: Tensor,
+    gradient: Operand | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Add the gradient of this tensor to `.grad` of every leaf that it depends on.
+
+    The graph is freed unless `retain_graph`. With `create_graph`, the gradients have gradients themselves.
+    """
+    retain = create_graph if retain_graph is None else retain_graph
+    with GradMode(create_graph):
+        for source, g in _propagate([(output, gradient)], history([output]), None, retain):
+            owner = (source.retained and source.retained()) if isinstance(source, Record) else source
+            if isinstance(owner, TensorBase):
+                earlier = owner.grad
+                owner.grad = clone(g) if earlier is None else earlier + g
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Iterable[Tensor],
+    grad_outputs: Operand | Sequence[Operand | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` with respect to each of `inputs`. No `.grad` is read or changed.
+
+    An input that the outputs do not depend on is an error, or gets None if `allow_unused`.
+    """
+    outputs = [outputs] if isinstance(outputs, TensorBase) else list(outputs)
+    inputs = [inputs] if isinstance(inputs, TensorBase) else list(inputs)
+    seeds = grad_outputs if isinstance(grad_outputs, Sequence) else [grad_outputs] * len(outputs)
+    sources = [source for x in inputs if (source := origin(x)) is not None]
+    if len(sources) < len(inputs):
+        raise RuntimeError(
+            "One of `inputs` does not require a gradient. Call `requires_grad_()` before using it."
+        )
+    since = min((source.serial if isinstance(source, Record) else 0 for source in sources), default=0)
+    retain, wanted = create_graph if retain_graph is None else retain_graph, set(sources)
+    with GradMode(create_graph):
+        flow = _propagate(zip(outputs, seeds, strict=True), history(outputs, since), wanted, retain)
+        found = {source: clone(g) for source, g in flow if source in wanted}
+    if len(found) < len(wanted) and not allow_unused:
+        raise RuntimeError(
+            "The outputs do not depend on one of `inputs`. Pass `allow_unused=True` to get None."
+        )
+    return tuple(map(found.get, sources))

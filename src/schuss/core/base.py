@@ -1,0 +1,128 @@
+"""A tensor's state, and the record of the operation that made it. `tensors.py` adds the methods."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+from schuss.core.cells import Cell, Overwritten, View
+from schuss.core.modes import modes
+from schuss.ir.primitives import Array, DType, Primitive, Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+Number: TypeAlias = "bool | int | float"
+Operand: TypeAlias = "Tensor | Number | Array"
+Origin: TypeAlias = "Record | Tensor"  # where a gradient goes: on through a record, or into a leaf
+
+
+class TensorBase:
+    public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
+
+    storage: Cell
+    _trainable = False  # whether this is a leaf that requires a gradient
+    _record: Record | None = None
+    _grad: Any = None
+    _viewed: Tensor | None = None  # the tensor that this one is a view of, for autograd
+    _viewed_version = 0
+
+    @property
+    def shape(self) -> Shape:
+        return self.storage.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.storage.shape)
+
+
+def wrap(cell: Cell, record: Record | None = None) -> Tensor:
+    tensor = object.__new__(TensorBase.public)
+    tensor.storage = cell
+    if record is not None:
+        tensor._record = record
+    return tensor
+
+
+def origin(x: Tensor) -> Origin | None:
+    """Where the gradient of `x` goes, if it requires one."""
+    if x._trainable:
+        return x
+    if x._viewed is not None and x._viewed_version != x.storage.version:
+        # The viewed tensor was written to, and has another history now.
+        view, parent = x.storage, origin(x._viewed)
+        assert isinstance(view, View)
+        x._record = None if parent is None else Record(view.op, view.attrs, [view.base], [parent], view)
+        x._viewed_version = view.version
+    return x._record
+
+
+class CustomOp:
+    """A function with a gradient rule of its own."""
+
+    def __init__(self, name: str, rule: Callable[..., Any]) -> None:
+        self.name, self.rule = name, rule
+
+
+class Record:
+    """One operation in the history of a tensor: `op` made `output` from `inputs` and `attrs`."""
+
+    __slots__ = ("attrs", "lost", "op", "parents", "retained", "saved", "serial", "versions")
+
+    _serials = itertools.count()
+
+    def __init__(
+        self,
+        op: Primitive | CustomOp,
+        attrs: dict[str, Any],
+        operands: Sequence[Any],
+        parents: Sequence[Origin | None],
+        result: Cell,
+    ) -> None:
+        """`operands` are cells, but for a custom operation's arguments that are not tensors."""
+        self.op, self.attrs, self.parents = op, attrs, parents
+        self.serial = next(Record._serials)  # later than every parent's
+        self.saved = [result, *operands]
+        self.versions = [(c.root or c).writes if isinstance(c, Cell) else 0 for c in self.saved]
+        self.retained: weakref.ref[Tensor] | None = None
+        self.lost: str | None = None
+        if modes.trace is not None:
+            modes.trace.records.append(self)
+
+    @property
+    def output(self) -> Tensor:
+        output: Tensor = self.values()[0]
+        return output
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.values()[1:]
+
+    def values(self) -> list[Any]:
+        """The output and then the inputs, each with the history that it had at the time."""
+        if self.lost:
+            raise RuntimeError(self.lost)
+        values = []
+        for cell, version, source in zip(self.saved, self.versions, (self, *self.parents), strict=True):
+            if not isinstance(cell, Cell):
+                values.append(cell)
+            elif (cell.root or cell).writes != version:
+                values.append(wrap(Overwritten(cell, self.op.name)))
+            elif source is None or isinstance(source, Record):
+                values.append(wrap(cell, source))
+            else:
+                values.append(source if source.storage is cell else wrap(cell))
+        return values
+
+    def release(self, reason: str) -> None:
+        """Free the saved values. A backward pass that comes here later fails with `reason`."""
+        self.lost, self.saved, self.parents, self.attrs = reason, [], (), {}
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}>"

@@ -1,0 +1,116 @@
+"""Where a tensor's elements are: in an array, in part of another cell, or in a graph that has yet to run."""
+
+from typing import Any
+
+import numpy as np
+
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Array, DType, Primitive, Shape
+from schuss.ir.storage import Storage
+
+
+class TraceError(RuntimeError):
+    """Traced code did something that a compiled program could not repeat."""
+
+
+class Cell(Storage):
+    """A storage that counts the writes to it. Tensors that `detach` relates share one."""
+
+    root: "Cell | None" = None  # the cell that owns the elements, if this is a view
+    writes = 0
+    borrowed = False  # whether the array came from the user, and so may overlap another cell's
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.padded = False
+        self.shape: Shape = array.shape
+        self.dtype: DType = array.dtype
+
+    @property
+    def version(self) -> int:
+        return (self.root or self).writes
+
+
+class View(Cell):
+    """What a view primitive shows of `base`, as a NumPy view of its array."""
+
+    root: Cell
+
+    def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any], array: Array) -> None:
+        super().__init__(array)
+        self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
+
+    def chain(self) -> list["View"]:
+        """The views that lead from the root to this one."""
+        views = [self]
+        while isinstance(base := views[-1].base, View):
+            views.append(base)
+        return views[::-1]
+
+
+class Mirror(View):
+    """A view that NumPy cannot give, since it is traced or the strides forbid it. It is made when read.
+
+    So whether two tensors share their elements never depends on how the compiler laid them out.
+    """
+
+    def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any]) -> None:
+        self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
+        self.shape, self.dtype = op.infer(base, **attrs)
+        self.padded = False
+        self._made: tuple[int, Array] | None = None
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        # Programs write to a padded root without counting.
+        if self._made is None or self._made[0] != self.root.writes or self.root.padded:
+            self._made = self.root.writes, self.op.run(self.base.array, **self.attrs)
+        return self._made[1]
+
+
+def view_of(base: Cell, op: Primitive, attrs: dict[str, Any]) -> View:
+    if type(base) is Mirror:
+        return Mirror(base, op, attrs)
+    source = base.array
+    array = op.run(source, **attrs)
+    if op is p.RESHAPE and not source.flags.c_contiguous and not np.may_share_memory(array, source):
+        mirror = Mirror(base, op, attrs)
+        mirror._made = base.version, array
+        return mirror
+    return View(base, op, attrs, array)
+
+
+class Pending(Cell):
+    """The value of a node. It has no array until the graph has run."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self.graph, self.node = graph, node
+        self.shape, self.dtype = node.shape, node.dtype
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        raise TraceError(
+            "This tensor was made while a step was traced, and has no value outside that step. "
+            "Return it from the step, or copy it into a tensor that already exists, with `copy_`."
+        )
+
+    def fill(self, array: Array) -> None:
+        """Become an ordinary cell."""
+        del self.graph, self.node
+        self.__class__ = Cell  # type: ignore[assignment]
+        Cell.__init__(self, array)
+
+
+class Overwritten(Cell):
+    """Stands for a saved value that has since been changed. Only a rule that reads it fails."""
+
+    def __init__(self, cell: Cell, operation: str) -> None:
+        self.shape, self.dtype, self.operation = cell.shape, cell.dtype, operation
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        raise RuntimeError(
+            f"The gradient of `{self.operation}` needs a tensor of shape {self.shape} that has since been "
+            "changed in place. Write `x = x + y` for `x += y`, or change a `clone()`."
+        )

@@ -1,0 +1,174 @@
+"""New tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from schuss.core import dtypes
+from schuss.core.arithmetic import where
+from schuss.core.base import Operand, TensorBase, wrap
+from schuss.core.cells import Cell
+from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, lift
+from schuss.core.modes import modes
+from schuss.core.shapes import Dims, broadcast_tensors, expand, integers, stack, view, with_length
+from schuss.ir import primitives as p
+from schuss.ir.primitives import DType, Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+
+def dtype_or(dtype: DTypeLike | None, default: DType) -> DType:
+    return default if dtype is None else dtypes.as_dtype(dtype)
+
+
+def shape_of(*size: Dims) -> Shape:
+    shape = integers(*size)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"A shape cannot have a negative length, as {shape} does.")
+    return shape
+
+
+def leaf(x: Tensor, requires_grad: bool) -> Tensor:
+    return x.requires_grad_() if requires_grad else x
+
+
+def tensor(data: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+    """A copy of `data`. Arrays and tensors keep their type; Python floats become float32."""
+    if isinstance(data, TensorBase | np.ndarray):
+        source = detach(lift(data))
+    elif isinstance(data, NUMBERS):
+        own = dtypes.holding(data.dtype) if isinstance(data, np.generic) else dtypes.of_number(data)
+        source = constant(data, dtype_or(dtype, own))
+    elif modes.trace is not None and _holds_tensors(data):
+        source = stack([tensor(item, dtype) for item in data])
+    else:
+        array = np.array(data)
+        own = dtypes.float32 if _holds_python_floats(data) else dtypes.holding(array.dtype)
+        source = wrap(Cell(modes.quietly(array.astype, dtype_or(dtype, own))))
+    return leaf(clone(cast(source, dtype_or(dtype, source.dtype))), requires_grad)
+
+
+def _holds_tensors(data: Any) -> bool:
+    return isinstance(data, TensorBase) or (isinstance(data, list | tuple) and any(map(_holds_tensors, data)))
+
+
+def _holds_python_floats(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return not data or any(map(_holds_python_floats, data))
+    return type(data) is float
+
+
+def as_tensor(data: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Like `tensor`, but shares the memory and history of `data` where it can."""
+    if isinstance(data, TensorBase | np.ndarray):
+        result = lift(data)
+        return cast(result, dtype_or(dtype, result.dtype))
+    return tensor(data, dtype)
+
+
+def full(
+    size: Dims, fill_value: Operand, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    return leaf(clone(expand(tensor(fill_value, dtype), shape_of(size))), requires_grad)
+
+
+def zeros(*size: Dims, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    return full(integers(*size), 0.0, dtype=dtype, requires_grad=requires_grad)
+
+
+def ones(*size: Dims, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    return full(integers(*size), 1.0, dtype=dtype, requires_grad=requires_grad)
+
+
+def full_like(
+    x: Tensor, fill_value: Operand, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    return full(x.shape, fill_value, dtype=dtype_or(dtype, x.dtype), requires_grad=requires_grad)
+
+
+def zeros_like(x: Tensor, *, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    return full_like(x, 0, dtype=dtype, requires_grad=requires_grad)
+
+
+def ones_like(x: Tensor, *, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    return full_like(x, 1, dtype=dtype, requires_grad=requires_grad)
+
+
+def arange(
+    start: float,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """From `start` up to but not including `end`; with one argument, from 0 up to it."""
+    if end is None:
+        start, end = 0, start
+    if step == 0 or (end - start) / step < 0:
+        raise ValueError(f"Steps of {step} do not lead from {start} to {end}.")
+    whole = all(isinstance(number, int | np.integer) for number in (start, end, step))
+    length = len(range(int(start), int(end), int(step))) if whole else math.ceil((end - start) / step)
+    values = apply(p.ARANGE, length=length, dtype=dtypes.int64)
+    if (start, step) != (0, 1):
+        values = (values if whole else cast(values, dtypes.float64)) * step + start
+    return leaf(cast(values, dtype_or(dtype, dtypes.int64 if whole else dtypes.float32)), requires_grad)
+
+
+def linspace(
+    start: float, end: float, steps: int, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    last = max(steps - 1, 1)
+    index = arange(steps, dtype=dtypes.float64)
+    values = where(index == last, end, start + index * ((end - start) / last))
+    return leaf(cast(values, dtype_or(dtype, dtypes.float32)), requires_grad)
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """0, 1, 2, … along `axis`, shaped to broadcast against `shape`."""
+    return view(arange(shape[axis]), with_length((1,) * len(shape), axis % len(shape), shape[axis]))
+
+
+def eye(
+    n: int, m: int | None = None, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    shape = shape_of(n, n if m is None else m)
+    return leaf(
+        cast(positions(shape, 0) == positions(shape, 1), dtype_or(dtype, dtypes.float32)), requires_grad
+    )
+
+
+def meshgrid(*tensors: Tensor, indexing: str = "ij") -> tuple[Tensor, ...]:
+    if indexing not in ("ij", "xy"):
+        raise ValueError(f"`indexing` is 'ij' or 'xy', not {indexing!r}.")
+    lines = [view(x, with_length((1,) * len(tensors), axis, -1)) for axis, x in enumerate(tensors)]
+    grids = broadcast_tensors(*lines)
+    return tuple(grid.transpose(0, 1) if indexing == "xy" and len(grids) > 1 else grid for grid in grids)
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise ValueError(f"A triangle needs at least two dimensions, but the shape is {x.shape}.")
+    return positions(x.shape[-2:], 1) - positions(x.shape[-2:], 0)
+
+
+def tril(x: Tensor, diagonal: int = 0) -> Tensor:
+    return where(_diagonals(x) <= diagonal, x, False)
+
+
+def triu(x: Tensor, diagonal: int = 0) -> Tensor:
+    return where(_diagonals(x) >= diagonal, x, False)
+
+
+def diag(x: Tensor) -> Tensor:
+    """The matrix with a vector on its diagonal, or the diagonal of a matrix."""
+    if x.ndim == 1:
+        return where(eye(len(x), dtype=dtypes.boolean), x, False)
+    if x.ndim != 2:
+        raise ValueError(f"`diag` takes a vector or a matrix, not shape {x.shape}.")
+    return clone(x.flatten()[:: x.shape[1] + 1][: min(x.shape)])

@@ -1,0 +1,182 @@
+"""The one place where a primitive is applied to tensors: run at once on arrays, or added to a trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import numpy as np
+
+from schuss.core import dtypes
+from schuss.core.base import CustomOp, Operand, Record, TensorBase, origin, wrap
+from schuss.core.cells import Cell, Mirror, view_of
+from schuss.core.modes import modes, no_grad
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Array, DType, Kind, Primitive, Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+P = ParamSpec("P")
+
+NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+
+# A graph's values never change, so there a copy is the node itself.
+COPY = Primitive("copy", Kind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
+
+
+def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
+    """Apply a primitive to valid operands, and record it if the result requires a gradient."""
+    trace = modes.trace
+    cell: Cell
+    if op.kind is Kind.VIEW:
+        base = operands[0].storage
+        cell = view_of(base, op, attrs) if trace is None else Mirror(base, op, attrs)
+    elif trace is None:
+        cell = Cell(np.asarray(modes.quietly(op.run, *[x.storage.array for x in operands], **attrs)))
+    else:
+        nodes = [trace.read(x.storage) for x in operands]
+        cell = trace.cell(nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs))
+    result = wrap(cell)
+    if modes.grad and cell.dtype.kind == "f":
+        parents = [origin(x) for x in operands]
+        for parent in parents:
+            if parent is not None:
+                result._record = Record(op, attrs, [x.storage for x in operands], parents, cell)
+                break
+        if cell.root is not None:
+            result._viewed, result._viewed_version = operands[0], cell.root.writes
+    return result
+
+
+def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
+    """Give a function of tensors a gradient rule of its own.
+
+        @custom_gradient(lambda g, y, x: g * sigmoid(x))
+        def softplus(x):
+            return maximum(x, 0) + log1p(exp(-abs(x)))
+
+    `rule(g, output, *args, **kwargs)` gets the output's gradient, the output, and the call's arguments.
+    It returns the first argument's gradient, or a tuple with one for each of the leading positional
+    arguments. An entry may be None, or a function of no arguments that is called only if that gradient is
+    wanted. Broadcasting is undone for it. A rule is tensor code, so it compiles, and has derivatives itself.
+
+    Gradients flow only to tensors that are passed by position.
+    """
+
+    def decorate(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+        op = CustomOp(function.__name__.lstrip("_"), rule)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+            if not modes.grad:
+                return function(*args, **kwargs)
+            for name, value in kwargs.items():
+                if isinstance(value, TensorBase.public) and origin(value) is not None:
+                    raise TypeError(f"`{op.name}` gives no gradient to a keyword: pass `{name}` by position.")
+            with no_grad():
+                result = function(*args, **kwargs)
+            if not isinstance(result, TensorBase):
+                raise TypeError(f"`{op.name}` must return one tensor, not {type(result).__name__}.")
+            parents = [origin(x) if isinstance(x, TensorBase.public) else None for x in args]
+            if result.dtype.kind != "f" or all(parent is None for parent in parents):
+                return result
+            operands = [x.storage if isinstance(x, TensorBase) else x for x in args]
+            cell = result.storage
+            if any((x.root or x) is (cell.root or cell) for x in operands if isinstance(x, Cell)):
+                cell = clone(wrap(cell)).storage  # or a write to the result would bypass the input's history
+            return wrap(cell, Record(op, kwargs, operands, parents, cell))
+
+        return call
+
+    return decorate
+
+
+def clone(x: Tensor) -> Tensor:
+    """A copy with memory of its own, through which gradients flow."""
+    return apply(COPY, x)
+
+
+def detach(x: Tensor) -> Tensor:
+    """The same elements, without their history."""
+    return wrap(x.storage)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.storage.dtype == dtype else apply(p.CAST, x, dtype=dtype)
+
+
+def constant(value: Any, dtype: DType) -> Tensor:
+    if modes.trace is None:
+        return wrap(Cell(modes.quietly(np.array, value, dtype)))
+    return wrap(modes.trace.cell(modes.quietly(modes.trace.graph.constant, value, dtype)))
+
+
+def from_numpy(array: Array) -> Tensor:
+    """A tensor that shares the array's memory."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"`from_numpy` takes a NumPy array, not {type(array).__name__}. Use `tensor`.")
+    if not _shareable(array):
+        raise TypeError(
+            f"A tensor cannot share the memory of {'an' if array.flags.aligned else 'an unaligned'} array "
+            f"of type {array.dtype}. Use `tensor`, which converts a copy."
+        )
+    cell = Cell(np.asarray(array))
+    cell.borrowed = True
+    return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
+
+
+def _shareable(array: Array) -> bool:
+    return array.dtype in dtypes.SUPPORTED and array.flags.aligned
+
+
+def lift(x: Any) -> Tensor:
+    """`x` as a tensor to read from: no copy is made that can be avoided."""
+    if isinstance(x, TensorBase.public):
+        return x
+    if isinstance(x, NUMBERS):
+        return constant(x, dtypes.of_number(x))
+    if isinstance(x, np.ndarray):
+        return from_numpy(x if _shareable(x) else x.astype(dtypes.holding(x.dtype)))
+    raise TypeError(f"Expected a tensor, a NumPy array or a number, but got {type(x).__name__}.")
+
+
+def unify(*operands: Operand, floating: bool = False) -> list[Tensor]:
+    """The operands as tensors of their common type, which is a float type if `floating`."""
+    items: list[Any] = [x if isinstance(x, NUMBERS) else lift(x) for x in operands]
+    types = {x.storage.dtype for x in items if isinstance(x, TensorBase)}
+    if len(types) != 1 or (dtype := types.pop()).kind != "f":
+        dtype = dtypes.promoted(
+            [
+                (dtypes.of_number(x), 0) if isinstance(x, NUMBERS) else (x.dtype, 1 + bool(x.shape))
+                for x in items
+            ]
+        )
+        if floating and dtype.kind != "f":
+            dtype = dtypes.float32
+    return [cast(x, dtype) if isinstance(x, TensorBase.public) else constant(x, dtype) for x in items]
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """The shape that these broadcast to."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape == result or not shape:
+            continue
+        extra = len(shape) - len(result)
+        pairs = list(zip((1,) * extra + result, (1,) * -extra + shape, strict=True))
+        if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            raise ValueError(f"Shapes {' and '.join(map(str, shapes))} cannot be broadcast together.")
+        result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def elementwise(op: Primitive, *operands: Tensor) -> Tensor:
+    """`apply`, with one error for shapes that do not broadcast, whether eager or traced."""
+    try:
+        return apply(op, *operands)
+    except ValueError as error:
+        failure = error
+    common_shape(*(x.shape for x in operands))
+    raise failure

@@ -1,0 +1,64 @@
+"""Element types, and the type that an operation on mixed operands has."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from schuss.ir.primitives import DType
+
+float32: DType = np.dtype(np.float32)
+float64: DType = np.dtype(np.float64)
+int32: DType = np.dtype(np.int32)
+int64: DType = np.dtype(np.int64)
+uint8: DType = np.dtype(np.uint8)
+uint32: DType = np.dtype(np.uint32)
+uint64: DType = np.dtype(np.uint64)
+boolean: DType = np.dtype(np.bool_)
+
+SUPPORTED = frozenset({float32, float64, int32, int64, uint8, uint32, uint64, boolean})
+
+_WIDER = {"f": float32, "i": int32, "u": int32}
+_CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    result = np.dtype(dtype)
+    if result not in SUPPORTED:
+        raise TypeError(f"A tensor cannot hold {result}. Use float32, float64, int64, int32, uint8 or bool.")
+    return result
+
+
+def holding(dtype: DType) -> DType:
+    """The supported type that holds every value of an array's `dtype`."""
+    native = dtype.newbyteorder("=")
+    if native in SUPPORTED:
+        return native
+    if dtype.kind in _WIDER and dtype.itemsize < 4:
+        return _WIDER[dtype.kind]
+    raise TypeError(f"A tensor holds real numbers or booleans, but this data is of type {dtype}.")
+
+
+def of_number(number: Any) -> DType:
+    if isinstance(number, bool | np.bool_):
+        return boolean
+    return int64 if isinstance(number, int | np.integer) else float32
+
+
+def category(dtype: DType) -> int:
+    """Booleans come before integers, and integers before floats."""
+    return _CATEGORY[dtype.kind]
+
+
+def promoted(operands: list[tuple[DType, int]]) -> DType:
+    """PyTorch's rule, for pairs of a type and its say: 0 for a number, 1 for a scalar tensor, else 2.
+
+    The highest category wins. Within it, only the operands with the most say count.
+    """
+    top = max((category(dtype), say) for dtype, say in operands)
+    result = np.result_type(*(dtype for dtype, say in operands if (category(dtype), say) == top))
+    return result if category(result) == top[0] else int64
+
+
+def largest(dtype: DType) -> float:
+    return float(np.finfo(dtype).max)

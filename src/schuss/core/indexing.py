@@ -1,0 +1,205 @@
+"""Reading and writing elements by their positions."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from schuss.core import dtypes
+from schuss.core.arithmetic import where
+from schuss.core.base import Operand, TensorBase, wrap
+from schuss.core.cells import Cell
+from schuss.core.creation import as_tensor, positions
+from schuss.core.dispatch import apply, cast, clone, lift
+from schuss.core.inplace import as_type, copy_
+from schuss.core.modes import modes
+from schuss.core.shapes import axis_of, broadcast_tensors, expand, inverse, movedim, permute, sliced, view
+from schuss.core.tracing import refusal
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+
+def checked(integers: Tensor, low: int, high: int, message: str) -> Tensor:
+    """`integers` as int64. One outside [low, high) raises `IndexError(message.format(it))`, compiled too."""
+    if integers.dtype.kind not in "iu":
+        raise TypeError(f"Indices must be integers, not {integers.dtype}. Call `.long()` first.")
+    return apply(p.CHECK, cast(integers, dtypes.int64), low=low, high=high, message=message)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]`, for rows that are known to be in range."""
+    return apply(p.GATHER, x, cast(rows, dtypes.int64))
+
+
+def _out_of_range(length: int) -> str:
+    return f"Index {{}} is out of range for a dimension of length {length}."
+
+
+def _in_range(index: Tensor, length: int) -> Tensor:
+    index = checked(index, -length, length, _out_of_range(length))
+    return where(index < 0, index + length, index)
+
+
+def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
+    """The positions of the elements that are not zero: one row for each, or one tensor for each axis."""
+    if modes.trace is not None:
+        raise refusal(
+            "Selecting by a boolean mask, which makes a shape depend on values,",
+            "Keep the shape with `where(mask, x, 0)` or `masked_fill`.",
+        )
+    found = wrap(Cell(np.argwhere(x.storage.array)))
+    return found.unbind(1) if as_tuple else found
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, TensorBase) and item.dtype.kind == "b"
+
+
+def _parsed(item: Any) -> Any:
+    """One part of a key as None, `...`, a slice, an integer or a tensor."""
+    if item is None or item is ... or isinstance(item, slice | TensorBase):
+        return item
+    if isinstance(item, list | tuple | range):
+        return as_tensor(item, None if item else dtypes.int64)
+    if isinstance(item, np.ndarray | bool | np.bool_):
+        return lift(item)
+    if not hasattr(item, "__index__"):
+        raise TypeError(f"A tensor cannot be indexed with a {type(item).__name__}.")
+    return operator.index(item)
+
+
+def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
+    """The view that the integers and slices of `key` select, and the tensors that index its axes."""
+    items = [_parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
+    spare = x.ndim - sum(
+        item.ndim if _is_mask(item) else item is not None and item is not ... for item in items
+    )
+    ellipses = [place for place, item in enumerate(items) if item is ...]
+    if spare < 0 or len(ellipses) > 1:
+        raise IndexError(f"There are too many indices for a tensor of shape {x.shape}.")
+    place = ellipses[0] if ellipses else len(items)
+    items[place : place + 1] = [slice(None)] * spare
+
+    ranges: dict[int, range] = {}
+    indices: dict[int, Tensor] = {}
+    shape: list[int] = []
+    axis = 0
+    for item in items:
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, TensorBase.public):
+            lengths = x.shape[axis : axis + (item.ndim if _is_mask(item) else 1)]
+            if _is_mask(item) and item.shape != lengths:
+                raise IndexError(f"A mask of shape {item.shape} does not fit a tensor of shape {x.shape}.")
+            indices[len(shape)] = item
+            shape += lengths or (1,)
+            axis += len(lengths)
+        else:
+            whole = range(x.shape[axis])
+            if isinstance(item, slice):
+                ranges[axis] = whole[item]
+                shape.append(len(ranges[axis]))
+            elif -len(whole) <= item < len(whole):
+                ranges[axis] = whole[item:][:1]
+            else:
+                raise IndexError(_out_of_range(len(whole)).format(item))
+            axis += 1
+    return view(sliced(x, ranges), shape), indices
+
+
+class _Gathering:
+    """Indexing with tensors. Their axes come first in `source`, which is what GATHER and SCATTER want."""
+
+    def __init__(self, x: Tensor, given: dict[int, Tensor]) -> None:
+        indices: dict[int, Tensor] = {}
+        for axis, index in given.items():
+            if _is_mask(index):
+                indices.update(enumerate(nonzero(view(index, index.shape or 1), as_tuple=True), axis))
+            else:
+                indices[axis] = _in_range(index, x.shape[axis])
+        axes = list(indices)
+        self.order = axes + [axis for axis in range(x.ndim) if axis not in indices]
+        self.source = permute(x, self.order)
+        self.indices = broadcast_tensors(*indices.values())
+        # Where the indices' axes are in the user's result: in place if the indexed axes are adjacent.
+        start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        self.leading = range(self.indices[0].ndim)
+        self.shown = range(start, start + len(self.leading))
+
+    def read(self) -> Tensor:
+        return movedim(apply(p.GATHER, self.source, *self.indices), self.leading, self.shown)
+
+    def written(self, value: Tensor, add: bool = False) -> Tensor:
+        """The indexed tensor, with `value` in place of what `read` gives or added to it."""
+        rest, start = self.source.shape[len(self.indices) :], self.shown.start
+        value = _fitted(value, rest[:start] + self.indices[0].shape + rest[start:])
+        value = movedim(value, self.shown, self.leading)
+        placed = apply(p.SCATTER, value, *self.indices, shape=self.source.shape, add=add)
+        if add:
+            return permute(self.source + placed, inverse(self.order))
+        marks = expand(lift(1), self.indices[0].shape)
+        lengths = self.source.shape[: len(self.indices)]
+        hit = apply(p.SCATTER, marks, *self.indices, shape=lengths, add=False) > 0
+        return permute(where(view(hit, lengths + (1,) * len(rest)), placed, self.source), inverse(self.order))
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    """Broadcast an assigned value, which may also have spare leading axes of length 1."""
+    return expand(value.squeeze(range(value.ndim - len(shape))) if value.ndim > len(shape) else value, shape)
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    part, indices = _basic(x, key)
+    return _Gathering(part, indices).read() if indices else part
+
+
+def setitem(x: Tensor, key: Any, value: Any) -> None:
+    part, indices = _basic(x, key)
+    value = as_tensor(value, x.dtype)
+    if not indices:
+        copy_(part, _fitted(value, part.shape))
+        return
+    (axis, first), *others = indices.items()
+    if not others and _is_mask(first) and value.numel() == 1:
+        mask = view(first, first.shape + (1,) * (part.ndim - axis - first.ndim))
+        copy_(part, where(clone(mask), view(value, ()), part))
+    else:
+        copy_(part, _Gathering(part, indices).written(value))
+
+
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _Gathering(x, {axis_of(x, dim): index.flatten()}).read()
+
+
+def _along(x: Tensor, dim: int, index: Tensor) -> _Gathering:
+    """Each element of `index` names a position along `dim`, and stands at its own along the other axes."""
+    along = axis_of(x, dim)
+    longer = [axis for axis, (a, b) in enumerate(zip(index.shape, x.shape, strict=False)) if a > b]
+    if index.ndim != x.ndim or not x.ndim or set(longer) - {along}:
+        raise ValueError(f"Indices of shape {index.shape} do not fit dimension {dim} of shape {x.shape}.")
+    return _Gathering(x, {a: index if a == along else positions(index.shape, a) for a in range(x.ndim)})
+
+
+def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For `dim=1`, `result[i, j] = x[i, index[i, j]]`."""
+    return _along(x, dim, index).read()
+
+
+def _source(x: Tensor, index: Tensor, source: Operand) -> Tensor:
+    source = as_type(source, x.dtype)
+    return source[tuple(map(slice, index.shape))] if source.ndim else source
+
+
+def scatter(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
+    """A copy of `x` in which, for `dim=1`, `result[i, index[i, j]] = src[i, j]`."""
+    return _along(x, dim, index).written(_source(x, index, src))
+
+
+def scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
+    """Like `scatter`, but adds."""
+    return _along(x, dim, index).written(_source(x, index, src), add=True)

@@ -1,0 +1,107 @@
+"""Writes to tensors. A write to a view is a write to what it views, eagerly, traced and for autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from schuss.core import dtypes
+from schuss.core.arithmetic import where
+from schuss.core.base import Operand, TensorBase, origin, wrap
+from schuss.core.cells import Cell, Mirror, Pending, View
+from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, lift
+from schuss.core.modes import modes
+from schuss.core.shapes import expand, inverse, permute, view
+from schuss.ir import primitives as p
+from schuss.ir.primitives import DType
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+P = ParamSpec("P")
+
+
+def as_type(value: Operand, dtype: DType) -> Tensor:
+    return constant(value, dtype) if isinstance(value, NUMBERS) else cast(lift(value), dtype)
+
+
+def copy_(x: Tensor, source: Operand) -> Tensor:
+    """Overwrite `x` with `source`, broadcast to its shape and converted to its type."""
+    value = expand(as_type(source, x.dtype), x.shape)
+    _check_writable(x.storage)
+    if not modes.grad or (origin(x) is None and origin(value) is None):
+        _write(x.storage, value)
+        return x
+    whole, value = x, clone(value)
+    while whole._viewed is not None and not whole._trainable:
+        assert isinstance(whole.storage, View)
+        whole, value = whole._viewed, _embedded(whole._viewed, whole.storage, value)
+    if whole._trainable:
+        raise RuntimeError(
+            "A leaf tensor that requires a gradient cannot be changed in place while gradients are "
+            "recorded. Do it under `with schuss.no_grad():`."
+        )
+    _write(whole.storage, value)
+    whole._record = value._record
+    return x
+
+
+def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The method that stores the result of `function` in its first operand."""
+
+    def method(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        operands: Any = (x, *args)
+        if modes.grad and any(y.requires_grad for y in operands if isinstance(y, TensorBase.public)):
+            before = clone(x)  # for the gradient rule
+            operands = [before if y is x else y for y in operands]
+        result = function(*operands, **kwargs)
+        if result.dtype != x.dtype and dtypes.category(result.dtype) > dtypes.category(x.dtype):
+            raise TypeError(
+                f"A result of type {result.dtype} cannot be stored in a tensor of type {x.dtype}."
+            )
+        return copy_(x, result)
+
+    method.__doc__ = f"`{function.__name__}`, in place."
+    return method
+
+
+def _check_writable(cell: Cell) -> None:
+    if isinstance(cell, View) and any(step.op in (p.BROADCAST, p.UNFOLD) for step in cell.chain()):
+        raise RuntimeError("An expanded or unfolded tensor repeats its elements. Write to a `clone()` of it.")
+    root = cell.root or cell
+    if root.borrowed and not root.array.flags.writeable:
+        raise RuntimeError("This tensor shares the memory of a read-only array. Write to a `clone()` of it.")
+
+
+def _embedded(base: Tensor, part: View, value: Tensor) -> Tensor:
+    """`base`, with `value` in place of what the view shows."""
+    if part.op is p.RESHAPE:
+        return view(value, base.shape)
+    if part.op is p.PERMUTE:
+        return permute(value, inverse(part.attrs["order"]))
+    inside, placed = (
+        apply(p.PLACE, block, regions=(part.attrs["region"],), shape=base.shape)
+        for block in (expand(lift(True), value.shape), value)
+    )
+    return where(inside, placed, base)
+
+
+def _write(cell: Cell, value: Tensor) -> None:
+    trace = modes.trace
+    while isinstance(cell, View) and (trace is not None or type(cell) is Mirror):
+        cell, value = cell.base, _embedded(wrap(cell.base), cell, value)
+    if trace is None:
+        cell.array[...] = value.storage.array
+    else:
+        trace.write(cell, trace.read(value.storage))
+    (cell.root or cell).writes += 1
+
+
+def replace_storage(x: Tensor, cell: Cell) -> None:
+    """Make `x` stand for other elements."""
+    is_traced, was_traced = (isinstance(c.root or c, Pending) for c in (cell, x.storage))
+    if modes.trace is not None and is_traced and not was_traced:
+        modes.trace.rebind(x, cell)
+    else:
+        x.storage = cell
+    x._viewed = None

@@ -1,0 +1,125 @@
+"""Matrix products and `einsum`. A product of two tensors is one contraction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from schuss.core.arithmetic import where
+from schuss.core.base import Operand
+from schuss.core.creation import positions
+from schuss.core.dispatch import apply, unify
+from schuss.core.shapes import permute, view
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+# Axes are labelled with integers: letters by their code, and broadcast axes from -1 at the last.
+_ROW, _INNER, _COLUMN = range(3)
+
+
+def _broadcast_labels(count: int) -> Shape:
+    return tuple(range(-count, 0))
+
+
+def _keep(x: Tensor, labels: Shape, wanted: Sequence[int]) -> tuple[Tensor, Shape]:
+    """Sum over the axes whose labels are not wanted."""
+    axes = [axis for axis, label in enumerate(labels) if label not in wanted]
+    return x.sum(axes) if axes else x, tuple(label for label in labels if label in wanted)
+
+
+def _drop_broadcast(x: Tensor, labels: Shape, lengths: dict[int, int]) -> tuple[Tensor, Shape]:
+    """Remove the axes of length 1 that stand for longer ones."""
+    kept = tuple(label for label, length in zip(labels, x.shape, strict=True) if length == lengths[label])
+    return x if kept == labels else view(x, [lengths[label] for label in kept]), kept
+
+
+def contract(a: Tensor, left: Shape, b: Tensor, right: Shape, out: Shape) -> Tensor:
+    # Numbered by first appearance, so that equal products are equal nodes.
+    number = {label: index for index, label in enumerate(dict.fromkeys(left + right))}
+    left, right, out = (tuple(map(number.__getitem__, labels)) for labels in (left, right, out))
+    return apply(p.CONTRACT, a, b, left=left, right=right, out=out)
+
+
+def _lengths(terms: Sequence[tuple[Tensor, Shape]]) -> dict[int, int] | None:
+    """The length of each label, or None if the operands disagree."""
+    lengths: dict[int, int] = {}
+    for x, labels in terms:
+        for label, length in zip(labels, x.shape, strict=True):
+            if lengths.get(label, 1) == 1:
+                lengths[label] = length
+            elif length not in (1, lengths[label]):
+                return None
+    return lengths
+
+
+def _factors(*operands: Operand) -> list[Tensor]:
+    tensors = unify(*operands)
+    if tensors[0].dtype.kind == "b":
+        raise TypeError("Booleans have no matrix product. Call `.float()` first.")
+    return tensors
+
+
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """The product over the last axis of `a`. Vectors and batches follow PyTorch's rules."""
+    a, b = _factors(a, b)
+    rows, columns = (_ROW,) * (a.ndim > 1), (_COLUMN,) * (b.ndim > 1)
+    left = (*_broadcast_labels(a.ndim - 2), *rows, _INNER)
+    right = (*_broadcast_labels(b.ndim - 2), _INNER, *columns)
+    fits = a.ndim and b.ndim and a.shape[-1] == b.shape[right.index(_INNER)]
+    lengths = _lengths([(a, left), (b, right)]) if fits else None
+    if lengths is None:
+        raise ValueError(f"Shapes {a.shape} and {b.shape} cannot be multiplied as matrices.")
+    out = (*_broadcast_labels(max(a.ndim, b.ndim) - 2), *rows, *columns)
+    return contract(*_drop_broadcast(a, left, lengths), *_drop_broadcast(b, right, lengths), out)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return einsum("i,i->", a, b) if a.ndim != 1 or b.ndim != 1 else matmul(a, b)
+
+
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    return einsum("i,j->ij", a, b)
+
+
+def _labels(term: str, broadcast: int) -> Shape:
+    before, dots, after = term.partition("...")
+    if not all(letter.isalpha() for letter in before + after):
+        raise ValueError(f"An einsum term has letters and at most one '...', unlike {term!r}.")
+    return (*map(ord, before), *_broadcast_labels(broadcast if dots else 0), *map(ord, after))
+
+
+def _diagonal(x: Tensor, labels: Shape) -> tuple[Tensor, Shape]:
+    """Where a label repeats, keep the elements whose positions agree."""
+    for axis in reversed(range(len(labels))):
+        if (first := labels.index(labels[axis])) != axis:
+            x = where(positions(x.shape, first) == positions(x.shape, axis), x, 0).sum(axis)
+    return x, tuple(dict.fromkeys(labels))
+
+
+def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
+    """Sum products of the operands, as in `einsum("bij,bjk->bik", a, b)`. They are taken left to right."""
+    tensors = _factors(*(x for item in operands for x in (item if isinstance(item, Sequence) else [item])))
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    written = inputs.split(",")
+    terms = [(x, _labels(term, x.ndim - len(term) + 3)) for x, term in zip(tensors, written, strict=False)]
+    fits = len(written) == len(tensors) and all(x.ndim == len(labels) for x, labels in terms)
+    lengths = _lengths(terms) if fits else None
+    if lengths is None:
+        raise ValueError(f"Shapes {' and '.join(str(x.shape) for x in tensors)} do not fit {equation!r}.")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    out = _labels(output, sum(label < 0 for label in lengths))
+    if len(set(out)) < len(out) or not lengths.keys() >= set(out):
+        raise ValueError(f"Each letter of the result of {equation!r} must come once, and from an operand.")
+
+    (a, left), *rest = [_drop_broadcast(*_diagonal(*term), lengths) for term in terms]
+    for index, (b, right) in enumerate(rest, start=1):
+        later = out + tuple(label for _, labels in rest[index:] for label in labels)
+        (a, left), (b, right) = _keep(a, left, right + later), _keep(b, right, left + later)
+        result = tuple(label for label in dict.fromkeys(later) if label in left + right)
+        a, left = contract(a, left, b, right, result), result
+    a, left = _keep(a, left, out)
+    return permute(a, [left.index(label) for label in out])

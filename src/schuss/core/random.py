@@ -1,0 +1,237 @@
+"""Random numbers as tensor code, so that eager and compiled runs draw the same bits.
+
+A generator's state is one counter. Each draw advances it and scrambles it into a key, by SplitMix64.
+Element `i` of the draw is a 32-bit hash of `i` under that key, so elements can be made in any order.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from schuss.core import dtypes
+from schuss.core.arithmetic import cos, log, sqrt
+from schuss.core.base import Operand, wrap
+from schuss.core.cells import Cell
+from schuss.core.creation import dtype_or, leaf, shape_of
+from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift
+from schuss.core.modes import modes
+from schuss.core.reductions import argsort
+from schuss.core.shapes import Dims, view
+from schuss.ir import primitives as p
+from schuss.ir.primitives import DType, Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+_GOLDEN_STEP = 0x9E3779B97F4A7C15
+_EAGER_BLOCK = 1 << 16  # large eager draws are made in pieces that stay in the cache
+
+
+class Generator:
+    """A stream of random numbers. Without a seed, it starts from the operating system's entropy."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        start = int.from_bytes(os.urandom(8)) if seed is None else seed
+        self.state = wrap(Cell(np.array(_first_state(start), dtypes.uint64)))
+
+    def manual_seed(self, seed: int) -> Self:
+        self.state.fill_(_first_state(seed))
+        return self
+
+    def get_state(self) -> Tensor:
+        return self.state.clone()
+
+    def set_state(self, state: Tensor) -> Self:
+        self.state.copy_(state)
+        return self
+
+    def _next_key(self) -> tuple[Tensor, Tensor]:
+        key = self.state.add_(_GOLDEN_STEP)
+        key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
+        key = (key ^ (key >> 27)) * 0x94D049BB133111EB
+        key = key ^ (key >> 31)
+        return cast(key, dtypes.uint32), cast(key >> 32, dtypes.uint32)
+
+
+def _first_state(seed: int) -> int:
+    """An odd multiple, so that neighbouring seeds start far apart."""
+    return operator.index(seed) * 0xD1342543DE82EF95 % 2**64
+
+
+@functools.cache
+def _default() -> Generator:
+    return Generator()
+
+
+def current() -> Generator:
+    """The generator that this thread draws from."""
+    return modes.generator or _default()
+
+
+@contextmanager
+def using(generator: Generator) -> Iterator[Generator]:
+    """Draw from `generator` within the block."""
+    before, modes.generator = modes.generator, generator
+    try:
+        yield generator
+    finally:
+        modes.generator = before
+
+
+def manual_seed(seed: int) -> Generator:
+    return current().manual_seed(seed)
+
+
+def _hashed(index: Tensor, key: tuple[Tensor, Tensor]) -> Tensor:
+    """Two rounds of xor-shift and multiply, with multipliers from the hash-prospector project's search."""
+    x = index + key[0]
+    x = (x ^ (x >> 16)) * 0x21F0AAAD + key[1]
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+def _draw(shape: Shape, words: int, finish: Callable[..., Tensor], generator: Generator | None) -> Tensor:
+    """`finish` makes each element from `words` independent 32-bit words."""
+    size = math.prod(shape)
+    if size > 2**32:
+        raise ValueError(f"One draw has at most 2³² elements, but shape {shape} has {size}.")
+    keys = [(generator or current())._next_key() for _ in range(words)]
+    if modes.trace is not None or size <= _EAGER_BLOCK:
+        index = view(apply(p.ARANGE, length=size, dtype=dtypes.uint32), shape)
+        return finish(*(_hashed(index, key) for key in keys))
+    for start in range(0, size, _EAGER_BLOCK):
+        index = apply(p.ARANGE, length=min(_EAGER_BLOCK, size - start), dtype=dtypes.uint32) + start
+        block = finish(*(_hashed(index, key) for key in keys)).numpy()
+        if not start:
+            result = np.empty(shape, block.dtype)
+        result.reshape(-1)[start : start + _EAGER_BLOCK] = block
+    return wrap(Cell(result))
+
+
+def _joined(high: Tensor, low: Tensor, width: int) -> Tensor:
+    """An int64 of `width` random bits."""
+    return cast(high >> (64 - width), dtypes.int64) * 2**32 + cast(low, dtypes.int64)
+
+
+def _unit(*words: Tensor) -> Tensor:
+    """Uniform on [0, 1): float32 from one word, float64 from two."""
+    if len(words) == 1:
+        return cast(cast(words[0] >> 8, dtypes.int32), dtypes.float32) * 2.0**-24
+    return cast(_joined(words[0], words[1], 53), dtypes.float64) * 2.0**-53
+
+
+def _words_in(dtype: DType) -> int:
+    if dtype.kind != "f":
+        raise TypeError(f"This distribution needs a float type, not {dtype}. For integers, use `randint`.")
+    return dtype.itemsize // 4
+
+
+def bits(shape: Dims, *, generator: Generator | None = None) -> Tensor:
+    """Uniform uint32 values."""
+    return _draw(shape_of(shape), 1, lambda word: word, generator)
+
+
+def keep_mask(shape: Dims, probability: Operand, *, generator: Generator | None = None) -> Tensor:
+    """Booleans that are true with the given probability, to within 2⁻³¹."""
+    if isinstance(probability, NUMBERS) and not 0 <= probability <= 1:
+        raise ValueError(f"A probability lies between 0 and 1, unlike {probability}.")
+    # The bound is computed from a float, so that another probability is data to the same program.
+    share = constant(probability, dtypes.float64) if isinstance(probability, NUMBERS) else lift(probability)
+    bound = cast(cast(cast(share, dtypes.float64).clamp(0, 1) * 2.0**31, dtypes.int64), dtypes.uint32)
+    return (bits(shape, generator=generator) >> 1) < bound
+
+
+def bernoulli(probabilities: Tensor, *, generator: Generator | None = None) -> Tensor:
+    return cast(keep_mask(probabilities.shape, probabilities, generator=generator), probabilities.dtype)
+
+
+def rand(
+    *size: Dims,
+    generator: Generator | None = None,
+    dtype: DTypeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Uniform on [0, 1)."""
+    words = _words_in(dtype_or(dtype, dtypes.float32))
+    return leaf(_draw(shape_of(*size), words, _unit, generator), requires_grad)
+
+
+def randn(
+    *size: Dims,
+    generator: Generator | None = None,
+    dtype: DTypeLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Standard normal, by the Box–Muller transform."""
+    half = _words_in(dtype_or(dtype, dtypes.float32))
+
+    def normal(*words: Tensor) -> Tensor:
+        return sqrt(-2 * log(1 - _unit(*words[:half]))) * cos(2 * math.pi * _unit(*words[half:]))
+
+    return leaf(_draw(shape_of(*size), 2 * half, normal, generator), requires_grad)
+
+
+def rand_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    return rand(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype))
+
+
+def randn_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    return randn(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype))
+
+
+def randint(
+    low: Any = 0,
+    high: Any = None,
+    size: Dims | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Uniform integers in [low, high): `randint(high, size)` or `randint(low, high, size)`."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    if low >= high:
+        raise ValueError(f"There are no integers from {low} up to {high}.")
+    values = _draw(shape_of(size), 2, lambda a, b: _joined(a, b, 63) % (high - low) + low, generator)
+    return cast(values, dtype_or(dtype, dtypes.int64))
+
+
+def randperm(n: int, *, generator: Generator | None = None) -> Tensor:
+    return argsort(_draw(shape_of(n), 2, lambda a, b: _joined(a, b, 63), generator))
+
+
+def multinomial(
+    weights: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Indices along the last axis, drawn in proportion to `weights`."""
+    weights = weights.detach()
+    if replacement:
+        edges = weights.cumsum(-1, dtype=dtypes.float64).unsqueeze(-2)
+        points = rand(*weights.shape[:-1], num_samples, 1, generator=generator, dtype=dtypes.float64)
+        return (edges[..., :-1] <= points * edges[..., -1:]).sum(-1)
+    # The winners of a race in which each index arrives after an exponential time.
+    times = -log(1 - rand(weights.shape, generator=generator, dtype=dtypes.float64)) / weights
+    return times.topk(num_samples, largest=False).indices
+
+
+def uniform_(x: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    return x.copy_(rand_like(x, generator=generator) * (b - a) + a)
+
+
+def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    return x.copy_(randn_like(x, generator=generator) * std + mean)
+
+
+def bernoulli_(x: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    return x.copy_(keep_mask(x.shape, p, generator=generator))

@@ -1,0 +1,234 @@
+"""Operations along axes: sums, extremes, statistics and order."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from schuss.core import dtypes
+from schuss.core.arithmetic import floating, isclose, isnan, maximum, minimum, sqrt, square, truth, where
+from schuss.core.base import Operand, TensorBase, wrap
+from schuss.core.cells import Cell
+from schuss.core.creation import dtype_or, full, positions
+from schuss.core.dispatch import apply, cast, clone, custom_gradient, detach, lift
+from schuss.core.indexing import gather, scatter
+from schuss.core.modes import modes
+from schuss.core.shapes import Dims, axes_of, axis_of, expand, flatten, narrow, pad, unsqueeze, view
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Primitive, Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+
+class Selection(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _axes(x: Tensor, dim: Dims | None) -> Shape:
+    return tuple(range(x.ndim)) if dim is None or dim in ((), []) else tuple(sorted(axes_of(x, dim)))
+
+
+def _count(x: Tensor, dim: Dims | None) -> int:
+    return math.prod(x.shape[axis] for axis in _axes(x, dim))
+
+
+def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
+    """The result of reducing `shape` over `axes`, with those axes back at length 1."""
+    return view(reduced, [1 if axis in axes else length for axis, length in enumerate(shape)])
+
+
+def _reduce(op: Primitive, x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
+    axes = _axes(x, dim)
+    if op in (p.MAX, p.MIN) and not _count(x, dim):
+        raise ValueError(f"There is no {op} of no elements: the shape is {x.shape}.")
+    result = apply(op, x, axes=axes) if axes else clone(x)
+    return kept(result, x.shape, axes) if keepdim else result
+
+
+def _widened(x: Operand, dtype: DTypeLike | None) -> Tensor:
+    x = lift(x)
+    return cast(x, dtype_or(dtype, x.dtype if x.dtype.kind == "f" else dtypes.int64))
+
+
+def sum(
+    x: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+) -> Tensor:
+    return _reduce(p.SUM, _widened(x, dtype), dim, keepdim)
+
+
+def prod(
+    x: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+) -> Tensor:
+    return _reduce(p.PROD, _widened(x, dtype), dim, keepdim)
+
+
+def mean(
+    x: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+) -> Tensor:
+    x = lift(x)
+    return sum(x, dim, keepdim, dtype=dtype) / _count(x, dim)
+
+
+def var(
+    x: Tensor,
+    dim: Dims | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The squared deviations' sum over `n − correction`. The correction is 1 if `unbiased`, else 0."""
+    if isinstance(dim, bool):  # PyTorch's `var(x, unbiased)`
+        dim, unbiased = None, dim
+    freedom = _count(x, dim) - (unbiased if correction is None else correction)
+    return sum(square(x - mean(x, dim, keepdim=True)), dim, keepdim) / builtins.max(freedom, 0)
+
+
+def std(
+    x: Tensor,
+    dim: Dims | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
+
+
+@custom_gradient(lambda g, y, x, degree: where(x == 0, 0, g * y / where(x == 0, 1, degree * x)))
+def _root(x: Tensor, degree: float) -> Tensor:
+    """Its gradient at 0 is 0, the smallest subgradient of a norm there."""
+    return sqrt(x) if degree == 2 else x ** (1 / degree)
+
+
+def norm(x: Tensor, p: float | str = 2, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    """The vector p-norm over `dim`."""
+    x = floating(x)
+    if p in (2, "fro"):
+        return _root(sum(square(x), dim, keepdim), 2)
+    if isinstance(p, str):
+        raise ValueError(f"`p` is a number or 'fro', not {p!r}.")
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(abs(x), dim, keepdim)
+    if p == 0:
+        return sum(x != 0, dim, keepdim, dtype=x.dtype)
+    return _root(sum(abs(x) ** p, dim, keepdim), p)
+
+
+def any(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    return sum(truth(x), dim, keepdim) > 0
+
+
+def all(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    return sum(~truth(x), dim, keepdim) == 0
+
+
+def equal(x: Tensor, y: Tensor) -> bool:
+    return x.shape == y.shape and bool(all(x == y))
+
+
+def allclose(x: Tensor, y: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
+    return bool(all(isclose(x, y, rtol, atol)))
+
+
+def amax(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    """Equal maxima share the gradient."""
+    return _reduce(p.MAX, lift(x), dim, keepdim)
+
+
+def amin(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    """Equal minima share the gradient."""
+    return _reduce(p.MIN, lift(x), dim, keepdim)
+
+
+def _first(op: Primitive, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    """Where the extreme first occurs. NaN counts as one."""
+    x = detach(lift(x))
+    if dim is None or not x.ndim:
+        return view(_first(op, flatten(x), 0, False), (1,) * x.ndim if keepdim else ())
+    found = (x == _reduce(op, x, dim, keepdim=True)) | isnan(x)
+    return amin(where(found, positions(x.shape, dim), x.shape[dim] - 1), dim, keepdim)
+
+
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _first(p.MAX, x, dim, keepdim)
+
+
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _first(p.MIN, x, dim, keepdim)
+
+
+@custom_gradient(lambda g, y, x, index, op, axis: where(positions(x.shape, axis) == index, g, 0))
+def _extreme(x: Tensor, index: Tensor, op: Primitive, axis: int) -> Tensor:
+    return _reduce(op, x, axis, keepdim=True)
+
+
+def _select(op: Primitive, x: Tensor, dim: Any, keepdim: bool) -> Tensor | Selection:
+    if isinstance(dim, TensorBase.public):
+        return maximum(x, dim) if op is p.MAX else minimum(x, dim)
+    if dim is None:
+        return _reduce(op, lift(x), None, keepdim)
+    index = _first(op, x, dim, keepdim=True)
+    value = _extreme(x, index, op, dim) if x.ndim else clone(x)
+    return Selection(value, index) if keepdim else Selection(value.squeeze(dim), index.squeeze(dim))
+
+
+@overload
+def max(x: Tensor, dim: Tensor | None = None) -> Tensor: ...
+@overload
+def max(x: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+def max(x: Tensor, dim: Tensor | int | None = None, keepdim: bool = False) -> Tensor | Selection:
+    """The largest element; along `dim`, the values and first indices; against a tensor, `maximum`."""
+    return _select(p.MAX, x, dim, keepdim)
+
+
+@overload
+def min(x: Tensor, dim: Tensor | None = None) -> Tensor: ...
+@overload
+def min(x: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+def min(x: Tensor, dim: Tensor | int | None = None, keepdim: bool = False) -> Tensor | Selection:
+    """The smallest element; along `dim`, the values and first indices; against a tensor, `minimum`."""
+    return _select(p.MIN, x, dim, keepdim)
+
+
+def cumsum(x: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Running sums, by adding shifted copies at doubling distances."""
+    x, axis = clone(_widened(x, dtype)), axis_of(x, dim)
+    length = x.shape[axis] if x.ndim else 1
+    for level in range(builtins.max(length - 1, 0).bit_length()):
+        widths = [(2**level if other == axis else 0, 0) for other in range(x.ndim)]
+        x = x + pad(narrow(x, axis, 0, length - 2**level), widths)
+    return x
+
+
+def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
+    """A stable order, in which NaN is largest. Compiled, it compares every pair along `dim`."""
+    x, axis = detach(x), axis_of(x, dim)
+    if not x.ndim:
+        return full((), 0)
+    length = x.shape[axis]
+    if descending:
+        return length - 1 - argsort(x.flip(axis), axis).flip(axis)
+    if modes.trace is None:
+        return wrap(Cell(np.argsort(x.storage.array, axis, stable=True)))
+    index = positions(x.shape, axis)
+    own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
+    earlier = unsqueeze(index, axis) < unsqueeze(index, axis + 1)
+    ranks = sum(where(earlier, (other <= own) | isnan(own), ~((own <= other) | isnan(other))), axis + 1)
+    return scatter(full(x.shape, 0), axis, ranks, expand(index, x.shape))
+
+
+def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Selection:
+    order = argsort(x, dim, descending)
+    return Selection(gather(x, dim, order), order)
+
+
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True) -> Selection:
+    order = narrow(argsort(x, dim, descending=largest), dim, 0, k)
+    return Selection(gather(x, dim, order), order)

@@ -1,0 +1,279 @@
+"""Operations that rearrange elements. Those that PyTorch gives as views are views here too."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from schuss.core.cells import View
+from schuss.core.dispatch import apply, clone, common_shape, lift, unify
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Region, Shape, Window
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+Dims = int | Sequence[int]
+
+
+def integers(*values: Any) -> Shape:
+    """Accepts both `f(2, 3)` and `f((2, 3))`."""
+    if len(values) == 1 and isinstance(values[0], tuple | list | range):
+        values = tuple(values[0])
+    return tuple(map(operator.index, values))
+
+
+def axis_of(x: Tensor, dim: int, extra: int = 0) -> int:
+    """`dim` counted from the front, among the axes of `x` and `extra` more."""
+    count = max(x.ndim + extra, 1)
+    if not -count <= dim < count:
+        raise IndexError(f"A tensor of shape {x.shape} has no dimension {dim}.")
+    return operator.index(dim) % count
+
+
+def axes_of(x: Tensor, dims: Dims) -> Shape:
+    axes = tuple(axis_of(x, dim) for dim in integers(dims))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"The dimensions {dims} name one axis twice.")
+    return axes if x.ndim else ()
+
+
+def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def _resolved(x: Tensor, asked: Shape) -> Shape:
+    size, shape = math.prod(x.shape), asked
+    if asked.count(-1) == 1 and (rest := -math.prod(asked)) > 0:
+        shape = with_length(asked, asked.index(-1), size // rest)
+    if math.prod(shape) != size or min(shape, default=0) < 0:
+        raise ValueError(f"A tensor of shape {x.shape} cannot be reshaped to {asked}.")
+    return shape
+
+
+def view(x: Tensor, *shape: Dims) -> Tensor:
+    """The same elements in another shape. It always shares them with `x`."""
+    lengths = _resolved(x, integers(*shape))
+    return x if lengths == x.shape else apply(p.RESHAPE, x, shape=lengths)
+
+
+def reshape(x: Tensor, *shape: Dims) -> Tensor:
+    """A view if `x` is contiguous, and otherwise a copy."""
+    return view(contiguous(lift(x)), *shape)
+
+
+def is_contiguous(x: Tensor) -> bool:
+    """Whether the views that made `x` kept its elements together and in order, whatever their layout."""
+    cell = x.storage
+    while isinstance(cell, View):
+        if cell.op is p.SLICE:
+            first = next((axis + 1 for axis, length in enumerate(cell.shape) if length > 1), len(cell.shape))
+            if cell.shape[first:] != cell.base.shape[first:] or set(cell.attrs["region"].steps) != {1}:
+                return False
+        elif cell.op is not p.RESHAPE:
+            return False
+        cell = cell.base
+    return True
+
+
+def contiguous(x: Tensor) -> Tensor:
+    return x if is_contiguous(x) else clone(x)
+
+
+def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    start, stop = axis_of(x, start_dim), axis_of(x, end_dim) + 1
+    if start >= stop:
+        raise ValueError(f"Cannot flatten shape {x.shape} from dimension {start_dim} back to {end_dim}.")
+    return reshape(x, *x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+
+
+def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    return view(x, with_length(x.shape, axis_of(x, dim), *sizes))
+
+
+def squeeze(x: Tensor, dim: Dims | None = None) -> Tensor:
+    axes = range(x.ndim) if dim is None else axes_of(x, dim)
+    return view(x, [length for axis, length in enumerate(x.shape) if length != 1 or axis not in axes])
+
+
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    axis = axis_of(x, dim, extra=1)
+    return view(x, *x.shape[:axis], 1, *x.shape[axis:])
+
+
+def permute(x: Tensor, *dims: Dims) -> Tensor:
+    order = axes_of(x, integers(*dims))
+    if len(order) != x.ndim:
+        raise ValueError(f"{integers(*dims)} is not an order of the dimensions of shape {x.shape}.")
+    return x if order == tuple(range(x.ndim)) else apply(p.PERMUTE, x, order=order)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+    a, b = axis_of(x, dim0), axis_of(x, dim1)
+    return permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def movedim(x: Tensor, source: Dims, destination: Dims) -> Tensor:
+    moved = dict(zip(axes_of(x, destination), axes_of(x, source), strict=True))
+    others = (axis for axis in range(x.ndim) if axis not in moved.values())
+    return permute(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
+
+
+def expand(x: Tensor, *sizes: Dims) -> Tensor:
+    """Broadcast to a shape, in which -1 keeps a length."""
+    asked = integers(*sizes)
+    if asked == x.shape:
+        return x
+    own = (1,) * (len(asked) - x.ndim) + x.shape
+    shape = tuple(have if want == -1 else want for have, want in zip(own, asked, strict=False))
+    if len(own) > len(asked) or any(b < 0 or a not in (1, b) for a, b in zip(own, shape, strict=True)):
+        raise ValueError(f"A tensor of shape {x.shape} cannot be broadcast to {asked}.")
+    return apply(p.BROADCAST, x, shape=shape)
+
+
+def broadcast_tensors(*tensors: Tensor) -> list[Tensor]:
+    shape = common_shape(*(x.shape for x in tensors))
+    return [expand(x, shape) for x in tensors]
+
+
+def repeat(x: Tensor, *sizes: Dims) -> Tensor:
+    counts = integers(*sizes)
+    if len(counts) < x.ndim:
+        raise ValueError(f"Repeating shape {x.shape} takes a count for each dimension, not {counts}.")
+    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
+    spread = expand(view(x, [n for _, length in pairs for n in (1, length)]), *itertools.chain(*pairs))
+    return view(clone(spread), [count * length for count, length in pairs])
+
+
+def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+    x, axis = (flatten(x), 0) if dim is None else (x, axis_of(x, dim))
+    spread = expand(unsqueeze(x, axis + 1), with_length(x.shape, axis, x.shape[axis], repeats))
+    return flatten(clone(spread), axis, axis + 1)
+
+
+def sliced(x: Tensor, ranges: dict[int, range]) -> Tensor:
+    """The view that keeps a range of positions along some of the axes."""
+    whole = [range(length) for length in x.shape]
+    kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
+    if kept == whole:
+        return x
+    starts = tuple(r.start if r else 0 for r in kept)
+    steps = tuple(r.step if len(r) > 1 else 1 for r in kept)
+    return apply(p.SLICE, x, region=Region(starts, steps), shape=tuple(map(len, kept)))
+
+
+def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    axis = axis_of(x, dim)
+    first = start + x.shape[axis] if start < 0 else start
+    if not 0 <= first <= first + length <= x.shape[axis]:
+        raise IndexError(f"Dimension {dim} of shape {x.shape} has no {length} elements from {start} on.")
+    return sliced(x, {axis: range(first, first + length)})
+
+
+def select(x: Tensor, dim: int, index: int) -> Tensor:
+    return squeeze(narrow(x, dim, index, 1), dim)
+
+
+def flip(x: Tensor, *dims: Dims) -> Tensor:
+    return clone(sliced(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(x, integers(*dims))}))
+
+
+def roll(x: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+    if dims is None:
+        return view(roll(flatten(x), shifts, 0), x.shape)
+    for shift, axis in zip(integers(shifts), axes_of(x, dims), strict=True):
+        length = x.shape[axis]
+        tail = shift % max(length, 1)
+        x = cat(split(x, [length - tail, tail], axis)[::-1], axis)
+    return x
+
+
+def split(x: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+    length, sizes = x.shape[axis_of(x, dim)], split_size_or_sections
+    if not isinstance(sizes, Sequence):
+        if sizes < 1:
+            raise ValueError(f"Cannot split a tensor into pieces of size {sizes}.")
+        sizes = [min(sizes, length - start) for start in range(0, max(length, 1), sizes)]
+    if sum(sizes) != length:
+        raise ValueError(f"The sizes {sizes} do not add up to dimension {dim} of shape {x.shape}.")
+    ends = itertools.accumulate(sizes)
+    return tuple(narrow(x, dim, end - size, size) for end, size in zip(ends, sizes, strict=True))
+
+
+def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks < 1:
+        raise ValueError(f"Cannot split a tensor into {chunks} chunks.")
+    return split(x, max(math.ceil(x.shape[axis_of(x, dim)] / chunks), 1), dim)
+
+
+def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(select(x, dim, index) for index in range(x.shape[axis_of(x, dim)]))
+
+
+def cat(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
+    parts = list(tensors)
+    if not parts:
+        raise ValueError("There are no tensors to join.")
+    parts = unify(*parts)
+    first = parts[0]
+    if not first.ndim:
+        raise ValueError("Tensors without dimensions cannot be concatenated. Use `stack`.")
+    axis, regions, length = axis_of(first, dim), [], 0
+    for part in parts:
+        if part.ndim != first.ndim or with_length(part.shape, axis) != with_length(first.shape, axis):
+            raise ValueError(f"Shapes {first.shape} and {part.shape} cannot be joined along dimension {dim}.")
+        regions.append(Region(with_length((0,) * first.ndim, axis, length), (1,) * first.ndim))
+        length += part.shape[axis]
+    return apply(p.PLACE, *parts, regions=tuple(regions), shape=with_length(first.shape, axis, length))
+
+
+def stack(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
+    parts = [lift(part) for part in tensors]
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ValueError(f"Shapes {parts[0].shape} and {part.shape} cannot be stacked.")
+    return cat([unsqueeze(part, dim) for part in parts], dim)
+
+
+def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    """Surround with zeros. `widths` has one (before, after) pair for each axis."""
+    if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):
+        raise ValueError(f"Shape {x.shape} takes {x.ndim} pairs of widths of at least 0, not {widths}.")
+    shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
+    if shape == x.shape:
+        return clone(x)
+    region = Region(tuple(before for before, _ in widths), (1,) * x.ndim)
+    return apply(p.PLACE, x, regions=(region,), shape=shape)
+
+
+def _check_windows(shape: Shape, windows: Sequence[Window]) -> None:
+    axes = [window.axis for window in windows]
+    for window in windows:
+        valid = window.axis in range(len(shape)) and axes.count(window.axis) == 1 and min(window[1:]) >= 1
+        if not valid or window.positions(shape[window.axis]) < 1:
+            raise ValueError(f"{window} does not fit shape {shape}.")
+
+
+def unfold(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Sliding windows over distinct axes, as a view. Each window's taps become a new last axis."""
+    _check_windows(x.shape, windows)
+    return apply(p.UNFOLD, x, windows=tuple(windows))
+
+
+def fold(x: Tensor, windows: Sequence[Window], shape: Sequence[int]) -> Tensor:
+    """The transpose of `unfold`: each tap is added to the element of `shape` that it lies on."""
+    shape, windows = tuple(shape), tuple(windows)
+    _check_windows(shape, windows)
+    expected = list(shape) + [window.size for window in windows]
+    for window in windows:
+        expected[window.axis] = window.positions(shape[window.axis])
+    if x.shape != tuple(expected):
+        raise ValueError(f"Folding into shape {shape} takes shape {tuple(expected)}, not {x.shape}.")
+    return apply(p.FOLD, x, windows=windows, shape=shape)

@@ -1,0 +1,503 @@
+"""The `Tensor` class. Its operations are functions of the modules beside it."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from schuss.core import (
+    activations,
+    arithmetic,
+    autograd,
+    creation,
+    dispatch,
+    dtypes,
+    indexing,
+    inplace,
+    products,
+    random,
+    reductions,
+    shapes,
+)
+from schuss.core.base import Operand, Record, TensorBase, origin
+from schuss.core.cells import Pending
+from schuss.core.inplace import in_place
+from schuss.core.modes import modes
+from schuss.core.tracing import refusal
+from schuss.core.watched import clock
+from schuss.ir.primitives import Array
+
+# The `.grad` of a parameter whose gradient a compiled step used without storing it.
+DISCARDED = object()
+
+
+def _reflected(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda x, y: function(y, x)
+
+
+def _comparison(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, object], Tensor]:
+    """`x == None` is False rather than an error."""
+
+    def method(x: Tensor, y: Any) -> Any:
+        return function(x, y) if isinstance(y, (Tensor, np.ndarray, *dispatch.NUMBERS)) else NotImplemented
+
+    return method
+
+
+class Tensor(TensorBase):
+    """An array of numbers that can remember how it was computed. The interface is PyTorch's.
+
+    `Tensor(data)` shares the storage of a tensor, and copies anything else.
+    """
+
+    __array_priority__ = 1000  # so that `array * tensor` is a tensor
+
+    def __init__(self, data: Any, requires_grad: builtins.bool = False) -> None:
+        self.storage = (data if isinstance(data, Tensor) else creation.tensor(data)).storage
+        creation.leaf(self, requires_grad)
+
+    # Autograd
+
+    @property
+    def requires_grad(self) -> builtins.bool:
+        return origin(self) is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: builtins.bool) -> None:
+        if required == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only a leaf can stop requiring a gradient. Use `detach()` on a computed tensor."
+            )
+        if not self.is_floating_point():
+            raise TypeError(f"Only a tensor of floats can require a gradient, not one of {self.dtype}.")
+        self._trainable = builtins.bool(required)
+        clock.ticks += 1
+
+    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Record | None:
+        """The record of the operation that made this tensor, if it requires a gradient."""
+        source = origin(self)
+        return source if isinstance(source, Record) else None
+
+    @property
+    def is_leaf(self) -> builtins.bool:
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> Tensor | None:
+        if modes.trace is not None:
+            return modes.trace.grad_of(self)
+        if self._grad is DISCARDED:
+            raise RuntimeError(
+                "A compiled step reset this gradient, used it for its update and never stored it. To look "
+                "at it, return `.grad` from the step. To start a new one, call `zero_grad()` first."
+            )
+        gradient: Tensor | None = self._grad
+        return gradient
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None and (gradient.shape, gradient.dtype) != (self.shape, self.dtype):
+            raise ValueError(
+                f"A gradient of shape {gradient.shape} and type {gradient.dtype} does not fit a tensor of "
+                f"shape {self.shape} and type {self.dtype}."
+            )
+        if modes.trace is None:
+            self._grad = gradient
+        else:
+            modes.trace.grads[self] = gradient
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill `.grad` of this tensor although it is not a leaf."""
+        if not self.requires_grad:
+            raise RuntimeError("This tensor does not require a gradient, so there is none to retain.")
+        if self.grad_fn is not None:
+            self.grad_fn.retained = weakref.ref(self)
+
+    backward = autograd.backward
+    clone = dispatch.clone
+    detach = dispatch.detach
+
+    # Storage and type
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        cell = dispatch.lift(value).storage
+        if self._trainable and cell.dtype.kind != "f":
+            raise TypeError(f"A tensor that requires a gradient cannot hold {cell.dtype}.")
+        if cell is not self.storage:
+            inplace.replace_storage(self, cell)
+            clock.ticks += 1
+
+    def convert_(self, dtype: DTypeLike) -> Self:
+        """Change the type of a leaf, and of its gradient, in place."""
+        self.data = self.detach().to(dtype)
+        if isinstance(self._grad, Tensor):
+            self._grad = self._grad.to(dtype)
+        return self
+
+    def to(self, target: DTypeLike | Tensor | None = None, dtype: DTypeLike | None = None) -> Tensor:
+        """This tensor in another type, or in that of another tensor. The only device is "cpu"."""
+        if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "mps"):
+            if target != self.device:
+                raise ValueError(f"Tensors live on the CPU, not on {target!r}.")
+        elif target is not None:
+            dtype = target.dtype if isinstance(target, Tensor) else target
+        return dispatch.cast(self, creation.dtype_or(dtype, self.dtype))
+
+    device = "cpu"
+    type_as = to
+
+    def cpu(self) -> Self:
+        return self
+
+    def is_floating_point(self) -> builtins.bool:
+        return self.dtype.kind == "f"
+
+    # Values, which traced code cannot see
+
+    def _values(self, action: str, advice: str = "Return the tensor, and read it after the call.") -> Array:
+        if modes.trace is not None:
+            raise refusal(action, advice)
+        return self.storage.array
+
+    def _single(self, action: str, *advice: str) -> Any:
+        if self.numel() != 1:
+            raise ValueError(f"{action} needs one element, but the shape is {self.shape}.")
+        return self._values(action, *advice).item()
+
+    def numpy(self) -> Array:
+        """The elements, in memory that is shared with this tensor."""
+        return self._values("Turning a tensor into a NumPy array").view()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: builtins.bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def tolist(self) -> Any:
+        return self._values("`tolist()`").tolist()
+
+    def item(self) -> Any:
+        return self._single("`item()`")
+
+    def __bool__(self) -> builtins.bool:
+        advice = "Choose with `where(condition, a, b)`, or branch outside the compiled function."
+        return builtins.bool(self._single("Branching on a tensor's value", advice))
+
+    def __float__(self) -> builtins.float:
+        return builtins.float(self._single("Turning a tensor into a float"))
+
+    def __int__(self) -> builtins.int:
+        return builtins.int(self._single("Turning a tensor into an integer"))
+
+    def __index__(self) -> builtins.int:
+        advice = "For a slice that moves, index with `start + arange(length)`."
+        return operator.index(self._single("Using a tensor as a Python index", advice))
+
+    def __format__(self, spec: str) -> str:
+        if spec or (not self.shape and modes.trace is None):
+            return format(self._single("Formatting a tensor's value"), spec)
+        return repr(self)
+
+    def __repr__(self) -> str:
+        if modes.trace is not None or isinstance(self.storage.root or self.storage, Pending):
+            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        parts = [np.array2string(self.storage.array, precision=4, separator=", ", prefix="tensor(")]
+        if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.boolean):
+            parts.append(f"dtype={self.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+        return f"tensor({', '.join(parts)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a deep copy has the values, but neither history nor gradient."""
+        own = {name: value for name, value in vars(self).items() if not hasattr(TensorBase, name)}
+        return {
+            **own,
+            "storage": self._values("Pickling or deep-copying a tensor"),
+            "_trainable": self.requires_grad,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, storage=creation.tensor(state["storage"]).storage)
+
+    # Shape
+
+    def size(self, dim: builtins.int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[shapes.axis_of(self, dim)]
+
+    def dim(self) -> builtins.int:
+        return self.ndim
+
+    def numel(self) -> builtins.int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> builtins.int:
+        if not self.shape:
+            raise TypeError("A tensor without dimensions has no length, and cannot be iterated over.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def t(self) -> Tensor:
+        """The axes in reverse order."""
+        return self.permute(range(self.ndim)[::-1])
+
+    @property
+    def T(self) -> Tensor:
+        return self.t()
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
+    def view_as(self, other: Tensor) -> Tensor:
+        return self.view(other.shape)
+
+    def reshape_as(self, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def expand_as(self, other: Tensor) -> Tensor:
+        return self.expand(other.shape)
+
+    contiguous = shapes.contiguous
+    expand = broadcast_to = shapes.expand
+    is_contiguous = shapes.is_contiguous
+    repeat = shapes.repeat
+    view = shapes.view
+
+    # Operations
+
+    abs = arithmetic.abs
+    add = arithmetic.add
+    addcdiv = arithmetic.addcdiv
+    addcmul = arithmetic.addcmul
+    ceil = arithmetic.ceil
+    clamp = arithmetic.clamp
+    cos = arithmetic.cos
+    cosh = arithmetic.cosh
+    div = arithmetic.div
+    eq = arithmetic.eq
+    erf = arithmetic.erf
+    exp = arithmetic.exp
+    expm1 = arithmetic.expm1
+    floor = arithmetic.floor
+    floor_divide = arithmetic.floor_divide
+    ge = arithmetic.ge
+    gt = arithmetic.gt
+    isclose = arithmetic.isclose
+    isfinite = arithmetic.isfinite
+    isinf = arithmetic.isinf
+    isnan = arithmetic.isnan
+    le = arithmetic.le
+    lerp = arithmetic.lerp
+    log = arithmetic.log
+    log1p = arithmetic.log1p
+    log2 = arithmetic.log2
+    log10 = arithmetic.log10
+    logical_and = arithmetic.logical_and
+    logical_not = arithmetic.logical_not
+    logical_or = arithmetic.logical_or
+    lt = arithmetic.lt
+    masked_fill = arithmetic.masked_fill
+    maximum = arithmetic.maximum
+    minimum = arithmetic.minimum
+    mul = arithmetic.mul
+    nan_to_num = arithmetic.nan_to_num
+    ne = arithmetic.ne
+    neg = arithmetic.neg
+    pow = arithmetic.pow
+    reciprocal = arithmetic.reciprocal
+    remainder = arithmetic.remainder
+    round = arithmetic.round
+    rsqrt = arithmetic.rsqrt
+    sign = arithmetic.sign
+    sin = arithmetic.sin
+    sinh = arithmetic.sinh
+    sqrt = arithmetic.sqrt
+    square = arithmetic.square
+    sub = arithmetic.sub
+    tan = arithmetic.tan
+    tanh = arithmetic.tanh
+
+    log_softmax = activations.log_softmax
+    logsumexp = activations.logsumexp
+    relu = activations.relu
+    sigmoid = activations.sigmoid
+    softmax = activations.softmax
+
+    all = reductions.all
+    allclose = reductions.allclose
+    amax = reductions.amax
+    amin = reductions.amin
+    any = reductions.any
+    argmax = reductions.argmax
+    argmin = reductions.argmin
+    argsort = reductions.argsort
+    cumsum = reductions.cumsum
+    equal = reductions.equal
+    max = reductions.max
+    mean = reductions.mean
+    min = reductions.min
+    norm = reductions.norm
+    prod = reductions.prod
+    sort = reductions.sort
+    std = reductions.std
+    sum = reductions.sum
+    topk = reductions.topk
+    var = reductions.var
+
+    dot = products.dot
+    matmul = products.matmul
+    outer = products.outer
+
+    chunk = shapes.chunk
+    flatten = shapes.flatten
+    flip = shapes.flip
+    movedim = shapes.movedim
+    narrow = shapes.narrow
+    permute = shapes.permute
+    repeat_interleave = shapes.repeat_interleave
+    reshape = shapes.reshape
+    roll = shapes.roll
+    select = shapes.select
+    split = shapes.split
+    squeeze = shapes.squeeze
+    transpose = shapes.transpose
+    unbind = shapes.unbind
+    unflatten = shapes.unflatten
+    unsqueeze = shapes.unsqueeze
+
+    gather = indexing.gather
+    index_select = indexing.index_select
+    nonzero = indexing.nonzero
+    scatter = indexing.scatter
+    scatter_add = indexing.scatter_add
+
+    diag = creation.diag
+    tril = creation.tril
+    triu = creation.triu
+
+    clip = arithmetic.clamp
+    mm = bmm = products.matmul
+
+    def new_zeros(self, *size: shapes.Dims) -> Tensor:
+        return creation.zeros(*size, dtype=self.dtype)
+
+    def new_ones(self, *size: shapes.Dims) -> Tensor:
+        return creation.ones(*size, dtype=self.dtype)
+
+    # In place
+
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
+    copy_ = fill_ = inplace.copy_
+    bernoulli_ = random.bernoulli_
+    normal_ = random.normal_
+    uniform_ = random.uniform_
+    abs_ = in_place(arithmetic.abs)
+    add_ = in_place(arithmetic.add)
+    addcdiv_ = in_place(arithmetic.addcdiv)
+    addcmul_ = in_place(arithmetic.addcmul)
+    clamp_ = in_place(arithmetic.clamp)
+    div_ = in_place(arithmetic.div)
+    exp_ = in_place(arithmetic.exp)
+    lerp_ = in_place(arithmetic.lerp)
+    masked_fill_ = in_place(arithmetic.masked_fill)
+    mul_ = in_place(arithmetic.mul)
+    neg_ = in_place(arithmetic.neg)
+    pow_ = in_place(arithmetic.pow)
+    sqrt_ = in_place(arithmetic.sqrt)
+    sub_ = in_place(arithmetic.sub)
+    tanh_ = in_place(arithmetic.tanh)
+    relu_ = in_place(activations.relu)
+    sigmoid_ = in_place(activations.sigmoid)
+    scatter_ = in_place(indexing.scatter)
+    scatter_add_ = in_place(indexing.scatter_add)
+
+    # Operators
+
+    __getitem__ = indexing.getitem
+    __setitem__ = indexing.setitem
+    __abs__ = arithmetic.abs
+    __neg__ = arithmetic.neg
+    __pos__ = dispatch.clone
+    __invert__ = arithmetic.bitwise_not
+    __rshift__ = arithmetic.bitwise_right_shift
+    __lt__ = arithmetic.lt
+    __le__ = arithmetic.le
+    __gt__ = arithmetic.gt
+    __ge__ = arithmetic.ge
+    __eq__ = _comparison(arithmetic.eq)  # type: ignore[assignment]
+    __ne__ = _comparison(arithmetic.ne)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __add__ = arithmetic.add
+    __sub__ = arithmetic.sub
+    __mul__ = arithmetic.mul
+    __truediv__ = arithmetic.div
+    __floordiv__ = arithmetic.floor_divide
+    __mod__ = arithmetic.remainder
+    __pow__ = arithmetic.pow
+    __matmul__ = products.matmul
+    __and__ = arithmetic.bitwise_and
+    __or__ = arithmetic.bitwise_or
+    __xor__ = arithmetic.bitwise_xor
+    __radd__ = _reflected(arithmetic.add)
+    __rsub__ = _reflected(arithmetic.sub)
+    __rmul__ = _reflected(arithmetic.mul)
+    __rtruediv__ = _reflected(arithmetic.div)
+    __rfloordiv__ = _reflected(arithmetic.floor_divide)
+    __rmod__ = _reflected(arithmetic.remainder)
+    __rpow__ = _reflected(arithmetic.pow)
+    __rmatmul__ = _reflected(products.matmul)
+    __rand__ = _reflected(arithmetic.bitwise_and)
+    __ror__ = _reflected(arithmetic.bitwise_or)
+    __rxor__ = _reflected(arithmetic.bitwise_xor)
+    __iadd__ = in_place(arithmetic.add)
+    __isub__ = in_place(arithmetic.sub)
+    __imul__ = in_place(arithmetic.mul)
+    __itruediv__ = in_place(arithmetic.div)
+    __ifloordiv__ = in_place(arithmetic.floor_divide)
+    __imod__ = in_place(arithmetic.remainder)
+    __ipow__ = in_place(arithmetic.pow)
+    __iand__ = in_place(arithmetic.bitwise_and)
+    __ior__ = in_place(arithmetic.bitwise_or)
+    __ixor__ = in_place(arithmetic.bitwise_xor)
+
+    # Conversions come last, since their names hide Python's own types.
+
+    def float(self) -> Tensor:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Tensor:
+        return self.to(dtypes.float64)
+
+    def long(self) -> Tensor:
+        return self.to(dtypes.int64)
+
+    def int(self) -> Tensor:
+        return self.to(dtypes.int32)
+
+    def bool(self) -> Tensor:
+        return self.to(dtypes.boolean)
+
+
+TensorBase.public = Tensor

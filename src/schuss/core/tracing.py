@@ -1,0 +1,165 @@
+"""Recording tensor code as a graph instead of running it."""
+
+from __future__ import annotations
+
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from schuss.core.base import Record, wrap
+from schuss.core.cells import Cell, Pending, TraceError, View
+from schuss.core.dtypes import as_dtype
+from schuss.core.modes import modes
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Array
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+NOT_DIFFERENTIABLE = (
+    "This tensor came out of a compiled function, which keeps nothing for a later backward pass. "
+    "Compile the whole step, with `backward()` or `grad` inside it."
+)
+
+
+class Trace:
+    """Within `with Trace() as trace:`, this thread's tensor operations add nodes to `trace.graph`.
+
+    A tensor that existed before becomes a state of the graph, and writing to it becomes an update. Its
+    contents and its `.grad` stay as they were.
+    """
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.records: list[Record] = []
+        self.written: dict[Cell, Node] = {}
+        self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
+        self.made: list[weakref.ref[Pending]] = []
+        self._rebound: dict[Tensor, Cell] = {}
+        self._borrowed: dict[int, Cell] = {}
+
+    def __enter__(self) -> Self:
+        self._outer, modes.trace = modes.trace, self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        modes.trace = self._outer
+        for record in self.records:
+            record.release(NOT_DIFFERENTIABLE)
+        self.records.clear()
+        self._restore_storages()
+
+    def argument(self, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
+        """A tensor that each call of the program supplies."""
+        return wrap(self.cell(self.graph.argument(tuple(shape), as_dtype(dtype))))
+
+    def finish(self, outputs: Iterable[Tensor] = ()) -> Graph:
+        graph = self.graph
+        graph.outputs = [self.read(output.storage) for output in outputs]
+        self._restore_storages()
+        graph.updates = {
+            old: new for cell, new in self.written.items() if (old := graph.state(cell)) is not new
+        }
+        self._refuse_overlaps()
+        return graph
+
+    def cell(self, node: Node) -> Pending:
+        cell = Pending(self.graph, node)
+        self.made.append(weakref.ref(cell))
+        return cell
+
+    def borrow(self, cell: Cell) -> Cell:
+        """One cell for each of the user's arrays, however often the traced code wraps it."""
+        return self._borrowed.setdefault(id(cell.array), cell)
+
+    def read(self, cell: Cell) -> Node:
+        if type(cell) is Pending and cell.graph is self.graph:
+            return cell.node
+        if isinstance(cell, View):
+            node = self.read(cell.root)
+            for view in cell.chain():
+                node = self.graph.apply(view.op, node, **view.attrs)
+            return node
+        return self.written.get(cell) or self.graph.state(cell)
+
+    def write(self, root: Cell, node: Node) -> None:
+        if type(root) is Pending and root.graph is self.graph:
+            root.node = node
+        else:
+            self.written[root] = node
+
+    def rebind(self, tensor: Tensor, cell: Cell) -> None:
+        """`tensor.data = ...` with a traced value: the tensor's lasting storage receives it at the end."""
+        old = self._rebound.setdefault(tensor, tensor.storage)
+        if old.root is not None or (old.shape, old.dtype) != (cell.shape, cell.dtype):
+            raise refusal(
+                "Assigning to `.data` of a view, or a value of another shape or type,",
+                "Do it before the compiled function is called.",
+            )
+        tensor.storage = cell
+
+    def grad_of(self, tensor: Tensor) -> Tensor | None:
+        if tensor not in self.grads:
+            self.grads[tensor] = self.earlier_grad(tensor)
+        return self.grads[tensor]
+
+    def earlier_grad(self, tensor: Tensor) -> Tensor | None:
+        """The gradient that `tensor` had before the trace."""
+        with suspended():
+            return tensor.grad
+
+    def _restore_storages(self) -> None:
+        values = [self.read(tensor.storage) for tensor in self._rebound]
+        for (tensor, old), value in zip(self._rebound.items(), values, strict=True):
+            tensor.storage = old
+            self.write(old, value)
+        self._rebound.clear()
+
+    def _refuse_overlaps(self) -> None:
+        states = [cell for cell in self.graph.states if isinstance(cell, Cell)]
+        borrowed = [cell for cell in states if cell.borrowed]
+        for cell in self.written:
+            others = states if cell.borrowed else borrowed
+            refuse_overlap(cell.array, (other.array for other in others if other is not cell))
+
+
+def refuse_overlap(written: Array, others: Iterable[Array]) -> None:
+    if any(np.shares_memory(written, other) for other in others):
+        raise TraceError(
+            f"The compiled function writes to a tensor of shape {written.shape} whose memory it also "
+            "reaches through an argument or a NumPy array, and cannot keep the two in step. "
+            "Pass a copy, or use the one tensor throughout."
+        )
+
+
+def active() -> Trace | None:
+    """The trace that this thread is recording."""
+    return modes.trace
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Run eagerly in the midst of a trace, to create state that outlasts it."""
+    trace, modes.trace = modes.trace, None
+    try:
+        yield
+    finally:
+        modes.trace = trace
+
+
+def refusal(action: str, advice: str) -> TraceError:
+    """An error for what cannot be traced, which points at the user's line."""
+    libraries: Any = (Path(__file__).parents[1], Path(np.__file__).parent)
+    stack = traceback.extract_stack()
+    users = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, libraries))]
+    frame = (users or stack)[-1]
+    return TraceError(
+        f"{action} cannot be compiled: the code is traced once, before any tensor has a value. {advice}\n"
+        f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+    )

@@ -1,0 +1,37 @@
+"""Nested tuples, lists and dictionaries, taken apart and put together again."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+# None for a leaf, or else the container's type, its keys if it has any, and its children's structures.
+Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _collect(tree, leaves)
+
+
+def _collect(tree: Any, leaves: list[Any]) -> Structure:
+    kind = type(tree)
+    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+        return kind, None, tuple([_collect(child, leaves) for child in tree])
+    if kind is dict or kind is OrderedDict:
+        return kind, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
+    leaves.append(tree)
+    return None
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, parts = structure
+    children = [_build(part, leaves) for part in parts]
+    if keys is not None:
+        return kind(zip(keys, children, strict=True))
+    return getattr(kind, "_make", kind)(children)
