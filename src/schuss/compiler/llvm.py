@@ -173,6 +173,8 @@ class Value:
     def splat(self, lanes: int) -> "Value":
         if self.type.lanes == lanes:
             return self
+        if not self.name.startswith("%"):
+            return Value(self.function, self.type.with_lanes(lanes), f"splat ({self})")
         empty = Value(self.function, self.type.with_lanes(lanes), "poison")
         return empty.with_lane(0, self).shuffle([0] * lanes)
 
@@ -251,8 +253,7 @@ class Function:
         return Value(self, type, name)
 
     def constant(self, type: Type, number: float) -> Value:
-        text = _literal(type, number)
-        return Value(self, type, text if type.lanes == 1 else f"splat ({type.with_lanes(1)} {text})")
+        return Value(self, type.with_lanes(1), _literal(type, number)).splat(type.lanes)
 
     def vector(self, element: Type, numbers: Sequence[float]) -> Value:
         name = str(element)
@@ -302,7 +303,7 @@ class Function:
 
     @contextmanager
     def loop(self, count: Value | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
-        """Run the body `count` times, which is at least once."""
+        """Run the body `count` times, which is at least once; -1 is for ever."""
         zero = self.constant(I64, 0)
         if count == 1:
             yield Loop(zero, list(carried))
@@ -315,7 +316,7 @@ class Function:
         phis = [Value(self, first.type, self.fresh("%v")) for first in firsts]
         loop = Loop(phis[0], phis[1:])
         yield loop
-        following = loop.index.binary("add nuw nsw", 1)
+        following = loop.index + 1
         self.lines[top:top] = [
             f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{later.name}, %{self.block}]"
             for phi, first, later in zip(phis, firsts, [following, *loop.carried], strict=True)

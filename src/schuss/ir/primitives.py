@@ -264,7 +264,10 @@ SCATTER = Primitive("scatter", Kind.MOVEMENT, _scatter, _given_shape)
 # Sources
 
 CONSTANT = Primitive(
-    "constant", Kind.SOURCE, lambda *, value, dtype: np.array(value, dtype), lambda *, value, dtype: ((), dtype)
+    "constant",
+    Kind.SOURCE,
+    lambda *, value, dtype: np.array(value, dtype),
+    lambda *, value, dtype: ((), dtype),
 )
 ARANGE = Primitive(
     "arange",

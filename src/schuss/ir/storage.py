@@ -11,9 +11,9 @@ CACHE_LINE = 64
 
 
 def aligned_zeros(size: int) -> Array:
-    """`size` bytes that start on a cache line, with a spare line after them for a vector to read into."""
-    memory = np.zeros(size + 2 * CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][: size + CACHE_LINE]
+    """`size` bytes that start on a cache line, with two spare lines after them for a vector to reach into."""
+    memory = np.zeros(size + 3 * CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][: size + 2 * CACHE_LINE]
 
 
 class Storage:
@@ -40,7 +40,9 @@ class Storage:
         """`strides` and `size` count elements."""
         old = self.array
         memory = aligned_zeros(size * old.itemsize)
-        new: Array = np.ndarray(old.shape, old.dtype, memory, 0, [stride * old.itemsize for stride in strides])
+        new: Array = np.ndarray(
+            old.shape, old.dtype, memory, 0, [stride * old.itemsize for stride in strides]
+        )
         new[...] = old
         self.array, self.padded = new, True
         Storage.moves += 1

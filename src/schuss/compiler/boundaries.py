@@ -1,0 +1,124 @@
+"""Decides which nodes are stored. Every other node is computed inside each kernel that needs it."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Kind
+
+# Roughly the vector instructions of each operation that takes more than one.
+COSTS = {
+    **dict.fromkeys((p.DIV, p.SQRT, p.GATHER), 8),
+    **dict.fromkeys((p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH), 16),
+    **dict.fromkeys((p.ERF, p.SIN, p.COS), 24),
+    **dict.fromkeys((p.POW, p.FLOOR_DIV), 64),
+}
+_MOST_RECOMPUTED = 5
+_MOST_RECOMPUTED_SCALAR = 30  # paid once per kernel, and it may spare the threads a barrier
+_MOST_COPIES = 6
+_DEEPEST = 48
+
+
+class _Recipe(NamedTuple):
+    """What it takes to compute a node from values that are in memory anyway."""
+
+    cost: float
+    arrays: frozenset[Node]  # that it loads, scalars apart
+
+
+def stored_nodes(graph: Graph) -> set[Node]:
+    nodes = graph.live()
+    stored = _forced(nodes)
+    recipes = _recipes(nodes, stored)
+
+    # A site is one place in one kernel, with one indexing, that needs a node's value.
+    sites: dict[Node, set[Hashable]] = {node: set() for node in nodes}
+    depths = dict.fromkeys(nodes, 0)
+    repeated: set[Node] = set()  # some site reads each of its elements many times
+    for number, node in enumerate(graph.results()):
+        sites[node].add(number)
+
+    for node in reversed(nodes):
+        if _computes(node) and not _cheap_enough(node, recipes[node], len(sites[node]), node in repeated):
+            stored.add(node)
+        if depths[node] > _DEEPEST and node.args and node.op is not p.BROADCAST:
+            stored.add(node)
+        own, depth = ({node}, 0) if node in stored else (sites[node], depths[node])
+        for number, arg in enumerate(node.args):
+            sites[arg] |= own if node.op.kind is Kind.ELEMENTWISE else {(site, node, number) for site in own}
+            depths[arg] = max(depths[arg], depth + 1)
+            if (node in repeated and node not in stored) or _repeats(node, arg):
+                repeated.add(arg)
+    return stored
+
+
+def _source(node: Node) -> Node:
+    while node.op.kind is Kind.VIEW:
+        node = node.args[0]
+    return node
+
+
+def _size(node: Node) -> int:
+    return math.prod(node.shape)
+
+
+def _computes(node: Node) -> bool:
+    return node.op.kind is Kind.ELEMENTWISE or node.op is p.GATHER
+
+
+def _repeats(node: Node, arg: Node) -> bool:
+    return node.op in (p.BROADCAST, p.UNFOLD, p.GATHER, p.SCATTER) and _size(node) > _size(arg)
+
+
+def _forced(nodes: list[Node]) -> set[Node]:
+    stored = set()
+    for node in nodes:
+        if node.op in (p.INPUT, p.CHECK, p.PLACE, p.FOLD, p.SCATTER) or node.op.kind is Kind.REDUCTION:
+            stored.add(node)
+        if node.op is p.CONTRACT:
+            stored.update(map(_source, node.args))
+        elif node.op is p.GATHER:
+            stored.add(_source(node.args[0]))
+    return stored
+
+
+def _recipes(nodes: list[Node], stored: set[Node]) -> dict[Node, _Recipe]:
+    uses = Counter(arg for node in nodes for arg in node.args)
+    recipes: dict[Node, _Recipe] = {}
+
+    def operand(arg: Node) -> _Recipe:
+        source = _source(arg)
+        if source not in stored and (not source.args or _recomputable(source, recipes[source])):
+            return recipes.get(source, _Recipe(0, frozenset()))
+        if _size(source) == 1:
+            return _Recipe(0, frozenset())
+        # Storing a value only to recompute its one reader from it would gain nothing.
+        worthwhile = source in stored or uses[source] > 1 or _size(source) < _size(arg)
+        return _Recipe(0 if worthwhile else math.inf, frozenset([source]))
+
+    for node in filter(_computes, nodes):
+        parts = [operand(arg) for arg in node.args]
+        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_source(arg)) > 1]
+        cost = COSTS.get(node.op, 1) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
+        recipes[node] = _Recipe(cost, frozenset().union(*(part.arrays for part in parts)))
+    return recipes
+
+
+def _recomputable(node: Node, recipe: _Recipe) -> bool:
+    if _size(node) == 1:
+        return node.op not in COSTS and recipe.cost <= _MOST_RECOMPUTED_SCALAR
+    return (
+        recipe.cost <= _MOST_RECOMPUTED and sum(_size(array) >= _size(node) for array in recipe.arrays) <= 1
+    )
+
+
+def _cheap_enough(node: Node, recipe: _Recipe, sites: int, repeated: bool) -> bool:
+    """To compute at each of its sites."""
+    if sites <= 1 and not repeated:
+        return True
+    if not _recomputable(node, recipe):
+        return False
+    return not recipe.arrays if repeated else sites <= _MOST_COPIES or not recipe.arrays

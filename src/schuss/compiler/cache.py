@@ -1,0 +1,87 @@
+"""Keeps compiled programs on disk, in a folder that only the user can read."""
+
+import hashlib
+import json
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from schuss.ir.primitives import Shape
+
+MOST_BYTES = 256 << 20
+
+
+class Executable(NamedTuple):
+    code: bytes
+    arena_bytes: int
+    threads: int
+    moves: list[
+        tuple[int, Shape, int]
+    ]  # an input's slot, and the strides and size that its storage must take
+    checks: list[str]
+
+
+def folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("SCHUSS_CACHE_DIR") or user_cache_path("schuss")) / "programs"
+
+
+def read(key: object) -> Executable | None:
+    """None if there is no such entry, or if it is damaged."""
+    with suppress(OSError):
+        path = _path(key)
+        digest, _, content = path.read_bytes().partition(b"\n")
+        if digest == _digest(path, content) and _is_private(path.parent):
+            with suppress(OSError):
+                path.touch()  # the least recently used go first
+            description, _, code = content.partition(b"\n")
+            return Executable(code, *json.loads(description))
+    return None
+
+
+def write(key: object, executable: Executable) -> None:
+    """A cache that cannot be written costs only time."""
+    content = json.dumps(executable[1:]).encode() + b"\n" + executable.code
+    with suppress(OSError):
+        path = _path(key)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_digest(path, content) + b"\n" + content)
+        Path(file.name).replace(path)
+        _evict(path.parent)
+
+
+def _is_private(directory: Path) -> bool:
+    """Entries are code that we run, so nobody else may have written them."""
+    status = directory.stat()
+    return os.name == "nt" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+
+
+def _evict(directory: Path) -> None:
+    total = 0
+    for entry in sorted(os.scandir(directory), key=lambda entry: -entry.stat().st_mtime):
+        total += entry.stat().st_size
+        if total > MOST_BYTES:
+            Path(entry).unlink(missing_ok=True)
+
+
+def _digest(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).hexdigest().encode()
+
+
+def _path(key: object) -> Path:
+    return folder() / hashlib.sha256(_compiler_version() + repr(key).encode()).hexdigest()
+
+
+@cache
+def _compiler_version() -> bytes:
+    """Any change to the compiler, or to LLVM, retires every entry."""
+    import llvmlite
+
+    package = Path(__file__).parents[1]
+    files = sorted(path for layer in ("ir", "compiler") for path in (package / layer).rglob("*.py"))
+    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *map(Path.read_bytes, files)])).digest()

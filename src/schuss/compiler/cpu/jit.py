@@ -1,0 +1,54 @@
+"""From LLVM IR to machine code, and from machine code to addresses in this process."""
+
+import llvmlite.binding as llvm
+
+from schuss.compiler.cpu.target import Target, host
+
+# Nothing may call into a C library: no `memset` for a loop of zeros, no `__chkstk` for a large frame.
+ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm"'
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = target.triple + "-elf" * ("windows" in target.triple)  # the only format that LLVM can load there
+    return llvm.Target.from_triple(triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _parsed(text: str, machine: llvm.TargetMachine, optimise: bool) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    if optimise:
+        options = llvm.PipelineTuningOptions(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def machine_code(text: str, target: Target, optimise: bool = False) -> bytes:
+    """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
+    machine = _machine(target)
+    return bytes(machine.emit_object(_parsed(text, machine, optimise)))
+
+
+def assembly(text: str, target: Target, optimise: bool = False) -> str:
+    machine = _machine(target)
+    return str(machine.emit_assembly(_parsed(text, machine, optimise)))
+
+
+class Library:
+    """Machine code loaded into this process, for as long as this object lives."""
+
+    def __init__(self, code: bytes) -> None:
+        # llvmlite's memory manager keeps code and constants together, as the small code model needs.
+        empty = llvm.parse_assembly("", llvm.create_context())
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(host()), use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))

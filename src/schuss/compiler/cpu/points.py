@@ -1,0 +1,200 @@
+"""Emits straight-line code for the points of one block of a loop nest, each value and each load once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Nest
+from schuss.compiler.cpu.vectors import from_lanes, resized, transposed
+from schuss.compiler.elementwise import OPERATIONS, cast
+from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Store
+from schuss.compiler.llvm import I8, I64, Function, Type, Value
+from schuss.ir import primitives as p
+
+
+@dataclass(frozen=True)
+class Block:
+    """A box of points: how far it reaches, and where its first point lies."""
+
+    extents: dict[Axis, int]
+    origins: dict[Axis, Value]  # only of axes whose position is itself a value in the kernel
+    pointers: dict[Access, Value]
+
+    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Block":
+        origins, pointers = dict(self.origins), dict(self.pointers)
+        if offset != 0:
+            if axis in origins:
+                origins[axis] += offset
+            for access, pointer in pointers.items():
+                if stride := access.indices[0].factor(axis):
+                    pointers[access] = pointer.offset(offset * (stride * access.buffer.dtype.itemsize))
+        return Block(self.extents | {axis: extent}, origins, pointers)
+
+    def pointing(self, access: Access, pointer: Value) -> "Block":
+        return replace(self, pointers=self.pointers | {access: pointer})
+
+
+class Point(NamedTuple):
+    """One scalar, or `count` of them from there on along `vector`."""
+
+    offsets: dict[Axis, int]
+    vector: Axis | None = None
+    count: int = 1
+
+
+@dataclass
+class Frame:
+    """What the whole of one kernel's function shares."""
+
+    function: Function
+    invariants: dict[Expr, Value]
+    failures: Value  # a flag for all the checks, then a flag and the refused value for each
+
+
+def points(block: Block, axes: Sequence[Axis], vector: Axis | None, lanes: int) -> Iterator[Point]:
+    for offsets in product(*(range(0, block.extents[axis], lanes if axis is vector else 1) for axis in axes)):
+        at = dict(zip(axes, offsets, strict=True))
+        yield Point(at, vector, min(lanes, block.extents[vector] - at[vector])) if vector in at else Point(at)
+
+
+class Points:
+    def __init__(self, frame: Frame, nest: Nest, block: Block) -> None:
+        self.frame, self.function, self.nest, self.block = frame, frame.function, nest, block
+        self._values: dict[tuple[object, ...], Value] = {}
+        self._splats: dict[Value, Value] = {}
+
+    def define(self, expr: Expr, point: Point, value: Value) -> None:
+        self._values[_key(expr, point)] = value
+
+    def value(self, expr: Expr, point: Point) -> Value:
+        """A scalar, unless it differs from lane to lane."""
+        if expr in self.frame.invariants:
+            return self.frame.invariants[expr]
+        key = _key(expr, point)
+        if key not in self._values:
+            self._values[key] = self._computed(
+                expr, point if point.vector in expr.axes else Point(point.offsets)
+            )
+        return self._values[key]
+
+    def widened(self, value: Value, lanes: int) -> Value:
+        if value.type.lanes >= lanes:
+            return value
+        if value not in self._splats:
+            self._splats[value] = value.splat(lanes)
+        return self._splats[value]
+
+    def store(self, stores: Sequence[Store], point: Point) -> None:
+        # Every value first: a store may overwrite what another's value is computed from.
+        values = [self.widened(self.value(store.value, point), self._lanes(point)) for store in stores]
+        addresses = [self._addresses(store.access, point) for store in stores]
+        for store, value, pointers in zip(stores, values, addresses, strict=True):
+            row = self.nest.rows.get(store.access.buffer)
+            roomy = row == point.count or (row and point.vector is self.nest.vector)
+            if len(pointers) > 1 or not self._contiguous(store.access, point):
+                pieces = [value.lane(lane) for lane in range(point.count)]
+            else:
+                pieces = [value if roomy else resized(value, point.count)]
+            for pointer, piece in zip(pointers, pieces, strict=True):
+                piece = OPERATIONS[p.ADD](_read(pointer, piece.type), piece) if store.add else piece
+                pointer.store(cast(piece, I8) if piece.type.kind == "b" else piece)
+
+    def _lanes(self, point: Point) -> int:
+        return self.nest.lanes if point.vector else 1
+
+    def _computed(self, expr: Expr, point: Point) -> Value:
+        type = Type.of(expr.dtype)
+        if expr.op is LOAD:
+            return self._load(expr, point)
+        if expr.op is POSITION:
+            return self._position(expr.detail, type, point)
+        if expr.op is p.CONSTANT:
+            return self.function.constant(type, expr.detail)
+        args = [self.value(arg, point) for arg in expr.args]
+        if expr.op is p.CAST:
+            return cast(args[0], type)
+        if expr.op is p.CHECK:
+            return self._checked(args[0], *expr.detail)
+        lanes = max(arg.type.lanes for arg in args)
+        return OPERATIONS[expr.op](*(self.widened(arg, lanes) for arg in args))
+
+    def _checked(self, value: Value, low: int, high: int, number: int) -> Value:
+        """A refused value becomes `low`, so that whatever runs before the program stops stays in bounds."""
+        wide = cast(value, I64)
+        refused = (wide < low) | (wide >= high)
+        with self.function.when(refused):
+            for word, content in ((0, wide.like(1)), (1 + 2 * number, wide.like(1)), (2 + 2 * number, wide)):
+                self.frame.failures.offset(8 * word).store(content)
+        return refused.select(low, value)
+
+    def _position(self, index: Index, type: Type, point: Point) -> Value:
+        first = self.function.constant(I64, index.constant + _distance(index, point))
+        for axis, origin in self.block.origins.items():
+            first = first + origin * index.factor(axis) if index.factor(axis) else first
+        whole = type if type.kind in "iu" else I64
+        result = cast(first, whole).splat(self._lanes(point))
+        if point.vector:
+            step = index.factor(point.vector)
+            result += self.function.vector(whole, [step * lane for lane in range(self.nest.lanes)])
+        for lookup, factor in index.lookups:
+            result += self.widened(cast(self.value(lookup, point) * factor, whole), self._lanes(point))
+        return cast(result, type)
+
+    def _contiguous(self, access: Access, point: Point) -> bool:
+        looked_up = any(point.vector in lookup.axes for lookup in access.lookups)
+        return point.vector is None or (access.indices[0].factor(point.vector) == 1 and not looked_up)
+
+    def _addresses(self, access: Access, point: Point) -> list[Value]:
+        """One for a contiguous vector, and otherwise one for each lane."""
+        index, size = access.indices[0], access.buffer.dtype.itemsize
+        addresses = []
+        for lane in range(1 if self._contiguous(access, point) else point.count):
+            pointer = self.block.pointers[access]
+            for lookup, factor in index.lookups:
+                if lookup not in self.frame.invariants:
+                    pointer = pointer.offset(self.value(lookup, point).lane(lane) * (factor * size))
+            addresses.append(
+                pointer.offset((_distance(index, point) + lane * index.factor(point.vector)) * size)
+            )
+        return addresses
+
+    def _load(self, expr: Expr, point: Point) -> Value:
+        access, type, lanes = expr.detail, Type.of(expr.dtype), self._lanes(point)
+        if self._contiguous(access, point):
+            (pointer,) = self._addresses(access, point)
+            return resized(
+                _read(pointer, type.with_lanes(lanes if access.buffer.padded else point.count)), lanes
+            )
+        along = self._transposable_axis(access, point)
+        if along is None:
+            return from_lanes([_read(pointer, type) for pointer in self._addresses(access, point)], lanes)
+        first = point.offsets[along] // TRANSPOSED_TOGETHER * TRANSPOSED_TOGETHER
+        group = [
+            point._replace(offsets=point.offsets | {along: first + n}) for n in range(TRANSPOSED_TOGETHER)
+        ]
+        rows = [_read(pointer, type.with_lanes(len(group))) for pointer in self._addresses(access, group[0])]
+        for member, column in zip(group, transposed(rows, lanes), strict=True):
+            self.define(expr, member, column)
+        return self.value(expr, point)
+
+    def _transposable_axis(self, access: Access, point: Point) -> Axis | None:
+        """An axis along which each lane's next few elements are adjacent, and all are in this block."""
+        for axis, offset in point.offsets.items():
+            end = (offset // TRANSPOSED_TOGETHER + 1) * TRANSPOSED_TOGETHER
+            fits = axis is not point.vector and end <= self.block.extents[axis]
+            if fits and self.nest.lanes >= TRANSPOSED_TOGETHER and self._contiguous(access, Point({}, axis)):
+                return axis
+        return None
+
+
+def _key(expr: Expr, point: Point) -> tuple[object, ...]:
+    return expr, frozenset(item for item in point.offsets.items() if item[1] and item[0] in expr.axes)
+
+
+def _distance(index: Index, point: Point) -> int:
+    return sum(factor * point.offsets.get(term, 0) for term, factor in index.terms if isinstance(term, Axis))
+
+
+def _read(pointer: Value, type: Type) -> Value:
+    return cast(pointer.load(I8.with_lanes(type.lanes)), type) if type.kind == "b" else pointer.load(type)

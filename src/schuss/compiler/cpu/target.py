@@ -1,0 +1,43 @@
+"""What the generator needs to know of a processor."""
+
+from dataclasses import dataclass
+from functools import cache
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    l2_bytes: int  # the least that processors with these vectors have for each core
+
+    @staticmethod
+    def describe(triple: str, cpu: str, features: str) -> "Target":
+        enabled = features.split(",")
+        if "+avx512vl" in enabled:
+            return Target(triple, cpu, features, vector_bytes=64, registers=32, l2_bytes=1024 * KIB)
+        if "+avx2" in enabled:
+            return Target(triple, cpu, features, vector_bytes=32, registers=16, l2_bytes=512 * KIB)
+        registers = 16 if triple.startswith("x86") else 32
+        return Target(triple, cpu, features, vector_bytes=16, registers=registers, l2_bytes=512 * KIB)
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def lanes(self) -> int:
+        """Of float32."""
+        return self.vector_bytes // 4
+
+
+@cache
+def host() -> Target:
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features().flatten()
+    return Target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -1,0 +1,81 @@
+"""Which kernels must wait for which."""
+
+import heapq
+from collections.abc import Iterable
+
+from schuss.compiler.kernel import Buffer, Kernel
+
+
+def reads(kernel: Kernel) -> list[Buffer]:
+    return list(dict.fromkeys(access.buffer for access in kernel.loads))
+
+
+def writes(kernel: Kernel, own: bool = False) -> list[Buffer]:
+    """With the buffers that hold those, unless `own`."""
+    buffers = [store.access.buffer for store in kernel.stores]
+    holders = [] if own else [buffer.inside[0] for buffer in buffers if buffer.inside]
+    return list(dict.fromkeys(buffers + holders))
+
+
+class Dependences:
+    """An acyclic graph over numbers, which refuses any change that would close a cycle."""
+
+    def __init__(self) -> None:
+        self.before: dict[int, set[int]] = {}
+        self.after: dict[int, set[int]] = {}
+        self._joined_to: dict[int, int] = {}
+
+    def add(self, node: int, before: Iterable[int]) -> None:
+        self.before[node], self.after[node] = set(), set()
+        self.delay(node, before)
+
+    def delay(self, node: int, before: Iterable[int]) -> bool:
+        """Make `node` wait for `before`, if it can."""
+        others = {self.find(other) for other in before} - {node}
+        if self._leads_to(node, others):
+            return False
+        self.before[node] |= others
+        for other in others:
+            self.after[other].add(node)
+        return True
+
+    def join(self, first: int, second: int) -> bool:
+        """Make `second` a part of `first`, unless something else must run between them."""
+        if self._leads_to(first, self.before[second] - {first}) or self._leads_to(second, {first}):
+            return False
+        self._joined_to[second] = first
+        for edges, reverse in ((self.before, self.after), (self.after, self.before)):
+            for other in edges.pop(second):
+                reverse.get(other, set()).discard(second)
+                if other != first:
+                    edges[first].add(other)
+                    reverse[other].add(first)
+        return True
+
+    def find(self, node: int) -> int:
+        while node in self._joined_to:
+            node = self._joined_to[node]
+        return node
+
+    def sorted(self) -> list[int]:
+        """Every node after those that it waits for, and otherwise in rising order."""
+        waiting = {node: len(before) for node, before in self.before.items()}
+        ready = sorted(node for node, count in waiting.items() if not count)
+        order = []
+        while ready:
+            order.append(heapq.heappop(ready))
+            for node in self.after[order[-1]]:
+                waiting[node] -= 1
+                if not waiting[node]:
+                    heapq.heappush(ready, node)
+        return order
+
+    def _leads_to(self, start: int, goals: set[int]) -> bool:
+        seen, pending = {start}, [start]
+        while pending and goals:
+            fresh = self.after[pending.pop()] - seen
+            if not goals.isdisjoint(fresh):
+                return True
+            seen |= fresh
+            pending += fresh
+        return False

@@ -1,0 +1,128 @@
+"""Merges kernels that run over the same points, so that values pass between them in registers."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+
+from schuss.compiler.dependences import Dependences, reads, writes
+from schuss.compiler.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store
+
+_MOST_EXPRESSIONS = 160
+_MOST_SIBLINGS = 8
+
+Renaming = dict[Axis, Index]
+
+
+def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
+    """`updates` names the temporaries that must be kept although no kernel reads them."""
+    merged: list[Kernel] = []  # a kernel is known by its position here; merging leaves aliases behind
+    order = Dependences()
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    reducers: dict[Buffer, list[int]] = defaultdict(list)
+    for me, kernel in enumerate(kernels):
+        merged.append(kernel)
+        producers = [
+            writer for buffer in reads(kernel) + writes(kernel, own=True) for writer in writers[buffer]
+        ]
+        siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-_MOST_SIBLINGS:]]
+        order.add(me, producers)
+        for buffer in writes(kernel):
+            writers[buffer].append(me)
+        if kernel.reduced and not kernel.product:
+            for buffer in reads(kernel):
+                reducers[buffer].append(me)
+
+        # A product's epilogue is the best home: its arithmetic hides behind the product's.
+        candidates = sorted(set(producers), key=lambda k: (merged[order.find(k)].product, k), reverse=True)
+        for candidate in candidates + (siblings if kernel.reduced else []):
+            first, second = order.find(candidate), order.find(me)
+            both = _merge(merged[first], merged[second]) if first != second else None
+            if both and order.join(first, second):
+                merged[first] = both
+    return _without_dead_stores([merged[k] for k in order.sorted()], set(updates.values()))
+
+
+def _merge(first: Kernel, second: Kernel) -> Kernel | None:
+    """One kernel that does the work of both. `second` may read what `first` writes."""
+    if first.checks or second.checks or len(first.exprs) + len(second.exprs) > _MOST_EXPRESSIONS:
+        return None
+    if second.product or (first.product and second.reduced):
+        return None
+    # Either `second` finishes each result of `first`, or they share all their loops.
+    first_axes = first.free + first.reduced if second.reduced else first.free
+    second_axes = second.free + second.reduced
+    if _size(first_axes) != _size(second_axes):
+        return None
+    for ours in [store.access for store in first.stores] + first.loads:
+        for theirs in second.loads:
+            renamings = _common_axes(ours, theirs) if ours.buffer is theirs.buffer else None
+            if renamings and (set(renamings[0]), set(renamings[1])) == (set(first_axes), set(second_axes)):
+                return _joined(first.rewritten(renamings[0]), second.rewritten(renamings[1]))
+    return None
+
+
+def _size(axes: tuple[Axis, ...]) -> int:
+    return Kernel(axes, (), ()).points
+
+
+def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | None:
+    """New axes, as fine as either kernel's, under which the two accesses are the same."""
+    renamings: tuple[Renaming, Renaming] = ({}, {})
+    for indices in zip(first.indices, second.indices, strict=True):
+        terms = [term for index in indices for term in index.terms]
+        if indices[0].constant != indices[1].constant or any(index.lookups for index in indices):
+            return None
+        cuts = sorted({cut for term, factor in terms for cut in (factor, factor * term.extent)})
+        if any(low < 1 or high % low for low, high in pairwise(cuts)):
+            return None
+        digits = {low: Axis(high // low) for low, high in reversed(list(pairwise(cuts)))}
+        for index, renaming in zip(indices, renamings, strict=True):
+            covered = []
+            for axis, factor in index.terms:
+                own = [low for low in digits if factor <= low < factor * axis.extent]
+                if not isinstance(axis, Axis) or axis in renaming:
+                    return None
+                renaming[axis] = Index.sum((Index.of(digits[low]), low // factor) for low in own)
+                covered += own
+            if sorted(covered) != sorted(digits):
+                return None
+    return renamings
+
+
+def _joined(first: Kernel, second: Kernel) -> Kernel | None:
+    if first.reduced and second.reduced and set(first.reduced) != set(second.reduced):
+        return None
+    loops = first if first.reduced or not second.reduced else second
+    if second.reduced and any(_collides(store, first) for store in first.stores):
+        return None
+    known = {store.access: store.value for store in first.stores if not _collides(store, first)}
+    written = set(writes(first))
+    if any(access.buffer in written and access not in known for access in second.loads):
+        return None
+    if not written.isdisjoint(writes(second, own=True)):
+        return None
+    second = second.rewritten(expr=lambda expr: known.get(expr.detail, expr) if expr.op is LOAD else expr)
+    both = replace(loops, stores=first.stores + second.stores)
+    inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
+    return None if any(expr.reduced for expr in inner) else both
+
+
+def _collides(store: Store, kernel: Kernel) -> bool:
+    """Whether several points may write one element."""
+    return store.add or bool(store.access.lookups) or not store.access.axes.issuperset(kernel.free)
+
+
+def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kernel]:
+    needed, result = set(kept), []
+    for kernel in reversed(kernels):
+        stores = tuple(
+            store for store in kernel.stores if kernel.checks or _matters(store.access.buffer, needed)
+        )
+        if stores:
+            result.append(replace(kernel, stores=stores))
+            needed.update(reads(result[-1]))
+    return result[::-1]
+
+
+def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
+    return buffer.slot is not None or buffer in needed or bool(buffer.inside and buffer.inside[0] in needed)

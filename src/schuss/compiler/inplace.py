@@ -1,0 +1,53 @@
+"""Puts the kernels in an order in which they can overwrite the state that they update."""
+
+from collections import defaultdict
+
+from schuss.compiler.dependences import Dependences, reads, writes
+from schuss.compiler.kernel import Access, Buffer, Kernel, Store, load, within
+from schuss.compiler.lower import build_kernel
+from schuss.ir.primitives import Region
+
+
+def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
+    """An update waits for every reader of the old value, and for every check, so that a failed step changes
+    nothing. Where its kernel cannot wait, the new value goes to a temporary and is copied afterwards.
+
+    In the result every access is to the buffer that has the memory.
+    """
+    kernels, order = list(kernels), Dependences()
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        order.add(number, [k for buffer in reads(kernel) + writes(kernel, own=True) for k in writers[buffer]])
+        for buffer in reads(kernel):
+            readers[buffer].append(number)
+        for buffer in writes(kernel):
+            writers[buffer].append(number)
+
+    checks = [number for number, kernel in enumerate(kernels) if kernel.checks]
+    for old, new in updates.items():
+        for writer in writers[new]:  # one, or none for an empty array
+            if _reads_only_what_it_writes(kernels[writer], old, new) and order.delay(
+                writer, readers[old] + checks
+            ):
+                new.inside = (old, Region((0,) * len(old.shape), (1,) * len(old.shape)))
+            else:
+                order.add(len(kernels), [writer, *readers[old], *checks])
+                kernels.append(_copy(new, old))
+    return [kernels[number].rewritten(access=_resolved) for number in order.sorted()]
+
+
+def _reads_only_what_it_writes(kernel: Kernel, old: Buffer, new: Buffer) -> bool:
+    written = next(store.access.indices for store in kernel.stores if store.access.buffer is new)
+    return all(access.indices == written for access in kernel.loads if access.buffer is old)
+
+
+def _copy(source: Buffer, target: Buffer) -> Kernel:
+    return build_kernel(source.shape, (), lambda at, _: Store(Access(target, at), load(Access(source, at))))
+
+
+def _resolved(access: Access) -> Access:
+    if not access.buffer.inside:
+        return access
+    holder, region = access.buffer.inside
+    return Access(holder, within(region, access.indices))

@@ -1,0 +1,289 @@
+"""Kernels: loop nests over scalar expressions, whose every address is linear in the loops' axes."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from schuss.ir import primitives as p
+from schuss.ir.primitives import DType, Kind, Primitive, Region, Shape
+
+_numbers = count()  # for a repeatable order: sets of axes and buffers are ordered by address
+
+
+@dataclass(eq=False, slots=True)
+class Axis:
+    extent: int
+    number: int = field(default_factory=_numbers.__next__)
+
+    def __repr__(self) -> str:
+        return f"i{self.number}"
+
+
+class Lookup(NamedTuple):
+    """A term of an index that is known only at run time, and lies in [0, extent)."""
+
+    expr: "Expr"
+    extent: int
+
+    @property
+    def number(self) -> int:
+        return self.expr.number
+
+    def __repr__(self) -> str:
+        return f"e{self.number}"
+
+
+class Index(NamedTuple):
+    """`constant` plus each term times its factor."""
+
+    terms: tuple[tuple[Axis | Lookup, int], ...] = ()
+    constant: int = 0
+
+    @staticmethod
+    def of(term: Axis | Lookup) -> "Index":
+        return Index(((term, 1),) if term.extent > 1 else ())
+
+    @staticmethod
+    def sum(parts: Iterable[tuple["Index", int]], constant: int = 0) -> "Index":
+        factors: dict[Axis | Lookup, int] = {}
+        for index, scale in parts:
+            constant += index.constant * scale
+            for term, factor in index.terms:
+                factors[term] = factors.get(term, 0) + factor * scale
+        terms = sorted((item for item in factors.items() if item[1]), key=lambda item: item[0].number)
+        return Index(tuple(terms), constant)
+
+    @property
+    def lookups(self) -> list[tuple["Expr", int]]:
+        return [(term.expr, factor) for term, factor in self.terms if isinstance(term, Lookup)]
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        direct = frozenset(term for term, _ in self.terms if isinstance(term, Axis))
+        return direct.union(*(expr.axes for expr, _ in self.lookups))
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value."""
+        reaches = [factor * (term.extent - 1) for term, factor in self.terms]
+        return self.constant + sum(r for r in reaches if r < 0), self.constant + sum(
+            r for r in reaches if r > 0
+        )
+
+    def factor(self, axis: Axis | None) -> int:
+        for term, factor in self.terms:
+            if term is axis:
+                return factor
+        return 0
+
+    def __repr__(self) -> str:
+        terms = [f"{term}" if factor == 1 else f"{factor}*{term}" for term, factor in self.terms]
+        return "+".join([*terms, str(self.constant)] if self.constant or not terms else terms)
+
+
+def within(region: Region, index: tuple[Index, ...]) -> tuple[Index, ...]:
+    """From an index into a block to the index into the array that holds it."""
+    return tuple(Index.sum([(i, step)], start) for i, start, step in zip(index, *region, strict=True))
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An array in memory. Layout gives strides to those that have none."""
+
+    shape: Shape
+    dtype: DType
+    slot: int | None = None  # among the program's inputs and outputs; the others are temporaries
+    strides: Shape | None = None
+    padded: bool = False  # rows end on whole vectors, and a load may run past the last element
+    state: bool = False  # an input that the program updates
+    bordered: bool = False  # has elements that no kernel writes, which must stay zero
+    inside: tuple["Buffer", Region] | None = None  # it has no memory of its own, only a block of another's
+    size: int = 0  # in elements, padding included
+    number: int = field(default_factory=_numbers.__next__)
+
+    def __repr__(self) -> str:
+        return f"b{self.number}" if self.slot is None else f"slot{self.slot}"
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    indices: tuple[Index, ...]
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(index.axes for index in self.indices))
+
+    @property
+    def lookups(self) -> list["Expr"]:
+        return [expr for index in self.indices for expr, _ in index.lookups]
+
+    def __repr__(self) -> str:
+        return f"{self.buffer}{list(self.indices)}"
+
+
+def _source(name: str) -> Primitive:
+    return Primitive(name, Kind.SOURCE, NotImplemented, NotImplemented)
+
+
+LOAD = _source("load")  # its detail is an Access
+POSITION = _source("position")  # its detail is an Index
+PARAMETER = _source("parameter")  # its detail numbers an integer that the kernel's caller supplies
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Expr:
+    """A scalar. Make one with `expression`, `load` or `position`: equal ones are then the same object."""
+
+    op: Primitive
+    args: tuple["Expr", ...]
+    dtype: DType
+    detail: Any
+    axes: frozenset[Axis]  # those that it varies with
+    reduced: bool  # it needs the result of a reduction
+    number: int = field(default_factory=_numbers.__next__)
+
+    def __repr__(self) -> str:
+        operands = [] if self.op in (LOAD, POSITION) else [f"e{arg.number}" for arg in self.args]
+        detail = [] if self.detail is None or self.op.kind is Kind.REDUCTION else [str(self.detail)]
+        return f"e{self.number} = {self.op}({', '.join(operands + detail)})"
+
+
+_known: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+
+
+def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, detail: Any = None) -> Expr:
+    """A reduction's detail is the set of axes that it runs over."""
+    key = (op, args, dtype, repr(detail) if op is p.CONSTANT else detail)
+    if (expr := _known.get(key)) is None:
+        axes = detail.axes if op in (LOAD, POSITION) else frozenset().union(*(arg.axes for arg in args))
+        reduces = op.kind is Kind.REDUCTION
+        reduced = reduces or any(arg.reduced for arg in args)
+        expr = _known[key] = Expr(op, args, dtype, detail, axes - detail if reduces else axes, reduced)
+    return expr
+
+
+def load(access: Access) -> Expr:
+    return expression(LOAD, tuple(access.lookups), access.buffer.dtype, access)
+
+
+def position(index: Index, dtype: DType) -> Expr:
+    return expression(POSITION, tuple(expr for expr, _ in index.lookups), dtype, index)
+
+
+def walk(roots: Iterable[Expr], leaves: Iterable[Expr] = ()) -> list[Expr]:
+    """Every expression under `roots`, each after its operands, but none that is only under `leaves`."""
+    seen = dict.fromkeys(leaves)
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for arg in expr.args:
+                visit(arg)
+            seen[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+class Store(NamedTuple):
+    access: Access
+    value: Expr
+    add: bool = False  # to what is there
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """For every point of `free`: run over `reduced`, which gives the reductions' results, then finish.
+
+    A store whose address varies with a reduced axis happens inside that inner loop, any other after it.
+    """
+
+    free: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    product: bool = False  # its inner loop is the sum of products of two loads, and nothing else
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return walk(expr for store in self.stores for expr in (*store.access.lookups, store.value))
+
+    @cached_property
+    def reductions(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op.kind is Kind.REDUCTION]
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [expr.detail for expr in self.exprs if expr.op is LOAD]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return list(dict.fromkeys([*self.loads, *(store.access for store in self.stores)]))
+
+    @cached_property
+    def checks(self) -> bool:
+        return any(expr.op is p.CHECK for expr in self.exprs)
+
+    @cached_property
+    def inner_stores(self) -> list[Store]:
+        return [store for store in self.stores if not store.access.axes.isdisjoint(self.reduced)]
+
+    @cached_property
+    def outer_stores(self) -> list[Store]:
+        return [store for store in self.stores if store not in self.inner_stores]
+
+    @property
+    def points(self) -> int:
+        return math.prod(axis.extent for axis in self.free + self.reduced)
+
+    def rewritten(
+        self,
+        axes: Mapping[Axis, Index] = {},
+        access: Callable[[Access], Access] = lambda access: access,
+        expr: Callable[[Expr], Expr] = lambda expr: expr,
+    ) -> "Kernel":
+        """Put indices in place of `axes`, then pass each new access and expression through the functions."""
+
+        def renamed(old: Iterable[Axis]) -> tuple[Axis, ...]:
+            indices = (axes.get(axis, Index.of(axis)) for axis in old)
+            return tuple(dict.fromkeys(t for index in indices for t, _ in index.terms if isinstance(t, Axis)))
+
+        def new_term(term: Axis | Lookup) -> Index:
+            if isinstance(term, Lookup):
+                return Index.of(Lookup(done[term.expr], term.extent))
+            return axes.get(term) or Index.of(term)
+
+        def new_index(old: Index) -> Index:
+            return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
+
+        def new_access(old: Access) -> Access:
+            return access(Access(old.buffer, tuple(map(new_index, old.indices))))
+
+        reduced = renamed(self.reduced)
+        done: dict[Expr, Expr] = {}
+        for old in self.exprs:
+            if old.op is LOAD:
+                new = load(new_access(old.detail))
+            elif old.op is POSITION:
+                new = position(new_index(old.detail), old.dtype)
+            else:
+                detail = frozenset(reduced) if old.op.kind is Kind.REDUCTION else old.detail
+                new = expression(old.op, tuple(done[arg] for arg in old.args), old.dtype, detail)
+            done[old] = expr(new)
+        stores = tuple(Store(new_access(store.access), done[store.value], store.add) for store in self.stores)
+        return replace(self, free=renamed(self.free), reduced=reduced, stores=stores)
+
+    def __str__(self) -> str:
+        def loops(axes: tuple[Axis, ...]) -> str:
+            return ", ".join(f"{axis}<{axis.extent}" for axis in axes)
+
+        head = f"for {loops(self.free) or 'once'}" + (
+            f" reduce {loops(self.reduced)}" if self.reduced else ""
+        )
+        stores = [
+            f"{store.access} {'+=' if store.add else '='} e{store.value.number}" for store in self.stores
+        ]
+        return "\n    ".join([head + ":", *map(repr, self.exprs), *stores])

@@ -1,0 +1,189 @@
+"""Rewrites of the graph. Each rule gives a better node for one operation, or None."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Kind, Region, Shape, Spec
+
+Rule = Callable[[Graph, Node], Node | None]
+
+# Running a convolution's input gradient as a padded convolution may cost this much more arithmetic.
+_MOST_PADDING_WASTE = 1.3
+
+
+def rewrite(
+    graph: Graph, visit: Callable[[Graph, Node, Node], Node], more_inputs: Iterable[Spec] = ()
+) -> Graph:
+    """Copy the live part of `graph`. `visit(new graph, node, its copy)` gives what stands for each node."""
+    result = Graph()
+    copies = {node: result.argument(node.shape, node.dtype) for node in graph.inputs}
+    for shape, dtype in more_inputs:
+        result.argument(shape, dtype)
+    for node in graph.live():
+        if node.op is not p.INPUT:
+            copy = result.apply(node.op, *(copies[arg] for arg in node.args), **node.attrs)
+            copies[node] = visit(result, node, copy)
+    result.outputs = [copies[node] for node in graph.outputs]
+    result.updates = {copies[old]: copies[new] for old, new in graph.updates.items() if new is not old}
+    return result
+
+
+def simplify(graph: Graph) -> Graph:
+    def visit(result: Graph, _: Node, node: Node) -> Node:
+        for rule in _RULES:
+            node = rule(result, node) or node
+        return node
+
+    return rewrite(graph, visit)
+
+
+def fuse_multiply_adds(graph: Graph) -> Graph:
+    """Settled here and not left to LLVM, so that a value has the same bits in every kernel that computes it."""
+    uses = Counter([*(arg for node in graph.live() for arg in node.args), *graph.results()])
+
+    def visit(result: Graph, original: Node, node: Node) -> Node:
+        if node.op not in (p.ADD, p.SUB) or node.dtype.kind != "f":
+            return node
+        for side in (1, 0):
+            if node.args[side].op is p.MUL and uses[original.args[side]] == 1:
+                (x, y), z = node.args[side].args, node.args[1 - side]
+                if node.op is p.SUB:
+                    x, z = (result.apply(p.NEG, x), z) if side else (x, result.apply(p.NEG, z))
+                return result.apply(p.FMA, x, y, z)
+        return node
+
+    return rewrite(graph, visit)
+
+
+def _filled(graph: Graph, value: float, like: Node) -> Node:
+    return graph.broadcast(graph.constant(value, like.dtype), like.shape)
+
+
+def _is_constant(node: Node, value: float) -> bool:
+    while node.op.kind is Kind.VIEW:
+        node = node.args[0]
+    return node.op is p.CONSTANT and node.attrs["value"] == value
+
+
+def _drop_empty_arrays(graph: Graph, node: Node) -> Node | None:
+    if 0 in node.shape:
+        return _filled(graph, 0, node)
+    if all(0 not in arg.shape for arg in node.args):
+        return None
+    if node.op is p.PLACE:
+        parts = [
+            (arg, at) for arg, at in zip(node.args, node.attrs["regions"], strict=True) if 0 not in arg.shape
+        ]
+        return _placed(graph, parts, node.shape) if parts else _filled(graph, 0, node)
+    return _filled(graph, int(node.op is p.PROD), node)
+
+
+def _drop_identities(graph: Graph, node: Node) -> Node | None:
+    if node.op is p.MUL and _is_constant(node.args[0], 1):
+        return node.args[1]
+    if node.op in (p.MUL, p.DIV) and _is_constant(node.args[1], 1):
+        return node.args[0]
+    if node.op is p.CAST and node.args[0].dtype == node.dtype:
+        return node.args[0]
+    if node.op in (p.SUM, p.PROD, p.MAX, p.MIN) and math.prod(node.args[0].shape) == math.prod(node.shape):
+        return graph.reshape(node.args[0], node.shape)
+    return None
+
+
+def _join_reshapes(graph: Graph, node: Node) -> Node | None:
+    if node.op is not p.RESHAPE:
+        return None
+    source = node.args[0]
+    return graph.reshape(source.args[0] if source.op is p.RESHAPE else source, node.shape)
+
+
+def _compute_before_broadcasting(graph: Graph, node: Node) -> Node | None:
+    if node.op.kind is not Kind.ELEMENTWISE or node.op is p.CHECK:
+        return None
+    if any(arg.op is not p.BROADCAST for arg in node.args):
+        return None
+    small = graph.apply(node.op, *(arg.args[0] for arg in node.args), **node.attrs)
+    return graph.broadcast(small, node.shape)
+
+
+def _placed(graph: Graph, parts: list[tuple[Node, Region]], shape: Shape) -> Node:
+    return graph.apply(
+        p.PLACE, *(part for part, _ in parts), regions=tuple(at for _, at in parts), shape=shape
+    )
+
+
+def _apart(first: tuple[Node, Region], second: tuple[Node, Region]) -> bool:
+    def spans(part: Node, at: Region) -> list[list[int]]:
+        return [
+            sorted((start, start + step * (n - 1))) for start, step, n in zip(*at, part.shape, strict=True)
+        ]
+
+    return any(a[1] < b[0] or b[1] < a[0] for a, b in zip(spans(*first), spans(*second), strict=True))
+
+
+def _join_placements(graph: Graph, node: Node) -> Node | None:
+    """The gradients of an array's separate slices are laid side by side, not padded and added."""
+    if node.op is not p.ADD or node.args[1].op is not p.PLACE:
+        return None
+    first, second = node.args
+    rest, first = first.args if first.op is p.ADD else (None, first)
+    if first.op is not p.PLACE:
+        return None
+    old, new = (list(zip(place.args, place.attrs["regions"], strict=True)) for place in (first, second))
+    if not all(_apart(a, b) for a in old for b in new):
+        return None
+    joined = _placed(graph, old + new, node.shape)
+    return graph.apply(p.ADD, rest, joined) if rest else joined
+
+
+def _convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
+    """A convolution's input gradient is itself a convolution, of the padded gradient with flipped weights.
+
+    That writes each element once, where a fold adds to it once for every tap.
+    """
+    cropped = node.op is p.SLICE and set(node.attrs["region"].steps) == {1}
+    fold = node.args[0] if cropped else node
+    if fold.op is not p.FOLD or fold.args[0].op is not p.CONTRACT:
+        return None
+    product, windows = fold.args[0], fold.attrs["windows"]
+    out, taps = product.attrs["out"][: -len(windows)], product.attrs["out"][-len(windows) :]
+    operands = zip(product.args, (product.attrs["left"], product.attrs["right"]), strict=True)
+    (signal, left), (weights, right) = sorted(operands, key=lambda operand: taps[0] in operand[1])
+    sliding = {window.axis for window in windows}
+    if any(node.shape[axis] != fold.shape[axis] for axis in range(len(out)) if axis not in sliding):
+        return None
+
+    shape, starts = list(signal.shape), [0] * len(left)
+    for window, tap in zip(windows, taps, strict=True):
+        reach = window.dilation * (window.size - 1)
+        before = node.attrs["region"].starts[window.axis] if cropped else 0
+        after = fold.shape[window.axis] - node.shape[window.axis] - before
+        if window.step != 1 or tap in left or out[window.axis] in right or max(before, after) > reach:
+            return None
+        axis = left.index(out[window.axis])
+        shape[axis], starts[axis] = node.shape[window.axis] + reach, reach - before
+    if math.prod(node.shape) > _MOST_PADDING_WASTE * math.prod(product.shape[: len(out)]):
+        return None
+
+    padded = _placed(graph, [(signal, Region(tuple(starts), (1,) * len(left)))], tuple(shape))
+    moved = tuple(window._replace(axis=left.index(out[window.axis])) for window in windows)
+    flip = Region(
+        tuple(length - 1 if label in taps else 0 for label, length in zip(right, weights.shape, strict=True)),
+        tuple(-1 if label in taps else 1 for label in right),
+    )
+    patches = graph.apply(p.UNFOLD, padded, windows=moved)
+    flipped = graph.apply(p.SLICE, weights, region=flip, shape=weights.shape)
+    return graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out)
+
+
+_RULES: tuple[Rule, ...] = (
+    _drop_empty_arrays,
+    _drop_identities,
+    _join_reshapes,
+    _compute_before_broadcasting,
+    _join_placements,
+    _convolve_instead_of_folding,
+)
