@@ -1,0 +1,349 @@
+"""Schedules of the rate and the momentum.
+
+Each is a closed form in the count of its steps, so `fit` can work out the values for many steps at once and
+hand them to the compiled step as data.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from schuss.core import tracing
+from schuss.ir.primitives import Array
+from schuss.optim.group import ParamGroup, check_setting
+from schuss.optim.optimizer import Optimizer
+
+OfCount = Callable[[int], float]
+
+
+class _Schedule:
+    _lasting: tuple[str, ...]  # the attributes that change as it goes
+
+    def __init__(self, optimizer: Optimizer, interval: str) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"A schedule's first argument is the optimiser, not {optimizer!r}.")
+        self._require(interval in ("epoch", "step"), "interval of 'epoch' or 'step'")
+        self.optimizer, self.interval = optimizer, interval
+        self.groups = list(optimizer.param_groups)
+
+    def get_last_lr(self) -> list[float]:
+        return [group.numbers["lr"].item() for group in self.groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._lasting}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        vars(self).update({name: state_dict[name] for name in self._lasting})
+
+    def _require(self, condition: bool, wanted: str) -> None:
+        if not condition:
+            raise ValueError(f"{type(self).__name__} needs {wanted}.")
+
+    def _per_group(self, name: str, value: Any) -> list[Any]:
+        values = list(value) if isinstance(value, Sequence) else [value] * len(self.groups)
+        self._require(len(values) == len(self.groups), f"one {name}, or one for each parameter group")
+        return values
+
+    def _refuse_tracing(self) -> None:
+        if tracing.active():
+            raise RuntimeError(
+                "A schedule counts its steps in Python, so it cannot step inside a compiled function. "
+                "Call its step() after that function: the new rate gets there without compiling again."
+            )
+
+
+class LRScheduler(_Schedule):
+    """A subclass writes `rates`, and `momenta` if it drives the momentum too.
+
+    `interval` says whether `fit` steps the schedule after each "epoch" or each "step". If something else
+    changes a rate, the rest of the schedule is scaled to match, so schedules can be chained.
+    """
+
+    _lasting = ("last_epoch", "base_lrs")
+
+    def __init__(self, optimizer: Optimizer, interval: str = "epoch") -> None:
+        super().__init__(optimizer, interval)
+        self.last_epoch = 0
+        self.base_lrs = self._bases()
+        self.driven: list[tuple[ParamGroup, str]] = [(group, "lr") for group in self.groups]
+        if self.momenta(np.zeros((1, 1))) is not None:
+            names = [name for group in self.groups if (name := group.momentum_name)]
+            self._require(len(names) == len(self.groups), "an optimiser that has a momentum, to drive it")
+            self.driven += zip(self.groups, names, strict=True)
+        self.advance(0)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        """From a column of counts and a row of the groups' first rates, the rate for each pair."""
+        raise NotImplementedError
+
+    def momenta(self, counts: Array) -> Array | None:
+        return None
+
+    def step(self) -> None:
+        self._refuse_tracing()
+        self._follow_changes()
+        self.advance(1)
+
+    def upcoming(self, length: int) -> Array:
+        """A row for this step and each of the next, with a column for each of `driven`."""
+        self._follow_changes()
+        return self._table(length)
+
+    def advance(self, length: int) -> None:
+        self.last_epoch += length
+        for (group, name), value in zip(self.driven, self._table(1)[0].tolist(), strict=True):
+            group.set_number(name, value)
+        self._last_set = self.get_last_lr()
+
+    def rescale(self, factors: Sequence[float]) -> None:
+        """Multiply each group's whole schedule by its factor."""
+        self._follow_changes()
+        self.base_lrs = [base * factor for base, factor in zip(self.base_lrs, factors, strict=True)]
+        self.advance(0)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.advance(0)
+
+    def _bases(self) -> list[float]:
+        return self.get_last_lr()
+
+    def _table(self, length: int) -> Array:
+        counts = np.arange(self.last_epoch, self.last_epoch + length, dtype=np.float64)[:, None]
+        table, groups = np.empty((length, len(self.driven))), len(self.groups)
+        table[:, :groups] = self.rates(counts, np.array(self.base_lrs))
+        table[:, groups:] = self.momenta(counts) if len(self.driven) > groups else 0
+        for (_, name), least, most in zip(self.driven, table.min(0), table.max(0), strict=True):
+            check_setting(name, float(least))
+            check_setting(name, float(most))
+        return table
+
+    def _follow_changes(self) -> None:
+        rates = self.get_last_lr()
+        changes = zip(self.base_lrs, rates, self._last_set, strict=True)
+        self.base_lrs = [base * (now / was) if was else base for base, now, was in changes]
+        self._last_set = rates
+
+
+class LambdaLR(LRScheduler):
+    """The first rate times `lr_lambda(count)`. If given, `momentum(count)` is the momentum itself."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_lambda: OfCount | Sequence[OfCount] | None = None,
+        *,
+        momentum: OfCount | None = None,
+        interval: str = "epoch",
+    ) -> None:
+        self._lr_lambda, self._momentum = lr_lambda, momentum
+        super().__init__(optimizer, interval)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        if self._lr_lambda is None:
+            return bases
+        if callable(self._lr_lambda):
+            return bases * _column(self._lr_lambda, counts)
+        functions = self._per_group("function", self._lr_lambda)
+        return bases * np.hstack([_column(function, counts) for function in functions])
+
+    def momenta(self, counts: Array) -> Array | None:
+        return None if self._momentum is None else _column(self._momentum, counts)
+
+
+def _column(function: OfCount, counts: Array) -> Array:
+    return np.fromiter(map(function, counts[:, 0].astype(int).tolist()), np.float64)[:, None]
+
+
+class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` after every `step_size` counts."""
+
+    def __init__(
+        self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, *, interval: str = "epoch"
+    ) -> None:
+        self._require(step_size >= 1 and gamma >= 0, "a step_size of at least 1, and a gamma of at least 0")
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, interval)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        return bases * np.power(self.gamma, counts // self.step_size)
+
+
+class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` at every count."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, *, interval: str = "epoch") -> None:
+        super().__init__(optimizer, 1, gamma, interval=interval)
+
+
+class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each of the `milestones`."""
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, *, interval: str = "epoch"
+    ) -> None:
+        self._require(gamma >= 0, "a gamma of at least 0")
+        self.milestones, self.gamma = sorted(milestones), gamma
+        super().__init__(optimizer, interval)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        return bases * np.power(self.gamma, np.searchsorted(self.milestones, counts, "right"))
+
+
+class LinearLR(LRScheduler):
+    """A factor that goes from `start_factor` to `end_factor` in `total_iters` counts: a warm-up."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        *,
+        interval: str = "epoch",
+    ) -> None:
+        self._require(0 <= start_factor <= 1 and 0 <= end_factor <= 1, "factors between 0 and 1")
+        self._require(total_iters >= 1, "total_iters of at least 1")
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, interval)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        return bases * np.interp(counts, [0, self.total_iters], [self.start_factor, self.end_factor])
+
+
+class CosineAnnealingLR(LRScheduler):
+    """Half a cosine, from the first rate down to `eta_min` in `T_max` counts."""
+
+    def __init__(
+        self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, *, interval: str = "epoch"
+    ) -> None:
+        self._require(T_max >= 1 and eta_min >= 0, "a T_max of at least 1, and an eta_min of at least 0")
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, interval)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        return self.eta_min + (bases - self.eta_min) * (1 - _eased(counts / self.T_max))
+
+
+def _eased(share: Array) -> Array:
+    return 0.5 - 0.5 * np.cos(np.pi * share)
+
+
+class OneCycleLR(LRScheduler):
+    """The rate climbs to `max_lr` and falls to almost nothing, while the momentum does the opposite."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float = 0.85,
+        max_momentum: float = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+    ) -> None:
+        self.total_steps = total_steps or (epochs or 0) * (steps_per_epoch or 0)
+        self._require(self.total_steps >= 1, "total_steps, or both epochs and steps_per_epoch")
+        self._require(0 <= pct_start <= 1, "a pct_start between 0 and 1")
+        self._require(anneal_strategy in ("cos", "linear"), "an anneal_strategy of 'cos' or 'linear'")
+        self._require(div_factor > 0 and final_div_factor > 0, "div_factor and final_div_factor above 0")
+        self._max_lr, self._eases = max_lr, anneal_strategy == "cos"
+        self._turns = [0, max(pct_start * self.total_steps - 1, 0), self.total_steps - 1]
+        self._factors = [1 / div_factor, 1, 1 / div_factor / final_div_factor]
+        self._momenta = [max_momentum, base_momentum, max_momentum] if cycle_momentum else None
+        super().__init__(optimizer, "step")
+
+    def _bases(self) -> list[float]:
+        return self._per_group("max_lr", self._max_lr)
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        return bases * self._through(self._factors, counts)
+
+    def momenta(self, counts: Array) -> Array | None:
+        return None if self._momenta is None else self._through(self._momenta, counts)
+
+    def _through(self, values: Sequence[float], counts: Array) -> Array:
+        share, phase = np.modf(np.interp(counts, self._turns, [0, 1, 2]))
+        return np.asarray(np.interp(phase + (_eased(share) if self._eases else share), [0, 1, 2], values))
+
+
+class SequentialLR(LRScheduler):
+    """One schedule after another: at each of the `milestones`, the next starts from its own count 0."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
+    ) -> None:
+        self._require(len(milestones) == len(schedulers) - 1, "one milestone fewer than it has schedules")
+        self._require(list(milestones) == sorted(milestones), "its milestones in order")
+        for part in schedulers:
+            plain = isinstance(part, LRScheduler) and len(part.driven) == len(part.groups)
+            self._require(plain and not isinstance(part, OneCycleLR), "schedules that only scale the rate")
+            self._require(part.optimizer is optimizer, "schedules of the same optimiser")
+            self._require(part.interval == schedulers[0].interval, "schedules with the same interval")
+        self._parts = list(zip([0, *milestones], schedulers, strict=True))
+        super().__init__(optimizer, schedulers[0].interval)
+
+    def _bases(self) -> list[float]:
+        return self._parts[0][1].base_lrs
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        rates = np.empty((len(counts), len(bases)))
+        for start, part in self._parts:
+            begun = counts[:, 0] >= start
+            rates[begun] = part.rates(counts[begun] - start, bases)
+        return rates
+
+
+class ReduceLROnPlateau(_Schedule):
+    """Multiplies the rate by `factor` once a score has failed to improve for more than `patience` epochs."""
+
+    _lasting = ("best", "num_bad_epochs", "cooldown_counter")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(optimizer, "epoch")
+        self._require(mode in ("min", "max"), "a mode of 'min' or 'max'")
+        self._require(threshold_mode in ("rel", "abs"), "a threshold_mode of 'rel' or 'abs'")
+        self._require(
+            0 < factor < 1 and patience >= 0, "a factor between 0 and 1, and a patience of 0 or more"
+        )
+        self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.min_lrs = self._per_group("min_lr", min_lr)
+        self.best = math.inf if mode == "min" else -math.inf
+        self.num_bad_epochs = self.cooldown_counter = 0
+
+    def step(self, metrics: float) -> None:
+        self._refuse_tracing()
+        self.num_bad_epochs += 1
+        if self._improves(score := float(metrics)):
+            self.best, self.num_bad_epochs = score, 0
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            for group, rate, least in zip(self.groups, self.get_last_lr(), self.min_lrs, strict=True):
+                if rate - (lowered := max(rate * self.factor, least)) > self.eps:
+                    group.set_number("lr", lowered)
+
+    def _improves(self, score: float) -> bool:
+        relative = self.threshold_mode == "rel" and math.isfinite(self.best)
+        margin = self.threshold * (abs(self.best) if relative else 1)
+        return score < self.best - margin if self.mode == "min" else score > self.best + margin

@@ -1,0 +1,182 @@
+"""The base class of optimisers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from schuss import core
+from schuss.core import Tensor, tracing
+from schuss.optim.group import ParamGroup
+from schuss.optim.parts import Slope, square_norm
+
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+Rate = float | str  # or "auto"
+
+
+class Optimizer(core.Watched):
+    """A subclass passes its settings as `defaults`, and writes `update` in tensor code.
+
+    The settings `weight_decay`, `decoupled_weight_decay` and `maximize` are applied here.
+    """
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+            raise TypeError(
+                f"An optimiser takes tensors or groups of them, such as model.parameters(), "
+                f"not a {type(params).__name__}."
+            )
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("The optimiser got no parameters. A generator of them can be used only once.")
+        self.defaults = defaults
+        self.param_groups: list[ParamGroup] = []
+        self.state: defaultdict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        params = param_group["params"]
+        params = [params] if isinstance(params, Tensor) else list(params)
+        for weight in params:
+            if not isinstance(weight, Tensor) or weight.dtype.kind != "f":
+                raise TypeError(f"An optimiser trains floating-point tensors, not {weight!r}.")
+        everything = [*self.parameters(), *params]
+        if len(set(everything)) < len(everything):
+            raise ValueError("A parameter is listed twice, so each step would move it twice.")
+        group = ParamGroup({**self.defaults, **param_group, "params": params})
+        self._check(group)
+        self.param_groups.append(group)
+        self._changed()
+
+    def _check(self, group: ParamGroup) -> None:
+        """Refuse settings that are wrong for this method."""
+
+    def parameters(self) -> list[Tensor]:
+        return [weight for group in self.param_groups for weight in group["params"]]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in self.parameters():
+            weight.grad = None if set_to_none or weight.grad is None else core.zeros_like(weight)
+
+    # Stepping
+
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
+        """Update every parameter that has a gradient and is not frozen."""
+        loss = None if closure is None else closure()
+        if any(group.awaits_rate for group in self.param_groups):
+            raise ValueError(
+                'lr="auto" is chosen by schuss.fit, which can try rates out. '
+                "In a loop of your own, give a number."
+            )
+        with core.no_grad():
+            work = [(group, slopes) for group in self.param_groups if (slopes := self.slopes(group))]
+            everyone = [slope for _, slopes in work for slope in slopes]
+            for group, slopes in work:
+                if "weight_decay" in group.switched_on and not self._penalises(group):
+                    kept = 1 - group.numbers["lr"] * group.numbers["weight_decay"]
+                    for slope in slopes:
+                        slope.weight.mul_(kept)
+                self.update(group, slopes, everyone)
+        return loss
+
+    def update(self, group: ParamGroup, slopes: Sequence[Slope], everyone: Sequence[Slope]) -> None:
+        """Move the weights of `slopes` in place. `everyone` has those of the other groups too."""
+        raise NotImplementedError
+
+    def slopes(self, group: ParamGroup) -> list[Slope]:
+        slopes = []
+        for position, weight in enumerate(group["params"]):
+            if weight.requires_grad and weight.grad is not None:
+                gradient = -weight.grad if group.get("maximize") else weight.grad
+                if self._penalises(group):
+                    gradient = gradient + weight * group.numbers["weight_decay"]
+                slopes.append(Slope(position, weight, gradient))
+        return slopes
+
+    def _penalises(self, group: ParamGroup) -> bool:
+        return "weight_decay" in group.switched_on and not group.get("decoupled_weight_decay")
+
+    def penalty(self) -> Tensor:
+        """`½ λ‖w‖²`: what weight decay adds to the function being minimised, unless it is decoupled."""
+        total = core.zeros((), dtype=core.float64)
+        for group in filter(self._penalises, self.param_groups):
+            trained = (weight for weight in group["params"] if weight.requires_grad)
+            total = total + group.numbers["weight_decay"] / 2 * square_norm(trained)
+        return total
+
+    # State
+
+    def slot(self, weight: Tensor, name: str, like: Tensor | None = None) -> Tensor:
+        """The lasting tensor `state[weight][name]`. It starts as zeros like `like`, or like the weight."""
+        like, state = weight if like is None else like, self.state[weight]
+        if name not in state or state[name].dtype != like.dtype:
+            with tracing.suspended():
+                known = state[name] if name in state else core.zeros(like.shape)
+                state[name] = known.to(like.dtype)
+        return state[name]
+
+    def count_step(self, group: ParamGroup, slopes: Sequence[Slope]) -> Tensor:
+        """How many steps each of the group's parameters has taken, this one included."""
+        if len(slopes) == len(group["params"]):
+            return group.steps.add_(1)
+        stepping = {slope.position for slope in slopes}
+        return group.steps.add_(core.tensor([position in stepping for position in range(len(group.steps))]))
+
+    def reset(self) -> None:
+        """Forget past gradients. The settings stay."""
+        for state in self.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+        for group in self.param_groups:
+            group.steps.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state and the settings, in PyTorch's form: parameters go by their numbers."""
+        numbers = {weight: number for number, weight in enumerate(self.parameters())}
+        state: dict[int, dict[str, Tensor]] = {}
+        for group in self.param_groups:
+            for weight, steps in zip(group["params"], group.steps.tolist(), strict=True):
+                counted = {"step": core.tensor(steps, dtype=core.float64)} if steps else {}
+                if held := counted | {name: value.clone() for name, value in self.state[weight].items()}:
+                    state[numbers[weight]] = held
+        groups = [
+            {**group.settings(), "params": [numbers[weight] for weight in group["params"]]}
+            for group in self.param_groups
+        ]
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved_groups = state_dict["param_groups"]
+        states = self._matched(saved_groups, state_dict["state"])
+        self.reset()
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            group.update({name: value for name, value in saved.items() if name != "params"})
+            for position, weight in enumerate(group["params"]):
+                if state := states[weight]:
+                    group.steps[position] = state.pop("step", 1)
+                for name, value in state.items():
+                    self.slot(weight, name, value).copy_(value)
+
+    def _matched(
+        self, groups: Sequence[Mapping[str, Any]], state: Mapping[int, Mapping[str, Any]]
+    ) -> dict[Tensor, dict[str, Tensor]]:
+        """Each parameter's saved state. A mismatch raises before anything is loaded."""
+        saved_sizes, sizes = (
+            [len(group["params"]) for group in each] for each in (groups, self.param_groups)
+        )
+        if saved_sizes != sizes:
+            raise ValueError(f"The saved groups have {saved_sizes} parameters, and this optimiser's {sizes}.")
+        numbers = [number for group in groups for number in group["params"]]
+        matched: dict[Tensor, dict[str, Tensor]] = {}
+        for number, weight in zip(numbers, self.parameters(), strict=True):
+            matched[weight] = {name: core.tensor(value) for name, value in state.get(number, {}).items()}
+            for name, value in matched[weight].items():
+                if value.shape not in ((), weight.shape):
+                    raise ValueError(
+                        f"The saved {name} of parameter {number} has shape {value.shape}, "
+                        f"and the parameter {weight.shape}. The state comes from another model."
+                    )
+        return matched
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"

@@ -1,0 +1,37 @@
+"""What the optimisers are made of."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from schuss import core
+from schuss.core import Tensor
+
+
+class Slope(NamedTuple):
+    """A parameter that takes part in this step."""
+
+    position: int  # in its group
+    weight: Tensor
+    gradient: Tensor
+
+
+class MovingAverage:
+    """`average ← β average + (1 − β) value`."""
+
+    def __init__(self, beta: Tensor) -> None:
+        self._beta, self._rest = beta, 1 - beta
+
+    def add(self, average: Tensor, value: Tensor) -> Tensor:
+        return average.mul_(self._beta).add_(value * self._rest)
+
+    def filled(self, steps: Tensor) -> Tensor:
+        """The share of an average that no longer comes from its start at zero."""
+        return 1 - self._beta**steps
+
+
+def square_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """`Σ‖t‖²`, added up in float64, where the squares of float32's largest and smallest numbers fit."""
+    total = core.zeros((), dtype=core.float64)
+    for tensor in tensors:
+        total = total + tensor.double().square().sum()
+    return total

@@ -1,0 +1,41 @@
+"""The record of a training run."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass
+class History:
+    """Each list has one entry per epoch, or none if it was not measured."""
+
+    loss: list[float] = field(default_factory=list)  # the mean over rows, as they were trained on
+    val_loss: list[float] = field(default_factory=list)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    lr: list[float] = field(default_factory=list)  # the first group's, as the epoch began
+    grad_norm: list[float] = field(default_factory=list)  # over all rows, as it ended; measured for `tol`
+    best_epoch: int | None = None
+    # "epochs", "patience", "tol", "callback" or "diverged"; None while the run goes on.
+    stop_reason: str | None = None
+
+    def scores(self) -> dict[str, list[float]]:
+        """The losses and metrics that were measured, by name."""
+        everything = {"loss": self.loss, "val_loss": self.val_loss, **self.metrics}
+        return {name: series for name, series in everything.items() if series}
+
+    def summary(self) -> str:
+        """The latest scores, on one line."""
+        return "  ".join(f"{name} {series[-1]:.4g}" for name, series in self.scores().items())
+
+    def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
+        """A Matplotlib figure of all that was measured. It is saved if `path` is given."""
+        from schuss.train import plots
+
+        return plots.saved(plots.learning_curves(self), path)
+
+    def __repr__(self) -> str:
+        ending = f"best_epoch={self.best_epoch}, stop_reason={self.stop_reason!r}"
+        return f"History({len(self.loss)} epochs, {self.summary()}, {ending})"

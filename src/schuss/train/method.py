@@ -1,0 +1,112 @@
+"""How gradients become new weights: the optimiser, and what goes around it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+from schuss.nn.utils import clip_grad_norm_
+from schuss.optim import Optimizer, WeightAverage
+from schuss.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+Schedule = LRScheduler | ReduceLROnPlateau | Callable[[int], float] | str
+
+
+@dataclass(frozen=True)
+class Method:
+    optimizer: Optimizer
+    clip_norm: float | None = None
+    average: WeightAverage | None = None
+    schedule: LRScheduler | ReduceLROnPlateau | None = None
+
+    def update(self) -> None:
+        if self.clip_norm is not None:
+            clip_grad_norm_(self.optimizer.parameters(), self.clip_norm)
+        self.optimizer.step()
+        if self.average is not None:
+            self.average.update()
+
+    def forget(self) -> None:
+        """Drop what was gathered along a path that has been abandoned."""
+        self.optimizer.reset()
+        if self.average is not None:
+            self.average.reset()
+
+    def averaged(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.average is None else self.average.applied()
+
+    # Rates
+
+    def rates(self) -> list[float]:
+        """Each group's rate, before any schedule."""
+        if isinstance(self.schedule, LRScheduler):
+            return self.schedule.base_lrs
+        return [group.numbers["lr"].item() for group in self.optimizer.param_groups]
+
+    def rescale(self, factors: Sequence[float]) -> None:
+        if isinstance(self.schedule, LRScheduler):
+            self.schedule.rescale(factors)
+            return
+        for group, rate, factor in zip(self.optimizer.param_groups, self.rates(), factors, strict=True):
+            group.set_number("lr", rate * factor)
+
+    @contextmanager
+    def rescaled(self, factors: Sequence[float]) -> Iterator[None]:
+        """Other rates for a block, after which the schedule is back where it was."""
+        rates, place = self.rates(), self.schedule and self.schedule.state_dict()
+        self.rescale(factors)
+        try:
+            yield
+        finally:
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group.set_number("lr", rate)
+            if self.schedule and place:
+                self.schedule.load_state_dict(place)
+
+    def rescale_auto(self, factor: float) -> None:
+        self.rescale([factor if group.auto else 1 for group in self.optimizer.param_groups])
+
+    @property
+    def step_schedule(self) -> LRScheduler | None:
+        schedule = self.schedule
+        return schedule if isinstance(schedule, LRScheduler) and schedule.interval == "step" else None
+
+    def end_epoch(self, score: float) -> None:
+        if isinstance(self.schedule, ReduceLROnPlateau):
+            self.schedule.step(score)
+        elif self.schedule is not None and self.schedule.interval == "epoch":
+            self.schedule.step()
+
+    @contextmanager
+    def scheduled(self, schedule: Schedule | None, steps: int) -> Iterator["Method"]:
+        """A schedule object carries on from one `fit` to the next. A name or a function spans this one."""
+        if schedule is None or isinstance(schedule, LRScheduler | ReduceLROnPlateau):
+            if schedule is not None and schedule.groups != self.optimizer.param_groups:
+                raise ValueError("The schedule was made for another optimiser, or before a group was added.")
+            yield replace(self, schedule=schedule)
+            return
+        groups = self.optimizer.param_groups
+        momenta = [
+            (group, name, group.numbers[name].item()) for group in groups if (name := group.momentum_name)
+        ]
+        made = self._spanning(schedule, steps)
+        try:
+            yield replace(self, schedule=made)
+        finally:
+            for group, rate in zip(groups, made.base_lrs, strict=False):
+                group.set_number("lr", rate)
+            for group, name, momentum in momenta if isinstance(made, OneCycleLR) else []:
+                group.set_number(name, momentum)
+
+    def _spanning(self, schedule: Callable[[int], float] | str, steps: int) -> LRScheduler:
+        if callable(schedule):
+            return LambdaLR(self.optimizer, schedule, interval="step")
+        if schedule == "cosine":
+            return CosineAnnealingLR(self.optimizer, steps, interval="step")
+        if schedule == "one_cycle":
+            groups = self.optimizer.param_groups
+            has_momentum = all(group.momentum_name and group.numbers[group.momentum_name] for group in groups)
+            return OneCycleLR(self.optimizer, self.rates(), steps, cycle_momentum=has_momentum)
+        raise ValueError(
+            "schedule is one of optim.lr_scheduler, a function from the step to a factor on the rate, "
+            f"'cosine' or 'one_cycle', not {schedule!r}."
+        )

@@ -1,0 +1,70 @@
+"""The loss over all rows as one function of the weights, gathered batch by batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from schuss import core
+from schuss.core import Tensor, autograd
+from schuss.train.snapshot import Snapshot
+from schuss.train.sweep import Sweep
+from schuss.train.task import Batch, Task
+
+Derive = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
+
+
+def gradients(loss: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> list[Tensor]:
+    """Zero for each weight that `loss` does not depend on."""
+    if not (loss.requires_grad and weights):
+        return [core.zeros_like(weight) for weight in weights]
+    found = autograd.grad(loss, weights, create_graph=create_graph, allow_unused=True)
+    return [
+        core.zeros_like(weight) if each is None else each for weight, each in zip(weights, found, strict=True)
+    ]
+
+
+class Objective:
+    """Each `evaluate` gives the mean loss, and leaves the mean of `derive(loss, weights)` in `derivatives`."""
+
+    def __init__(self, task: Task, weights: Sequence[Tensor] = (), derive: Derive = gradients) -> None:
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.derivatives = [core.zeros_like(weight) for weight in self.weights]
+        self._task, self._derive, self._rows = task, derive, task.examples.rows()
+        self._loss = core.zeros((), dtype=core.float64)
+        self._sums = [self._loss, *self.derivatives]
+        self._sweep = Sweep(task, self._add)
+        # What the model itself changes as it runs: running statistics, and the random state.
+        self.side_effects = self._sweep.changes - {total.storage for total in self._sums}
+
+    def _add(self, batch: Batch) -> None:
+        loss, share = self._task.batch_loss(batch), batch.size / len(self._rows)
+        for total, part in zip(self._sums, [loss.double(), *self._derive(loss, self.weights)], strict=True):
+            total.add_(part.detach() * share)
+
+    def evaluate(self) -> float:
+        for total in self._sums:
+            total.zero_()
+        for batches in self._sweep.slices(range(len(self._sweep))):
+            self._sweep.run(self._rows, batches)
+        return float(self._loss)
+
+    @contextmanager
+    def as_grad(self) -> Iterator[None]:
+        """Let the derivatives stand as the weights' `.grad` for a block."""
+        earlier = [weight.grad for weight in self.weights]
+        try:
+            self._set_grads(self.derivatives)
+            yield
+        finally:
+            self._set_grads(earlier)
+
+    def _set_grads(self, grads: Sequence[Tensor | None]) -> None:
+        for weight, grad in zip(self.weights, grads, strict=True):
+            weight.grad = grad
+
+    def peek(self) -> float:
+        """`evaluate`, with its side effects undone."""
+        before = Snapshot(self.side_effects)
+        try:
+            return self.evaluate()
+        finally:
+            before.restore()

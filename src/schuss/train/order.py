@@ -1,0 +1,29 @@
+"""The order of the rows in each epoch."""
+
+import numpy as np
+
+from schuss.ir.primitives import Array
+
+_FEW_ROWS = 256
+
+
+class Order:
+    """`rows` as they are, or, given a seed, in a new random order each time."""
+
+    def __init__(self, rows: Array, seed: int | None) -> None:
+        self._rows = rows
+        self._random = None if seed is None else np.random.default_rng(seed)
+        self._mixer: Array | None = None
+
+    def next(self) -> Array:
+        if self._random is None:
+            return self._rows
+        if len(self._rows) <= _FEW_ROWS:
+            return self._random.permutation(self._rows)
+        # A full shuffle would cost a tenth of an on-line epoch. So cut the last order at a random place, as
+        # one cuts cards, and pass it through one random permutation. Each order is still uniformly random.
+        if self._mixer is None:
+            self._mixer = self._random.permutation(len(self._rows))
+        cut = int(self._random.random() * len(self._rows))
+        self._rows = np.concatenate((self._rows[cut:], self._rows[:cut])).take(self._mixer)
+        return self._rows

@@ -1,0 +1,80 @@
+"""A model's outputs for any number of rows."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from schuss import core
+from schuss.core import Tensor, trees
+from schuss.ir.primitives import Array
+from schuss.nn import Module
+from schuss.train.data import as_inputs
+from schuss.train.models import check_model, in_mode, input_types
+
+_CHUNKS = (512, 128, 32, 8, 2)  # with 1 for a lone row, these are all the batch sizes that get compiled
+_CHUNK_ELEMENTS = 1 << 18
+_EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
+
+_compiled: weakref.WeakKeyDictionary[Module, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def predict(model: Module, x: Any) -> Any:
+    """The model's output for each row of `x` as a NumPy array, in evaluation mode and without gradients.
+
+    `x` is an array, or a tuple with one for each of the model's arguments. A model that returns a tuple or a
+    dictionary of tensors gives the same of arrays.
+    """
+    check_model(model)
+    forward, inputs = _forward(model), as_inputs(x)
+    rows = len(inputs[0])
+    size = 1 if rows == 1 else _chunk_size(inputs)
+    if not rows:  # the shapes still have to come from somewhere
+        inputs = tuple(np.zeros((size, *each.shape[1:]), each.dtype) for each in inputs)
+    results: list[Array] = []
+    for start in range(0, max(rows, 1), size):
+        start = max(0, min(start, rows - size))  # the last chunk overlaps the one before
+        outputs, structure = trees.flatten(
+            forward(*[core.from_numpy(each[start : start + size]) for each in inputs])
+        )
+        arrays = [output.numpy() for output in outputs]
+        if rows == size:
+            return trees.unflatten(structure, arrays)
+        results = results or [_room(array, size, rows) for array in arrays]
+        for result, array in zip(results, arrays, strict=True):
+            first = start * len(array) // size
+            result[first : first + len(array)] = array[: len(result)]
+    return trees.unflatten(structure, results)
+
+
+def _forward(model: Module) -> Callable[..., Any]:
+    if model not in _compiled:
+        reference = weakref.ref(model)
+
+        def forward(*inputs: Tensor) -> Any:
+            model = reference()
+            assert model is not None
+            with in_mode(model, training=False), core.no_grad():
+                return model(*map(Tensor.to, inputs, input_types(model, inputs)))
+
+        _compiled[model] = core.compile(forward)
+    return _compiled[model]
+
+
+def _chunk_size(inputs: Sequence[Array]) -> int:
+    width = sum(
+        math.prod(each.shape[1:]) * (_EMBEDDED_WIDTH if each.dtype.kind == "i" else 1) for each in inputs
+    )
+    most = min(len(inputs[0]), _CHUNK_ELEMENTS // max(width, 1))
+    return next((size for size in _CHUNKS if size <= most), _CHUNKS[-1])
+
+
+def _room(output: Array, size: int, rows: int) -> Array:
+    if not output.ndim or len(output) % size:
+        raise ValueError(
+            f"For {size} rows the model gave an output of shape {output.shape}. predict joins outputs along "
+            "their first axis, so that must run over the rows."
+        )
+    return np.empty((len(output) // size * rows, *output.shape[1:]), output.dtype)

@@ -1,0 +1,27 @@
+"""Training with LBFGS."""
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.ir.primitives import Array
+from schuss.optim import LBFGS
+from schuss.train.objective import Objective
+from schuss.train.snapshot import Snapshot
+from schuss.train.steps import Report
+from schuss.train.task import Task
+
+
+class QuasiNewton:
+    """An epoch is one `step` with a line search, on the loss over all rows. Batches only bound the memory."""
+
+    def __init__(self, task: Task, optimizer: LBFGS) -> None:
+        self._optimizer, self._objective = optimizer, Objective(task, optimizer.parameters())
+
+    def epoch(self, order: Array, report: Report) -> float:
+        objective, chance = self._objective, Snapshot([core.random.current().state])
+
+        def closure() -> Tensor:
+            chance.restore()  # the search needs one function, so dropout keeps its masks through an epoch
+            return core.tensor(objective.evaluate(), core.float64)
+
+        with objective.as_grad():
+            return float(self._optimizer.step(closure, search=True))

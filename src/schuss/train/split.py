@@ -1,0 +1,41 @@
+"""Holding out a share of the rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from schuss.ir.primitives import Array
+from schuss.train.data import Examples
+
+
+def split(examples: Examples, share: float, seed: int, classifies: bool) -> tuple[Examples, Examples]:
+    """The training rows and the validation rows. Each class gives its share, but never its last row."""
+    total = len(examples)
+    if not 0 < share < 1:
+        raise ValueError(f"validation must be a share between 0 and 1, or a pair (x, y), not {share!r}.")
+    if not 1 <= (held := round(share * total)) <= total - 2:
+        raise ValueError(
+            f"validation={share} of {total} rows leaves {held} to validate on and {total - held} to train on, "
+            "which is too few. Pass validation=(x, y), or train without validation."
+        )
+    rows = np.random.default_rng(seed % 2**64).permutation(total)
+    if (labels := _labels(examples.target, classifies)) is not None:
+        rows = rows[np.argsort(_turns(labels[rows]), kind="stable")]
+    return replace(examples, subset=np.sort(rows[held:])), replace(examples, subset=np.sort(rows[:held]))
+
+
+def _labels(target: Array, classifies: bool) -> Array | None:
+    """One label per row, if there is such a thing. A user's own loss does not say, so integers count."""
+    if target.size == len(target):
+        return target.ravel() if classifies or target.dtype.kind != "f" else None
+    return target.argmax(1) if classifies and target.dtype.kind == "f" and target.ndim == 2 else None
+
+
+def _turns(labels: Array) -> Array:
+    """When each row is due to be held out: the k-th of a class of n at (k + ½) / n, and its last never."""
+    order = np.argsort(labels, kind="stable")
+    _, starts, counts = np.unique(labels[order], return_index=True, return_counts=True)
+    ranks, sizes = np.arange(len(labels)) - np.repeat(starts, counts), np.repeat(counts, counts)
+    turns = np.empty(len(labels))
+    turns[order] = np.where(ranks == sizes - 1, np.inf, (ranks + 0.5) / sizes)
+    return turns

@@ -1,0 +1,82 @@
+"""The training step, and an epoch of them."""
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+from schuss import core
+from schuss.core import Tensor, tracing
+from schuss.core.cells import Pending
+from schuss.ir.primitives import Array
+from schuss.train.method import Method
+from schuss.train.sweep import Sweep
+from schuss.train.task import Batch, Task
+
+Report = Callable[[float], None]  # takes the share of the epoch that is done
+
+_PLANNED_STEPS = 4096  # how far ahead a schedule's values are handed to the program
+
+
+class Trainer(Protocol):
+    def epoch(self, order: Array, report: Report) -> float:
+        """Train on every row, and return their mean loss."""
+
+
+class Steps:
+    """Forward, backward and update on each batch in turn."""
+
+    def __init__(self, task: Task, method: Method, update: Callable[[], None] | None = None) -> None:
+        self._task, self._method, self._update = task, method, update or method.update
+        self._total = core.zeros((), dtype=core.float64)
+        self._schedule = method.step_schedule
+        if self._schedule is not None:
+            self._plan = core.zeros(_PLANNED_STEPS, len(self._schedule.driven), dtype=core.float64)
+            self._place_in_plan = core.zeros((), dtype=core.int64)
+        self.sweep = Sweep(task, self._step)
+
+    def _step(self, batch: Batch) -> None:
+        optimizer = self._method.optimizer
+        if self._schedule is not None:
+            values = core.take_rows(self._plan, self._place_in_plan)
+            for column, (group, name) in enumerate(self._schedule.driven):
+                group.set_number(name, values[column])
+            self._place_in_plan.add_(1)
+        self._task.model.zero_grad()
+        optimizer.zero_grad()
+        loss = self._task.batch_loss(batch)
+        if loss.requires_grad:
+            loss.backward()
+        if not any(weight.grad is not None for weight in optimizer.parameters()):
+            raise ValueError(
+                "The loss depends on none of the optimiser's parameters, so nothing would be trained. "
+                "Are they all frozen, or do they belong to another model?"
+            )
+        self._update()
+        self._total.add_(loss.detach().double() * batch.size)
+        if not all(map(_lasts, (value for state in optimizer.state.values() for value in state.values()))):
+            raise tracing.refusal(
+                "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
+            )
+
+    def epoch(self, order: Array, report: Report) -> float:
+        return self.run(order, range(len(self.sweep)), report) / len(order)
+
+    def run(self, order: Array, whole: range, report: Report = lambda share: None) -> float:
+        """The sum of the loss over the rows of these batches. It stops early once that is not finite."""
+        total = self._total.storage.array[...] = 0.0
+        for batches in self.sweep.slices(whole, self._schedule and _PLANNED_STEPS):
+            if self._schedule is not None:
+                self._plan.storage.array[: len(batches)] = self._schedule.upcoming(len(batches))
+                self._place_in_plan.storage.array[...] = 0
+            self.sweep.run(order, batches)
+            if self._schedule is not None:
+                self._schedule.advance(len(batches))
+            if not math.isfinite(total := self._total.item()):
+                break
+            report(batches.stop / whole.stop)
+        return total
+
+
+def _lasts(state: object) -> bool:
+    """Anything else would be the same at every step, as the step's Python code runs only once."""
+    return isinstance(state, Tensor) and not isinstance(state.storage.root or state.storage, Pending)
