@@ -57,7 +57,7 @@ from schuss.core.arithmetic import (
     where,
 )
 from schuss.core.cells import TraceError
-from schuss.core.compiled import compile
+from schuss.core.compiled import SlowCompileWarning, compile
 from schuss.core.creation import (
     arange,
     as_tensor,
@@ -155,6 +155,7 @@ mm = bmm = matmul
 
 __all__ = [
     "Generator",
+    "SlowCompileWarning",
     "Tensor",
     "TraceError",
     "Watched",

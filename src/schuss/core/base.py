@@ -70,6 +70,9 @@ class CustomOp:
         self.name, self.rule = name, rule
 
 
+_COMPILED = CustomOp("compiled", NotImplemented)
+
+
 class Record:
     """One operation in the history of a tensor: `op` made `output` from `inputs` and `attrs`."""
 
@@ -94,6 +97,14 @@ class Record:
         self.lost: str | None = None
         if modes.trace is not None:
             modes.trace.records.append(self)
+
+    @classmethod
+    def dead_end(cls, reason: str) -> Record:
+        """The history of a tensor that depends on parameters in a way that was not kept."""
+        record = object.__new__(cls)
+        record.op, record.serial, record.retained = _COMPILED, next(cls._serials), None
+        record.release(reason)
+        return record
 
     @property
     def output(self) -> Tensor:

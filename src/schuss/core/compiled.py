@@ -1,7 +1,209 @@
-"""`compile`: run a function of tensors as one program."""
+"""`compile`: run a function of tensors as one native program, for as long as that gives the same result."""
 
-from typing import Any
+import contextlib
+import functools
+import gc
+import inspect
+import operator
+import sys
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from schuss.core import trees
+from schuss.core.cells import TraceError
+from schuss.core.dispatch import lift
+from schuss.core.guards import Guards, identity
+from schuss.core.modes import modes
+from schuss.core.replay import CallTrace, Replay
+from schuss.core.tensors import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MOST_SIGNATURES = 64
+_MOST_VARIANTS = 8  # of one signature: training and evaluation mode, say
+_PATIENCE = 10  # traces in a row before a warning
+_MOST_COMPARED_BYTES = 1 << 22
 
 
-def compile(function: Any) -> Any:
-    raise NotImplementedError
+class SlowCompileWarning(UserWarning):
+    """A compiled function gives the right results, but does slow work at every call."""
+
+
+class _Listener:
+    """Stands for a text stream, and notices writes to it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self.heard = stream, False
+
+    def write(self, text: str) -> Any:
+        self.heard = True
+        return self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def _is_data(leaf: Any) -> bool:
+    """Whether an argument is fed to the program. A parameter is not: its gradient and updates are its own."""
+    return not leaf._trainable if isinstance(leaf, Tensor) else isinstance(leaf, np.ndarray)
+
+
+class _Dispatcher:
+    """The programs of one function, each with the conditions under which it stands for the function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.variants: dict[tuple[Any, ...], list[tuple[Guards, Replay]]] = {}
+        self.traces = self.traces_in_a_row = 0
+        self.warned = False
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if modes.trace is not None or modes.differentiating:
+            return self.function(*args, **kwargs)
+        leaves: Any = args
+        structure = None
+        if kwargs or not trees.is_flat(args):
+            leaves, structure = trees.flatten((args, kwargs))
+        key: list[Any] = [structure, modes.grad, modes.generator]
+        data = []
+        for leaf in leaves:
+            if _is_data(leaf):
+                x = lift(leaf)
+                data.append(x)
+                key.append((x.storage.shape, x.storage.dtype, x.requires_grad))
+            else:
+                key.append(identity(leaf))
+        signature = tuple(key)
+
+        reason = "is called with other shapes or Python values"
+        for guards, replay in self.variants.get(signature, ()):
+            if (change := guards.changed()) is not None:
+                reason = f"depends on `{change}`, which changes"
+            elif replay.fits():
+                self.traces_in_a_row = 0
+                return replay(data)
+        return self.trace(signature, args, kwargs, reason)(data)
+
+    def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Replay:
+        leaves = trees.flatten((args, kwargs))[0]
+        others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
+        guards = Guards({self.name: self.function, **others})
+        with contextlib.ExitStack() as stack:
+            output, errors = _Listener(sys.stdout), _Listener(sys.stderr)
+            if not guards.mentions.names.isdisjoint(("print", "write")):
+                stack.enter_context(contextlib.redirect_stdout(output))  # type: ignore[type-var]
+                stack.enter_context(contextlib.redirect_stderr(errors))  # type: ignore[type-var]
+            replay = self.record(args, kwargs)
+
+        effect = "prints" if output.heard or errors.heard else _side_effect(guards, replay)
+        replay.link()
+        if effect is None:
+            self.keep(signature, guards, replay)
+        self.traces += 1
+        self.traces_in_a_row += 1
+        if self.traces_in_a_row >= _PATIENCE:
+            self.warn(
+                f"is traced again at every call, because it {effect or reason}. Keep what varies in tensors"
+            )
+        elif guards.compared_bytes > _MOST_COMPARED_BYTES:
+            self.warn(
+                "looks for changes in large NumPy arrays at every call. Capture `from_numpy(array)` instead"
+            )
+        return replay
+
+    def record(self, args: Any, kwargs: Any) -> Replay:
+        leaves, structure = trees.flatten((args, kwargs))
+        given = [lift(leaf) if _is_data(leaf) else None for leaf in leaves]
+        with CallTrace() as trace:
+            leaves = [leaf if x is None else trace.stand_in(x) for leaf, x in zip(leaves, given, strict=True)]
+            count, (args, kwargs) = len(trace.stand_ins), trees.unflatten(structure, leaves)
+            result = self.function(*args, **kwargs)
+            leaves_after, structure_after = trees.flatten((args, kwargs))
+            if structure_after != structure or not all(map(operator.is_, leaves, leaves_after)):
+                raise TraceError(
+                    f"`{self.name}` changes a list or dictionary that it was given, but a compiled function "
+                    "gets copies of those. Return the new values, or change the tensors in place."
+                )
+            return Replay(trace, result, count)
+
+    def keep(self, signature: tuple[Any, ...], guards: Guards, replay: Replay) -> None:
+        earlier = self.variants.pop(signature, [])
+        self.variants[signature] = [(guards, replay), *earlier][:_MOST_VARIANTS]
+        for oldest in list(self.variants)[:-_MOST_SIGNATURES]:
+            self.variants.pop(oldest, None)
+
+    def warn(self, problem: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"The compiled `{self.name}` is slow: it {problem}.", SlowCompileWarning, stacklevel=5
+            )
+
+
+def _side_effect(guards: Guards, replay: Replay) -> str | None:
+    """What the function has just done that its program alone would not do again."""
+    if (change := guards.changed(thorough=True)) is not None:
+        return f"changes `{change}`"
+    if guards.drew_at_random():
+        return "draws from NumPy's or Python's random numbers"
+    if replay.escaped():
+        gc.collect()  # they may be held only by garbage
+    return guards.unrepeatable or replay.unrepeatable()
+
+
+class Compiled:
+    """Called like what it wraps, whose attributes it shares: a compiled module still has `.eval()`."""
+
+    __slots__ = ("__dict__", "__weakref__", "_dispatcher")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        object.__setattr__(self, "_dispatcher", _Dispatcher(function))
+        vars(self)["__wrapped__"] = function
+        if inspect.isroutine(function):
+            vars(self).update((name, getattr(function, name, None)) for name in functools.WRAPPER_ASSIGNMENTS)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher.call(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return (
+            MethodType(self, instance)
+            if instance is not None and inspect.isfunction(self.__wrapped__)
+            else self
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        return f"compile({self.__wrapped__!r})"
+
+    @property
+    def traces(self) -> int:
+        """How often the Python code has run."""
+        count: int = self._dispatcher.traces
+        return count
+
+
+def compile(function: F) -> F:
+    """Run a function, method or module as native code. It gives what it gave before, or raises `TraceError`.
+
+    The Python code runs once for each set of argument shapes, and again when something that it can reach
+    has changed. It may call `backward`, step optimisers, write to tensors and draw random numbers. It may
+    not look at a tensor's value.
+    """
+    if not callable(function):
+        raise TypeError(f"`compile` takes a function or a module, not {type(function).__name__}.")
+    compiled: Any = Compiled(function)
+    return compiled  # type: ignore[no-any-return]

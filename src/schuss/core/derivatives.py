@@ -36,8 +36,12 @@ class _Evaluation:
         arguments = list(args)
         for place, argument in zip(places, [tree] if isinstance(argnums, int) else tree, strict=True):
             arguments[place] = argument
-        with enable_grad():
-            self.result = f(*arguments, **kwargs)
+        before, modes.differentiating = modes.differentiating, True
+        try:
+            with enable_grad():
+                self.result = f(*arguments, **kwargs)
+        finally:
+            modes.differentiating = before
 
     def is_nested(self, output: Tensor) -> bool:
         """Whether `output` also depends on something that an enclosing derivative may be taken in."""

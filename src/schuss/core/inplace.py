@@ -35,7 +35,8 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
     whole, value = x, clone(value)
     while whole._viewed is not None and not whole._trainable:
         assert isinstance(whole.storage, View)
-        whole, value = whole._viewed, _embedded(whole._viewed, whole.storage, value)
+        value = _embedded(whole._viewed, whole.storage, value)
+        whole = whole._viewed
     if whole._trainable:
         raise RuntimeError(
             "A leaf tensor that requires a gradient cannot be changed in place while gradients are "
@@ -89,7 +90,8 @@ def _embedded(base: Tensor, part: View, value: Tensor) -> Tensor:
 def _write(cell: Cell, value: Tensor) -> None:
     trace = modes.trace
     while isinstance(cell, View) and (trace is not None or type(cell) is Mirror):
-        cell, value = cell.base, _embedded(wrap(cell.base), cell, value)
+        value = _embedded(wrap(cell.base), cell, value)
+        cell = cell.base
     if trace is None:
         cell.array[...] = value.storage.array
     else:

@@ -21,6 +21,7 @@ R = TypeVar("R")
 class Modes(threading.local):
     def __init__(self) -> None:
         self.grad = True
+        self.differentiating = False  # within `grad(f)`, which must see inside compiled functions
         self.trace: Trace | None = None
         self.generator: Generator | None = None
         # NumPy keeps its error state in a context variable. Running in a context of our own silences

@@ -26,6 +26,7 @@ from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
 from schuss.core.shapes import Dims, view
+from schuss.core.tracing import suspended
 from schuss.ir import primitives as p
 from schuss.ir.primitives import DType, Shape
 
@@ -41,7 +42,7 @@ class Generator:
 
     def __init__(self, seed: int | None = None) -> None:
         start = int.from_bytes(os.urandom(8)) if seed is None else seed
-        self.state = wrap(Cell(np.array(_first_state(start), dtypes.uint64)))
+        self.state = constant(_first_state(start), dtypes.uint64)
 
     def manual_seed(self, seed: int) -> Self:
         self.state.fill_(_first_state(seed))
@@ -69,7 +70,8 @@ def _first_state(seed: int) -> int:
 
 @functools.cache
 def _default() -> Generator:
-    return Generator()
+    with suspended():
+        return Generator()
 
 
 def current() -> Generator:

@@ -85,7 +85,7 @@ def var(
 ) -> Tensor:
     """The squared deviations' sum over `n − correction`. The correction is 1 if `unbiased`, else 0."""
     if isinstance(dim, bool):  # PyTorch's `var(x, unbiased)`
-        dim, unbiased = None, dim
+        return var(x, None, dim, keepdim, correction=correction)
     freedom = _count(x, dim) - (unbiased if correction is None else correction)
     return sum(square(x - mean(x, dim, keepdim=True)), dim, keepdim) / builtins.max(freedom, 0)
 

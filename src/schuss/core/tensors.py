@@ -46,7 +46,8 @@ def _comparison(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Ten
     """`x == None` is False rather than an error."""
 
     def method(x: Tensor, y: Any) -> Any:
-        return function(x, y) if isinstance(y, (Tensor, np.ndarray, *dispatch.NUMBERS)) else NotImplemented
+        comparable = isinstance(y, (Tensor, np.ndarray, *dispatch.NUMBERS))
+        return function(x, y) if comparable else NotImplemented
 
     return method
 

@@ -129,11 +129,11 @@ class Trace:
             refuse_overlap(cell.array, (other.array for other in others if other is not cell))
 
 
-def refuse_overlap(written: Array, others: Iterable[Array]) -> None:
-    if any(np.shares_memory(written, other) for other in others):
+def refuse_overlap(array: Array, others: Iterable[Array]) -> None:
+    if any(np.shares_memory(array, other) for other in others):
         raise TraceError(
-            f"The compiled function writes to a tensor of shape {written.shape} whose memory it also "
-            "reaches through an argument or a NumPy array, and cannot keep the two in step. "
+            f"The compiled function reaches memory of shape {array.shape} both as a tensor that it writes "
+            "to and through an argument or a NumPy array, and cannot keep the two in step. "
             "Pass a copy, or use the one tensor throughout."
         )
 

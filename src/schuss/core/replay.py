@@ -1,0 +1,193 @@
+"""One traced call of a compiled function: its program, and the effects that a run must repeat."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schuss.compiler import Program
+from schuss.core import trees
+from schuss.core.base import Record, wrap
+from schuss.core.cells import Cell, Pending, TraceError
+from schuss.core.guards import PLAIN, fingerprint
+from schuss.core.modes import no_grad
+from schuss.core.tensors import DISCARDED, Tensor
+from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
+from schuss.ir.graph import Node
+from schuss.ir.primitives import Array
+from schuss.ir.storage import Storage
+
+_CUT_OFF = (
+    "The backward pass reached an argument of the compiled function that was computed outside it. "
+    "Compute it inside, or pass it with `detach()`."
+)
+
+
+class CallTrace(Trace):
+    """A trace in which gradients left by earlier calls are arguments, since each call brings new ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stand_ins: list[tuple[Tensor, Node]] = []
+        self.earlier: dict[Tensor, Tensor | None] = {}
+        self.arrays: dict[Cell, object] = {}
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        traced = self.argument(x.shape, x.dtype)
+        self.stand_ins.append((traced, self.read(traced.storage)))
+        if x.requires_grad:
+            traced._record = Record.dead_end(_CUT_OFF)
+        return traced
+
+    def earlier_grad(self, tensor: Tensor) -> Tensor | None:
+        gradient = super().earlier_grad(tensor)
+        self.earlier[tensor] = None if gradient is None else self.stand_in(gradient.detach())
+        return self.earlier[tensor]
+
+    def borrow(self, cell: Cell) -> Cell:
+        cell = super().borrow(cell)
+        contents = fingerprint(cell.array)
+        if self.arrays.setdefault(cell, contents) != contents:
+            raise TraceError(
+                f"The compiled function changes a NumPy array of shape {cell.shape} after using it as a "
+                "tensor, but the program reads it only when the function has returned. Use a copy each time."
+            )
+        return cell
+
+
+class _Output(NamedTuple):
+    place: int
+    requires_grad: bool
+
+
+class Replay:
+    """Made in two stages, so that in between the caller can drop its references to traced tensors.
+
+    Whatever is alive after that has escaped into the user's objects, and gets its value from the first run.
+    """
+
+    def __init__(self, trace: CallTrace, result: Any, arguments: int) -> None:
+        self._trace: CallTrace | None = trace
+        self._nodes: list[Node] = []
+        leaves, self._structure = trees.flatten(result)
+        self._leaves = [
+            _Output(self._output(trace.read(x.storage)), x.requires_grad) if isinstance(x, Tensor) else x
+            for x in leaves
+        ]
+        self._overwritten = [
+            (place, self._output(node))
+            for place, (x, given) in enumerate(trace.stand_ins)
+            if (node := trace.read(x.storage)) is not given
+        ]
+        places = {x: place for place, (x, _) in enumerate(trace.stand_ins[:arguments])}
+        self._made_trainable = [place for x, place in places.items() if x._trainable]
+        self._changed_grads = [
+            (places.get(x, weakref.ref(x)), None if g is None else trace.read(g.storage), x in trace.earlier)
+            for x, g in trace.grads.items()
+            if x not in trace.earlier or g is not trace.earlier[x]
+        ]
+        self._read_grads = [
+            (weakref.ref(x), g is not None) for x, g in trace.earlier.items() if x not in places
+        ]
+        for cell in trace.arrays:
+            trace.borrow(cell)
+        trace.stand_ins.clear()
+        trace.earlier.clear()
+        trace.grads.clear()
+
+    def _output(self, node: Node) -> int:
+        self._nodes.append(node)
+        return len(self._nodes) - 1
+
+    def escaped(self) -> list[Pending]:
+        assert self._trace is not None
+        return [cell for ref in self._trace.made if (cell := ref()) is not None]
+
+    def unrepeatable(self) -> str | None:
+        """Why running the program again would not do all that the function does."""
+        assert self._trace is not None
+        if not all(isinstance(leaf, (_Output, *PLAIN)) for leaf in self._leaves):
+            return "returns an object that is not a tensor, number, tuple, list or dictionary"
+        if not self._trace.written.keys().isdisjoint(self._trace.arrays):
+            return "writes to a NumPy array"
+        return "keeps a tensor that it has computed" if self.escaped() else None
+
+    def link(self) -> None:
+        """Settle what the graph returns, and compile it."""
+        trace = self._trace
+        assert trace is not None
+        self._escaped = [(cell, self._output(cell.node)) for cell in self.escaped()]
+        self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
+        self._unstored: list[tuple[Tensor, object]] = []
+        self._stored: list[tuple[Tensor | int, int]] = []
+        for owner, node, was_read in self._changed_grads:
+            x = owner if isinstance(owner, int) else owner()
+            if isinstance(x, Tensor) and (node is None or (not was_read and x.storage in trace.written)):
+                self._unstored.append((x, None if node is None else DISCARDED))
+            elif x is not None and node is not None:
+                self._stored.append((x, self._output(node)))
+        graph = trace.finish()
+        graph.outputs = self._nodes
+        self._states, self._written = list(graph.states), list(trace.written)
+        self._program = Program(graph)
+        self._owners: tuple[int, set[int]] = -1, set()
+        self._trace = None
+
+    def fits(self) -> bool:
+        """Whether the gradients that the function read are present and absent as they were."""
+        for x, present in self._needs:
+            if (x._grad is not None) != present or x._grad is DISCARDED:
+                return False
+        return True
+
+    def __call__(self, arguments: list[Tensor]) -> Any:
+        if self._needs:
+            arguments += [x._grad for x, present in self._needs if present]
+        arrays = [x.storage.array for x in arguments]
+        if self._written or self._overwritten:
+            self._refuse_aliases(arrays)
+        outputs = self._program(*[array if array.flags.c_contiguous else array.copy() for array in arrays])
+
+        for cell in self._written:
+            cell.writes += 1
+        for x, gradient in self._unstored:
+            x._grad = gradient
+        if self._stored or self._overwritten or self._made_trainable or self._escaped:
+            self._hand_over(arguments, outputs)
+        leaves = [_result(leaf, outputs) if type(leaf) is _Output else leaf for leaf in self._leaves]
+        return leaves[0] if self._structure is None else trees.unflatten(self._structure, leaves)
+
+    def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
+        for cell, output in self._escaped:
+            cell.fill(outputs[output])
+        with no_grad():
+            for place, output in self._overwritten:
+                arguments[place].copy_(wrap(Cell(outputs[output])))
+        for place in self._made_trainable:
+            arguments[place].requires_grad_()
+        for owner, output in self._stored:
+            (arguments[owner] if isinstance(owner, int) else owner)._grad = wrap(Cell(outputs[output]))
+
+    def _refuse_aliases(self, arrays: Sequence[Array]) -> None:
+        if self._owners[0] != Storage.moves:
+            self._owners = Storage.moves, {id(_owner(cell.array)) for cell in self._written}
+        for array in arrays:
+            owner = _owner(array)
+            if id(owner) in self._owners[1] or type(owner) is not np.ndarray or owner.base is not None:
+                refuse_overlap(array, _arrays(self._written))
+        for place, _ in self._overwritten:
+            refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])
+
+
+def _result(output: _Output, outputs: list[Array]) -> Tensor:
+    record = Record.dead_end(NOT_DIFFERENTIABLE) if output.requires_grad else None
+    return wrap(Cell(outputs[output.place]), record)
+
+
+def _owner(array: Array) -> Any:
+    return array if array.base is None else array.base
+
+
+def _arrays(storages: Iterable[Storage]) -> list[Array]:
+    return [storage.array for storage in storages]
