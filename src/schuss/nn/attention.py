@@ -1,0 +1,198 @@
+"""Attention. A query whose keys are all masked gives zeros."""
+
+import math
+
+import numpy as np
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.ir.primitives import DType, Shape
+from schuss.nn import init, options
+from schuss.nn.dropout import dropout
+from schuss.nn.linear import Linear, linear
+from schuss.nn.module import Module, Parameter
+from schuss.nn.shapes import positions
+
+
+def _additive(mask: Tensor, dtype: DType, true_hides: bool) -> Tensor:
+    """A boolean or float mask as numbers to add to the scores."""
+    mask = core.as_tensor(mask)
+    if mask.dtype.kind == "f":
+        return mask.to(dtype)
+    if mask.dtype.kind != "b":
+        raise TypeError(
+            f"An attention mask holds booleans, or floats to add to the scores, not {mask.dtype}."
+        )
+    hidden = core.tensor(-math.inf, dtype)
+    return core.where(mask, hidden, 0) if true_hides else core.where(mask, 0, hidden)
+
+
+def _broadcast(*shapes: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The mixed values, and the weights that mixed them."""
+    scores = core.einsum(
+        "...qe,...ke->...qk", query * (query.shape[-1] ** -0.5 if scale is None else scale), key
+    )
+    bias = None if mask is None else _additive(mask, scores.dtype, true_hides=False)
+    if bias is not None and _broadcast(bias.shape, scores.shape) != scores.shape:
+        raise ValueError(f"A mask of shape {bias.shape} does not fit scores of shape {scores.shape}.")
+    if is_causal:
+        future = positions(scores.shape[-2]).unsqueeze(1) < positions(scores.shape[-1])
+        bias = core.where(future, core.tensor(-math.inf, scores.dtype), 0 if bias is None else bias)
+    blind = None
+    if mask is not None and bias is not None:  # causality alone leaves every query its first key
+        # Found from the mask, which is smaller than the scores. Such rows attend freely and are zeroed after.
+        blind = bias.detach().amax(-1, keepdim=True) == -math.inf
+        bias = core.where(blind, 0, bias)
+    weights = dropout(core.softmax(scores if bias is None else scores + bias, -1), dropout_p)
+    mixed = core.einsum("...qk,...kv->...qv", weights, value)
+    if blind is None:
+        return mixed, weights
+    return core.where(blind, 0, mixed), core.where(blind, 0, weights)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query @ key.T * scale + mask) @ value`, for `(..., L, E)`, `(..., S, E)` and `(..., S, V)`.
+
+    A boolean mask is true where a query may look. `scale` defaults to `1 / sqrt(E)`.
+    """
+    q, k, v = query.shape, key.shape, value.shape
+    if (
+        min(map(len, (q, k, v))) < 2
+        or q[-1] != k[-1]
+        or k[-2] != v[-2]
+        or _broadcast(q[:-2], k[:-2], v[:-2]) is None
+    ):
+        raise ValueError(
+            f"The query, key and value have shapes {q}, {k} and {v}, "
+            "but attention needs (..., L, E), (..., S, E) and (..., S, V)."
+        )
+    return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
+
+
+class MultiheadAttention(Module):
+    """Takes `(L, N, E)`, or `(N, L, E)` if `batch_first`, or `(L, E)`. A true mask hides a key."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+    ) -> None:
+        super().__init__()
+        self.embed_dim = options.count(self, "embed_dim", embed_dim)
+        self.num_heads = options.divisor(self, "num_heads", num_heads, embed_dim)
+        self.head_dim = embed_dim // num_heads
+        self.dropout, self.batch_first = options.share(self, "dropout", dropout), batch_first
+        self.kdim = options.count(self, "kdim", embed_dim if kdim is None else kdim)
+        self.vdim = options.count(self, "vdim", embed_dim if vdim is None else vdim)
+
+        def matrix(rows: int, columns: int) -> Parameter:
+            return Parameter(init.xavier_uniform_(core.zeros(rows, columns)))
+
+        self.in_proj_weight = None
+        if embed_dim == self.kdim == self.vdim:
+            self.in_proj_weight = matrix(3 * embed_dim, embed_dim)
+        else:
+            self.q_proj_weight = matrix(embed_dim, embed_dim)
+            self.k_proj_weight = matrix(embed_dim, self.kdim)
+            self.v_proj_weight = matrix(embed_dim, self.vdim)
+        self.in_proj_bias = Parameter(core.zeros(3 * embed_dim)) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the weights: `(N, L, S)`, or `(N, heads, L, S)` unless they are averaged."""
+        time = 1 if self.batch_first and query.ndim == 3 else 0
+        self._check(query, key, value, time)
+        q, k, v = (  # (N, heads, L, head_dim)
+            x.unflatten(-1, (self.num_heads, self.head_dim)).movedim(time, -2)
+            for x in self._project(query, key, value)
+        )
+        mask = self._mask(attn_mask, key_padding_mask, (*q.shape[:-1], k.shape[-2]), q.dtype)
+        mixed, weights = _attend(q, k, v, mask, self.dropout if self.training else 0.0, is_causal, None)
+        output = self.out_proj(mixed.movedim(-2, time).flatten(-2))
+        if not need_weights:
+            return output, None
+        return output, weights.mean(-3) if average_attn_weights else weights
+
+    def _check(self, query: Tensor, key: Tensor, value: Tensor, time: int) -> None:
+        widths = (self.embed_dim, self.kdim, self.vdim)
+        if not (
+            query.ndim == key.ndim in (2, 3)
+            and key.shape[:-1] == value.shape[:-1]
+            and (query.shape[-1], key.shape[-1], value.shape[-1]) == widths
+            and (query.ndim == 2 or query.shape[1 - time] == key.shape[1 - time])
+        ):
+            layout = "(N, {}, {})" if self.batch_first else "({}, N, {})"
+            raise ValueError(
+                f"The query, key and value have shapes {query.shape}, {key.shape} and {value.shape}, "
+                f"but must be {', '.join(map(layout.format, 'LSS', widths))}."
+            )
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        packed = self.in_proj_weight
+        if packed is not None and query is key is value:
+            return linear(query, packed, self.in_proj_bias).chunk(3, -1)
+        weights = (
+            (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+            if packed is None
+            else packed.chunk(3)
+        )
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        return tuple(map(linear, (query, key, value), weights, biases))
+
+    def _mask(
+        self, pairs: Tensor | None, padding: Tensor | None, scores: Shape, dtype: DType
+    ) -> Tensor | None:
+        """Both masks as one that is added to `scores`, which is `(N, heads, L, S)`."""
+        *batch, heads, queries, keys = scores
+        mask = None
+        if pairs is not None:
+            shared, apart = (queries, keys), (math.prod(batch) * heads, queries, keys)
+            if pairs.shape not in (shared, apart):
+                raise ValueError(f"attn_mask has shape {pairs.shape}, but must be {shared} or {apart}.")
+            mask = _additive(pairs, dtype, true_hides=True).reshape(shared if pairs.ndim == 2 else scores)
+        if padding is not None:
+            if padding.shape != (*batch, keys):
+                raise ValueError(f"key_padding_mask has shape {padding.shape}, but must be {(*batch, keys)}.")
+            padding = _additive(padding, dtype, true_hides=True).reshape(*batch, 1, 1, keys)
+            mask = padding if mask is None else mask + padding
+        return mask

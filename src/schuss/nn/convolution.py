@@ -1,0 +1,138 @@
+"""Convolution: a contraction of the weight with a sliding view of the input."""
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.nn import init, options
+from schuss.nn.module import Module, Parameter
+from schuss.nn.options import Sizes
+from schuss.nn.shapes import PADDING_MODES, Widths
+from schuss.nn.windows import Sliding, check_layout
+
+
+def _widths(owner: object, padding: Sizes | str, sliding: Sliding) -> Widths:
+    axes = len(sliding.kernel)
+    if not isinstance(padding, str):
+        return [(width, width) for width in options.sizes(owner, "padding", padding, axes, least=0)]
+    if options.choice(owner, "padding", padding, ("same", "valid")) == "valid":
+        return [(0, 0)] * axes
+    options.require(max(sliding.stride) == 1, owner, "stride", "1 with padding='same'", sliding.stride)
+    return [((span - 1) // 2, span // 2) for span in sliding.span]
+
+
+def _convolve(
+    axes: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    mode: str = "constant",
+) -> Tensor:
+    owner, channel = f"conv{axes}d", -axes - 1
+    check_layout(input, axes)
+    if weight.ndim != axes + 2 or len(weight) % options.count(owner, "groups", groups):
+        raise ValueError(f"A weight of shape {weight.shape} does not fit {owner} with groups={groups}.")
+    if input.shape[channel] != weight.shape[1] * groups:
+        raise ValueError(
+            f"The input has shape {input.shape}, with {input.shape[channel]} channels, "
+            f"but the weight of shape {weight.shape} needs {weight.shape[1] * groups}."
+        )
+    sliding = Sliding.of(owner, axes, weight.shape[2:], stride, dilation)
+    widths = _widths(owner, padding, sliding)
+    sliding.check_room(input.shape, widths)
+
+    group, places, taps = "g" if groups > 1 else "", "xy"[:axes], "ij"[:axes]
+    if group:
+        input = input.unflatten(channel, (groups, weight.shape[1]))
+        weight = weight.unflatten(0, (groups, len(weight) // groups))
+    formula = f"...{group}c{places}{taps},{group}oc{taps}->...{group}o{places}"
+    output = core.einsum(formula, sliding.patches(input, widths, mode), weight)
+    if group:
+        output = output.flatten(channel - 1, channel)
+    return output if bias is None else output + bias.reshape(output.shape[channel], *[1] * axes)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`(N, C, L)` with a weight of `(O, C / groups, K)` gives `(N, O, L')`."""
+    return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`(N, C, H, W)` with a weight of `(O, C / groups, KH, KW)` gives `(N, O, H', W')`."""
+    return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+class _Conv(Module):
+    _axes: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+    ) -> None:
+        super().__init__()
+        self.in_channels = options.count(self, "in_channels", in_channels)
+        self.out_channels = options.count(self, "out_channels", out_channels)
+        self.groups = options.divisor(self, "groups", groups, in_channels, out_channels)
+        sliding = Sliding.of(self, self._axes, kernel_size, stride, dilation)
+        self.kernel_size, self.stride, self.dilation = sliding.kernel, sliding.stride, sliding.dilation
+        widths = _widths(self, padding, sliding)
+        self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in widths)
+        self.padding_mode = options.choice(self, "padding_mode", padding_mode, ("zeros", *PADDING_MODES))
+        self.weight = Parameter(core.zeros(out_channels, in_channels // groups, *self.kernel_size))
+        self.bias = Parameter(core.zeros(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.reset_affine(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return _convolve(
+            self._axes,
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+            mode,
+        )
+
+
+class Conv1d(_Conv):
+    """From `(N, in_channels, L)` to `(N, out_channels, L')`."""
+
+    _axes = 1
+
+
+class Conv2d(_Conv):
+    """From `(N, in_channels, H, W)` to `(N, out_channels, H', W')`."""
+
+    _axes = 2

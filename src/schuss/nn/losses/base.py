@@ -1,0 +1,111 @@
+"""What losses share: matching the target's shape, reducing, and telling built-in losses from a user's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.nn import options
+from schuss.nn.module import Module
+
+LossFunction = Callable[..., Tensor]
+F = TypeVar("F", bound=LossFunction)
+
+_REDUCTIONS = ("mean", "sum", "none")
+_BUILT_IN: list[LossFunction] = []
+
+
+def loss_function(function: F) -> F:
+    """Marks a function of `(input, target, *, reduction)` whose terms `per_row` may ask for."""
+    _BUILT_IN.append(function)
+    return function
+
+
+def floats(input: Tensor) -> Tensor:
+    input = core.as_tensor(input)
+    return input if input.dtype.kind == "f" else input.float()
+
+
+def matched(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both with the shape and float type of `input`. Broadcasting would compare each row with all."""
+    input = floats(input)
+    target = core.as_tensor(target, input.dtype)
+    if target.shape == input.shape:
+        return input, target
+    if (*target.shape, 1) != input.shape and target.shape != (*input.shape, 1):
+        raise ValueError(
+            f"The output has shape {input.shape} and the target {target.shape}. "
+            "A loss compares them element by element, so they may differ only by a last axis of length 1."
+        )
+    return input, target.reshape(input.shape)
+
+
+def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+    """If the terms have been multiplied by `weights`, their mean is over the weights' sum."""
+    if options.choice("A loss", "reduction", reduction, _REDUCTIONS) == "none":
+        return terms
+    if reduction == "sum":
+        return terms.sum()
+    if weights is None:
+        return terms.mean()
+    total = weights.sum()
+    return terms.sum() / core.where(total == 0, 1, total)
+
+
+def insist(condition: Tensor, message: str) -> None:
+    """Raise unless `condition` holds everywhere, in compiled code too."""
+    core.checked(condition.to(core.int32), 1, 2, message)
+
+
+class Loss(Module):
+    """Calls `function` with the options that it was given, which are also its attributes."""
+
+    function: ClassVar[LossFunction]
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = options.choice(self, "reduction", reduction, _REDUCTIONS)
+        self._options: tuple[str, ...] = ("reduction",)
+
+    def _keep(self, **values: Any) -> None:
+        self._options += tuple(values)
+        for name, value in values.items():
+            if name.endswith("weight"):
+                self.register_buffer(name, None if value is None else floats(value))
+            else:
+                setattr(self, name, value)
+
+    def _keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._options}
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return type(self).function(input, target, **self._keywords())
+
+
+def builtin(loss: object) -> "partial[Tensor] | None":
+    """The built-in function and keywords behind a function, a `partial` or a loss module, or None."""
+    if isinstance(loss, Loss) and type(loss).forward is Loss.forward and not loss._hooks:
+        return partial(type(loss).function, **loss._keywords())
+    if isinstance(loss, partial) and not loss.args and (inner := builtin(loss.func)):
+        return partial(inner, **loss.keywords)
+    return next((partial(function) for function in _BUILT_IN if function is loss), None)
+
+
+def per_row(loss: object) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """For a built-in loss, a function of `(output, target)` that gives one value for each row.
+
+    It is the mean of the row's terms, or their sum under `reduction="sum"`. No row depends on another, so a
+    loss's own class weights multiply the terms without being divided by their sum over the batch.
+    """
+    if (bound := builtin(loss)) is None:
+        return None
+
+    def rows(output: Tensor, target: Tensor) -> Tensor:
+        terms = bound(output, target, reduction="none")
+        if terms.ndim < 2:
+            return terms
+        axes = tuple(range(1, terms.ndim))
+        return terms.sum(axes) if bound.keywords.get("reduction") == "sum" else terms.mean(axes)
+
+    return rows

@@ -1,0 +1,223 @@
+"""Losses for classes. Scores are `(C,)`, `(N, C)` or `(N, C, ...)`, and labels lack the class axis."""
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.nn import options
+from schuss.nn.activations import softplus
+from schuss.nn.losses.base import Loss, builtin, floats, insist, loss_function, matched, reduced
+from schuss.nn.shapes import class_mask
+
+
+def _classes_last(scores: Tensor) -> Tensor:
+    return scores.movedim(1, -1) if scores.ndim > 2 else scores
+
+
+def _class_weights(weight: Tensor | None, scores: Tensor) -> Tensor:
+    if weight is None:
+        return core.tensor(1, scores.dtype)
+    weight = core.as_tensor(weight, scores.dtype)
+    if weight.shape != scores.shape[-1:]:
+        raise ValueError(f"The class weights have shape {weight.shape}, for {scores.shape[-1]} classes.")
+    return weight
+
+
+def _labels(input: Tensor, target: Tensor) -> Tensor:
+    shape = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
+    if input.ndim == 0 or target.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"The scores have shape {input.shape} and the labels {target.shape}. With the classes along "
+            f"axis 1 of the scores, the labels must have shape {shape}."
+        )
+    if target.dtype.kind == "f":
+        insist(target == core.floor(target), "A class label is not a whole number. Is this a regression?")
+    return target.reshape(shape).to(core.int64)
+
+
+def _picked(values: Tensor, mask: Tensor) -> Tensor:
+    return core.where(mask, values, 0).sum(-1)
+
+
+class _Labelled:
+    """Scores with the classes last, a mask of each label's class, and the weight of each label."""
+
+    def __init__(self, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> None:
+        labels = _labels(input, target)
+        self.scores = _classes_last(input)
+        self.counted = labels != ignore_index
+        self.mask = class_mask(core.where(self.counted, labels, 0), self.scores.shape[-1])
+        self.class_weights = _class_weights(weight, self.scores)
+        self.weights = None if weight is None else _picked(self.class_weights, self.mask)
+
+    def weighted(self, terms: Tensor) -> Tensor:
+        return terms if self.weights is None else terms * self.weights
+
+    def reduced(self, terms: Tensor, reduction: str) -> Tensor:
+        weights = core.where(self.counted, self.class_weights if self.weights is None else self.weights, 0)
+        return reduced(core.where(self.counted, terms, 0), reduction, weights)
+
+
+def _softmax_less_label(g: Tensor, y: Tensor, _: Tensor, mask: Tensor, exps: Tensor, total: Tensor) -> Tensor:
+    return exps * (g / total).unsqueeze(-1) - core.where(mask, g.unsqueeze(-1), 0)
+
+
+@core.custom_gradient(_softmax_less_label)
+def _surprise(logits: Tensor, mask: Tensor, exps: Tensor, total: Tensor) -> Tensor:
+    """`exps` and `total` are functions of `logits`, passed in so that the gradient can use them again."""
+    return core.log(total) - _picked(logits, mask)
+
+
+@loss_function
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`-log softmax(input)` at each label. A target of the input's shape holds class probabilities."""
+    input, target = floats(input), core.as_tensor(target)
+    smoothing = options.share("cross_entropy", "label_smoothing", label_smoothing)
+    if target.shape == input.shape and input.ndim and (target.dtype.kind == "f" or input.shape[-1] > 1):
+        return reduced(_soft_cross_entropy(input, target, weight, smoothing), reduction)
+    rows = _Labelled(input, target, weight, ignore_index)
+    logits = rows.scores - rows.scores.detach().amax(-1, keepdim=True)
+    exps = core.exp(logits)
+    terms = rows.weighted(_surprise(logits, rows.mask, exps, exps.sum(-1)))
+    if smoothing:
+        uniform = (core.log_softmax(rows.scores, -1) * rows.class_weights).mean(-1)
+        terms = terms * (1 - smoothing) - uniform * smoothing
+    return rows.reduced(terms, reduction)
+
+
+def _soft_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> Tensor:
+    if target.dtype.kind != "f":
+        raise TypeError(
+            f"The scores and the target both have shape {input.shape}, so the target must be probabilities, "
+            f"in floats rather than {target.dtype}. Labels need one more axis of scores, for the classes."
+        )
+    scores, shares = _classes_last(input), _classes_last(target.to(input.dtype))
+    if smoothing:
+        shares = shares * (1 - smoothing) + smoothing / scores.shape[-1]
+    return -(core.log_softmax(scores, -1) * (shares * _class_weights(weight, scores))).sum(-1)
+
+
+@loss_function
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`-input` at each label, for log-probabilities."""
+    rows = _Labelled(floats(input), core.as_tensor(target), weight, ignore_index)
+    return rows.reduced(rows.weighted(-_picked(rows.scores, rows.mask)), reduction)
+
+
+def _scaled(terms: Tensor, name: str, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return terms
+    weight = core.as_tensor(weight, terms.dtype)
+    if (product := terms * weight).shape != terms.shape:
+        raise ValueError(f"The output has shape {terms.shape}, which {name} of {weight.shape} would enlarge.")
+    return product
+
+
+def _bounded_log(x: Tensor) -> Tensor:
+    return core.maximum(core.log(x), -100)
+
+
+@core.custom_gradient(
+    lambda g, y, p, target: (
+        g * (p - target) / core.maximum(p * (1 - p), 1e-12),
+        lambda: g * (_bounded_log(1 - p) - _bounded_log(p)),
+    )
+)
+def _binary_surprise(p: Tensor, target: Tensor) -> Tensor:
+    return (target - 1) * _bounded_log(1 - p) - target * _bounded_log(p)
+
+
+@loss_function
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """For probabilities. `binary_cross_entropy_with_logits` is more accurate than a sigmoid and this."""
+    input, target = matched(input, target)
+    # NaN passes, so that a run that diverges is reported as one.
+    insist(
+        ~((input < 0) | (input > 1)),
+        "binary_cross_entropy got an output outside 0 to 1. Logits need binary_cross_entropy_with_logits.",
+    )
+    insist((target >= 0) & (target <= 1), "binary_cross_entropy got a target outside 0 to 1.")
+    return reduced(_scaled(_binary_surprise(input, target), "weight", weight), reduction)
+
+
+@loss_function
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`pos_weight` multiplies the part of the loss that positive targets cause."""
+    input, target = matched(input, target)
+    if pos_weight is None:
+        terms = softplus(input) - target * input
+    else:
+        terms = (1 - target) * softplus(input) + _scaled(target, "pos_weight", pos_weight) * softplus(-input)
+    return reduced(_scaled(terms, "weight", weight), reduction)
+
+
+def is_classification(loss: object) -> bool:
+    """Whether `loss` is a built-in loss whose targets are classes."""
+    classifiers = (cross_entropy, nll_loss, binary_cross_entropy, binary_cross_entropy_with_logits)
+    return (bound := builtin(loss)) is not None and bound.func in classifiers
+
+
+class CrossEntropyLoss(Loss):
+    function = cross_entropy
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(reduction=reduction)
+        smoothing = options.share(self, "label_smoothing", label_smoothing)
+        self._keep(weight=weight, ignore_index=ignore_index, label_smoothing=smoothing)
+
+
+class NLLLoss(Loss):
+    function = nll_loss
+
+    def __init__(
+        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self._keep(weight=weight, ignore_index=ignore_index)
+
+
+class BCELoss(Loss):
+    function = binary_cross_entropy
+
+    def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self._keep(weight=weight)
+
+
+class BCEWithLogitsLoss(Loss):
+    function = binary_cross_entropy_with_logits
+
+    def __init__(
+        self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self._keep(weight=weight, pos_weight=pos_weight)

@@ -1,0 +1,277 @@
+"""Normalisation: `(x - mean) / sqrt(variance + eps) * weight + bias`, over one set of axes or another."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.ir.primitives import Shape
+from schuss.nn import init, options
+from schuss.nn.module import Module, Parameter
+from schuss.nn.options import Sizes
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _count(x: Tensor, axes: Shape) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _mean(x: Tensor, axes: Shape) -> Tensor:
+    return x.sum(axes, keepdim=True) * (1 / max(_count(x, axes), 1))
+
+
+def _normalized_gradient(
+    g: Tensor,
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centered: Tensor,
+    scale: Tensor,
+    axes: Shape,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Two sums, arithmetic on those small results, and one elementwise pass."""
+    total = g.sum(axes, keepdim=True)
+    along = (g * centered).sum(axes, keepdim=True) * scale
+    factor = _affine(scale, weight, None)
+    share = factor * (1 / max(_count(x, axes), 1))
+    return g * factor - (centered * (along * scale * share) + total * share), along, total
+
+
+@core.custom_gradient(_normalized_gradient)
+def _normalized(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, centered: Tensor, scale: Tensor, axes: Shape
+) -> Tensor:
+    """`centered` and `scale` are functions of `x`, passed in so that the gradient can use them again."""
+    return _affine(centered, _affine(scale, weight, None), bias)
+
+
+def _normalize(
+    x: Tensor, axes: Shape, eps: float, weight: Tensor | None = None, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the variance. `weight` and `bias` are constant along `axes`."""
+    mean = _mean(x, axes)
+    centered = x - mean
+    variance = _mean(centered * centered, axes)
+    return _normalized(x, weight, bias, centered, core.rsqrt(variance + eps), axes), mean, variance
+
+
+def _per_channel(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    """Each vector shaped to broadcast along axis 1 of `input`."""
+    if input.ndim < 2:
+        raise ValueError(f"The input has shape {input.shape}, but must be (N, C, ...).")
+    for vector in vectors:
+        if vector is not None and vector.shape != input.shape[1:2]:
+            raise ValueError(
+                f"The input has shape {input.shape}, with {input.shape[1]} channels along axis 1, "
+                f"but the weights and statistics have shape {vector.shape}."
+            )
+    shape = (1, input.shape[1], *[1] * (input.ndim - 2))
+    return [None if vector is None else vector.reshape(shape) for vector in vectors]
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Per channel. In training it uses the batch's statistics, and moves the running ones towards them."""
+    weight, bias, mean, variance = _per_channel(input, weight, bias, running_mean, running_var)
+    if not training:
+        if mean is None or variance is None:
+            raise ValueError("Outside training, batch_norm needs running_mean and running_var.")
+        return _affine(input - mean, _affine(core.rsqrt(variance + eps), weight, None), bias)
+    axes = (0, *range(2, input.ndim))
+    if (count := _count(input, axes)) < 2:
+        raise ValueError(
+            f"The input has shape {input.shape}, and training needs at least two values for each channel. "
+            "Use a larger batch, or call .eval() to use the running statistics."
+        )
+    output, mean, variance = _normalize(input, axes, eps, weight, bias)
+    with core.no_grad():
+        for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if running is not None:
+                running.copy_(running * (1 - momentum) + new.flatten() * momentum)
+    return output
+
+
+def _last_axes(input: Tensor, normalized_shape: Sizes, *weights: Tensor | None) -> Shape:
+    wanted = _shape("normalization", normalized_shape)
+    for shape in (wanted, *(weight.shape for weight in weights if weight is not None)):
+        if input.shape[-len(wanted) :] != shape:
+            raise ValueError(f"The input has shape {input.shape}, but must end in {shape}.")
+    return tuple(range(input.ndim - len(wanted), input.ndim))
+
+
+def _shape(owner: object, normalized_shape: Sizes) -> Shape:
+    axes = max(len(normalized_shape), 1) if isinstance(normalized_shape, Sequence) else 1
+    return options.sizes(owner, "normalized_shape", normalized_shape, axes)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sizes,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Over the last axes, which have `normalized_shape`."""
+    return _affine(_normalize(input, _last_axes(input, normalized_shape, weight, bias), eps)[0], weight, bias)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Divides by the root mean square of the last axes, without centring."""
+    square = _mean(input * input, _last_axes(input, normalized_shape, weight))
+    eps = float(np.finfo(square.dtype).eps) if eps is None else eps
+    return _affine(input * core.rsqrt(square + eps), weight, None)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Over each row's groups of channels."""
+    weight, bias = _per_channel(input, weight, bias)
+    if input.shape[1] % options.count("group_norm", "num_groups", num_groups):
+        raise ValueError(f"The input has shape {input.shape}, whose axis 1 is not {num_groups} equal groups.")
+    grouped = input.unflatten(1, (num_groups, input.shape[1] // num_groups))
+    return _affine(_normalize(grouped, tuple(range(2, grouped.ndim)), eps)[0].flatten(1, 2), weight, bias)
+
+
+class _Norm(Module):
+    def __init__(self, shape: Sizes, weight: bool, bias: bool) -> None:
+        super().__init__()
+        self.weight = Parameter(core.ones(shape)) if weight else None
+        self.bias = Parameter(core.zeros(shape)) if weight and bias else None
+
+    def reset_parameters(self) -> None:
+        for tensor, value in ((self.weight, 1), (self.bias, 0)):
+            if tensor is not None:
+                init.constant_(tensor, value)
+
+
+class _BatchNorm(_Norm):
+    """Once its parameters are frozen, it uses its running statistics and leaves them alone."""
+
+    _layouts: tuple[str, ...]
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__(options.count(self, "num_features", num_features), affine, bias=True)
+        self.num_features, self.affine, self.track_running_stats = num_features, affine, track_running_stats
+        self.eps = options.positive(self, "eps", eps, or_zero=True)
+        self.momentum = None if momentum is None else options.share(self, "momentum", momentum)
+        for name, start in self._first_statistics().items():
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def _first_statistics(self) -> dict[str, Tensor]:
+        return {
+            "running_mean": core.zeros(self.num_features),
+            "running_var": core.ones(self.num_features),
+            "num_batches_tracked": core.tensor(0),
+        }
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            for name, start in self._first_statistics().items():
+                getattr(self, name).copy_(start)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    @property
+    def _uses_batch(self) -> bool:
+        learning = [parameter.requires_grad for parameter in self._members(Parameter).values()]
+        frozen = not any(learning) if learning else self._frozen
+        return self.running_mean is None or (self.training and not frozen)
+
+    @property
+    def min_batch(self) -> int:
+        return 2 if self._uses_batch else 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in map(len, self._layouts) or input.shape[1] != self.num_features:
+            layouts = " or ".join(f"({', '.join(layout)})" for layout in self._layouts)
+            layouts = layouts.replace("C", str(self.num_features))
+            raise ValueError(f"The input has shape {input.shape}, but must be {layouts}.")
+        training = self._uses_batch
+        tracking = training and self.track_running_stats
+        mean, variance = (self.running_mean, self.running_var) if tracking or not training else (None, None)
+        momentum: float | Tensor = self.momentum or 0.0
+        if tracking and self.momentum is None:  # the plain average of all batches so far
+            momentum = 1 / (self.num_batches_tracked + 1).to(self.running_mean.dtype)
+        output = batch_norm(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
+        if tracking:
+            self.num_batches_tracked.add_(1)
+        return output
+
+
+class BatchNorm1d(_BatchNorm):
+    _layouts = ("NC", "NCL")
+
+
+class BatchNorm2d(_BatchNorm):
+    _layouts = ("NCHW",)
+
+
+class LayerNorm(_Norm):
+    def __init__(
+        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
+    ) -> None:
+        self.normalized_shape = _shape(self, normalized_shape)
+        super().__init__(self.normalized_shape, elementwise_affine, bias)
+        self.eps = options.positive(self, "eps", eps, or_zero=True)
+        self.elementwise_affine = elementwise_affine
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    def __init__(
+        self, normalized_shape: Sizes, eps: float | None = None, elementwise_affine: bool = True
+    ) -> None:
+        self.normalized_shape = _shape(self, normalized_shape)
+        super().__init__(self.normalized_shape, elementwise_affine, bias=False)
+        self.eps = None if eps is None else options.positive(self, "eps", eps, or_zero=True)
+        self.elementwise_affine = elementwise_affine
+
+    def forward(self, input: Tensor) -> Tensor:
+        return rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Norm):
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__(options.count(self, "num_channels", num_channels), affine, bias=True)
+        self.num_groups = options.divisor(self, "num_groups", num_groups, num_channels)
+        self.num_channels, self.affine = num_channels, affine
+        self.eps = options.positive(self, "eps", eps, or_zero=True)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
