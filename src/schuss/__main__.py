@@ -1,0 +1,3 @@
+from schuss.command import main
+
+main()

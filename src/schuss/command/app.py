@@ -1,0 +1,48 @@
+"""The subcommands, and how a run ends."""
+
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from schuss.command.predict import predict
+from schuss.command.terminal import warn
+from schuss.command.train import train
+from schuss.files import FileFormatError
+from schuss.tabular import TableError
+from schuss.train import DivergenceError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(train)
+app.command()(predict)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print("schuss", version("schuss"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Train a neural network on a table, and predict with it."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 on success, 1 if a file cannot be used, and 2 if the arguments are wrong."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="schuss")
+    except (TableError, FileFormatError, DivergenceError, OSError) as error:
+        warn(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,29 @@
+"""Plain text out. Whatever comes from a user's file is shown, and never obeyed."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # the last ones reorder a line
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def warn(line: str) -> None:
+    print(printable(line), file=sys.stderr)
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        say(("  " + "  ".join(cells)).rstrip())

@@ -1,0 +1,176 @@
+"""What a whole column holds. Its cells settle each other's ambiguities."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import numpy as np
+
+from schuss.ir.primitives import Array
+from schuss.tabular import spellings
+from schuss.tabular.spellings import folded
+from schuss.tabular.table import Column, TableError, factorize
+
+FEW_VALUES = 12  # so few different numbers may as well be categories
+_DATE_NAME = re.compile(r"(?<![a-z])((birth|start|end)?date|datum|born|dob)(?![a-z])")
+
+
+class Kind(StrEnum):
+    NUMBER = auto()
+    DATE = auto()
+    CATEGORY = auto()
+    CODE = auto()  # a category taken letter for letter: `Aa` is not `AA`, and `NA` is no gap
+    IGNORE = auto()
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """A column read as numbers, or as dates in days since 1970."""
+
+    column: Column
+    kind: Kind
+    readings: Array  # (rows, 2), as in `spellings`
+    gaps: Array
+
+    @property
+    def understood(self) -> Array:
+        return np.asarray(~np.isnan(self.readings).all(axis=1))
+
+    @property
+    def strays(self) -> Array:
+        """The rows that hold something of another kind."""
+        return ~(self.understood | self.gaps)
+
+    @property
+    def convention(self) -> str | None:
+        """The one that the cells show if they agree, or else the file's."""
+        impossible = np.isnan(self.readings[self.understood]).any(axis=0)
+        if impossible.sum() == 1:
+            return _CONVENTIONS[self.kind][int(impossible.argmin())]
+        return self.column.conventions.dates if self.kind is Kind.DATE else self.column.conventions.decimal
+
+    def values(self, fallback: str | None = None) -> Array:
+        """NaN for gaps and strays. Refuses to guess a convention."""
+        choices, convention = _CONVENTIONS[self.kind], self.convention or fallback
+        chosen, other = self.readings.T[::-1] if convention == choices[1] else self.readings.T
+        if convention is None and (ambiguous := abs(chosen - other) > 0).any():
+            option = "--dates" if self.kind is Kind.DATE else "--decimal"
+            raise TableError(
+                f"{self.column.cite(ambiguous)}, a {self.kind} that can be read in two ways. "
+                f"Say which with {option} {choices[0]} or {option} {choices[1]}."
+            )
+        return np.asarray(np.where(np.isnan(chosen), other, chosen))
+
+
+_CONVENTIONS = {Kind.NUMBER: ("point", "comma"), Kind.DATE: ("month-first", "day-first")}
+
+
+def read_quantities(column: Column, kind: Kind) -> Quantities:
+    if kind is Kind.NUMBER and (plain := _plain_numbers(column)) is not None:
+        return Quantities(column, kind, np.stack([plain, plain], axis=1), np.isnan(plain))
+    texts, codes = column.distinct()
+    read = spellings.date_readings if kind is Kind.DATE else spellings.number_readings
+    readings = np.array([read(text) for text in texts])
+    gaps = np.array([folded(text) in spellings.GAPS_AMONG_VALUES for text in texts])
+    if kind is Kind.NUMBER and len(set(re.findall(spellings.CURRENCY, "".join(texts)))) > 1:
+        readings[[bool(re.search(spellings.CURRENCY, text)) for text in texts]] = np.nan  # do not compare
+    return Quantities(column, kind, readings[codes], gaps[codes])
+
+
+def _plain_numbers(column: Column) -> Array | None:
+    """A short cut for the usual column, which NumPy reads much faster."""
+    if column.conventions.decimal == "point" and not np.strings.count(column.cells, "_").any():
+        with suppress(ValueError):
+            values = np.where(np.isin(column.cells, ["", "NA"]), "nan", column.cells).astype(np.float64)
+            return None if np.isinf(values).any() else values
+    return None
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column read as categories, in order of first appearance. The key of a gap is empty."""
+
+    keys: list[str]
+    spellings: list[list[str]]  # of each key, the commonest first
+    codes: Array
+
+    @property
+    def gaps(self) -> Array:
+        return np.array([not key for key in self.keys])[self.codes]
+
+    @property
+    def names(self) -> list[str]:
+        return [texts[0] for key, texts in zip(self.keys, self.spellings, strict=True) if key]
+
+    @property
+    def mostly_unique(self) -> bool:
+        return len(self.names) > max(2 * FEW_VALUES, (~self.gaps).sum() / 2)
+
+    def indices(self, keys: list[str]) -> Array:
+        """Each row's position in `keys`, or -1."""
+        index = {key: position for position, key in enumerate(keys)}
+        return np.array([index.get(key, -1) for key in self.keys])[self.codes]
+
+    def merges(self) -> list[str]:
+        pairs = zip(self.keys, self.spellings, strict=True)
+        merged = [(text, texts[0]) for key, texts in pairs if key for text in texts[1:]]
+        more = [f"{len(merged) - 2:,} more spellings merged"] if len(merged) > 2 else []
+        return [f"{text!r} read as {usual!r}" for text, usual in merged[:2]] + more
+
+
+def read_labels(column: Column, kind: Kind) -> Labels:
+    texts, codes = column.distinct()
+    if kind is Kind.CODE:
+        return Labels(texts, [[text] for text in texts], codes)
+    keys, merged = factorize(
+        "" if (key := spellings.label(text)) in spellings.GAPS else key for text in texts
+    )
+    grouped: list[list[str]] = [[] for _ in keys]
+    for index in np.argsort(-np.bincount(codes), kind="stable"):
+        grouped[merged[index]].append(texts[index])
+    return Labels(keys, grouped, merged[codes])
+
+
+def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantities | Labels]:
+    """Reads a column as `kind`, or else as the kind that it seems to be."""
+    if kind in (Kind.CATEGORY, Kind.CODE):
+        return kind, read_labels(column, kind)
+    if kind is not None:
+        return kind, read_quantities(column, kind)
+    if _DATE_NAME.search(folded(column.name)):  # then 45323 and 20240201 are dates before they are numbers
+        dates = read_quantities(column, Kind.DATE)
+        if not dates.strays.any():
+            return Kind.DATE, dates
+    for kind in (Kind.NUMBER, Kind.DATE):
+        quantities = read_quantities(column, kind)
+        if quantities.understood.sum() > quantities.strays.sum():
+            if not quantities.strays.any():
+                return kind, quantities
+            _refuse_slips(quantities)
+            break
+    return interpret(column, Kind.CODE if _needs_every_letter(column) else Kind.CATEGORY)
+
+
+def _refuse_slips(quantities: Quantities) -> None:
+    """Other text among numbers is either a slip, or the sign of labels such as `3+` and ticket numbers."""
+    column, strays, understood = quantities.column, quantities.strays, quantities.understood
+    rare = strays.sum() <= max(1, understood.sum() / 50)
+    if rare or len(set(column.cells[strays])) <= FEW_VALUES < len(set(column.cells[understood])):
+        raise TableError(
+            f"{column.cite(strays)}, but otherwise holds {quantities.kind}s. Correct the file, or pass "
+            f"--column {f'{column.name}={quantities.kind}'!r} to read such cells as gaps, "
+            f"or --column {f'{column.name}={Kind.CATEGORY}'!r} to read them all as labels."
+        )
+
+
+def _needs_every_letter(column: Column) -> bool:
+    """Is the column made of signs, or of symbols such as `AA` and `Aa` that are too common to be slips?"""
+    if np.strings.str_len(column.cells).max() > 2:
+        return False
+    texts, codes = column.distinct()
+    counts = dict(zip(texts, np.bincount(codes), strict=True))
+    common = [
+        text.lower() for text, count in counts.items() if count > 1 and 4 * count * len(texts) >= len(codes)
+    ]
+    return {"+", "-"} <= counts.keys() or len(set(common)) < len(common)

@@ -1,0 +1,116 @@
+"""What one cell can mean: a gap, a number, a date or a label.
+
+Numbers and dates have two conventions each, so a cell has two readings, and NaN for one that is impossible.
+"""
+
+import math
+import re
+import unicodedata
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from dateutil.parser import parse as parse_date
+
+Readings = tuple[float, float]
+NEITHER = (math.nan, math.nan)
+
+_GAPS = {"", "na", "n/a", "n.a", "nan", "-nan", "nat", "null", "<na>", "\\n", "?", "-", "--", "---"}
+_SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+GAPS = frozenset(_GAPS | _SPREADSHEET_ERRORS)
+# Among labels these words say something. Among numbers and dates they can only mean a gap.
+GAPS_AMONG_VALUES = GAPS | {"none", "nil", "missing", "unknown", "not available"}
+
+_TYPOGRAPHY = str.maketrans("‘’“”‐‑–—−", "''\"\"-----")
+
+
+def folded(text: str) -> str:
+    """The same for texts that differ only in letter case, spacing, typography or a final full stop."""
+    plain = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY).casefold()
+    return " ".join(plain.split()).rstrip(".")
+
+
+def label(text: str) -> str:
+    """As `folded`, and the same for `2`, `2.0` and `2,0`."""
+    key = folded(text)
+    if re.fullmatch(r"-?\d+[.,]\d+(e[+-]?\d+)?", key) and not is_ambiguous(number_readings(key)):
+        return repr(float(key.replace(",", "."))).removesuffix(".0")
+    return key
+
+
+def is_ambiguous(readings: Readings) -> bool:
+    return abs(readings[0] - readings[1]) > 0
+
+
+# Numbers
+
+CURRENCY = "[$€£¥₹₽₩]"
+_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")  # as accountants write it
+
+
+def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} ']\d{{3}})+|[1-9]\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
+    return re.compile(rf"([+-]?)(?=[{decimal}]?\d)({grouped}|\d*)(?:[{decimal}](\d*))?(e[+-]?\d+)?( ?%)?")
+
+
+_WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
+
+
+def number_readings(text: str) -> Readings:
+    """With a decimal point, and with a decimal comma."""
+    text, sign = re.sub(f" ?{CURRENCY} ?", "", folded(text), count=1), 1
+    if negative := _NEGATIVE.fullmatch(text):
+        text, sign = negative[1] or negative[2], -1
+    return sign * _number(_WITH_POINT.fullmatch(text)), sign * _number(_WITH_COMMA.fullmatch(text))
+
+
+def _number(match: re.Match[str] | None) -> float:
+    if not match:
+        return math.nan
+    sign, whole, fraction, exponent, percent = match.groups("")
+    digits = re.sub(r"\D", "", whole)
+    value = float(f"{sign}{digits}.{fraction}{exponent}") / (100 if percent else 1)
+    return value if math.isfinite(value) else math.nan
+
+
+def spell_number(value: float) -> str:
+    """Text that has only one reading."""
+    text = repr(value).removesuffix(".0")
+    return text + "0" if is_ambiguous(number_readings(text)) else text
+
+
+# Dates
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
+_DAY, _YEAR = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d{4}|\d\d)"
+_TIME = r"(?:(?:t|,? )\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?))?)?"
+# dateutil makes a date of nearly anything, so it sees only what has the shape of one.
+_PLAIN_DATE = re.compile(
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|(?:19|20)\d\d[-/]\d\d|{_MONTH}[- ]\d{{4}}"
+    rf"|{_WEEKDAY}(?:{_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ]){_YEAR}){_TIME}"
+)
+_DAY_AND_MONTH = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2{_YEAR}{_TIME}")
+_SPREADSHEET_DAY_OF_1970 = 25569
+
+
+def date_readings(text: str) -> Readings:
+    """Days since 1970, with the month first and with the day first. Times without a zone count as UTC."""
+    text = folded(text)
+    if match := _DAY_AND_MONTH.fullmatch(text):
+        first, mark, second = int(match[1]), match[2], int(match[3])
+        return (
+            _days(text) if first <= 12 and (mark != "." or second > 12) else math.nan,
+            _days(text, day_first=True) if second <= 12 else math.nan,
+        )
+    if _PLAIN_DATE.fullmatch(text) or re.fullmatch(r"(19|20)\d{6}", text):
+        return (days := _days(text)), days
+    if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's serial number
+        return (days := float(text) - _SPREADSHEET_DAY_OF_1970), days
+    return NEITHER
+
+
+def _days(text: str, day_first: bool = False) -> float:
+    with suppress(ValueError, OverflowError):
+        moment = parse_date(text.upper(), default=datetime(2000, 1, 1), dayfirst=day_first)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
+    return math.nan

@@ -1,0 +1,99 @@
+"""A table as its file spells it: named columns of text, which remember where each row stood."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from schuss.ir.primitives import Array
+from schuss.tabular.spellings import folded
+
+TEXT = np.dtypes.StringDType()
+
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["month-first", "day-first"]
+
+
+class TableError(ValueError):
+    """A table cannot be used as it is. The message names the cause and the cure."""
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How to read `1.234` and `01/02/2024` where the rest of their column does not tell."""
+
+    decimal: DecimalMark | None = None
+    dates: DateOrder | None = None
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where the rows stand in their file, as its user would count them."""
+
+    unit: Literal["line", "row"]
+    numbers: Array
+
+    def __getitem__(self, row: int) -> str:
+        return f"{self.unit} {self.numbers[row]}"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: Array  # of TEXT, with no space around them
+    places: Places
+    conventions: Conventions
+
+    def distinct(self) -> tuple[list[str], Array]:
+        """The different cells in order of first appearance, and each row's index into them."""
+        return factorize(self.cells.tolist())
+
+    def cite(self, rows: Array) -> str:
+        """Points at the first of the rows that a mask selects."""
+        first, count = int(rows.argmax()), int(rows.sum())
+        others = f" (and {count - 1:,} more)" if count > 1 else ""
+        return f"Column {self.name!r} has {self.cells[first][:60]!r} on {self.places[first]}{others}"
+
+
+@dataclass
+class Table:
+    columns: list[Column]
+    notes: list[str] = field(default_factory=list)  # on whatever the file held beside the table
+
+    def __len__(self) -> int:
+        return len(self.columns[0].cells)
+
+    def __getitem__(self, name: str) -> Column:
+        """Letter case counts only between columns that differ in nothing else."""
+        key = folded(name)
+        exact = [column for column in self.columns if column.name == name]
+        found = exact or [column for column in self.columns if folded(column.name) == key]
+        if len(found) > 1:
+            raise TableError(f"{len(found)} columns are named {name!r}. Give each a name of its own.")
+        if not found:
+            raise TableError(no_such("column", name, [column.name for column in self.columns]))
+        return found[0]
+
+
+def factorize(values: Iterable[str]) -> tuple[list[str], Array]:
+    index: dict[str, int] = {}
+    codes = np.fromiter((index.setdefault(value, len(index)) for value in values), np.int64)
+    return list(index), codes
+
+
+def no_such(noun: str, name: str, names: list[str]) -> str:
+    by_key = {folded(other): other for other in names}
+    nearest = difflib.get_close_matches(folded(name), by_key, n=1)
+    suggestion = f" Did you mean {by_key[nearest[0]]!r}?" if nearest else ""
+    return f"There is no {noun} {name!r}.{suggestion} The {noun}s are {listed(names, 20)}."
+
+
+def listed(texts: list[str], limit: int = 5) -> str:
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(repr(text[:60]) for text in texts[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,257 @@
+"""The command, from a table to a model to predictions."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import schuss
+from schuss.command import main
+from schuss.files import load_metadata
+
+PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
+
+
+class Run(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def predictions(self):
+        assert self.code == 0, self.err
+        return [row["prediction"] for row in csv.DictReader(io.StringIO(self.out))]
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return Run(ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def train(run):
+    def train(data, *options, target="y", out="model"):
+        result = run("train", data, "--target", target, "--out", out, "--json", *options)
+        assert result.code == 0, result.err
+        return json.loads(result.out)
+
+    return train
+
+
+def write(columns, name="data.csv", **options):
+    with Path(name).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **options).writerows([columns, *zip(*columns.values(), strict=True)])
+    return name
+
+
+def sample(**changes):
+    """Tests share these shapes, and so their compiled code."""
+    random = np.random.default_rng(0)
+    a, b = random.uniform(1, 2, (2, 200)).round(2)
+    columns = {"a": a, "b": b, "colour": ["red", "blue"] * 100, "y": np.where(a > b, "up", "down")}
+    return columns | changes
+
+
+def test_the_demo_in_a_process_of_its_own(run):
+    command = [sys.executable, "-m", "schuss", "train", PENGUINS, "--target", "species", "--out", "model"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = [" ".join(line.split()) for line in shown.splitlines()]
+    assert "bill_length_mm number 2 32.1 to 59.6" in lines
+    assert "Task: classification of 'species' (it holds labels)." in lines
+    model, baseline = (float(line.split()[-2]) for line in lines if line.startswith(("model ", "baseline")))
+    assert model > 0.95
+    assert baseline == pytest.approx(152 / 344, abs=0.01)
+
+    assert run("predict", "model", PENGUINS, "--out", "out.csv").code == 0
+    rows, truth = (
+        list(csv.DictReader(path.read_text().splitlines())) for path in (Path("out.csv"), PENGUINS)
+    )
+    assert (
+        np.mean([row["prediction"] == true["species"] for row, true in zip(rows, truth, strict=True)]) > 0.97
+    )
+    assert sum(map(float, list(rows[0].values())[1:])) == pytest.approx(1, abs=1e-6)
+
+
+def test_regression_is_in_the_targets_units(run, train):
+    data = sample()
+    data["y"] = 1e9 + 1000 * (data["a"] - 2 * data["b"])
+    report = train(write(data))
+    assert report["task"] == "regression"
+    assert report["baseline"]["rmse"] == pytest.approx(data["y"].std(), rel=0.25)
+    assert report["score"]["rmse"] < 0.1 * report["baseline"]["rmse"]
+    assert np.abs(np.array(run("predict", "model", "data.csv").predictions, float) - data["y"]).mean() < 50
+
+
+def test_the_score_is_honest_about_noise(train):
+    random = np.random.default_rng(1)
+    sorted_labels = ["up"] * 100 + ["down"] * 100
+    report = train(write({"PassengerId": range(1, 201), **sample(y=sorted_labels, a=random.random(200))}))
+    assert report["columns"][0]["kind"] == "ignore"
+    assert report["score"]["accuracy"] < 0.7
+    assert report["rows"] == {"read": 200, "training": 136, "validation": 24, "held_out": 40}
+
+
+def test_the_seed_alone_decides_the_model(train):
+    data = sample()
+    messy = {name: np.char.replace(np.array(data[name], str), ".", ",") for name in reversed(data)}
+    train(write(data), out="clean")
+    train(write(messy, delimiter=";"), out="messy")
+    train(write(data), "--seed", 1, out="other")
+    assert Path("clean").read_bytes() == Path("messy").read_bytes() != Path("other").read_bytes()
+
+
+def test_prediction_matches_columns_by_name(run, train):
+    data = sample(constant=[5] * 200)
+    train(write(data))
+    expected = run("predict", "model", "data.csv")
+    assert np.mean(np.array(expected.predictions) == data["y"]) > 0.9
+    other = {
+        "COLOUR": data["colour"],
+        "b": data["b"],
+        "extra": ["x"] * 200,
+        "a": data["a"],
+        "constant": range(200),
+    }
+    assert run("predict", "model", write(other)).out == expected.out
+    del other["b"]
+    assert "There is no column 'b'" in run("predict", "model", write(other)).err
+
+
+def test_prediction_fills_gaps_and_counts_unknown_values(run, train):
+    train(write(sample()))
+    result = run(
+        "predict", "model", write({"a": [2, 1, ""], "b": [1, 2, 1], "colour": ["green", "pink", "RED"]})
+    )
+    assert result.predictions == ["up", "down", "up"]
+    assert "'colour' has 2 rows with an unknown value" in result.err
+    assert "Filled 1 gap in column 'a'" in result.err
+    result = run("predict", "model", write({"a": ["tall"], "b": [1], "colour": ["red"]}))
+    assert (result.code, result.out) == (1, "")
+    assert "'tall' on line 2, where the model needs a number" in result.err
+
+
+def test_the_task_is_guessed_and_can_be_overridden(train):
+    ratings = write(sample(y=[1, 2, 3, "4.0"] * 49 + [4, 4, 5, "NA"]))
+    report = train(ratings)
+    assert (report["task"], report["classes"]) == ("classification", ["1", "2", "3", "4.0", "5"])
+    assert "'NA' on line 201. Rows without a target are left out." in report["notes"][-1]
+    assert train(ratings, "--task", "regression")["task"] == "regression"
+
+
+def test_kinds_can_be_overridden(run, train):
+    data = sample(leak=sample()["y"])
+    data["a"] = ["about 2", *data["a"][1:]]
+    assert "--column 'a=number'" in run("train", write(data), "--target", "y").err
+    columns = train("data.csv", "--column", "a=number", "--column", "Leak=ignore")["columns"]
+    assert [(column["kind"], column["gaps"]) for column in columns[::3]] == [("number", 1), ("ignore", 0)]
+    assert len(run("predict", "model", "data.csv").predictions) == 200
+
+
+def test_dates_are_learned_and_their_order_is_remembered(run, train):
+    days = (np.datetime64("2024-01-01") + np.arange(200)).tolist()
+    train(write({"day": [f"{day:%d/%m/%Y}" for day in days], "y": ["early"] * 100 + ["late"] * 100}))
+    assert run("predict", "model", write({"day": ["07/01/2024", "01/07/2024"]})).predictions == [
+        "early",
+        "late",
+    ]
+
+
+def test_the_model_file_holds_no_rows(train):
+    train(
+        write(
+            sample(name=[f"Secret {n}" for n in range(200)], colour=["Secret"] + ["red", "blue"] * 99 + [""])
+        )
+    )
+    assert b"secret" not in Path("model").read_bytes().lower()
+    assert load_metadata("model")["version"] == 1
+
+
+def test_users_text_stays_text(run):
+    data = sample()
+    data["y"] = np.where(data["y"] == "up", "=1+1", "\x1b[2J[bold]")
+    data["[/x]\x1b]0;title\x07\n"] = data.pop("colour")
+    shown = run("train", write(data), "--target", "y", "--out", "model").out
+    assert r"[/x]\x1b]0;title\x07" in shown
+    assert "\x1b" not in shown
+    assert set(run("predict", "model", "data.csv").predictions) == {"'=1+1", r"\x1b[2J[bold]"}
+
+
+def test_an_output_never_overwrites_an_input(run, train):
+    train(write(sample()))
+    Path("link.csv").hardlink_to("data.csv")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for arguments in [
+        ("train", "data.csv", "--target", "y", "--out", "link.csv"),
+        ("predict", "model", "data.csv", "--out", "./data.csv"),
+        ("predict", "model", "data.csv", "--out", "model"),
+    ]:
+        result = run(*arguments)
+        assert result.code == 2
+        assert "is an input" in result.err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_failed_write_leaves_the_old_output(run, train, monkeypatch):
+    def fail(columns, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    train(write(sample()))
+    Path("out.csv").write_text("old")
+    monkeypatch.setattr("schuss.command.predict._write_csv", fail)
+    assert run("predict", "model", "data.csv", "--out", "out.csv") == (
+        1,
+        "",
+        "Error: No space left on device\n",
+    )
+    assert Path("out.csv").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "code", "message"),
+    [
+        (sample(), ["--target", "color"], 1, "Did you mean 'colour'?"),
+        (sample(), ["--task", "regression"], 1, "on line 2 (and 199 more), but regression needs numbers"),
+        (sample(), ["--column", "a=float"], 2, "is not NAME=KIND"),
+        (sample(), ["--column", "y=ignore"], 1, "cannot be ignored"),
+        (sample(), ["--out", "missing/model"], 2, "missing or read-only"),
+        (sample(), ["--seed", "-1"], 2, "--seed"),
+        (sample(y=["same"] * 200), [], 1, "same value in every row"),
+        (sample(y=[""] * 200), [], 1, "is empty"),
+        (sample(y=[f"text {n}" for n in range(200)]), [], 1, "200 different labels"),
+        ({"a": [1, 2], "y": ["up", "down"]}, [], 1, "at least 10"),
+        ({"a": [1] * 20, "y": ["up", "down"] * 10}, [], 1, "no column to predict 'y' from"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(run, data, options, code, message):
+    result = run("train", write(data), "--target", "y", *options)
+    assert (result.code, result.out) == (code, "")
+    assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        (None, "not how to read a table"),
+        ({"format": "table model", "version": 2}, "Upgrade schuss"),
+        ({"format": "table model", "version": 1}, "is damaged"),
+    ],
+)
+def test_other_model_files_are_refused(run, metadata, message):
+    schuss.save({"weight": np.zeros(2)}, "model", metadata)
+    result = run("predict", "model", PENGUINS)
+    assert result.code == 1
+    assert message in result.err

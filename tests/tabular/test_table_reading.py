@@ -1,0 +1,273 @@
+"""A file as people save it gives the values of the clean one, or a message that names the cause."""
+
+import csv
+import datetime
+import gzip
+import io
+import math
+import re
+
+import duckdb
+import numpy as np
+import pytest
+import xlsxwriter
+
+from schuss.tabular import Conventions, Kind, TableError, read_table
+from schuss.tabular.columns import Labels, interpret
+
+HEADER = ["city", "born", "income", "member", "pet"]
+ROWS = [
+    ["Zürich", datetime.date(1990, 1, 25), 1234.5, True, "cat"],
+    ["Paris, TX", datetime.date(1985, 3, 2), None, False, "dog"],
+    ["Zürich", datetime.date(1970, 1, 2), 1.125, True, "dog"],
+    [None, datetime.date(1969, 12, 31), -1.5e-12, False, "cat"],
+]
+VALUES = {
+    "city": ["zürich", "paris, tx", "zürich", ""],
+    "born": [7329, 5539, 1, -1],
+    "income": [1234.5, None, 1.125, -1.5e-12],
+    "member": ["true", "false", "true", "false"],
+    "pet": ["cat", "dog", "dog", "cat"],
+}
+
+
+def text(separator=",", **options):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator, lineterminator="\n", **options).writerows([HEADER, *ROWS])
+    return buffer.getvalue()
+
+
+CLEAN = text()
+HEAD, BODY = CLEAN.split("\n", 1)
+
+
+def serial(date):
+    return (datetime.date.fromisoformat(date) - datetime.date(1899, 12, 30)).days
+
+
+def values(column, kind=None):
+    _, read = interpret(column, kind)
+    if isinstance(read, Labels):
+        return [read.keys[code] for code in read.codes]
+    return [None if math.isnan(value) else value for value in read.values()]
+
+
+def contents(table):
+    assert len(table.columns) == len(HEADER)
+    return {name: values(table[name]) for name in HEADER}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, target="pet", name="table.csv", **conventions):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return read_table(tmp_path / name, [target], Conventions(**conventions))
+
+    return read
+
+
+@pytest.fixture
+def column(read):
+    def column(*cells, separator="\t", **conventions):
+        return read("".join(f"{cell}{separator}pet\n" for cell in ["x", *cells]), **conventions)["x"]
+
+    return column
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": text(";"),
+    "tabs": text("\t"),
+    "bars": text("|"),
+    "decimal commas": text(";").replace(".", ","),
+    "all quoted": text(quoting=csv.QUOTE_ALL),
+    "spaces around quotes": text(";", quoting=csv.QUOTE_ALL).replace(";", " ; "),
+    "stray spaces": text(";").replace(";", "\xa0; ").replace("\n", " \n"),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "UTF-16": text("\t").encode("utf-16"),
+    "separate accents": CLEAN.replace("ü", "u\u0308", 1),
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "mixed line ends": CLEAN.replace("\n", "\r", 2),
+    "no last line end": CLEAN.rstrip(),
+    "capitals": CLEAN.upper(),
+    "one cell in capitals": CLEAN.replace("dog", "DOG", 1),
+    "title": "Pet\n\nExported: today\n" + CLEAN,
+    "padded title": "Pet,,,,\n,,,,\n" + CLEAN,
+    "separator line": "sep=;\n" + text(";"),
+    "group names": "Person,,,Club,\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n", "\n\n  \n,,,,\n"),
+    "separator after data rows": HEAD + "\n" + BODY.replace("\n", ",\n"),
+    "separator after all rows": CLEAN.replace("\n", ",\n"),
+    "separator after the header": HEAD + ",\n" + BODY,
+    "repeated header": CLEAN + HEAD,
+    "serial dates": re.sub(r"19..-..-..", lambda date: str(serial(date[0])), CLEAN),
+    **{f"gaps as {gap}": CLEAN.replace(",,", f",{gap},").replace("\n,", f"\n{gap},") for gap in "?-"},
+    **{
+        f"gap as {gap}": CLEAN.replace(",,", f",{gap},")
+        for gap in ["NA", "n/a", "NULL", "None", "#DIV/0!", "."]
+    },
+}
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_text_variants_give_the_clean_values(read, variant):
+    assert contents(read(SAME[variant])) == VALUES
+
+
+def test_workbook_with_a_cover_sheet_and_a_title(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.XLSX", {"default_date_format": "dd/mm/yy"}) as book:
+        book.add_worksheet("Cover").write_row(0, 0, ["Read", "me"])
+        sheet = book.add_worksheet("Data")
+        for number, row in enumerate([["Pets"], [], HEADER, *ROWS[:2], [], *ROWS[2:]], 1):
+            sheet.write_row(number, 1, row)
+    table = read_table(tmp_path / "a.XLSX", ["pet"])
+    assert contents(table) == VALUES
+    assert table["pet"].places[3] == "row 9"
+    assert "Read the sheet 'Data' and not 'Cover'" in table.notes[-1]
+    with pytest.raises(TableError, match="Did you mean 'Data'"):
+        read_table(tmp_path / "a.XLSX", ["pet"], sheet="dat")
+
+
+def test_parquet_whose_names_look_like_patterns_and_sql(tmp_path):
+    name, path = 'x"; DROP TABLE t; --', tmp_path / "year=2020" / "it's [1].parquet"
+    path.parent.mkdir()
+    with duckdb.connect() as database:
+        columns = 'city TEXT, born DATE, income DOUBLE, member BOOL, pet TEXT, "x""; DROP TABLE t; --" INT'
+        database.execute(f"CREATE TABLE t ({columns})")
+        database.executemany("INSERT INTO t VALUES (?, ?, ?, ?, ?, 7)", ROWS)
+        database.table("t").write_parquet(str(path))
+    table = read_table(path, ["pet"])
+    assert values(table[name]) == [7] * 4
+    table.columns.pop()
+    assert contents(table) == VALUES
+
+
+def test_whatever_is_skipped_is_reported(read):
+    assert read(f"Pets\n{CLEAN}\n\n{HEAD}").notes == [
+        "Skipped 1 line above the header: 'Pets'.",
+        "Skipped 2 blank rows, starting on line 7.",
+        "Skipped 1 repeated header, starting on line 9.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "empty"),
+        (HEAD, "no rows of data"),
+        (CLEAN.replace('"', ""), "Line 3 has 6 cells .* header on line 1 has 5"),
+        (CLEAN + "Source: a survey\n", "Line 6 has 1 cell"),
+        (CLEAN.replace("cat", '"cat', 1), "starts on line 2 .* quote"),
+        (CLEAN + "Total,,1235.6,,\n", "line 6, so the last row seems to hold totals"),
+        (f"{HEAD}\n,,EUR,,\n{BODY}", "'income' has 'EUR' on line 2, but otherwise holds numbers"),
+        (CLEAN.replace("1.125", "inf"), "'inf' on line 4"),
+        (CLEAN.replace("1985-03-02", "1985-02-30"), "'1985-02-30' on line 3, but otherwise holds dates"),
+        (CLEAN.replace("member", "city"), "2 columns are named 'city'"),
+        (gzip.compress(CLEAN.encode() * 50, mtime=0), "does not hold text"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_broken_files_get_the_cause(read, data, message):
+    with pytest.raises(TableError, match=message):
+        contents(read(data))
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet"])
+def test_a_file_of_another_kind_than_its_name_says(read, name):
+    with pytest.raises(TableError, match="cannot be read as"):
+        read(CLEAN, name=name)
+
+
+@pytest.mark.parametrize("variant", ["clean", "decimal commas", "padded title"])
+def test_a_mistyped_name_suggests_the_nearest(read, variant):
+    with pytest.raises(TableError, match="Did you mean 'income'"):
+        read(SAME[variant], "incme")["incme"]
+
+
+def test_a_value_is_not_taken_for_a_name(read):
+    with pytest.raises(TableError, match="The header may be line 1"):
+        read(CLEAN, "cat")
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,234.5", "1,234", "2"], [1234.5, 1234, 2]),
+        (["1.234,5", "1.234", "2"], [1234.5, 1234, 2]),
+        (["1\u202f234,5", "1'234.5", "1,23,456"], [1234.5, 1234.5, 123456]),
+        (["0,123", "1,234"], [0.123, 1.234]),
+        (["1.234", "2.345"], [1.234, 2.345]),
+        (["−3", "(4.5)", "6-", "+7", "１２"], [-3, -4.5, -6, 7, 12]),
+        (["$1,200.50", "-$3", "4"], [1200.5, -3, 4]),
+        (["50%", "12,5 %"], [0.5, 0.125]),
+        (["1E3", ".5", "2."], [1000, 0.5, 2]),
+        (["1_2", "1_3"], ["1_2", "1_3"]),
+        (["$5", "€5"], ["$5", "€5"]),
+        (["1", "2.0", "2", "3+", "3+"], ["1", "2", "2", "3+", "3+"]),
+        (["+", "-", "+"], ["+", "-", "+"]),
+        (["AA", "Aa", "aa"] * 2, ["AA", "Aa", "aa"] * 2),
+        (["M"] * 20 + ["F", "m"], ["m"] * 20 + ["f", "m"]),
+        (["None", "mild", "NA"], ["none", "mild", ""]),
+        (["May", "June"], ["may", "june"]),
+    ],
+)
+def test_spellings_of_values(column, cells, expected):
+    assert values(column(*cells)) == expected
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d %b %Y", "%d-%b-%y", "%A, %B %d, %Y"],
+)
+@pytest.mark.parametrize(
+    ("time", "day"), [("", 0), (" 06:00", 0.25), (" 6:00:00 PM", 0.75), (" 07:00+01:00", 0.25)]
+)
+def test_spellings_of_dates(column, form, time, day):
+    dates = [datetime.date(2024, 2, 1), datetime.date(2024, 1, 31)]
+    assert values(column(*(date.strftime(form) + time for date in dates))) == [19754 + day, 19753 + day]
+
+
+def test_dates_as_numbers_are_dates_when_asked(column):
+    assert values(column("45323", "20240131"), Kind.DATE) == [19754, 19753]
+
+
+def test_ambiguous_dates_need_an_option(column):
+    with pytest.raises(TableError, match=r"'01/02/2024' on line 2, .* --dates day-first"):
+        values(column("01/02/2024", "03/03/2024"))
+    assert values(column("01/02/2024", dates="day-first")) == [19754]
+    assert values(column("01/02/2024", dates="month-first")) == [19724]
+
+
+@pytest.mark.parametrize(("cell", "separator"), [("1.234", ";"), ("1,234", ";"), ("1,234", "\t")])
+def test_ambiguous_numbers_need_an_option(column, cell, separator):
+    with pytest.raises(TableError, match=r"on line 2, .* --decimal comma"):
+        values(column(cell, "5", separator=separator))
+    found = {mark: values(column(cell, separator=separator, decimal=mark)) for mark in ("point", "comma")}
+    assert found.pop("point" if "." in cell else "comma") == [1.234]
+    assert list(found.values()) == [[1234]]
+
+
+def test_other_columns_settle_an_ambiguous_one(read):
+    assert values(read("x;y;pet\n1.234;0,5;cat\n")["x"]) == [1234]
+
+
+def test_a_decimal_after_many_whole_numbers(column):
+    assert values(column(*range(30_000), 2.5))[-2:] == [29_999, 2.5]
+
+
+def test_ticket_numbers_are_labels_but_a_recurring_word_is_a_slip(column):
+    numbers = np.arange(100, 160).tolist()
+    assert interpret(column(*numbers, *(f"PC {n}" for n in range(20))))[0] is Kind.CATEGORY
+    with pytest.raises(TableError, match=r"'<5' on line 62 \(and 19 more\)"):
+        interpret(column(*numbers, *["<5"] * 20))
+    assert values(column(7, "<5"), Kind.NUMBER) == [7, None]
+
+
+def test_names_that_differ_only_in_case_stay_apart(read):
+    table = read("x,X,pet\n1,2,cat\n")
+    assert (values(table["x"]), values(table["X"])) == ([1], [2])
+
+
+def test_a_file_of_one_column_keeps_its_gaps_and_decimal_commas(read):
+    assert values(read('x\n1,5\n""\n2,5\n', "x")["x"]) == [1.5, None, 2.5]
