@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from schuss.core import dtypes
@@ -10,11 +11,10 @@ from schuss.core.base import Operand
 from schuss.core.dispatch import (
     NUMBERS,
     apply,
+    as_type,
     cast,
     clone,
-    constant,
     custom_gradient,
-    elementwise,
     lift,
     unify,
 )
@@ -32,7 +32,7 @@ def floating(x: Operand) -> Tensor:
     return x if x.dtype.kind == "f" else cast(x, dtypes.float32)
 
 
-def _numeric(name: str, *operands: Operand) -> list[Tensor]:
+def _numeric(name: str, *operands: Operand) -> Sequence[Tensor]:
     tensors = unify(*operands)
     if tensors[0].dtype.kind == "b":
         raise TypeError(
@@ -45,18 +45,18 @@ def _bitwise(op: Primitive, x: Operand, y: Operand) -> Tensor:
     x, y = unify(x, y)
     if x.dtype.kind == "f":
         raise TypeError(f"Bitwise `{op}` takes integers or booleans, not {x.dtype}.")
-    return elementwise(op, x, y)
+    return apply(op, x, y)
 
 
 def add(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
     """x + alpha·y"""
     x, y = unify(x, _scaled(y, alpha))
-    return elementwise(p.OR if x.dtype.kind == "b" else p.ADD, x, y)
+    return apply(p.OR if x.dtype.kind == "b" else p.ADD, x, y)
 
 
 def sub(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
     """x − alpha·y"""
-    return elementwise(p.SUB, *_numeric("sub", x, _scaled(y, alpha)))
+    return apply(p.SUB, *_numeric("sub", x, _scaled(y, alpha)))
 
 
 def _scaled(x: Operand, factor: Operand) -> Operand:
@@ -65,16 +65,16 @@ def _scaled(x: Operand, factor: Operand) -> Operand:
 
 def mul(x: Operand, y: Operand) -> Tensor:
     x, y = unify(x, y)
-    return elementwise(p.AND if x.dtype.kind == "b" else p.MUL, x, y)
+    return apply(p.AND if x.dtype.kind == "b" else p.MUL, x, y)
 
 
 def div(x: Operand, y: Operand) -> Tensor:
-    return elementwise(p.DIV, *unify(x, y, floating=True))
+    return apply(p.DIV, *unify(x, y, floating=True))
 
 
 def floor_divide(x: Operand, y: Operand) -> Tensor:
     x, y = _numeric("floor_divide", x, y)
-    return floor(x / y) if x.dtype.kind == "f" else elementwise(p.FLOOR_DIV, x, y)
+    return floor(x / y) if x.dtype.kind == "f" else apply(p.FLOOR_DIV, x, y)
 
 
 def remainder(x: Operand, y: Operand) -> Tensor:
@@ -87,7 +87,7 @@ def pow(x: Operand, exponent: Operand) -> Tensor:
     if not isinstance(exponent, NUMBERS):
         x, exponent = unify(x, exponent)
         if x.dtype.kind == "f":
-            return elementwise(p.POW, x, exponent)
+            return apply(p.POW, x, exponent)
         return cast(round(pow(cast(x, dtypes.float64), exponent)), x.dtype)
     x, power = _numeric("pow", x, exponent)
     if x.dtype.kind != "f":
@@ -208,11 +208,11 @@ def erf(x: Operand) -> Tensor:
 
 
 def maximum(x: Operand, y: Operand) -> Tensor:
-    return elementwise(p.MAXIMUM, *unify(x, y))
+    return apply(p.MAXIMUM, *unify(x, y))
 
 
 def minimum(x: Operand, y: Operand) -> Tensor:
-    return elementwise(p.MINIMUM, *unify(x, y))
+    return apply(p.MINIMUM, *unify(x, y))
 
 
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
@@ -251,13 +251,11 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     condition = lift(condition)
     if condition.dtype.kind != "b":
         raise TypeError(f"A condition must be boolean, not {condition.dtype}. Compare it, or call `.bool()`.")
-    return elementwise(p.WHERE, condition, *unify(x, y))
+    return apply(p.WHERE, condition, *unify(x, y))
 
 
 def masked_fill(x: Tensor, mask: Operand, value: Operand) -> Tensor:
-    return where(
-        mask, constant(value, x.dtype) if isinstance(value, NUMBERS) else cast(lift(value), x.dtype), x
-    )
+    return where(mask, as_type(value, x.dtype), x)
 
 
 def nan_to_num(
@@ -272,11 +270,11 @@ def nan_to_num(
 
 
 def lt(x: Operand, y: Operand) -> Tensor:
-    return elementwise(p.LESS, *unify(x, y))
+    return apply(p.LESS, *unify(x, y))
 
 
 def le(x: Operand, y: Operand) -> Tensor:
-    return elementwise(p.LESS_EQUAL, *unify(x, y))
+    return apply(p.LESS_EQUAL, *unify(x, y))
 
 
 def gt(x: Operand, y: Operand) -> Tensor:
@@ -288,7 +286,7 @@ def ge(x: Operand, y: Operand) -> Tensor:
 
 
 def eq(x: Operand, y: Operand) -> Tensor:
-    return elementwise(p.EQUAL, *unify(x, y))
+    return apply(p.EQUAL, *unify(x, y))
 
 
 def ne(x: Operand, y: Operand) -> Tensor:

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from schuss.core.base import CustomOp, Operand, Origin, Record, TensorBase, origin
 from schuss.core.creation import ones_like
-from schuss.core.dispatch import apply, cast, clone, lift
+from schuss.core.dispatch import apply, as_type, cast, clone, lift
 from schuss.core.gradients import RULES, Patch
-from schuss.core.inplace import as_type
 from schuss.core.modes import GradMode
 from schuss.core.shapes import expand, view
 from schuss.ir import primitives as p
@@ -83,7 +82,8 @@ def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
         own = (1,) * (g.ndim - x.ndim) + x.shape
         if len(own) != g.ndim or any(a not in (1, b) for a, b in zip(own, g.shape, strict=True)):
             raise ValueError(
-                f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} for an input of shape {x.shape}."
+                f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} "
+                f"for an input of shape {x.shape}."
             )
         axes = tuple(
             axis for axis, length in enumerate(own) if length != g.shape[axis] or axis < g.ndim - x.ndim

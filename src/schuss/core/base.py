@@ -54,8 +54,8 @@ def origin(x: Tensor) -> Origin | None:
     """Where the gradient of `x` goes, if it requires one."""
     if x._trainable:
         return x
-    if x._viewed is not None and x._viewed_version != x.storage.version:
-        # The viewed tensor was written to, and has another history now.
+    if x._viewed is not None and (x._viewed_version != x.storage.version or (x._record and x._record.lost)):
+        # A view has no history but that of the viewed tensor, which a write may have changed.
         view, parent = x.storage, origin(x._viewed)
         assert isinstance(view, View)
         x._record = None if parent is None else Record(view.op, view.attrs, [view.base], [parent], view)

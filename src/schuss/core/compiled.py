@@ -7,19 +7,22 @@ import inspect
 import operator
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from schuss.core import trees
+from schuss.core.base import origin
 from schuss.core.cells import TraceError
 from schuss.core.dispatch import lift
 from schuss.core.guards import Guards, identity
 from schuss.core.modes import modes
+from schuss.core.reach import guard
 from schuss.core.replay import CallTrace, Replay
 from schuss.core.tensors import Tensor
+from schuss.core.watched import Watched
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,6 +55,22 @@ def _is_data(leaf: Any) -> bool:
     return not leaf._trainable if isinstance(leaf, Tensor) else isinstance(leaf, np.ndarray)
 
 
+def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> None:
+    """Add to `key` what the program depends on, and to `data` what it is fed."""
+    for argument in arguments:
+        if _is_data(argument):
+            x = argument if type(argument) is Tensor else lift(argument)
+            data.append(x)
+            key.append((x.storage.shape, x.storage.dtype, origin(x) is None))
+            continue
+        leaves, structure = trees.flatten(argument)
+        if structure is None:
+            key.append(identity(argument))
+        else:
+            key.append(structure)
+            _describe(leaves, key, data)
+
+
 class _Dispatcher:
     """The programs of one function, each with the conditions under which it stands for the function."""
 
@@ -65,19 +84,12 @@ class _Dispatcher:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if modes.trace is not None or modes.differentiating:
             return self.function(*args, **kwargs)
-        leaves: Any = args
-        structure = None
-        if kwargs or not trees.is_flat(args):
-            leaves, structure = trees.flatten((args, kwargs))
-        key: list[Any] = [structure, modes.grad, modes.generator]
-        data = []
-        for leaf in leaves:
-            if _is_data(leaf):
-                x = lift(leaf)
-                data.append(x)
-                key.append((x.storage.shape, x.storage.dtype, x.requires_grad))
-            else:
-                key.append(identity(leaf))
+        key: list[Any] = [modes.grad, modes.generator]
+        data: list[Tensor] = []
+        _describe(args, key, data)
+        if kwargs:
+            _describe((kwargs,), key, data)
+            key.append("keywords")
         signature = tuple(key)
 
         reason = "is called with other shapes or Python values"
@@ -92,12 +104,12 @@ class _Dispatcher:
     def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Replay:
         leaves = trees.flatten((args, kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
-        guards = Guards({self.name: self.function, **others})
+        guards = guard({self.name: self.function, **others})
         with contextlib.ExitStack() as stack:
             output, errors = _Listener(sys.stdout), _Listener(sys.stderr)
             if not guards.mentions.names.isdisjoint(("print", "write")):
-                stack.enter_context(contextlib.redirect_stdout(output))  # type: ignore[type-var]
-                stack.enter_context(contextlib.redirect_stderr(errors))  # type: ignore[type-var]
+                stack.enter_context(contextlib.redirect_stdout(output))
+                stack.enter_context(contextlib.redirect_stderr(errors))
             replay = self.record(args, kwargs)
 
         effect = "prints" if output.heard or errors.heard else _side_effect(guards, replay)
@@ -176,6 +188,11 @@ class Compiled:
             if instance is not None and inspect.isfunction(self.__wrapped__)
             else self
         )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A compiled module passes for a module, so that one which holds it finds its parameters."""
+        return type(self.__wrapped__) if isinstance(self.__wrapped__, Watched) else Compiled
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

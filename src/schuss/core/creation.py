@@ -50,7 +50,8 @@ def tensor(data: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = F
         array = np.array(data)
         own = dtypes.float32 if _holds_python_floats(data) else dtypes.holding(array.dtype)
         source = wrap(Cell(modes.quietly(array.astype, dtype_or(dtype, own))))
-    return leaf(clone(cast(source, dtype_or(dtype, source.dtype))), requires_grad)
+    converted = cast(source, dtype_or(dtype, source.dtype))
+    return leaf(clone(source) if converted is source else converted, requires_grad)
 
 
 def _holds_tensors(data: Any) -> bool:

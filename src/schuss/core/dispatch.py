@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
@@ -25,22 +26,30 @@ NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 # A graph's values never change, so there a copy is the node itself.
 COPY = Primitive("copy", Kind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
 
+_VIEW = Kind.VIEW
+_array_of = operator.attrgetter("storage.array")
+
 
 def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
     """Apply a primitive to valid operands, and record it if the result requires a gradient."""
     trace = modes.trace
     cell: Cell
-    if op.kind is Kind.VIEW:
-        base = operands[0].storage
-        cell = view_of(base, op, attrs) if trace is None else Mirror(base, op, attrs)
-    elif trace is None:
-        cell = Cell(np.asarray(modes.quietly(op.run, *[x.storage.array for x in operands], **attrs)))
-    else:
-        nodes = [trace.read(x.storage) for x in operands]
-        cell = trace.cell(nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs))
+    try:
+        if op.kind is _VIEW:
+            base = operands[0].storage
+            cell = view_of(base, op, attrs) if trace is None else Mirror(base, op, attrs)
+        elif trace is None:
+            cell = Cell(np.asarray(modes.quietly(op.run, *map(_array_of, operands), **attrs)))
+        else:
+            nodes = [trace.read(x.storage) for x in operands]
+            cell = trace.cell(nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs))
+    except ValueError:
+        if op.kind is Kind.ELEMENTWISE:  # checked only now, since shapes nearly always fit
+            common_shape(*(x.shape for x in operands))
+        raise
     result = wrap(cell)
     if modes.grad and cell.dtype.kind == "f":
-        parents = [origin(x) for x in operands]
+        parents = list(map(origin, operands))
         for parent in parents:
             if parent is not None:
                 result._record = Record(op, attrs, [x.storage for x in operands], parents, cell)
@@ -117,7 +126,7 @@ def from_numpy(array: Array) -> Tensor:
     """A tensor that shares the array's memory."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"`from_numpy` takes a NumPy array, not {type(array).__name__}. Use `tensor`.")
-    if not _shareable(array):
+    if not is_shareable(array):
         raise TypeError(
             f"A tensor cannot share the memory of {'an' if array.flags.aligned else 'an unaligned'} array "
             f"of type {array.dtype}. Use `tensor`, which converts a copy."
@@ -127,7 +136,7 @@ def from_numpy(array: Array) -> Tensor:
     return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
 
 
-def _shareable(array: Array) -> bool:
+def is_shareable(array: Array) -> bool:
     return array.dtype in dtypes.SUPPORTED and array.flags.aligned
 
 
@@ -138,23 +147,35 @@ def lift(x: Any) -> Tensor:
     if isinstance(x, NUMBERS):
         return constant(x, dtypes.of_number(x))
     if isinstance(x, np.ndarray):
-        return from_numpy(x if _shareable(x) else x.astype(dtypes.holding(x.dtype)))
+        return from_numpy(x if is_shareable(x) else x.astype(dtypes.holding(x.dtype)))
     raise TypeError(f"Expected a tensor, a NumPy array or a number, but got {type(x).__name__}.")
 
 
-def unify(*operands: Operand, floating: bool = False) -> list[Tensor]:
+def as_type(value: Operand, dtype: DType) -> Tensor:
+    if isinstance(value, TensorBase) or not isinstance(value, NUMBERS):
+        return cast(lift(value), dtype)
+    return constant(value, dtype)
+
+
+def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
     """The operands as tensors of their common type, which is a float type if `floating`."""
+    if len(operands) == 2:  # the usual cases, quickly
+        x, y = operands
+        if isinstance(x, TensorBase.public) and ((dtype := x.storage.dtype).kind == "f" or not floating):
+            if isinstance(y, TensorBase.public):
+                if y.storage.dtype == dtype:
+                    return operands
+                if dtype.kind == "f" and x.storage.shape and not y.storage.shape:
+                    return x, cast(y, dtype)
+            elif (type(y) is float and dtype.kind == "f") or (type(y) is int and dtype.kind != "b"):
+                return x, constant(y, dtype)
     items: list[Any] = [x if isinstance(x, NUMBERS) else lift(x) for x in operands]
-    types = {x.storage.dtype for x in items if isinstance(x, TensorBase)}
-    if len(types) != 1 or (dtype := types.pop()).kind != "f":
-        dtype = dtypes.promoted(
-            [
-                (dtypes.of_number(x), 0) if isinstance(x, NUMBERS) else (x.dtype, 1 + bool(x.shape))
-                for x in items
-            ]
-        )
-        if floating and dtype.kind != "f":
-            dtype = dtypes.float32
+    says = [
+        (x.dtype, 1 + bool(x.shape)) if isinstance(x, TensorBase) else (dtypes.of_number(x), 0) for x in items
+    ]
+    dtype = dtypes.promoted(frozenset(says))
+    if floating and dtype.kind != "f":
+        dtype = dtypes.float32
     return [cast(x, dtype) if isinstance(x, TensorBase.public) else constant(x, dtype) for x in items]
 
 
@@ -167,16 +188,8 @@ def common_shape(*shapes: Shape) -> Shape:
         extra = len(shape) - len(result)
         pairs = list(zip((1,) * extra + result, (1,) * -extra + shape, strict=True))
         if any(a != b and a != 1 and b != 1 for a, b in pairs):
-            raise ValueError(f"Shapes {' and '.join(map(str, shapes))} cannot be broadcast together.")
+            raise ValueError(
+                f"Shapes {' and '.join(map(str, shapes))} cannot be broadcast together."
+            ) from None
         result = tuple(b if a == 1 else a for a, b in pairs)
     return result
-
-
-def elementwise(op: Primitive, *operands: Tensor) -> Tensor:
-    """`apply`, with one error for shapes that do not broadcast, whether eager or traced."""
-    try:
-        return apply(op, *operands)
-    except ValueError as error:
-        failure = error
-    common_shape(*(x.shape for x in operands))
-    raise failure

@@ -1,5 +1,6 @@
 """Element types, and the type that an operation on mixed operands has."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ def category(dtype: DType) -> int:
     return _CATEGORY[dtype.kind]
 
 
-def promoted(operands: list[tuple[DType, int]]) -> DType:
+@functools.cache
+def promoted(operands: frozenset[tuple[DType, int]]) -> DType:
     """PyTorch's rule, for pairs of a type and its say: 0 for a number, 1 for a scalar tensor, else 2.
 
     The highest category wins. Within it, only the operands with the most say count.

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from schuss.core.arithmetic import cos, exp, isnan, log, sign, sin, where
+from schuss.core.arithmetic import cos, exp, isnan, log, mul, sign, sin, where
 from schuss.core.creation import arange, zeros_like
 from schuss.core.dispatch import COPY, apply
 from schuss.core.products import contract
@@ -95,7 +95,7 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     p.LOG: lambda g, y, x: g / x,
     p.LOG1P: lambda g, y, x: g / (x + 1),
     p.TANH: lambda g, y, x: g * (1 - y * y),
-    p.ERF: lambda g, y, x: g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),
+    p.ERF: lambda g, y, x: g * mul(exp(-(x * x)), 2 / math.sqrt(math.pi)),
     p.SIN: lambda g, y, x: g * cos(x),
     p.COS: lambda g, y, x: -g * sin(x),
     p.ADD: lambda g, y, a, b: (g, g),

@@ -1,42 +1,26 @@
 """The Python state that a trace may depend on, and a quick test that it has not changed.
 
-A probe reads one thing, such as a closure cell, a global, an attribute or a list's length. `Guards` walks
-everything that a function can reach and leaves a probe at each step.
+A probe reads one thing, such as a closure cell, a global, an attribute or a list's length. `reach.py`
+decides where the probes go.
 """
 
 import operator
-import os
 import pickle
 import random
-import time
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from schuss.core.base import TensorBase
-from schuss.core.bytecode import Mentions, is_ours, is_users, mentions
-from schuss.core.watched import Watched, clock
+from schuss.core.bytecode import Mentions
+from schuss.core.watched import clock
 from schuss.ir.primitives import Array
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
 
-_MISSING = object()
-_UNREPEATABLE = (time.time, time.time_ns, time.perf_counter, time.monotonic, os.urandom)
-_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _LARGEST_COPIED = 1 << 16  # bytes
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    BuiltinFunctionType: ("__self__",),
-    partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
 
 
 def identity(value: Any) -> Any:
@@ -57,20 +41,13 @@ def identity(value: Any) -> Any:
 
 def fingerprint(array: Array) -> object:
     small = array.nbytes <= _LARGEST_COPIED or array.dtype.hasobject
-    return _layout(array), array.tobytes() if small else zlib.crc32(
-        np.ascontiguousarray(array).view(np.uint8)
+    return layout(array), array.tobytes() if small else zlib.crc32(
+        np.ascontiguousarray(array).view(np.uint8).data
     )
 
 
-def _layout(array: Array) -> object:
+def layout(array: Array) -> object:
     return array.shape, array.strides, array.dtype
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
 
 
 class _Probes:
@@ -93,10 +70,10 @@ class _Probes:
 
 
 class Guards:
-    """Everything that `roots` can reach, as it is now.
+    """Probes into what `roots` can reach.
 
     What only `Watched` objects and tensors can change is compared when their clock has moved, and the rest
-    at every call. Of other objects, only the attributes that the user's code names count.
+    at every call.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -106,7 +83,6 @@ class Guards:
         self.mentions = Mentions()
         self.unrepeatable: str | None = None
         self.compared_bytes = 0
-        _Walk(self).run(roots)
 
     def changed(self, thorough: bool = False) -> str | None:
         """The name of something that has changed since, if anything has."""
@@ -138,169 +114,3 @@ def _stream_state(stream: Any) -> object:
     if stream is random:
         return random.getstate()
     return pickle.dumps(np.random.get_state(legacy=False) if stream is np.random else stream)
-
-
-class _Walk:
-    """`inside` is how deep a value lies within one of schuss's own `Watched` objects, which report changes."""
-
-    def __init__(self, guards: Guards) -> None:
-        self.guards, self.mentions = guards, guards.mentions
-        self.waiting: deque[tuple[Any, str, int]] = deque()
-        self.seen: dict[tuple[int, int], Any] = {}
-        self.namespaces: list[tuple[Any, str, int, set[str]]] = []  # with the attributes probed so far
-        self.arrays: list[tuple[Array, str]] = []
-        self.streams: list[Any] = []
-        self.iterators: list[str] = []
-
-    def run(self, roots: Mapping[str, Any]) -> None:
-        for name, value in roots.items():
-            self.reach(value, f"({name})")
-        while self.waiting:  # code names more attributes, and attributes lead to more code
-            while self.waiting:
-                self.visit(*self.waiting.popleft())
-            for namespace in self.namespaces:
-                self.attributes(*namespace)
-        reflects = not _REFLECTION.isdisjoint(self.mentions.names)
-        for array, name in self.arrays:
-            variable = name.rpartition(".")[2]
-            if reflects or not variable.isidentifier() or variable in self.mentions.computed_with:
-                self.guards.probe_summary(partial(fingerprint, array), name)
-                self.guards.compared_bytes += array.nbytes
-            else:
-                self.guards.probe_summary(partial(_layout, array), name)
-        if self.iterators and "next" in self.mentions.names:
-            self.guards.unrepeatable = f"advances the iterator `{self.iterators[0]}`"
-        if "default_rng" in self.mentions.names:
-            self.guards.unrepeatable = "makes a NumPy generator"
-        self.guards.watch_streams(self.streams)
-
-    def reach(self, value: Any, name: str, inside: int = 0) -> None:
-        if isinstance(value, np.ndarray):
-            self.arrays.append((value, name))
-        elif not isinstance(value, PLAIN) and value is not _MISSING:
-            key = id(value), 0 if isinstance(value, Watched | TensorBase) else min(inside, 2)
-            if key not in self.seen:
-                self.seen[key] = value
-                self.waiting.append((value, name, inside))
-
-    def follow(self, read: Callable[[], Any], name: str, watched: bool = False, inside: int = 0) -> None:
-        self.reach(self.guards.probe(read, name, watched), name, inside)
-
-    def visit(self, value: Any, name: str, inside: int) -> None:
-        if isinstance(value, TensorBase):
-            for attribute in ("storage", "_trainable"):
-                self.guards.probe(partial(getattr, value, attribute), name, watched=True)
-        elif isinstance(value, FunctionType):
-            self.function(value)
-        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            self.streams.append(value)
-        elif type(value) in _WRAPPERS:
-            self.note_if_unrepeatable(value)
-            for attribute in _WRAPPERS[type(value)]:
-                self.reach(getattr(value, attribute), name + "()" * (attribute == "__self__"))
-        elif isinstance(value, type | ModuleType):
-            self.namespaces.append((value, name, 0, set()))
-            for base in getattr(value, "__bases__", ()) if isinstance(value, type) else ():
-                self.reach(base, base.__name__)
-        else:
-            self.instance(value, name, inside)
-
-    def note_if_unrepeatable(self, value: Any) -> None:
-        if any(value is source for source in _UNREPEATABLE):
-            self.guards.unrepeatable = f"calls `{value.__name__}`"
-
-    def function(self, function: FunctionType) -> None:
-        code, namespace = function.__code__, function.__globals__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self.follow(partial(_contents, cell), name)
-        if is_users(namespace.get("__name__")):
-            self.mentions.update(mentions(code))
-            for name in sorted(mentions(code).globals):
-                self.follow(partial(namespace.get, name, _MISSING), name)
-            self.reach(function.__defaults__, f"{function.__name__}'s defaults")
-            self.reach(function.__kwdefaults__, f"{function.__name__}'s defaults")
-            self.namespaces.append((function, function.__name__, 0, set()))
-
-    def instance(self, value: Any, name: str, inside: int) -> None:
-        kind = type(value)
-        if isinstance(value, dict | list | deque | tuple | set | frozenset):
-            self.container(value, name, inside)
-        elif hasattr(kind, "__next__"):
-            self.iterators.append(name)
-        if kind.__module__ == "builtins":
-            return
-        self.reach(kind, kind.__name__)
-        own = getattr(value, "__dict__", {})
-        if "__wrapped__" in own:
-            self.reach(own["__wrapped__"], name)
-            return
-        if isinstance(value, Watched):
-            self.guards.probe(own.__len__, f"the attributes of {name}", watched=True)
-        self.namespaces.append((value, name, inside if is_ours(kind.__module__) else 0, set()))
-
-    def container(self, value: Any, name: str, inside: int) -> None:
-        deeper = inside and inside + 1
-        if isinstance(value, set | frozenset):
-            if isinstance(value, set):
-                self.guards.probe_summary(value.copy, name)
-        elif not isinstance(value, tuple):
-            self.guards.probe(value.__len__, name, watched=inside > 1)
-        if isinstance(value, dict):
-            for key in value:
-                label = f"{name}[{key!r}]" if isinstance(key, PLAIN) else f"{name}[…]"
-                self.reach(key, label, deeper)
-                self.follow(partial(dict.get, value, key, _MISSING), label, inside > 0, deeper)
-        elif isinstance(value, list | deque):
-            for index in range(len(value)):
-                self.follow(partial(_item, value, index), f"{name}[{index}]", inside > 0, deeper)
-        else:
-            for item in value:
-                self.reach(item, f"{name}[…]", deeper)
-
-    def attributes(self, owner: Any, name: str, inside: int, done: set[str]) -> None:
-        own, watched = getattr(owner, "__dict__", {}), isinstance(owner, Watched)
-        if watched and is_ours(type(owner).__module__):
-            inside = 1
-        for attribute in sorted(self.relevant(owner, own) - done):
-            done.add(attribute)
-            slotted = isinstance(getattr(type(owner), attribute, None), MemberDescriptorType)
-            read = partial(getattr, owner) if slotted else own.get
-            self.follow(
-                partial(read, attribute, _MISSING), f"{name}.{attribute}", watched or inside > 0, inside
-            )
-
-    def relevant(self, owner: Any, own: Mapping[str, Any]) -> set[str]:
-        """The attributes of a module, class, function or instance that traced code may read."""
-        named = self.mentions.names
-        if isinstance(owner, ModuleType):
-            if is_users(owner.__name__):
-                return named & own.keys()
-            for attribute in named & own.keys():
-                self.note_if_unrepeatable(own[attribute])
-            return set()
-        if isinstance(owner, type):
-            return (
-                {a for a in own if a in named or _is_hook(owner, a)} if is_users(owner.__module__) else set()
-            )
-        kind = type(owner)
-        slots = {a for base in kind.__mro__ for a in vars(base).get("__slots__", ()) if a[:2] != "__"}
-        present = {attribute for attribute in own.keys() | slots if isinstance(attribute, str)}
-        if isinstance(owner, Watched) or is_ours(kind.__module__):
-            return present
-        if hasattr(kind, "__getattr__") or not _REFLECTION.isdisjoint(named):
-            return present
-        # An attribute that the class provides may yet be set on the instance.
-        inherited = {a for a in named if is_users(kind.__module__) and hasattr(kind, a) and a[:2] != "__"}
-        return (named & present) | inherited
-
-
-def _item(sequence: Any, index: int) -> Any:
-    return sequence[index] if index < len(sequence) else _MISSING
-
-
-def _is_hook(kind: type, attribute: str) -> bool:
-    """Whether Python or a schuss base class uses this attribute without the user's code naming it."""
-    if attribute.startswith("__"):
-        return attribute not in ("__init__", "__repr__") and isinstance(vars(kind)[attribute], FunctionType)
-    bases = [base for base in kind.__mro__ if is_ours(base.__module__)]
-    return any(attribute in vars(base) or attribute in base.__annotations__ for base in bases)

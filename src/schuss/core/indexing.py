@@ -12,13 +12,13 @@ from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.cells import Cell
 from schuss.core.creation import as_tensor, positions
-from schuss.core.dispatch import apply, cast, clone, lift
-from schuss.core.inplace import as_type, copy_
+from schuss.core.dispatch import apply, as_type, cast, lift
+from schuss.core.inplace import copy_, put_
 from schuss.core.modes import modes
 from schuss.core.shapes import axis_of, broadcast_tensors, expand, inverse, movedim, permute, sliced, view
 from schuss.core.tracing import refusal
 from schuss.ir import primitives as p
-from schuss.ir.primitives import Shape
+from schuss.ir.primitives import Region, Shape
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -125,6 +125,7 @@ class _Gathering:
         axes = list(indices)
         self.order = axes + [axis for axis in range(x.ndim) if axis not in indices]
         self.source = permute(x, self.order)
+        self.rest = self.source.shape[len(axes) :]
         self.indices = broadcast_tensors(*indices.values())
         # Where the indices' axes are in the user's result: in place if the indexed axes are adjacent.
         start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
@@ -134,18 +135,23 @@ class _Gathering:
     def read(self) -> Tensor:
         return movedim(apply(p.GATHER, self.source, *self.indices), self.leading, self.shown)
 
+    def aligned(self, value: Tensor) -> Tensor:
+        """A value for what `read` gives, with its axes in the order of `source`."""
+        rest, start = self.rest, self.shown.start
+        value = _fitted(value, rest[:start] + self.indices[0].shape + rest[start:])
+        return movedim(value, self.shown, self.leading)
+
     def written(self, value: Tensor, add: bool = False) -> Tensor:
         """The indexed tensor, with `value` in place of what `read` gives or added to it."""
-        rest, start = self.source.shape[len(self.indices) :], self.shown.start
-        value = _fitted(value, rest[:start] + self.indices[0].shape + rest[start:])
-        value = movedim(value, self.shown, self.leading)
-        placed = apply(p.SCATTER, value, *self.indices, shape=self.source.shape, add=add)
+        placed = apply(p.SCATTER, self.aligned(value), *self.indices, shape=self.source.shape, add=add)
         if add:
             return permute(self.source + placed, inverse(self.order))
         marks = expand(lift(1), self.indices[0].shape)
         lengths = self.source.shape[: len(self.indices)]
         hit = apply(p.SCATTER, marks, *self.indices, shape=lengths, add=False) > 0
-        return permute(where(view(hit, lengths + (1,) * len(rest)), placed, self.source), inverse(self.order))
+        return permute(
+            where(view(hit, lengths + (1,) * len(self.rest)), placed, self.source), inverse(self.order)
+        )
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
@@ -154,6 +160,10 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
+    if type(key) is int and x.shape and 0 <= key < x.shape[0]:  # iteration's case, without the parsing
+        rest = x.shape[1:]
+        row = apply(p.SLICE, x, region=Region((key,) + (0,) * len(rest), (1,) * x.ndim), shape=(1, *rest))
+        return apply(p.RESHAPE, row, shape=rest)
     part, indices = _basic(x, key)
     return _Gathering(part, indices).read() if indices else part
 
@@ -167,9 +177,11 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     (axis, first), *others = indices.items()
     if not others and _is_mask(first) and value.numel() == 1:
         mask = view(first, first.shape + (1,) * (part.ndim - axis - first.ndim))
-        copy_(part, where(clone(mask), view(value, ()), part))
-    else:
-        copy_(part, _Gathering(part, indices).written(value))
+        copy_(part, where(mask, view(value, ()), part))
+        return
+    target = _Gathering(part, indices)
+    if not put_(target.source, target.indices, target.aligned(value)):
+        copy_(part, target.written(value))
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:

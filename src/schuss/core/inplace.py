@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, origin, wrap
 from schuss.core.cells import Cell, Mirror, Pending, View
-from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, lift
+from schuss.core.dispatch import apply, as_type, clone, lift
 from schuss.core.modes import modes
 from schuss.core.shapes import expand, inverse, permute, view
 from schuss.ir import primitives as p
-from schuss.ir.primitives import DType
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -21,16 +20,16 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 
-def as_type(value: Operand, dtype: DType) -> Tensor:
-    return constant(value, dtype) if isinstance(value, NUMBERS) else cast(lift(value), dtype)
-
-
 def copy_(x: Tensor, source: Operand) -> Tensor:
     """Overwrite `x` with `source`, broadcast to its shape and converted to its type."""
-    value = expand(as_type(source, x.dtype), x.shape)
-    _check_writable(x.storage)
+    cell = x.storage
+    value = as_type(source, cell.dtype)
+    if value.storage.shape != cell.shape:
+        value = expand(value, cell.shape)
+    if cell.root is not None or cell.borrowed:
+        _check_writable(cell)
     if not modes.grad or (origin(x) is None and origin(value) is None):
-        _write(x.storage, value)
+        _write(cell, value)
         return x
     whole, value = x, clone(value)
     while whole._viewed is not None and not whole._trainable:
@@ -45,6 +44,21 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
     _write(whole.storage, value)
     whole._record = value._record
     return x
+
+
+def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor) -> bool:
+    """`x[indices] = value` without touching the other elements, if it is eager and has no gradient."""
+    cell = x.storage
+    if (
+        modes.trace is not None
+        or type(cell) is Mirror
+        or (modes.grad and (x.requires_grad or value.requires_grad))
+    ):
+        return False
+    _check_writable(cell)
+    cell.array[tuple(index.storage.array for index in indices)] = value.storage.array
+    (cell.root or cell).writes += 1
+    return True
 
 
 def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand
@@ -37,17 +38,22 @@ def _drop_broadcast(x: Tensor, labels: Shape, lengths: dict[int, int]) -> tuple[
 
 
 def contract(a: Tensor, left: Shape, b: Tensor, right: Shape, out: Shape) -> Tensor:
-    # Numbered by first appearance, so that equal products are equal nodes.
+    return apply(p.CONTRACT, a, b, **_renumbered(left, right, out))
+
+
+@functools.lru_cache(maxsize=1024)
+def _renumbered(left: Shape, right: Shape, out: Shape) -> dict[str, Shape]:
+    """By first appearance, so that equal products are equal nodes."""
     number = {label: index for index, label in enumerate(dict.fromkeys(left + right))}
-    left, right, out = (tuple(map(number.__getitem__, labels)) for labels in (left, right, out))
-    return apply(p.CONTRACT, a, b, left=left, right=right, out=out)
+    named = {"left": left, "right": right, "out": out}
+    return {name: tuple(number[label] for label in labels) for name, labels in named.items()}
 
 
-def _lengths(terms: Sequence[tuple[Tensor, Shape]]) -> dict[int, int] | None:
-    """The length of each label, or None if the operands disagree."""
+def _lengths(terms: Sequence[Shape], shapes: Sequence[Shape]) -> dict[int, int] | None:
+    """The length of each label, or None if the shapes disagree."""
     lengths: dict[int, int] = {}
-    for x, labels in terms:
-        for label, length in zip(labels, x.shape, strict=True):
+    for labels, shape in zip(terms, shapes, strict=True):
+        for label, length in zip(labels, shape, strict=True):
             if lengths.get(label, 1) == 1:
                 lengths[label] = length
             elif length not in (1, lengths[label]):
@@ -55,7 +61,7 @@ def _lengths(terms: Sequence[tuple[Tensor, Shape]]) -> dict[int, int] | None:
     return lengths
 
 
-def _factors(*operands: Operand) -> list[Tensor]:
+def _factors(*operands: Operand) -> Sequence[Tensor]:
     tensors = unify(*operands)
     if tensors[0].dtype.kind == "b":
         raise TypeError("Booleans have no matrix product. Call `.float()` first.")
@@ -69,7 +75,7 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     left = (*_broadcast_labels(a.ndim - 2), *rows, _INNER)
     right = (*_broadcast_labels(b.ndim - 2), _INNER, *columns)
     fits = a.ndim and b.ndim and a.shape[-1] == b.shape[right.index(_INNER)]
-    lengths = _lengths([(a, left), (b, right)]) if fits else None
+    lengths = _lengths([left, right], [a.shape, b.shape]) if fits else None
     if lengths is None:
         raise ValueError(f"Shapes {a.shape} and {b.shape} cannot be multiplied as matrices.")
     out = (*_broadcast_labels(max(a.ndim, b.ndim) - 2), *rows, *columns)
@@ -99,23 +105,44 @@ def _diagonal(x: Tensor, labels: Shape) -> tuple[Tensor, Shape]:
     return x, tuple(dict.fromkeys(labels))
 
 
-def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
-    """Sum products of the operands, as in `einsum("bij,bjk->bik", a, b)`. They are taken left to right."""
-    tensors = _factors(*(x for item in operands for x in (item if isinstance(item, Sequence) else [item])))
+class _Formula(NamedTuple):
+    terms: list[Shape]
+    out: Shape
+    lengths: dict[int, int]
+    is_one_contraction: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(equation: str, *shapes: Shape) -> _Formula:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     written = inputs.split(",")
-    terms = [(x, _labels(term, x.ndim - len(term) + 3)) for x, term in zip(tensors, written, strict=False)]
-    fits = len(written) == len(tensors) and all(x.ndim == len(labels) for x, labels in terms)
-    lengths = _lengths(terms) if fits else None
+    terms = [_labels(term, len(shape) - len(term) + 3) for term, shape in zip(written, shapes, strict=False)]
+    fits = len(written) == len(shapes) and list(map(len, terms)) == list(map(len, shapes))
+    lengths = _lengths(terms, shapes) if fits else None
     if lengths is None:
-        raise ValueError(f"Shapes {' and '.join(str(x.shape) for x in tensors)} do not fit {equation!r}.")
+        raise ValueError(f"Shapes {' and '.join(map(str, shapes))} do not fit {equation!r}.")
     if not arrow:
         output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     out = _labels(output, sum(label < 0 for label in lengths))
     if len(set(out)) < len(out) or not lengths.keys() >= set(out):
         raise ValueError(f"Each letter of the result of {equation!r} must come once, and from an operand.")
+    direct = len(terms) == 2 and all(
+        len(set(own)) == len(own) and set(own) <= {*other, *out} and shape == tuple(map(lengths.get, own))
+        for own, other, shape in zip(terms, terms[::-1], shapes, strict=True)
+    )
+    return _Formula(terms, out, lengths, direct)
 
-    (a, left), *rest = [_drop_broadcast(*_diagonal(*term), lengths) for term in terms]
+
+def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
+    """Sum products of the operands, as in `einsum("bij,bjk->bik", a, b)`. They are taken left to right."""
+    given: Any = operands[0] if len(operands) == 1 and isinstance(operands[0], Sequence) else operands
+    tensors = _factors(*given)
+    terms, out, lengths, is_one_contraction = _parsed(equation, *[x.shape for x in tensors])
+    if is_one_contraction:
+        return contract(tensors[0], terms[0], tensors[1], terms[1], out)
+    (a, left), *rest = [
+        _drop_broadcast(*_diagonal(*term), lengths) for term in zip(tensors, terms, strict=True)
+    ]
     for index, (b, right) in enumerate(rest, start=1):
         later = out + tuple(label for _, labels in rest[index:] for label in labels)
         (a, left), (b, right) = _keep(a, left, right + later), _keep(b, right, left + later)

@@ -94,8 +94,11 @@ def manual_seed(seed: int) -> Generator:
 
 
 def _hashed(index: Tensor, key: tuple[Tensor, Tensor]) -> Tensor:
-    """Two rounds of xor-shift and multiply, with multipliers from the hash-prospector project's search."""
-    x = index + key[0]
+    """Two rounds of xor-shift and multiply, with multipliers from the hash-prospector project's search.
+
+    The index is spread first. Without that, elements that lie a power of two apart are measurably related.
+    """
+    x = index * (_GOLDEN_STEP >> 32) + key[0]
     x = (x ^ (x >> 16)) * 0x21F0AAAD + key[1]
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)

@@ -122,11 +122,15 @@ class Replay:
         self._unstored: list[tuple[Tensor, object]] = []
         self._stored: list[tuple[Tensor | int, int]] = []
         for owner, node, was_read in self._changed_grads:
-            x = owner if isinstance(owner, int) else owner()
-            if isinstance(x, Tensor) and (node is None or (not was_read and x.storage in trace.written)):
-                self._unstored.append((x, None if node is None else DISCARDED))
-            elif x is not None and node is not None:
-                self._stored.append((x, self._output(node)))
+            target = owner if isinstance(owner, int) else owner()
+            if target is None:
+                continue
+            if isinstance(target, Tensor) and node and not was_read and target.storage in trace.written:
+                self._unstored.append((target, DISCARDED))
+            elif node is not None:
+                self._stored.append((target, self._output(node)))
+            elif isinstance(target, Tensor):
+                self._unstored.append((target, None))
         graph = trace.finish()
         graph.outputs = self._nodes
         self._states, self._written = list(graph.states), list(trace.written)

@@ -21,7 +21,7 @@ Dims = int | Sequence[int]
 
 def integers(*values: Any) -> Shape:
     """Accepts both `f(2, 3)` and `f((2, 3))`."""
-    if len(values) == 1 and isinstance(values[0], tuple | list | range):
+    if len(values) == 1 and isinstance(values[0], (tuple, list, range)):
         values = tuple(values[0])
     return tuple(map(operator.index, values))
 
@@ -181,8 +181,8 @@ def select(x: Tensor, dim: int, index: int) -> Tensor:
     return squeeze(narrow(x, dim, index, 1), dim)
 
 
-def flip(x: Tensor, *dims: Dims) -> Tensor:
-    return clone(sliced(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(x, integers(*dims))}))
+def flip(x: Tensor, dims: Dims, *more: int) -> Tensor:
+    return clone(sliced(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(x, integers(dims, *more))}))
 
 
 def roll(x: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
@@ -218,10 +218,10 @@ def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def cat(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
-    parts = list(tensors)
-    if not parts:
+    given = list(tensors)
+    if not given:
         raise ValueError("There are no tensors to join.")
-    parts = unify(*parts)
+    parts = unify(*given)
     first = parts[0]
     if not first.ndim:
         raise ValueError("Tensors without dimensions cannot be concatenated. Use `stack`.")

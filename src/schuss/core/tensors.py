@@ -111,6 +111,8 @@ class Tensor(TensorBase):
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
+        if not isinstance(gradient, Tensor | None):
+            raise TypeError(f"A gradient is a tensor or None, not {type(gradient).__name__}.")
         if gradient is not None and (gradient.shape, gradient.dtype) != (self.shape, self.dtype):
             raise ValueError(
                 f"A gradient of shape {gradient.shape} and type {gradient.dtype} does not fit a tensor of "

@@ -8,11 +8,6 @@ from typing import Any
 Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
-def is_flat(items: Iterable[Any]) -> bool:
-    """Whether none of `items` can be a container."""
-    return not any([isinstance(item, (tuple, list, dict)) for item in items])  # noqa: C419 (quicker)
-
-
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
     return leaves, _collect(tree, leaves)

@@ -1,0 +1,77 @@
+"""The generator's statistics and its reproducibility."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import schuss
+from schuss.core import random
+
+SIGNIFICANCE = 1e-4
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with random.using(schuss.Generator(0)):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [schuss.float32, schuss.float64])
+@pytest.mark.parametrize(("draw", "law"), [(schuss.rand, "uniform"), (schuss.randn, "norm")])
+def test_distributions(draw, law, dtype):
+    values = draw(500, 400, dtype=dtype).numpy()
+    assert values.dtype == dtype
+    assert stats.kstest(values.ravel(), law).pvalue > SIGNIFICANCE
+
+
+def assert_independent(a, b):
+    """In the top and in the bottom four bits."""
+    for shift in (0, 28):
+        pairs = (a >> shift & 15) * 16 + (b >> shift & 15)
+        assert stats.chisquare(np.bincount(pairs, minlength=256)).pvalue > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("lag", [2**power for power in range(18)])
+def test_elements_are_independent(lag):
+    words = random.bits(1 << 20).numpy().reshape(-1, 2, lag)
+    assert_independent(words[:, 0].ravel(), words[:, 1].ravel())
+
+
+def test_draws_and_seeds_are_independent():
+    assert_independent(random.bits(1 << 18).numpy(), random.bits(1 << 18).numpy())
+    assert_independent(*(random.bits(1 << 18, generator=schuss.Generator(seed)).numpy() for seed in (1, 2)))
+    assert stats.kstest([schuss.rand(()).item() for _ in range(1000)], "uniform").pvalue > SIGNIFICANCE
+
+
+def test_discrete_distributions():
+    assert stats.chisquare(np.bincount(schuss.randint(-3, 4, (70_000,)).numpy() + 3)).pvalue > SIGNIFICANCE
+    assert random.keep_mask(100_000, 0.3).float().mean().item() == pytest.approx(0.3, abs=0.006)
+    assert schuss.bernoulli(schuss.tensor([0.0, 1.0]).expand(999, 2)).sum(0).tolist() == [0, 999]
+    orders = np.array([schuss.randperm(3).numpy() for _ in range(600)])
+    counts = np.unique(orders, axis=0, return_counts=True)[1]
+    assert len(counts) == 6 and stats.chisquare(counts).pvalue > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+def test_multinomial(replacement):
+    weights = schuss.tensor([1.0, 0.0, 3.0, 0.0]).expand(20_000, 4)
+    shares = np.bincount(schuss.multinomial(weights, 1, replacement).numpy()[:, 0], minlength=4) / 20_000
+    assert shares[1] == shares[3] == 0
+    assert shares[0] == pytest.approx(0.25, abs=0.015)
+
+
+def test_compiled_draws_are_the_eager_ones():
+    def draw():
+        return random.bits((3, 30_000)), schuss.rand(5, 7), schuss.randint(10, (9,)), schuss.randperm(6)
+
+    compiled, runs = schuss.compile(draw), []
+    for function in (draw, compiled, compiled):
+        schuss.manual_seed(7)
+        runs.append([[x.tolist() for x in function()] for _ in range(2)])
+    assert runs[0] == runs[1] == runs[2]
+    assert runs[0][0] != runs[0][1]
+    assert compiled.traces == 1
+
+
+def test_unseeded_generators_differ():
+    assert len({schuss.Generator().state.item() for _ in range(5)}) == 5
