@@ -1,6 +1,7 @@
 """Models on disk."""
 
 from schuss.files.atomic import atomic_write
+from schuss.files.onnx import ExportError, export_onnx
 from schuss.files.weights import FileFormatError, load, load_metadata, save
 
-__all__ = ["FileFormatError", "atomic_write", "load", "load_metadata", "save"]
+__all__ = ["ExportError", "FileFormatError", "atomic_write", "export_onnx", "load", "load_metadata", "save"]

@@ -16,15 +16,6 @@ from schuss.ir.primitives import Array
 FORMAT_VERSION = 1
 _KEY = "schuss"  # safetensors writes several keys in no fixed order, so everything goes under one
 
-# Types that files hold and tensors do not, each with a type that holds all its values.
-_WIDER = {
-    "float16": "float32",
-    "bfloat16": "float32",
-    "int8": "int32",
-    "int16": "int32",
-    "uint16": "int32",
-}
-
 
 class FileFormatError(ValueError):
     """A file is truncated, damaged, of another kind, or from a newer version of schuss."""
@@ -47,14 +38,8 @@ def save(tensors: Mapping[str, Tensor | Array], path: StrPath, metadata: Any = N
 
 def load(path: StrPath) -> dict[str, Tensor]:
     """The tensors in any safetensors file. Half-precision numbers become float32."""
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
-
     with _opened(path) as (file, _):
-        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a mapping)
-    return {
-        name: core.from_numpy(array.astype(_WIDER.get(array.dtype.name, array.dtype), copy=False))
-        for name, array in arrays.items()
-    }
+        return {name: _tensor(path, file, name) for name in file.keys()}  # noqa: SIM118  (not a mapping)
 
 
 def load_metadata(path: StrPath) -> Any:
@@ -73,6 +58,16 @@ def _contiguous(name: str, value: Tensor | Array) -> Array:
             "Pass other values as metadata."
         )
     return array
+
+
+def _tensor(path: StrPath, file: Any, name: str) -> Tensor:
+    from ml_dtypes import bfloat16  # importing it also teaches safetensors the type
+
+    kind = file.get_slice(name).get_dtype()
+    if not kind.startswith(("BOOL", "I", "U", "BF16", "F16", "F32", "F64")):
+        raise FileFormatError(f"{path} holds {name!r} in the type {kind}, which schuss cannot read.")
+    array = file.get_tensor(name)
+    return core.as_tensor(array.astype(np.float32) if array.dtype == bfloat16 else array)
 
 
 @contextmanager
@@ -106,9 +101,9 @@ def _unwrapped(path: StrPath, text: str | None) -> Any:
 
 def _diagnosis(start: bytes, error: Exception) -> str:
     """A safetensors file starts with the length of its header in eight bytes, and then a brace."""
-    if not start:
-        return "is empty. It may have been truncated while it was written or copied."
-    if start[4:] == b"\0\0\0\0{" or start[4:] == bytes(len(start[4:])) != b"":
+    if len(start) < 9:
+        return "is too short for a safetensors file. It may have been truncated."
+    if start.endswith(b"\0\0\0\0{"):
         return f"is truncated or damaged ({error}). Copy or save it again."
     if start.startswith((b"PK", b"\x80")):
         return (

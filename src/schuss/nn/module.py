@@ -61,7 +61,7 @@ class Module(core.Watched):
         """Start the message with the layer that raised it. Each enclosing module lengthens the path."""
         if len(error.args) != 1 or not isinstance(error.args[0], str):
             return
-        culprit, message = vars(error).setdefault("_origin", (id(self), f"{self._title()}: {error.args[0]}"))
+        culprit, message = vars(error).setdefault("_origin", (id(self), f"{self.title()}: {error.args[0]}"))
         path = next((path for path, module in self.named_modules() if id(module) == culprit), "")
         if path or culprit == id(self):
             error.args = (f"{path}: {message}" if path else message,)
@@ -237,13 +237,14 @@ class Module(core.Watched):
                 shown.append(repr(value) if positional else f"{argument.name}={value!r}")
         return ", ".join(shown)
 
-    def _title(self) -> str:
+    def title(self) -> str:
+        """The class and its options on one line, without the children."""
         return f"{type(self).__name__}({self.extra_repr()})"
 
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}" for name, child in self._members(Module).items()]
         if not lines:
-            return self._title()
+            return self.title()
         body = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *lines])), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
 

@@ -22,10 +22,6 @@ def _count(x: Tensor, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _mean(x: Tensor, axes: Shape) -> Tensor:
-    return x.sum(axes, keepdim=True) * (1 / max(_count(x, axes), 1))
-
-
 def _normalized_gradient(
     g: Tensor,
     y: Tensor,
@@ -40,7 +36,7 @@ def _normalized_gradient(
     total = g.sum(axes, keepdim=True)
     along = (g * centered).sum(axes, keepdim=True) * scale
     factor = _affine(scale, weight, None)
-    share = factor * (1 / max(_count(x, axes), 1))
+    share = factor / _count(x, axes)
     return g * factor - (centered * (along * scale * share) + total * share), along, total
 
 
@@ -56,9 +52,9 @@ def _normalize(
     x: Tensor, axes: Shape, eps: float, weight: Tensor | None = None, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. `weight` and `bias` are constant along `axes`."""
-    mean = _mean(x, axes)
+    mean = x.mean(axes, keepdim=True)
     centered = x - mean
-    variance = _mean(centered * centered, axes)
+    variance = (centered * centered).mean(axes, keepdim=True)
     return _normalized(x, weight, bias, centered, core.rsqrt(variance + eps), axes), mean, variance
 
 
@@ -134,7 +130,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Divides by the root mean square of the last axes, without centring."""
-    square = _mean(input * input, _last_axes(input, normalized_shape, weight))
+    square = (input * input).mean(_last_axes(input, normalized_shape, weight), keepdim=True)
     eps = float(np.finfo(square.dtype).eps) if eps is None else eps
     return _affine(input * core.rsqrt(square + eps), weight, None)
 

@@ -1,0 +1,67 @@
+"""An ONNX graph under construction, in plain Python values that are easy to compare."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from schuss.ir.graph import Node
+from schuss.ir.primitives import INT64, Array, DType
+
+
+class ExportError(ValueError):
+    """A model does something that an ONNX file cannot."""
+
+
+class Step(NamedTuple):
+    op: str
+    inputs: tuple[str, ...]
+    output: str
+    attrs: dict[str, Any]
+
+
+class Draft:
+    """Every number that may depend on the batch size goes into `constants`, and never into an attribute."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.constants: dict[str, Array] = {}
+        self.names: dict[Node, str] = {}
+
+    def __getitem__(self, node: Node) -> str:
+        return self.names[node]
+
+    def add(self, op: str, *inputs: str, **attrs: Any) -> str:
+        self.steps.append(Step(op, inputs, f"/{op}_{len(self.steps)}", attrs))
+        return self.steps[-1].output
+
+    def constant(self, value: ArrayLike, dtype: DType = INT64, name: str | None = None) -> str:
+        name = name or f"/constant_{len(self.constants)}"
+        self.constants[name] = np.asarray(value, dtype)
+        return name
+
+    def cast(self, x: str, dtype: DType) -> str:
+        return self.add("Cast", x, to=dtype)
+
+    def reshape(self, x: str, shape: Iterable[int]) -> str:
+        return self.add("Reshape", x, self.constant(list(shape)), allowzero=1)
+
+    def expand(self, x: str, shape: Iterable[int]) -> str:
+        return self.add("Expand", x, self.constant(list(shape)))
+
+    def transpose(self, x: str, order: Iterable[int]) -> str:
+        perm = list(order)
+        return x if perm == sorted(perm) else self.add("Transpose", x, perm=perm)
+
+    def arange(self, length: int) -> str:
+        return self.add("Range", self.constant(0), self.constant(length), self.constant(1))
+
+    def keep_only(self, outputs: Iterable[str]) -> None:
+        """Drop the steps and constants that `outputs` do not depend on."""
+        needed = set(outputs)
+        for step in reversed(self.steps):
+            if step.output in needed:
+                needed.update(step.inputs)
+        self.steps = [step for step in self.steps if step.output in needed]
+        self.constants = {name: value for name, value in self.constants.items() if name in needed}

@@ -1,0 +1,188 @@
+"""Each primitive in ONNX operators, for fixed shapes."""
+
+import math
+import string
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from schuss.files.onnx import patterns
+from schuss.files.onnx.draft import Draft, ExportError
+from schuss.ir import primitives as p
+from schuss.ir.graph import Node
+from schuss.ir.primitives import BOOL, DType, Kind, Primitive, Region, Shape, Window
+
+Rule = Callable[[Draft, Node], str]
+
+_OPERATORS = {
+    p.NEG: "Neg",
+    p.ABS: "Abs",
+    p.FLOOR: "Floor",
+    p.ROUND: "Round",
+    p.SQRT: "Sqrt",
+    p.EXP: "Exp",
+    p.LOG: "Log",
+    p.TANH: "Tanh",
+    p.ERF: "Erf",
+    p.SIN: "Sin",
+    p.COS: "Cos",
+    p.ADD: "Add",
+    p.SUB: "Sub",
+    p.MUL: "Mul",
+    p.DIV: "Div",
+    p.POW: "Pow",
+    p.MAXIMUM: "Max",
+    p.MINIMUM: "Min",
+    p.LESS: "Less",
+    p.LESS_EQUAL: "LessOrEqual",
+    p.EQUAL: "Equal",
+    p.SUM: "ReduceSum",
+    p.PROD: "ReduceProd",
+    p.MAX: "ReduceMax",
+    p.MIN: "ReduceMin",
+}
+_COMPARISONS = (p.LESS, p.LESS_EQUAL, p.EQUAL)
+_LOGIC = {p.AND: "And", p.OR: "Or", p.XOR: "Xor"}
+
+
+def translate(draft: Draft, node: Node) -> str:
+    """Add the steps that compute `node` from its operands, and give the name of its value."""
+    if node.op in _RULES:
+        return _RULES[node.op](draft, node)
+    return _reduction(draft, node) if node.op.kind is Kind.REDUCTION else _elementwise(draft, node)
+
+
+def _working_type(dtype: DType) -> DType:
+    """Runtimes have few kernels for booleans and unsigned integers."""
+    return p.INT64 if dtype.kind in "bu" else dtype
+
+
+def _converted(draft: Draft, x: str, old: DType, new: DType) -> str:
+    return x if old == new else draft.cast(x, new)
+
+
+def _elementwise(draft: Draft, node: Node) -> str:
+    # ONNX broadcasts by itself, as long as one operand has the whole shape.
+    whole = next((arg for arg in node.args if arg.op is not p.BROADCAST), node.args[0])
+    names = [draft[arg.args[0] if arg.op is p.BROADCAST and arg is not whole else arg] for arg in node.args]
+    if node.op in _LOGIC and node.dtype == BOOL:
+        return draft.add(_LOGIC[node.op], *names)
+    condition = [names.pop(0)] if node.op is p.WHERE else []
+    dtype = node.args[-1].dtype
+    working = _working_type(dtype)
+    result = _formula(
+        draft, node.op, working, *condition, *(_converted(draft, x, dtype, working) for x in names)
+    )
+    return result if node.op in _COMPARISONS else _converted(draft, result, working, dtype)
+
+
+def _formula(draft: Draft, op: Primitive, dtype: DType, *operands: str) -> str:
+    if op in _OPERATORS:
+        return draft.add(_OPERATORS[op], *operands)
+    if op is p.WHERE:
+        return draft.add("Where", *operands)
+    if op is p.EXPM1:
+        return draft.add("Sub", draft.add("Exp", *operands), draft.constant(1, dtype))
+    if op is p.LOG1P:
+        return draft.add("Log", draft.add("Add", *operands, draft.constant(1, dtype)))
+    if op is p.FLOOR_DIV:  # ONNX rounds towards zero, so make the division exact
+        return draft.add("Div", draft.add("Sub", operands[0], draft.add("Mod", *operands)), operands[1])
+    raise ExportError(f"The model applies `{op}` to integers, which this version of ONNX cannot do.")
+
+
+def _check(draft: Draft, node: Node) -> str:
+    """ONNX cannot raise, and lets negative indices wrap. So a bad index becomes one that no table has."""
+    x, low, high = draft[node.args[0]], draft.constant(node.attrs["low"]), draft.constant(node.attrs["high"])
+    inside = draft.add("And", draft.add("LessOrEqual", low, x), draft.add("Less", x, high))
+    return draft.add("Where", inside, x, draft.constant(np.iinfo(np.int32).max))
+
+
+def _reduction(draft: Draft, node: Node) -> str:
+    if pooled := patterns.pooling(draft, node):
+        return pooled
+    axes, working = node.attrs["axes"], _working_type(node.dtype)
+    x = _converted(draft, draft[node.args[0]], node.dtype, working)
+    if node.op is p.SUM:
+        result = draft.add(_OPERATORS[node.op], x, draft.constant(axes), keepdims=0)
+    else:
+        result = draft.add(_OPERATORS[node.op], x, axes=axes, keepdims=0)
+    return _converted(draft, result, working, node.dtype)
+
+
+def _contraction(draft: Draft, node: Node) -> str:
+    if product := patterns.convolution(draft, node) or patterns.matrix_product(draft, node):
+        return product
+    terms = (
+        "".join(string.ascii_letters[label] for label in node.attrs[key]) for key in ("left", "right", "out")
+    )
+    return draft.add("Einsum", *map(draft.__getitem__, node.args), equation="{},{}->{}".format(*terms))
+
+
+def _slice(draft: Draft, x: str, region: Region, shape: Shape, whole: Shape) -> str:
+    if not shape:
+        return x
+    # A backward slice counts its end from the far side, since the place before the first has no number.
+    layout = zip(region.starts, region.steps, shape, whole, strict=True)
+    ends = [start + step * length - (size if step < 0 else 0) for start, step, length, size in layout]
+    return draft.add("Slice", x, *map(draft.constant, (region.starts, ends, range(len(shape)), region.steps)))
+
+
+def _unfold(draft: Draft, x: str, windows: Sequence[Window], whole: Shape) -> str:
+    for rank, window in enumerate(windows, len(whole) + 1):
+        starts = np.arange(window.positions(whole[window.axis])) * window.step
+        taps = draft.constant(starts[:, None] + np.arange(window.size) * window.dilation)
+        others = [axis for axis in range(rank) if axis != window.axis + 1]
+        x = draft.transpose(draft.add("Gather", x, taps, axis=window.axis), [*others, window.axis + 1])
+    return x
+
+
+def _gather(draft: Draft, x: str, indices: Sequence[Node]) -> str:
+    if len(indices) == 1:
+        return draft.add("Gather", x, draft[indices[0]])
+    columns = [draft.reshape(draft[index], (*index.shape, 1)) for index in indices]
+    return draft.add("GatherND", x, draft.add("Concat", *columns, axis=-1))
+
+
+def _written(draft: Draft, node: Node) -> str:
+    """PLACE, FOLD and SCATTER: the transpose of each, run on element numbers, says where to write."""
+    size, attrs, working = math.prod(node.shape), node.attrs, _working_type(node.dtype)
+    numbers = draft.reshape(draft.arange(size), node.shape)
+    if node.op is p.PLACE:
+        pairs = zip(node.args, attrs["regions"], strict=True)
+        targets = [_slice(draft, numbers, region, part.shape, node.shape) for part, region in pairs]
+    elif node.op is p.FOLD:
+        targets = [_unfold(draft, numbers, attrs["windows"], node.shape)]
+    else:
+        targets = [_gather(draft, numbers, node.args[1:])]
+    reduction = "add" if attrs.get("add", node.op is p.FOLD) else "none"
+    result = draft.expand(draft.constant(0, working), [size])
+    for part, target in zip(node.args, targets, strict=False):
+        values = _converted(draft, draft[part], node.dtype, working)
+        flat = [draft.reshape(x, [math.prod(part.shape)]) for x in (target, values)]
+        result = draft.add("ScatterElements", result, *flat, reduction=reduction)
+    return _converted(draft, draft.reshape(result, node.shape), working, node.dtype)
+
+
+def _place(draft: Draft, node: Node) -> str:
+    if widths := patterns.margins(node):
+        return draft.add("Pad", draft[node.args[0]], draft.constant(np.transpose(widths).ravel()))
+    return patterns.concatenation(draft, node) or _written(draft, node)
+
+
+_RULES: dict[Primitive, Rule] = {
+    p.CONSTANT: lambda d, n: d.constant(n.attrs["value"], n.dtype),
+    p.ARANGE: lambda d, n: _converted(d, d.arange(n.shape[0]), p.INT64, n.dtype),
+    p.CAST: lambda d, n: d.cast(d[n.args[0]], n.dtype),
+    p.CHECK: _check,
+    p.MAXIMUM: lambda d, n: patterns.rectifier(d, n) or _elementwise(d, n),
+    p.RESHAPE: lambda d, n: d.reshape(d[n.args[0]], n.shape),
+    p.BROADCAST: lambda d, n: d.expand(d[n.args[0]], n.shape),
+    p.PERMUTE: lambda d, n: d.transpose(d[n.args[0]], n.attrs["order"]),
+    p.SLICE: lambda d, n: _slice(d, d[n.args[0]], n.attrs["region"], n.shape, n.args[0].shape),
+    p.UNFOLD: lambda d, n: _unfold(d, d[n.args[0]], n.attrs["windows"], n.args[0].shape),
+    p.GATHER: lambda d, n: _gather(d, d[n.args[0]], n.args[1:]),
+    p.CONTRACT: _contraction,
+    p.PLACE: _place,
+    p.FOLD: _written,
+    p.SCATTER: _written,
+}

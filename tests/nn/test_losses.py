@@ -1,0 +1,191 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import schuss
+from schuss import nn, tensor
+from schuss.nn import functional as F
+
+eager_and_compiled = pytest.mark.parametrize("run", [lambda f: f, schuss.compile], ids=["eager", "compiled"])
+
+
+def cases(rng):
+    """A module's name, its function's name, the output, the target, and the options."""
+    rows, classes, *rest = rng.integers(2, 6, rng.integers(2, 5)).tolist()
+    shape = (rows, classes, *rest)
+    scores, numbers, shares = rng.normal(0, 2, shape), rng.normal(0, 2, shape), rng.random(shape)
+    labels = rng.integers(0, classes, (rows, *rest))
+    labels[0] = 1
+    ignored = labels.copy()
+    ignored[-1] = -100
+    weight, counts = rng.uniform(0.5, 2, classes), rng.poisson(2, shape).astype(float)
+    last = rng.uniform(0.5, 2, shape[-1])
+    yield "MSELoss", "mse_loss", scores, numbers, {}
+    yield "L1Loss", "l1_loss", scores, numbers, {}
+    yield "HuberLoss", "huber_loss", scores, numbers, {"delta": 1.5}
+    for beta in (0.0, 0.7):
+        yield "SmoothL1Loss", "smooth_l1_loss", scores, numbers, {"beta": beta}
+    yield "PoissonNLLLoss", "poisson_nll_loss", scores, counts, {}
+    yield "PoissonNLLLoss", "poisson_nll_loss", shares, counts, {"log_input": False, "full": True}
+    yield "BCELoss", "binary_cross_entropy", shares, rng.random(shape), {"weight": last}
+    for options in ({}, {"weight": shares, "pos_weight": last}):
+        yield "BCEWithLogitsLoss", "binary_cross_entropy_with_logits", scores.round(), shares.round(), options
+    yield "NLLLoss", "nll_loss", scores, labels, {"weight": weight, "ignore_index": 0}
+    for target in (labels, ignored, shares):
+        for options in ({}, {"weight": weight}, {"weight": weight, "label_smoothing": 0.2}):
+            yield "CrossEntropyLoss", "cross_entropy", scores, target, options
+    yield (
+        "CrossEntropyLoss",
+        "cross_entropy",
+        scores.reshape(-1)[:classes],
+        np.array(1),
+        {"label_smoothing": 0.1},
+    )
+
+
+def tensors(lib, options):
+    return {name: lib.tensor(v) if isinstance(v, np.ndarray) else v for name, v in options.items()}
+
+
+def value_and_gradient(lib, loss, output, target):
+    output = output.detach().requires_grad_()
+    value = loss(output, target)
+    return [value, *lib.autograd.grad((value * value).sum(), [output])]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("seed", range(5))
+def test_losses_agree_with_pytorch(seed, reduction, assert_close):
+    for module, function, output, target, options in cases(np.random.default_rng(seed)):
+        peer = getattr(torch.nn, module)(reduction=reduction, **tensors(torch, options))
+        expected = value_and_gradient(torch, peer, torch.tensor(output), torch.tensor(target))
+        own = {"reduction": reduction, **tensors(schuss, options)}
+        for loss in (getattr(nn, module)(**own), functools.partial(getattr(F, function), **own)):
+            assert_close(value_and_gradient(schuss, loss, tensor(output), tensor(target)), expected)
+
+
+def test_compiled_losses_agree_with_eager(assert_close):
+    prepared = [
+        (getattr(nn, module)(**tensors(schuss, options)), tensor(output).float(), tensor(target))
+        for module, _, output, target, options in cases(np.random.default_rng(1))
+    ]
+
+    def all_of_them():
+        return [result for case in prepared for result in value_and_gradient(schuss, *case)]
+
+    assert_close(schuss.compile(all_of_them)(), all_of_them(), 1e-5)
+
+
+def test_second_derivatives_agree_with_finite_differences():
+    for module, _, output, target, options in cases(np.random.default_rng(0)):
+        loss = functools.partial(getattr(nn, module)(**tensors(schuss, options)), target=tensor(target))
+        assert schuss.check_grads(loss, (output * 0.8 + 0.1,))
+
+
+def test_the_quantile_loss_is_least_at_the_quantile():
+    target, levels = tensor(np.arange(101.0)), (0.1, 0.5, 0.75)
+    for level in levels:
+        losses = [F.quantile_loss(schuss.full((101,), float(guess)), target, level) for guess in range(101)]
+        assert np.argmin([loss.item() for loss in losses]) == 100 * level
+    terms = nn.QuantileLoss(levels, reduction="none")(tensor([[0.0, 4.0, 6.0]]), tensor([2.0]))
+    np.testing.assert_allclose(terms.numpy(), [[0.2, 1, 1]], rtol=1e-6)
+
+
+ELEMENTWISE = [F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss, F.quantile_loss, F.poisson_nll_loss]
+ELEMENTWISE += [F.binary_cross_entropy, F.binary_cross_entropy_with_logits]
+
+
+@pytest.mark.parametrize("loss", ELEMENTWISE)
+def test_a_lone_last_axis_is_matched_and_nothing_is_broadcast(loss):
+    output, target = tensor([0.2, 0.9]), tensor([0, 1])
+    assert (
+        loss(output[:, None], target).item()
+        == loss(output, target[:, None]).item()
+        == loss(output, target).item()
+    )
+    for shapes in [((2, 2), (2,)), ((2, 3), (2, 1)), ((1, 2), (2,)), ((2,), ()), ((2, 1), (1, 2))]:
+        with pytest.raises(ValueError) as caught:
+            loss(*map(schuss.zeros, shapes))
+        assert all(str(shape) in str(caught.value) for shape in shapes)
+
+
+def test_the_squared_error_of_a_column_against_itself_is_zero():
+    assert F.mse_loss(tensor([[1], [2]]), tensor([1, 2])).item() == 0
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("loss", [F.cross_entropy, F.nll_loss])
+def test_a_label_out_of_range_is_named(run, loss):
+    function = run(lambda scores, labels: loss(scores, labels))
+    for label in (4, -3, 2**32):
+        with pytest.raises(IndexError, match=f"Label {label} .* 4 classes"):
+            function(schuss.zeros(2, 4), tensor([0, label]))
+
+
+@eager_and_compiled
+def test_labels_may_be_whole_floats_and_a_column(run):
+    function, scores = run(lambda scores, labels: F.cross_entropy(scores, labels)), schuss.randn(2, 3)
+    assert function(scores, tensor([[2.0], [0.0]])).item() == pytest.approx(
+        F.cross_entropy(scores, tensor([2, 0])).item()
+    )
+    with pytest.raises(IndexError, match="not a whole number"):
+        function(scores, tensor([[1.5], [0.0]]))
+
+
+@eager_and_compiled
+@pytest.mark.parametrize(
+    ("loss", "target", "value", "slope"),
+    [(F.cross_entropy, [1], 20_000, 1), (F.binary_cross_entropy_with_logits, [[0, 1]], 10_000, 0.5)],
+)
+def test_huge_logits_give_a_finite_loss_and_gradient(run, loss, target, value, slope):
+    result, gradient = run(schuss.value_and_grad(loss))(tensor([[1e4, -1e4]]), tensor(target))
+    assert (result.item(), gradient.tolist()) == (value, [[slope, -slope]])
+
+
+def test_a_batch_of_ignored_labels_has_no_loss():
+    value, gradient = schuss.value_and_grad(F.cross_entropy)(schuss.randn(2, 3), tensor([-100, -100]))
+    assert value.item() == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: F.cross_entropy(schuss.zeros(2, 5, 3), schuss.zeros(2, 5).long()), r"\(2, 5, 3\).*\(2, 5\)"),
+        (lambda: F.cross_entropy(schuss.zeros(2, 3), schuss.zeros(2, 3).long()), "probabilities"),
+        (lambda: F.cross_entropy(schuss.zeros(2, 3), tensor([0, 1]), schuss.ones(2)), "3 classes"),
+        (lambda: F.binary_cross_entropy(tensor([2.0]), tensor([1.0])), "with_logits"),
+        (lambda: F.binary_cross_entropy(tensor([0.5]), tensor([2.0])), "target outside"),
+        (lambda: F.binary_cross_entropy(schuss.zeros(2, 1), schuss.zeros(2), schuss.ones(2)), "enlarge"),
+        (lambda: F.mse_loss(tensor([1.0]), tensor([1.0]), reduction="average"), "'mean' or 'sum'"),
+    ],
+)
+def test_misuse_is_explained(call, message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+        call()
+
+
+def test_per_row_values_average_to_the_loss_and_ignore_batch_mates(assert_close):
+    for module, function, output, target, options in cases(np.random.default_rng(2)):
+        if output.ndim == 1 or "pos_weight" in options:
+            continue
+        output, target, options = tensor(output), tensor(target), tensors(schuss, options)
+        for loss in (getattr(nn, module)(**options), functools.partial(getattr(F, function), **options)):
+            rows = nn.losses.per_row(loss)(output, target)
+            assert_close([rows[:1]], [nn.losses.per_row(loss)(output[:1], target[:1])])
+            if target.is_floating_point() or not (options or (target < 0).any()):
+                assert_close([rows.mean()], [loss(output, target)])
+
+
+def test_a_loss_of_the_users_own_is_not_taken_for_a_built_in_one():
+    class Doubled(nn.CrossEntropyLoss):
+        def forward(self, output, target):
+            return 2 * super().forward(output, target)
+
+    for loss in (Doubled(), lambda output, target: F.cross_entropy(output, target), None):
+        assert nn.losses.per_row(loss) is None and not nn.losses.is_classification(loss)
+    assert all(
+        map(nn.losses.is_classification, (F.nll_loss, nn.BCELoss(), functools.partial(F.cross_entropy)))
+    )
+    assert not nn.losses.is_classification(F.mse_loss)
