@@ -17,9 +17,9 @@ from schuss.core import trees
 from schuss.core.base import origin
 from schuss.core.cells import TraceError
 from schuss.core.dispatch import lift
-from schuss.core.guards import Guards, identity
+from schuss.core.guards import Guards
 from schuss.core.modes import modes
-from schuss.core.reach import guard
+from schuss.core.probes import identity
 from schuss.core.replay import CallTrace, Replay
 from schuss.core.tensors import Tensor
 from schuss.core.watched import Watched
@@ -104,7 +104,7 @@ class _Dispatcher:
     def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Replay:
         leaves = trees.flatten((args, kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
-        guards = guard({self.name: self.function, **others})
+        guards = Guards({self.name: self.function, **others})
         with contextlib.ExitStack() as stack:
             output, errors = _Listener(sys.stdout), _Listener(sys.stderr)
             if not guards.mentions.names.isdisjoint(("print", "write")):

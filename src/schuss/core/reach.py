@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from schuss.core.base import TensorBase
-from schuss.core.bytecode import is_ours, is_users, mentions
+from schuss.core.bytecode import Mentions, is_ours, is_users, mentions
 from schuss.core.dispatch import is_shareable
-from schuss.core.guards import PLAIN, Guards, fingerprint, layout
+from schuss.core.probes import PLAIN, Probes, fingerprint, layout
 from schuss.core.watched import Watched
 from schuss.ir.primitives import Array
 
@@ -35,26 +35,20 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 
 
-def guard(roots: Mapping[str, Any]) -> Guards:
-    """Guards on everything that `roots` can reach, as it is now. The keys name them in messages."""
-    guards = Guards(roots)
-    _Walk(guards).run(roots)
-    return guards
-
-
-class _Walk:
+class Walk:
     """`inside` is how deep a value lies within a `Watched` object of schuss's own, which reports changes."""
 
-    def __init__(self, guards: Guards) -> None:
-        self.guards, self.mentions = guards, guards.mentions
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.always, self.watched = Probes(), Probes()
+        self.mentions = Mentions()
+        self.unrepeatable: str | None = None
+        self.compared_bytes = 0
         self.waiting: deque[tuple[Any, str, int]] = deque()
         self.seen: dict[tuple[int, int], Any] = {}
         self.namespaces: list[tuple[Any, str, int, set[str]]] = []  # with the attributes probed so far
         self.arrays: list[tuple[Array, str]] = []
         self.streams: list[Any] = []
         self.iterators: list[str] = []
-
-    def run(self, roots: Mapping[str, Any]) -> None:
         for name, value in roots.items():
             self.reach(value, f"({name})")
         while self.waiting:  # code names more attributes, and attributes lead to more code
@@ -62,20 +56,26 @@ class _Walk:
                 self.visit(*self.waiting.popleft())
             for namespace in self.namespaces:
                 self.attributes(*namespace)
+        self.probe_arrays()
+        if self.iterators and "next" in self.mentions.names:
+            self.unrepeatable = f"advances the iterator `{self.iterators[0]}`"
+        if not self.mentions.names.isdisjoint(("default_rng", "RandomState")):
+            self.unrepeatable = "makes a NumPy generator"
+
+    def probe_arrays(self) -> None:
+        """What NumPy computes from an array during the trace goes stale when its elements change."""
         reflects = not _REFLECTION.isdisjoint(self.mentions.names)
         for array, name in self.arrays:
             variable = name.rpartition(".")[2]
             only_wrapped = variable.isidentifier() and variable not in self.mentions.computed_with
             if reflects or not only_wrapped or not is_shareable(array):
-                self.guards.probe_summary(partial(fingerprint, array), name)
-                self.guards.compared_bytes += array.nbytes
+                self.always.add_summary(partial(fingerprint, array), name)
+                self.compared_bytes += array.nbytes
             else:
-                self.guards.probe_summary(partial(layout, array), name)
-        if self.iterators and "next" in self.mentions.names:
-            self.guards.unrepeatable = f"advances the iterator `{self.iterators[0]}`"
-        if not self.mentions.names.isdisjoint(("default_rng", "RandomState")):
-            self.guards.unrepeatable = "makes a NumPy generator"
-        self.guards.watch_streams(self.streams)
+                self.always.add_summary(partial(layout, array), name)
+
+    def probe(self, read: Callable[[], Any], name: str, watched: bool) -> Any:
+        return (self.watched if watched else self.always).add(read, name)
 
     def reach(self, value: Any, name: str, inside: int = 0) -> None:
         if isinstance(value, np.ndarray):
@@ -87,17 +87,17 @@ class _Walk:
                 self.waiting.append((value, name, inside))
 
     def follow(self, read: Callable[[], Any], name: str, watched: bool = False, inside: int = 0) -> None:
-        self.reach(self.guards.probe(read, name, watched), name, inside)
+        self.reach(self.probe(read, name, watched), name, inside)
 
     def visit(self, value: Any, name: str, inside: int) -> None:
         if isinstance(value, TensorBase):
             for attribute in ("storage", "_trainable"):
-                self.guards.probe(partial(getattr, value, attribute), name, watched=True)
+                self.probe(partial(getattr, value, attribute), name, watched=True)
             self.reach(value._viewed, name)
         elif isinstance(value, weakref.ref):
             self.reach(value(), name)
         elif isinstance(value, random.SystemRandom):
-            self.guards.unrepeatable = "draws from the system's random numbers"
+            self.unrepeatable = "draws from the system's random numbers"
         elif isinstance(value, FunctionType):
             self.function(value)
         elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
@@ -115,7 +115,7 @@ class _Walk:
 
     def note_if_unrepeatable(self, value: Any) -> None:
         if any(value is source for source in _UNREPEATABLE):
-            self.guards.unrepeatable = f"calls `{value.__name__}`"
+            self.unrepeatable = f"calls `{value.__name__}`"
 
     def function(self, function: FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
@@ -143,16 +143,16 @@ class _Walk:
             self.reach(own["__wrapped__"], name)
             return
         if isinstance(value, Watched):
-            self.guards.probe(own.__len__, f"the attributes of {name}", watched=True)
+            self.probe(own.__len__, f"the attributes of {name}", watched=True)
         self.namespaces.append((value, name, inside if is_ours(kind.__module__) else 0, set()))
 
     def container(self, value: Any, name: str, inside: int) -> None:
         deeper = inside and inside + 1
         if isinstance(value, set | frozenset):
             if isinstance(value, set):
-                self.guards.probe_summary(value.copy, name)
+                self.always.add_summary(value.copy, name)
         elif not isinstance(value, tuple):
-            self.guards.probe(value.__len__, name, watched=inside > 1)
+            self.probe(value.__len__, name, watched=inside > 1)
         if isinstance(value, dict):
             for key in value:
                 label = f"{name}[{key!r}]" if isinstance(key, PLAIN) else f"{name}[…]"
@@ -219,3 +219,9 @@ def _contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return _MISSING
+
+
+def guard(roots: Mapping[str, Any]) -> Any:
+    from schuss.core.guards import Guards
+
+    return Guards(roots)

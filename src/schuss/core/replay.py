@@ -10,8 +10,8 @@ from schuss.compiler import Program
 from schuss.core import trees
 from schuss.core.base import Record, wrap
 from schuss.core.cells import Cell, Pending, TraceError
-from schuss.core.guards import PLAIN, fingerprint
 from schuss.core.modes import no_grad
+from schuss.core.probes import PLAIN, fingerprint
 from schuss.core.tensors import DISCARDED, Tensor
 from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
 from schuss.ir.graph import Node

@@ -1,0 +1,73 @@
+"""Remembered readings of Python state, and a quick test that they still hold."""
+
+import operator
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from schuss.core.base import TensorBase
+from schuss.ir.primitives import Array
+
+PLAIN = (bool, int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
+
+_LARGEST_COPIED = 1 << 16  # bytes
+
+
+def identity(value: Any) -> Any:
+    """A key that is equal for two values only if traced code cannot tell them apart."""
+    kind = type(value)
+    if isinstance(value, float | complex | np.generic):
+        return kind, repr(value)  # as text, since 0.0 == -0.0 and nan != nan
+    if kind is tuple:
+        return kind, *map(identity, value)
+    if isinstance(value, TensorBase) or kind.__hash__ is None:
+        return id(value)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return kind, value
+
+
+def fingerprint(array: Array) -> object:
+    small = array.nbytes <= _LARGEST_COPIED or array.dtype.hasobject
+    return layout(array), array.tobytes() if small else zlib.crc32(
+        np.ascontiguousarray(array).view(np.uint8).data
+    )
+
+
+def layout(array: Array) -> object:
+    return array.shape, array.strides, array.dtype
+
+
+class Probes:
+    """Each reads one thing, such as a closure cell, a global, an attribute or a list's length."""
+
+    def __init__(self) -> None:
+        self.readers: list[Callable[[], Any]] = []
+        self.expected: list[Any] = []
+        self.names: list[str] = []
+
+    def add(self, read: Callable[[], Any], name: str) -> Any:
+        self.readers.append(read)
+        self.expected.append(read())
+        self.names.append(name)
+        return self.expected[-1]
+
+    def add_summary(self, summary: Callable[[], object], name: str) -> None:
+        before = summary()
+        self.add(lambda: summary() == before, name)
+
+    def changed(self) -> str | None:
+        """The first thing that differs. A container's length comes before its items, so none can fail."""
+        if all(map(operator.is_, map(operator.call, self.readers), self.expected)):
+            return None
+        for place, read in enumerate(self.readers):
+            value = read()
+            if value is not self.expected[place] and identity(value) != identity(self.expected[place]):
+                return self.names[place]
+            if isinstance(value, PLAIN):
+                self.expected[place] = value  # so that the quick test passes next time
+        return None
