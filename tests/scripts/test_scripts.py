@@ -1,0 +1,44 @@
+"""The examples and the benchmark run, at tiny sizes."""
+
+import gzip
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(script, *arguments):
+    command = [sys.executable, ROOT / script, *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_the_transformer_follows_pytorch(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
+    sizes = "--steps", 60, "--context", 8, "--width", 16, "--layers", 1, "--sample", 20
+    shown = run("examples/char_transformer.py", tmp_path / "text", *sizes, "--torch")
+    ours, theirs = map(float, re.findall(r"validation loss (\S+)", shown))
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 0.75 * np.log(28)
+
+
+def test_the_image_example_learns_from_files_in_its_format(tmp_path):
+    labels = np.arange(256, dtype=np.uint8) % 10
+    images = np.zeros((256, 28, 28), np.uint8)
+    images[np.arange(256), labels] = 255
+    for part in ("train", "t10k"):
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
+        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+    assert "test accuracy 100.00%" in run("examples/fashion_mlp.py", "--data", tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark sets the CPU affinity")
+def test_a_benchmark_trial_gives_its_figures():
+    figures = json.loads(run("benchmarks/trial.py", "schuss:fit", "mlp:5,7,3:4:10:3", 1))
+    assert figures.keys() == {"first_s", "step_us", "peak_mb"}
+    assert min(figures.values()) > 0
