@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 
 import numpy as np
 
@@ -30,22 +31,22 @@ class Quantities:
 
     column: Column
     kind: Kind
-    readings: Array  # (rows, 2), as in `spellings`
+    readings: Array  # (2, rows), as in `spellings`
     gaps: Array
 
-    @property
+    @cached_property
     def understood(self) -> Array:
-        return np.asarray(~np.isnan(self.readings).all(axis=1))
+        return np.asarray(~np.isnan(self.readings).all(axis=0))
 
     @property
     def strays(self) -> Array:
         """The rows that hold something of another kind."""
         return ~(self.understood | self.gaps)
 
-    @property
+    @cached_property
     def convention(self) -> str | None:
         """The one that the cells show if they agree, or else the file's."""
-        impossible = np.isnan(self.readings[self.understood]).any(axis=0)
+        impossible = (np.isnan(self.readings) & self.understood).any(axis=1)
         if impossible.sum() == 1:
             return _CONVENTIONS[self.kind][int(impossible.argmin())]
         return self.column.conventions.dates if self.kind is Kind.DATE else self.column.conventions.decimal
@@ -53,7 +54,7 @@ class Quantities:
     def values(self, fallback: str | None = None) -> Array:
         """NaN for gaps and strays. Refuses to guess a convention."""
         choices, convention = _CONVENTIONS[self.kind], self.convention or fallback
-        chosen, other = self.readings.T[::-1] if convention == choices[1] else self.readings.T
+        chosen, other = self.readings[::-1] if convention == choices[1] else self.readings
         if convention is None and (ambiguous := abs(chosen - other) > 0).any():
             option = "--dates" if self.kind is Kind.DATE else "--decimal"
             raise TableError(
@@ -68,14 +69,14 @@ _CONVENTIONS = {Kind.NUMBER: ("point", "comma"), Kind.DATE: ("month-first", "day
 
 def read_quantities(column: Column, kind: Kind) -> Quantities:
     if kind is Kind.NUMBER and (plain := _plain_numbers(column)) is not None:
-        return Quantities(column, kind, np.stack([plain, plain], axis=1), np.isnan(plain))
+        return Quantities(column, kind, np.stack([plain, plain]), np.isnan(plain))
     texts, codes = column.distinct()
     read = spellings.date_readings if kind is Kind.DATE else spellings.number_readings
     readings = np.array([read(text) for text in texts])
     gaps = np.array([folded(text) in spellings.GAPS_AMONG_VALUES for text in texts])
     if kind is Kind.NUMBER and len(set(re.findall(spellings.CURRENCY, "".join(texts)))) > 1:
         readings[[bool(re.search(spellings.CURRENCY, text)) for text in texts]] = np.nan  # do not compare
-    return Quantities(column, kind, readings[codes], gaps[codes])
+    return Quantities(column, kind, readings.T.take(codes, axis=1), gaps[codes])
 
 
 def _plain_numbers(column: Column) -> Array | None:
