@@ -1,4 +1,4 @@
-"""Augmentation for `fit(transform=...)`: tensor code on a batch of images, each of which gets its own draw."""
+"""Augmentation for `fit(transform=...)`: tensor code on a batch of images, each with its own draw."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -14,6 +14,7 @@ from schuss.ir.primitives import Array
 from schuss.optim import wolfe
 from schuss.optim.group import ParamGroup
 from schuss.optim.optimizer import Optimizer, Params
+from schuss.optim.parts import flattened, unflatten_into
 
 
 class LBFGS(Optimizer):
@@ -76,7 +77,9 @@ class LBFGS(Optimizer):
         for remaining in reversed(range(group["max_iter"])):
             if not np.abs(gradient).max() > group["tolerance_grad"]:
                 return
-            step = group["lr"] * (min(1, 1 / np.abs(gradient).sum()) if self._memory.last is None else 1)
+            step = group["lr"] * (
+                min(1, 1 / float(np.abs(gradient).sum())) if self._memory.last is None else 1
+            )
             direction = self._memory.direction(gradient, group["history_size"])
             origin = wolfe.Point(0, value, float(gradient @ direction), gradient)
             if origin.slope > -tolerance:
@@ -141,14 +144,16 @@ class _Function:
         self.evaluations += 1
         with core.no_grad():
             value = float(loss) + self._optimizer.penalty().item()
-            slopes = self._optimizer.slopes(self._optimizer.param_groups[0])
+            slopes = self._optimizer.all_slopes()
         found = {slope.weight: slope.gradient for slope in slopes}
-        gradient = _flat([found[each] if each in found else core.zeros_like(each) for each in self._weights])
+        gradient = flattened(
+            [found[each] if each in found else core.zeros_like(each) for each in self._weights]
+        )
         return value if math.isfinite(value) else math.inf, gradient
 
     def along(self, direction: Array) -> Callable[[float], wolfe.Point]:
         """Choose the line from the present weights on which `move` and the returned probe lie."""
-        self._line = _flat(self._weights), direction
+        self._line = flattened(self._weights), direction
 
         def probe(step: float) -> wolfe.Point:
             self.move(step)
@@ -160,11 +165,4 @@ class _Function:
 
     def move(self, step: float) -> None:
         start, direction = self._line
-        ends = np.cumsum([weight.numel() for weight in self._weights])
-        with core.no_grad():
-            for weight, part in zip(self._weights, np.split(start + step * direction, ends), strict=False):
-                weight.copy_(core.from_numpy(part.reshape(weight.shape)))
-
-
-def _flat(tensors: list[Tensor]) -> Array:
-    return np.concatenate([tensor.detach().numpy().ravel() for tensor in tensors], dtype=np.float64)
+        unflatten_into(self._weights, start + step * direction)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from schuss.core import tracing
 from schuss.ir.primitives import Array
@@ -86,14 +87,16 @@ class LRScheduler(_Schedule):
         self._follow_changes()
         self.advance(1)
 
-    def upcoming(self, length: int) -> Array:
-        """A row for this step and each of the next, with a column for each of `driven`."""
+    def table(self, ahead: Array) -> Array:
+        """A row for each of these numbers of steps from now, with a column for each of `driven`."""
         self._follow_changes()
-        return self._table(length)
+        return self._table(self.last_epoch + ahead)
 
     def advance(self, length: int) -> None:
         self.last_epoch += length
-        for (group, name), value in zip(self.driven, self._table(1)[0].tolist(), strict=True):
+        for (group, name), value in zip(
+            self.driven, self._table(np.array([self.last_epoch]))[0].tolist(), strict=True
+        ):
             group.set_number(name, value)
         self._last_set = self.get_last_lr()
 
@@ -110,9 +113,9 @@ class LRScheduler(_Schedule):
     def _bases(self) -> list[float]:
         return self.get_last_lr()
 
-    def _table(self, length: int) -> Array:
-        counts = np.arange(self.last_epoch, self.last_epoch + length, dtype=np.float64)[:, None]
-        table, groups = np.empty((length, len(self.driven))), len(self.groups)
+    def _table(self, counts: Array) -> Array:
+        counts = counts.astype(np.float64)[:, None]
+        table, groups = np.empty((len(counts), len(self.driven))), len(self.groups)
         table[:, :groups] = self.rates(counts, np.array(self.base_lrs))
         table[:, groups:] = self.momenta(counts) if len(self.driven) > groups else 0
         for (_, name), least, most in zip(self.driven, table.min(0), table.max(0), strict=True):
@@ -145,7 +148,7 @@ class LambdaLR(LRScheduler):
         if self._lr_lambda is None:
             return bases
         if callable(self._lr_lambda):
-            return bases * _column(self._lr_lambda, counts)
+            return _column(self._lr_lambda, counts) * bases
         functions = self._per_group("function", self._lr_lambda)
         return bases * np.hstack([_column(function, counts) for function in functions])
 
@@ -153,7 +156,7 @@ class LambdaLR(LRScheduler):
         return None if self._momentum is None else _column(self._momentum, counts)
 
 
-def _column(function: OfCount, counts: Array) -> Array:
+def _column(function: OfCount, counts: Array) -> NDArray[np.float64]:
     return np.fromiter(map(function, counts[:, 0].astype(int).tolist()), np.float64)[:, None]
 
 
@@ -168,7 +171,7 @@ class StepLR(LRScheduler):
         super().__init__(optimizer, interval)
 
     def rates(self, counts: Array, bases: Array) -> Array:
-        return bases * np.power(self.gamma, counts // self.step_size)
+        return np.asarray(bases * self.gamma ** (counts // self.step_size))
 
 
 class ExponentialLR(StepLR):
@@ -227,7 +230,7 @@ class CosineAnnealingLR(LRScheduler):
         return self.eta_min + (bases - self.eta_min) * (1 - _eased(counts / self.T_max))
 
 
-def _eased(share: Array) -> Array:
+def _eased(share: Array) -> NDArray[np.float64]:
     return 0.5 - 0.5 * np.cos(np.pi * share)
 
 

@@ -69,7 +69,7 @@ class Optimizer(core.Watched):
                 "In a loop of your own, give a number."
             )
         with core.no_grad():
-            work = [(group, slopes) for group in self.param_groups if (slopes := self.slopes(group))]
+            work = [(group, slopes) for group in self.param_groups if (slopes := self._slopes(group))]
             everyone = [slope for _, slopes in work for slope in slopes]
             for group, slopes in work:
                 if "weight_decay" in group.switched_on and not self._penalises(group):
@@ -83,7 +83,11 @@ class Optimizer(core.Watched):
         """Move the weights of `slopes` in place. `everyone` has those of the other groups too."""
         raise NotImplementedError
 
-    def slopes(self, group: ParamGroup) -> list[Slope]:
+    def all_slopes(self) -> list[Slope]:
+        """The gradients that a step would follow, with the penalty's part."""
+        return [slope for group in self.param_groups for slope in self._slopes(group)]
+
+    def _slopes(self, group: ParamGroup) -> list[Slope]:
         slopes = []
         for position, weight in enumerate(group["params"]):
             if weight.requires_grad and weight.grad is not None:
@@ -156,6 +160,7 @@ class Optimizer(core.Watched):
                     group.steps[position] = state.pop("step", 1)
                 for name, value in state.items():
                     self.slot(weight, name, value).copy_(value)
+        self._changed()
 
     def _matched(
         self, groups: Sequence[Mapping[str, Any]], state: Mapping[int, Mapping[str, Any]]

@@ -1,10 +1,13 @@
 """What the optimisers are made of."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.primitives import Array
 
 
 class Slope(NamedTuple):
@@ -35,3 +38,15 @@ def square_norm(tensors: Iterable[Tensor]) -> Tensor:
     for tensor in tensors:
         total = total + tensor.double().square().sum()
     return total
+
+
+def flattened(tensors: Sequence[Tensor]) -> Array:
+    """All their elements as one float64 vector."""
+    return np.concatenate([tensor.detach().numpy().ravel() for tensor in tensors], dtype=np.float64)
+
+
+def unflatten_into(tensors: Sequence[Tensor], vector: Array) -> None:
+    parts = np.split(vector, np.cumsum([tensor.numel() for tensor in tensors[:-1]], dtype=int))
+    with core.no_grad():
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.copy_(part.reshape(tensor.shape))

@@ -1,8 +1,11 @@
 """Training and prediction on compiled code."""
 
+from schuss.train.curvature import curvature
+from schuss.train.diagram import to_dot
 from schuss.train.divergence import DivergenceError
 from schuss.train.fit import fit
 from schuss.train.history import History
 from schuss.train.predict import predict
+from schuss.train.report import layer_report
 
-__all__ = ["DivergenceError", "History", "fit", "predict"]
+__all__ = ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "to_dot"]

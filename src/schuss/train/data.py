@@ -69,10 +69,10 @@ def as_rows(data: Any, name: str) -> Array:
     """A contiguous array of a type that tensors hold. One that is so already is not copied."""
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
-    if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(np.float64).filled(np.nan) if data.mask.any() else data.data
     try:
         array = np.asarray(data.detach().numpy() if isinstance(data, Tensor) else data)
+        if hasattr(data, "filled") and data.mask.any():  # the gaps of a masked array
+            array = np.where(data.mask, np.nan, array)
         if array.dtype == object and array.ndim:  # a dataframe with columns of several types
             array = array.astype(np.float64)
         dtype = dtypes.holding(array.dtype)

@@ -1,9 +1,10 @@
 """What happens when a run stops being finite."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from schuss.core import Tensor
+from schuss.ir.storage import Storage
 from schuss.train.history import History
 from schuss.train.snapshot import Snapshot
 
@@ -29,15 +30,15 @@ class DivergenceError(ArithmeticError):
             else f"Try lr={self.suggested_lr:g}, which was stable in a trial run."
         )
         return (
-            f"Training diverged in epoch {self.epoch} (counting from 0) at a rate of {self.lr:g}: the loss or "
-            f"the weights stopped being finite. The last good weights are back in the model. {advice}"
+            f"Training diverged in epoch {self.epoch} (counting from 0) at a rate of {self.lr:g}: the loss "
+            f"or the weights stopped being finite. The last good weights are back in the model. {advice}"
         )
 
 
 class LastGood:
     """The weights that a run began with, and the latest from which an epoch went well."""
 
-    def __init__(self, state: Sequence[Tensor], every_epoch: bool) -> None:
+    def __init__(self, state: Collection[Tensor | Storage], every_epoch: bool = False) -> None:
         self.start = Snapshot(state)
         self._state, self._every_epoch = state, every_epoch
         self._good: Snapshot | None = None

@@ -101,7 +101,8 @@ def _check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
     check_model(model)
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(
-            f"loss must be a function of (output, target), such as F.cross_entropy or nn.MSELoss(), not {loss!r}."
+            f"loss must be a function of (output, target), such as F.cross_entropy or nn.MSELoss(), "
+            f"not {loss!r}."
         )
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be a function of a batch, not {transform!r}.")
@@ -141,7 +142,7 @@ def _method(
             f"optimizer must be an instance such as optim.Adam(model.parameters()), not {optimizer!r}."
         )
     options.require(clip_norm is None or clip_norm > 0, "fit", "clip_norm", "above 0", clip_norm)
-    if isinstance(optimizer, LBFGS) and not (clip_norm is average is schedule is None):
+    if isinstance(optimizer, LBFGS) and (clip_norm, average, schedule) != (None, None, None):
         raise ValueError(
             "LBFGS finds its steps by a line search, so it takes no clip_norm, average or schedule."
         )

@@ -15,8 +15,8 @@ class History:
     loss: list[float] = field(default_factory=list)  # the mean over rows, as they were trained on
     val_loss: list[float] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=dict)
-    lr: list[float] = field(default_factory=list)  # the first group's, as the epoch began
-    grad_norm: list[float] = field(default_factory=list)  # over all rows, as it ended; measured for `tol`
+    lr: list[float] = field(default_factory=list)  # the first group's, as the epoch ended
+    grad_norm: list[float] = field(default_factory=list)  # over all rows; measured only for `tol`
     best_epoch: int | None = None
     # "epochs", "patience", "tol", "callback" or "diverged"; None while the run goes on.
     stop_reason: str | None = None
@@ -34,7 +34,7 @@ class History:
         """A Matplotlib figure of all that was measured. It is saved if `path` is given."""
         from schuss.train import plots
 
-        return plots.saved(plots.learning_curves(self), path)
+        return plots.learning_curves(self, path)
 
     def __repr__(self) -> str:
         ending = f"best_epoch={self.best_epoch}, stop_reason={self.stop_reason!r}"

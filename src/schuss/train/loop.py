@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from schuss import core
+from schuss.core.cells import TraceError
+from schuss.core.reach import guard
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
+from schuss.train.checked import CheckedSteps
 from schuss.train.divergence import DivergenceError, LastGood
 from schuss.train.history import History
 from schuss.train.method import Method
@@ -20,6 +23,7 @@ from schuss.train.snapshot import Snapshot
 from schuss.train.steps import Steps, Trainer
 from schuss.train.task import Task
 from schuss.train.trials import Trials
+from schuss.train.tuned import TunedSteps
 from schuss.train.validation import Monitor, Scorer
 
 Callback = Callable[[History], object]
@@ -43,22 +47,34 @@ class Loop:
         self._task, self._method, self._scorer, self._stopping = task, method, scorer, stopping
         self.order, self.history = order, History()
         self.best: Snapshot | None = None
-        self._untrained = not any(method.optimizer.state.values())
         self._compile()  # before anything is copied, since it may lay the weights out anew
         self._weights = [*task.model.parameters(), *task.model.buffers(), *method.optimizer.parameters()]
-        self._last_good = LastGood(self._weights, every_epoch=False)
+        self._last_good = LastGood(self._weights)
 
     def _compile(self) -> None:
-        task, optimizer = self._task, self._method.optimizer
-        self._trainer: Trainer
-        if isinstance(optimizer, LBFGS):
-            self._trainer = QuasiNewton(task, optimizer)
-        else:
-            self._trainer = Steps(task, self._method)
-        self._objective = None if self._stopping.tol is None else Objective(task, optimizer.parameters())
+        task, groups = self._task, self._method.optimizer.param_groups
+        self._guards = guard({"model": task.model, "loss": task.loss, "rest": (task.transform, groups)})
+        self._trainer = self._fitting_trainer()
+        if self._guards.drew_at_random():
+            raise TraceError(
+                "The model, the loss or the transform draws from NumPy's or Python's random numbers. Its code "
+                "runs once, to be compiled, so every step would get the same draw. Use schuss.rand or randn."
+            )
+        measures = self._stopping.tol is not None
+        self._objective = Objective(task, self._method.optimizer.parameters()) if measures else None
+
+    def _fitting_trainer(self) -> Trainer:
+        task, method = self._task, self._method
+        if isinstance(method.optimizer, LBFGS):
+            return QuasiNewton(task, method.optimizer)
+        if not method.auto:
+            return Steps(task, method)
+        if method.checks_steps(task):
+            return CheckedSteps(task, method, disturbed=bool(self._stopping.callbacks))
+        return TunedSteps(task, method, self._stopping.epochs * task.batching().total)
 
     def run(self, progress: bool) -> History:
-        history = self.history
+        history, undo = self.history, self._method.undoing()
         try:
             with progress_display(history, self._stopping.epochs, progress) as show:
                 while history.stop_reason is None:
@@ -66,7 +82,9 @@ class Loop:
             if history.stop_reason == "diverged" or not self._last_good.start.stayed_finite():
                 raise self._divergence()
         except IndexError:
-            self._undo_first_epoch()
+            if not history.loss:  # a label out of range shows only once its batch comes up
+                self._last_good.start.restore()
+                undo()
             raise
         finally:
             self._settle()
@@ -75,19 +93,25 @@ class Loop:
     def _epoch(self, show: Show) -> str | None:
         """Train and record one epoch, and return the reason to stop, if there is one."""
         if self.history.loss and self._stopping.callbacks:
-            self._compile()  # they may have changed anything
-        rate = self._method.optimizer.param_groups[0].numbers["lr"].item()
+            self._follow_callbacks()
         self._last_good.before_epoch()
         loss = self._trainer.epoch(self.order.next(), show)
         if not math.isfinite(loss):
             return "diverged"
         self._last_good.after_epoch(loss)
-        score = self._record(loss, rate)
+        score = self._record(loss)
         self._method.end_epoch(score)
         show(0)
         return self._reason_to_stop()
 
-    def _record(self, loss: float, rate: float) -> float:
+    def _follow_callbacks(self) -> None:
+        """They may have changed anything, or scored the model and left it in evaluation mode."""
+        if not self._task.model.training:
+            self._task.model.train()
+        if self._guards.changed():
+            self._compile()
+
+    def _record(self, loss: float) -> float:
         """Measure the epoch, keep its weights if they are the best, and return the monitored score."""
         history, monitor = self.history, self._stopping.monitor
         if self._objective is not None:
@@ -96,7 +120,7 @@ class Loop:
             with self._method.averaged():
                 self._scorer.record(history)
         history.loss.append(loss)
-        history.lr.append(rate)
+        history.lr.append(self._method.optimizer.param_groups[0].numbers["lr"].item())
         scores = history.scores()[monitor.name]
         if monitor.improves(scores[-1], None if history.best_epoch is None else scores[history.best_epoch]):
             history.best_epoch = len(scores) - 1
@@ -108,8 +132,7 @@ class Loop:
     def _gradient_norm(self, objective: Objective) -> float:
         objective.peek()
         with objective.as_grad(), core.no_grad():
-            optimizer = self._method.optimizer
-            slopes = [slope for group in optimizer.param_groups for slope in optimizer.slopes(group)]
+            slopes = self._method.optimizer.all_slopes()
             return math.sqrt(square_norm(slope.gradient for slope in slopes).item())
 
     def _reason_to_stop(self) -> str | None:
@@ -134,17 +157,12 @@ class Loop:
         method.forget()
         rate, suggestion = method.rates()[0], None
         if isinstance(steps := self._trainer, Steps):
-            length = min(max((epoch + 1) * len(steps.sweep), 30), 300)
-            if factor := Trials(steps, method, self.order.next()).stable_factor(length):
+            done = method.step_schedule.last_epoch if method.step_schedule else 0
+            taken = (epoch + 1) * len(steps.sweep)
+            trials = Trials(steps, method, self.order.next(), range(-min(done, taken), 0))
+            if factor := trials.stable_factor(min(max(taken, 30), 300)):
                 suggestion = float(f"{rate * factor:.2g}")
         return DivergenceError(epoch, rate, suggestion, history)
-
-    def _undo_first_epoch(self) -> None:
-        """A label or an index out of range shows only once its batch comes up."""
-        if not self.history.loss:
-            self._last_good.start.restore()
-            if self._untrained:
-                self._method.forget()
 
     def _settle(self) -> None:
         """However the run ended, leave the weights that it stands for."""

@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from schuss.nn.utils import clip_grad_norm_
-from schuss.optim import Optimizer, WeightAverage
+from schuss.optim import SGD, HeavyBall, Momentum, Optimizer, WeightAverage
+from schuss.optim.group import ParamGroup
 from schuss.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from schuss.train.task import Task
 
 Schedule = LRScheduler | ReduceLROnPlateau | Callable[[int], float] | str
 
@@ -21,7 +23,11 @@ class Method:
     def update(self) -> None:
         if self.clip_norm is not None:
             clip_grad_norm_(self.optimizer.parameters(), self.clip_norm)
-        self.optimizer.step()
+        _mark(awaiting := self.awaiting, False)  # or the optimiser would refuse to step in a trial
+        try:
+            self.optimizer.step()
+        finally:
+            _mark(awaiting, True)
         if self.average is not None:
             self.average.update()
 
@@ -31,10 +37,37 @@ class Method:
         if self.average is not None:
             self.average.reset()
 
+    def undoing(self) -> Callable[[], None]:
+        """A function that takes the schedule back to here, and the optimiser too if it has yet to step.
+
+        Otherwise it keeps its moments, since a copy of them would be a cost to every run.
+        """
+        tensors = (tensor for state in self.optimizer.state.values() for tensor in state.values())
+        untrained = not any(tensor.storage.array.any() for tensor in tensors)
+        place = self.schedule.state_dict() if self.schedule else {}
+
+        def undo() -> None:
+            if self.schedule:
+                self.schedule.load_state_dict(place)
+            if untrained:
+                self.forget()
+
+        return undo
+
     def averaged(self) -> AbstractContextManager[None]:
         return nullcontext() if self.average is None else self.average.applied()
 
     # Rates
+
+    @property
+    def auto(self) -> bool:
+        return any(group.auto for group in self.optimizer.param_groups)
+
+    def checks_steps(self, task: Task) -> bool:
+        """Whether an automatic rate comes from checking each step, rather than from trial runs."""
+        descends = isinstance(self.optimizer, SGD | HeavyBall | Momentum)
+        all_auto = all(group.auto for group in self.optimizer.param_groups)
+        return descends and all_auto and self.schedule is None and task.batching().total == 1
 
     def rates(self) -> list[float]:
         """Each group's rate, before any schedule."""
@@ -49,18 +82,14 @@ class Method:
         for group, rate, factor in zip(self.optimizer.param_groups, self.rates(), factors, strict=True):
             group.set_number("lr", rate * factor)
 
-    @contextmanager
-    def rescaled(self, factors: Sequence[float]) -> Iterator[None]:
-        """Other rates for a block, after which the schedule is back where it was."""
-        rates, place = self.rates(), self.schedule and self.schedule.state_dict()
-        self.rescale(factors)
-        try:
-            yield
-        finally:
-            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-                group.set_number("lr", rate)
-            if self.schedule and place:
-                self.schedule.load_state_dict(place)
+    @property
+    def awaiting(self) -> list[ParamGroup]:
+        """The groups whose automatic rate has yet to be chosen. Until then it stands at 1."""
+        return [group for group in self.optimizer.param_groups if group.awaits_rate]
+
+    def choose(self, rate: float) -> None:
+        self.rescale([rate if group.awaits_rate else 1 for group in self.optimizer.param_groups])
+        _mark(self.awaiting, False)
 
     def rescale_auto(self, factor: float) -> None:
         self.rescale([factor if group.auto else 1 for group in self.optimizer.param_groups])
@@ -110,3 +139,8 @@ class Method:
             "schedule is one of optim.lr_scheduler, a function from the step to a factor on the rate, "
             f"'cosine' or 'one_cycle', not {schedule!r}."
         )
+
+
+def _mark(groups: Sequence[ParamGroup], awaiting: bool) -> None:
+    for group in groups:
+        group.awaits_rate = awaiting

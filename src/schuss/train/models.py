@@ -25,14 +25,16 @@ def float_type(model: Module) -> DType:
 @contextmanager
 def in_mode(model: Module, training: bool) -> Iterator[None]:
     """Set the mode for a block. Each module gets its own flag back afterwards."""
-    flags = [(module, module.training) for module in model.modules()]
+    flags = [(module, vars(module).get("training")) for module in model.modules()]
     try:
         model.train(training)
         yield
     finally:
         for module, flag in flags:
-            if module.training != flag:
-                module.training = flag
+            if flag is None and "training" in vars(module):
+                del module.training  # exactly as it was, or compiled functions would trace again
+            elif flag not in (None, module.training):
+                module.training = bool(flag)
 
 
 def input_types(model: Module, inputs: Sequence[Array | Tensor]) -> list[DType]:

@@ -23,7 +23,7 @@ def gradients(loss: Tensor, weights: Sequence[Tensor], create_graph: bool = Fals
 
 
 class Objective:
-    """Each `evaluate` gives the mean loss, and leaves the mean of `derive(loss, weights)` in `derivatives`."""
+    """`evaluate` gives the mean loss, and leaves the mean of `derive(loss, weights)` in `derivatives`."""
 
     def __init__(self, task: Task, weights: Sequence[Tensor] = (), derive: Derive = gradients) -> None:
         self.weights = [weight for weight in weights if weight.requires_grad]

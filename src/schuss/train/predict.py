@@ -1,8 +1,8 @@
 """A model's outputs for any number of rows."""
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,6 @@ from schuss.train.models import check_model, in_mode, input_types
 _CHUNKS = (512, 128, 32, 8, 2)  # with 1 for a lone row, these are all the batch sizes that get compiled
 _CHUNK_ELEMENTS = 1 << 18
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
-
-_compiled: weakref.WeakKeyDictionary[Module, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
 def predict(model: Module, x: Any) -> Any:
@@ -50,17 +48,16 @@ def predict(model: Module, x: Any) -> Any:
 
 
 def _forward(model: Module) -> Callable[..., Any]:
-    if model not in _compiled:
-        reference = weakref.ref(model)
+    """The model keeps its own compiled function, so that the two are freed together."""
+    compiled = vars(model).get("_predictor")
+    if compiled is None or compiled.args[0] is not model:  # a shallow copy holds the original's
+        compiled = vars(model)["_predictor"] = core.compile(partial(_evaluate, model))
+    return compiled
 
-        def forward(*inputs: Tensor) -> Any:
-            model = reference()
-            assert model is not None
-            with in_mode(model, training=False), core.no_grad():
-                return model(*map(Tensor.to, inputs, input_types(model, inputs)))
 
-        _compiled[model] = core.compile(forward)
-    return _compiled[model]
+def _evaluate(model: Module, *inputs: Tensor) -> Any:
+    with in_mode(model, training=False), core.no_grad():
+        return model(*map(Tensor.to, inputs, input_types(model, inputs)))
 
 
 def _chunk_size(inputs: Sequence[Array]) -> int:

@@ -15,13 +15,19 @@ def split(examples: Examples, share: float, seed: int, classifies: bool) -> tupl
         raise ValueError(f"validation must be a share between 0 and 1, or a pair (x, y), not {share!r}.")
     if not 1 <= (held := round(share * total)) <= total - 2:
         raise ValueError(
-            f"validation={share} of {total} rows leaves {held} to validate on and {total - held} to train on, "
-            "which is too few. Pass validation=(x, y), or train without validation."
+            f"validation={share} of {total} rows leaves {held} to validate on and {total - held} to train "
+            "on, which is too few. Pass validation=(x, y), or train without validation."
         )
+    kept, held_out = split_rows(total, held, seed, _labels(examples.target, classifies))
+    return replace(examples, subset=kept), replace(examples, subset=held_out)
+
+
+def split_rows(total: int, held: int, seed: int, labels: Array | None) -> tuple[Array, Array]:
+    """The numbers of the rows to keep and of the `held` to hold out, each in order."""
     rows = np.random.default_rng(seed % 2**64).permutation(total)
-    if (labels := _labels(examples.target, classifies)) is not None:
+    if labels is not None:
         rows = rows[np.argsort(_turns(labels[rows]), kind="stable")]
-    return replace(examples, subset=np.sort(rows[held:])), replace(examples, subset=np.sort(rows[:held]))
+    return np.sort(rows[held:]), np.sort(rows[:held])
 
 
 def _labels(target: Array, classifies: bool) -> Array | None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
+
 from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.cells import Pending
@@ -59,22 +61,42 @@ class Steps:
             )
 
     def epoch(self, order: Array, report: Report) -> float:
-        return self.run(order, range(len(self.sweep)), report) / len(order)
-
-    def run(self, order: Array, whole: range, report: Report = lambda share: None) -> float:
-        """The sum of the loss over the rows of these batches. It stops early once that is not finite."""
-        total = self._total.storage.array[...] = 0.0
-        for batches in self.sweep.slices(whole, self._schedule and _PLANNED_STEPS):
-            if self._schedule is not None:
-                self._plan.storage.array[: len(batches)] = self._schedule.upcoming(len(batches))
-                self._place_in_plan.storage.array[...] = 0
-            self.sweep.run(order, batches)
-            if self._schedule is not None:
-                self._schedule.advance(len(batches))
+        self._total.storage.array[...] = 0
+        schedule, count = self._schedule, len(self.sweep)
+        for batches in self.sweep.slices(range(count), _PLANNED_STEPS if schedule else None):
+            if schedule is None:
+                self.sweep.run(order, batches)
+            else:
+                self._run_planned(order, batches, schedule.table(np.arange(len(batches))))
+                schedule.advance(len(batches))
             if not math.isfinite(total := self._total.item()):
                 break
-            report(batches.stop / whole.stop)
-        return total
+            report(batches.stop / count)
+        return total / len(order)
+
+    def rehearse(self, order: Array, steps: range, plan: Array | None) -> float:
+        """The mean loss over these steps, which go round `order` again and again.
+
+        Row `k` of `plan` stands in for the schedule at step `k`, so the schedule itself does not move.
+        """
+        self._total.storage.array[...] = rows = 0
+        count = len(self.sweep)
+        for lap in range(steps.start - steps.start % count, steps.stop, count):
+            whole = range(max(steps.start - lap, 0), min(steps.stop - lap, count))
+            for batches in self.sweep.slices(whole, _PLANNED_STEPS):
+                if plan is None:
+                    self.sweep.run(order, batches)
+                else:
+                    self._run_planned(order, batches, plan[lap + batches.start : lap + batches.stop])
+                if not math.isfinite(self._total.item()):
+                    return math.inf
+                rows += self.sweep.rows(batches)
+        return self._total.item() / rows
+
+    def _run_planned(self, order: Array, batches: range, plan: Array) -> None:
+        self._plan.storage.array[: len(plan)] = plan
+        self._place_in_plan.storage.array[...] = 0
+        self.sweep.run(order, batches)
 
 
 def _lasts(state: object) -> bool:

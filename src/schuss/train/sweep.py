@@ -27,7 +27,7 @@ class Sweep:
         self._gathers = self._count > 1 or examples.subset is not None
         self._arrays = [*examples.inputs, examples.target]
         self._arrays += [] if examples.weights is None else [examples.weights]
-        self._inputs = len(examples.inputs)
+        self._inputs, self._rows = len(examples.inputs), len(examples)
         self._cursor = core.zeros((), dtype=core.int64)
         self._pace = 1
         self.changes: set[Storage] = set()  # all that a run writes to
@@ -37,6 +37,11 @@ class Sweep:
 
     def __len__(self) -> int:
         return self._count
+
+    def rows(self, batches: range) -> int:
+        return (
+            self._rows if batches.stop == self._count else batches.stop * self._size
+        ) - batches.start * self._size
 
     def _compile(self, body: Callable[[Batch], None], size: int) -> Program:
         with tracing.Trace() as trace, core.enable_grad():

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from schuss.ir.primitives import Array
 from schuss.train.method import Method
 from schuss.train.snapshot import Snapshot
@@ -12,32 +14,32 @@ from schuss.train.steps import Steps
 class Trials:
     """Every trial starts from the present state and meets the same batches, so only the rate differs."""
 
-    def __init__(self, steps: Steps, method: Method, order: Array) -> None:
-        self._steps, self._method, self._order = steps, method, order
-        self._start = Snapshot(steps.sweep.changes)
+    def __init__(self, steps: Steps, method: Method, order: Array, span: range) -> None:
+        """A trial is a miniature of the steps `span`, counted from now: it goes through their whole schedule."""
+        self._steps, self._method, self._order, self._span = steps, method, order, span
+        self._groups = method.optimizer.param_groups
+        self._start = Snapshot([*steps.sweep.changes, *(group.numbers["lr"] for group in self._groups)])
 
     def loss(self, factors: Sequence[float], length: int) -> float:
         """The loss over the last third of `length` steps, with each group's rate times its factor."""
-        settled = length - max(1, length // 3)
-        with self._method.rescaled(factors):
-            try:
-                loss = self._run(0, settled)
-                loss = self._run(settled, length) if math.isfinite(loss) else loss
-                return loss if math.isfinite(loss) and self._start.stayed_finite() else math.inf
-            finally:
-                self._start.restore()
-
-    def _run(self, start: int, stop: int) -> float:
-        total, count = 0.0, len(self._steps.sweep)
-        while start < stop and math.isfinite(total):
-            batches = range(start % count, min(count, start % count + stop - start))
-            total += self._steps.run(self._order, batches)
-            start += len(batches)
-        return total
+        plan, settled = None, length - max(1, length // 3)
+        if schedule := self._method.step_schedule:
+            ahead = self._span.start + (np.arange(length) + 0.5) * len(self._span) // length
+            plan = schedule.table(ahead)
+            plan[:, : len(factors)] *= factors
+        try:
+            for group, rate, factor in zip(self._groups, self._method.rates(), factors, strict=True):
+                group.set_number("lr", rate * factor)
+            for steps in (range(settled), range(settled, length)):
+                if (loss := self._steps.rehearse(self._order, steps, plan)) == math.inf:
+                    break
+            return loss
+        finally:
+            self._start.restore()
 
     def stable_factor(self, length: int) -> float | None:
         """A factor below 1 on every rate: lower until the loss holds, then while that clearly helps."""
-        groups = len(self._method.optimizer.param_groups)
+        groups = len(self._groups)
         if not math.isfinite(standing := self.loss([0] * groups, length)):
             return None
         best, bar = None, standing + 0.1 * abs(standing)

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+
+import schuss
+from schuss import optim
+from schuss.optim import lr_scheduler
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+
+
+def optimizer_of(lib, kind="Adam", **options):
+    groups = [{"params": [lib.zeros(1, requires_grad=True)], "lr": rate} for rate in (0.1, 0.02)]
+    return getattr(lib.optim, kind)(groups, **options)
+
+
+def settings(optimizer):
+    return [(group["lr"], group["betas"][0]) for group in optimizer.param_groups]
+
+
+IN_PYTORCH = {
+    "step": lambda m, o: [m.StepLR(o, 4, 0.5)],
+    "milestones": lambda m, o: [m.MultiStepLR(o, [3, 11], 0.3)],
+    "exponential": lambda m, o: [m.ExponentialLR(o, 0.9)],
+    "cosine": lambda m, o: [m.CosineAnnealingLR(o, 25, 0.001)],
+    "warm-up": lambda m, o: [m.LinearLR(o, 0.1, total_iters=7)],
+    "functions": lambda m, o: [m.LambdaLR(o, [lambda k: 1 / (1 + k), lambda k: k if k < 3 else 2])],
+    "one cycle": lambda m, o: [m.OneCycleLR(o, [1.0, 0.5], 30)],
+    "one linear cycle": lambda m, o: [m.OneCycleLR(o, 1.0, None, 6, 5, 0.45, "linear", False)],
+    "sequence": lambda m, o: [m.SequentialLR(o, [m.LinearLR(o, 0.1), m.CosineAnnealingLR(o, 25)], [5])],
+    "chained": lambda m, o: [m.LinearLR(o, 0.2), m.ExponentialLR(o, 0.9)],
+}
+
+
+@pytest.mark.parametrize("name", IN_PYTORCH)
+def test_follows_pytorch(name):
+    records = []
+    for lib in (schuss, torch):
+        optimizer = optimizer_of(lib)
+        schedules = IN_PYTORCH[name](lib.optim.lr_scheduler, optimizer)
+        records.append([settings(optimizer)])
+        for _ in range(29):
+            for schedule in schedules:
+                schedule.step()
+            records[-1].append(settings(optimizer))
+    np.testing.assert_allclose(*records, rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "max", "cooldown": 2, "min_lr": 0.005}])
+def test_plateau_follows_pytorch(options):
+    scores, records = np.random.default_rng(0).random(40), []
+    for lib in (schuss, torch):
+        schedule = lib.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer_of(lib), patience=2, factor=0.5, **options
+        )
+        records.append([schedule.step(score) or schedule.get_last_lr() for score in scores])
+    assert records[0] == records[1]
+    assert records[0][-1][0] < 0.1
+
+
+def test_a_saved_schedule_carries_on():
+    first, second = (lr_scheduler.OneCycleLR(optimizer_of(schuss), 1.0, 20) for _ in range(2))
+    for _ in range(7):
+        first.step()
+    second.load_state_dict(first.state_dict())
+    assert settings(second.optimizer) == settings(first.optimizer)
+
+
+def test_a_schedule_drives_a_compiled_step_without_tracing_it_again():
+    weight = schuss.zeros(1, dtype=schuss.float64, requires_grad=True)
+    optimizer = optim.HeavyBall([weight], 1.0)
+    schedule = lr_scheduler.LambdaLR(optimizer, lambda k: k + 1, momentum=lambda k: k / 10)
+
+    @schuss.compile
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    expected = move = 0
+    for k in range(8):
+        step()
+        schedule.step()
+        move = k / 10 * move - (k + 1)
+        expected += move
+    assert weight.item() == pytest.approx(expected)
+    assert step.traces <= 2
+    with pytest.raises(RuntimeError, match="after that function"):
+        schuss.compile(schedule.step)()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: lr_scheduler.StepLR(o, 0),
+        lambda o: lr_scheduler.CosineAnnealingLR(o, 0),
+        lambda o: lr_scheduler.OneCycleLR(o, 0.1),
+        lambda o: lr_scheduler.OneCycleLR(o, [0.1] * 3, 10),
+        lambda o: lr_scheduler.LambdaLR(o, lambda k: -1),
+        lambda o: lr_scheduler.LambdaLR(o, momentum=lambda k: 1),
+        lambda o: lr_scheduler.ExponentialLR(o, 0.9, interval="batch"),
+        lambda o: lr_scheduler.ReduceLROnPlateau(o, factor=2),
+    ],
+)
+def test_bad_schedules_are_refused(make):
+    with pytest.raises(ValueError, match=r"needs|must be"):
+        make(optimizer_of(schuss))
