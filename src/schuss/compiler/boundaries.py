@@ -93,7 +93,7 @@ def _recipes(nodes: list[Node], stored: set[Node]) -> dict[Node, _Recipe]:
         source = _source(arg)
         if source not in stored and (not source.args or _recomputable(source, recipes[source])):
             return recipes.get(source, _Recipe(0, frozenset()))
-        if _size(source) == 1:
+        if _size(arg) == 1 or _size(source) == 1:
             return _Recipe(0, frozenset())
         # Storing a value only to recompute its one reader from it would gain nothing.
         worthwhile = source in stored or uses[source] > 1 or _size(source) < _size(arg)

@@ -29,7 +29,7 @@ def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value],
 def _floor_divide(x: Value, y: Value) -> Value:
     """No operand may trap: lanes past the end of a row hold anything."""
     if x.type.kind != "i":
-        return y.equals(0).select(0, x.binary("udiv", y.equals(0).select(1, y)))
+        return y.equals(0).select(0, x // y.equals(0).select(1, y))
     risky = y.equals(0) | y.equals(-1)
     divisor = risky.select(1, y)
     quotient = x.binary("sdiv", divisor)

@@ -105,6 +105,12 @@ class Buffer:
     size: int = 0  # in elements, padding included
     number: int = field(default_factory=_numbers.__next__)
 
+    @property
+    def innermost(self) -> int | None:
+        """The dimension whose elements are adjacent."""
+        candidates = [d for d, stride in enumerate(self.strides or ()) if stride == 1]
+        return max(candidates, key=self.shape.__getitem__, default=None)
+
     def __repr__(self) -> str:
         return f"b{self.number}" if self.slot is None else f"slot{self.slot}"
 
@@ -116,6 +122,11 @@ class Access(NamedTuple):
     @property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(index.axes for index in self.indices))
+
+    @property
+    def elements(self) -> int:
+        """How many it touches, at most."""
+        return min(math.prod(axis.extent for axis in self.axes), math.prod(self.buffer.shape))
 
     @property
     def lookups(self) -> list["Expr"]:

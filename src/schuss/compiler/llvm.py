@@ -90,6 +90,13 @@ class Value:
     def __rtruediv__(self, other: float) -> "Value":
         return self.like(other) / self
 
+    def __floordiv__(self, other: "Value | int") -> "Value":
+        """Of integers that are not negative, as is `%`."""
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: "Value | int") -> "Value":
+        return self.binary("urem", other)
+
     def __neg__(self) -> "Value":
         return self.function.emit(self.type, f"fneg {self}") if self.type.kind == "f" else 0 - self
 

@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from schuss.compiler.cache import Executable
@@ -7,7 +8,7 @@ from schuss.compiler.cpu import jit
 from schuss.compiler.cpu.chunks import chunk_long_reductions
 from schuss.compiler.cpu.driver import emit_program
 from schuss.compiler.cpu.layout import lay_out
-from schuss.compiler.cpu.partition import partition
+from schuss.compiler.cpu.phases import schedule
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.fuse import fuse
 from schuss.compiler.indexing import dense_strides
@@ -32,7 +33,8 @@ def compile_source(
     inputs = []
     for slot, (node, layout) in enumerate(zip(graph.inputs, (*source.layouts(), None), strict=True)):
         strides, padded = layout or Layout(dense_strides(node.shape))
-        inputs.append(Buffer(node.shape, node.dtype, slot, strides, padded, state=node in graph.updates))
+        state, size = node in graph.updates, math.prod(node.shape)
+        inputs.append(Buffer(node.shape, node.dtype, slot, strides, padded, state, size=size))
     movable = [buffer for buffer in inputs if buffer.strides is None]
     kernels, updates, checks = lower(graph, inputs)
     observe("lower", lambda: _listed(kernels))
@@ -40,7 +42,7 @@ def compile_source(
     observe("fuse", lambda: _listed(kernels))
 
     vectorised = chunk_long_reductions(lay_out(kernels, target), target)
-    phases, threads = partition(vectorised, target, most_threads)
+    phases, threads = schedule(vectorised, target, most_threads)
     observe("schedule", lambda: _listed(phases))
     module, arena_bytes, inlined = emit_program(phases, threads, len(checks), target)
     text = module.text(jit.ATTRIBUTES)

@@ -1,11 +1,8 @@
 """A graph as native code, bound to its state and ready to run."""
 
 import ctypes
-import os
-import sys
 import threading
-from collections import OrderedDict
-from typing import TYPE_CHECKING
+import weakref
 
 import numpy as np
 
@@ -13,25 +10,7 @@ from schuss.compiler import settings
 from schuss.compiler.source import Source
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array
-from schuss.ir.storage import Storage, aligned_zeros
-
-if TYPE_CHECKING:
-    from schuss.compiler.cache import Executable
-    from schuss.compiler.cpu.jit import Library
-
-_MOST_LOADED = 256
-_Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-
-_loaded: OrderedDict[object, tuple["Executable", "Library"]] = OrderedDict()
-_compiling = threading.RLock()
-
-if sys.platform != "win32":
-    # A child forked in the midst of compiling would find LLVM's lock held for ever.
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling._at_fork_reinit,
-    )
+from schuss.ir.storage import Storage
 
 
 def _address(array: Array) -> int:
@@ -43,16 +22,16 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self._source = Source(graph)
         self._target = settings.current_target()
-        held = set(graph.states.values())
         # The table of pointers holds the arena, the inputs, the constants and the outputs.
-        self._argument_slots = [1 + slot for slot, node in enumerate(graph.inputs) if node not in held]
+        inputs = len(graph.inputs)
+        self._argument_places = [1 + slot for slot in range(inputs) if slot not in self._source.storages]
         self._outputs = [
-            (slot, n.shape, n.dtype) for slot, n in enumerate(graph.outputs, 2 + len(graph.inputs))
+            (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
         ]
-        self._table = (ctypes.c_int64 * (2 + len(graph.inputs) + len(graph.outputs)))()
-        self._table[1 + len(graph.inputs)] = _address(self._source.constants)
+        self._table = (ctypes.c_int64 * (2 + inputs + len(graph.outputs)))()
+        self._table[1 + inputs] = _address(self._source.constants)
         self._running = threading.Lock()
-        self._key: object = None
+        self._release: weakref.finalize[..., Program] | None = None
         self._bind()
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
@@ -65,80 +44,52 @@ class Program:
         if repeat < 1:
             raise ValueError(f"A program runs at least once, not {repeat} times.")
         with self._running:
+            _kept_alive = [storage.array for storage in self._unsettled]  # another thread may move them
             if self._conditions != (Storage.moves, settings.get_num_threads()):
                 self._bind()
             table, outputs = self._table, []
-            for slot, argument in zip(self._argument_slots, arguments, strict=True):
-                table[slot] = _address(argument)
-            for slot, shape, dtype in self._outputs:
+            for place, argument in zip(self._argument_places, arguments, strict=True):
+                table[place] = _address(argument)
+            for place, shape, dtype in self._outputs:
                 outputs.append(np.empty(shape, dtype))
-                table[slot] = _address(outputs[-1])
-            if self._threads == 1:
-                self._call(ctypes.addressof(table), repeat, 0, 0)
-            else:
-                from schuss.compiler.cpu.threads import shared_pool
-
-                shared_pool().run(self._entry, ctypes.addressof(table), repeat, self._threads)
-            if self._failures[0]:
+                table[place] = _address(outputs[-1])
+            self._code.run(ctypes.addressof(table), repeat, self._failed)
+            if self._failed.value:
                 raise self._failure()
             return outputs
 
     def explain(self, after: str = "schedule") -> str:
-        """The program as text, after one of the passes: trace, simplify, lower, fuse, schedule, llvm, assembly."""
-        from schuss.compiler.pipeline import compile_source
+        """The program as text, after a pass: trace, simplify, lower, fuse, schedule, llvm or assembly."""
+        from schuss.compiler import loading, pipeline
 
-        texts = {}
-        with _compiling:
-            compile_source(self._source, self._target, settings.get_num_threads(), texts.__setitem__)
-            if after not in texts:
-                raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")
-            return texts[after]()
+        texts: dict[str, str] = {}
+        with loading.lock:
+            observe = lambda name, text: texts.setdefault(name, text() if name == after else "")  # noqa: E731
+            pipeline.compile_source(self._source, self._target, settings.get_num_threads(), observe)
+        if after not in texts:
+            raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")
+        return texts[after]
 
     def _bind(self) -> None:
-        states = {node.attrs["slot"]: storage for storage, node in self._source.graph.states.items()}
-        with _compiling:
+        from schuss.compiler import loading  # here, since LLVM takes longer to import than NumPy
+
+        with loading.lock:
             threads = settings.get_num_threads()
-            if self._key != (key := self._identity(threads)):
-                executable, self._library = _load(key, self._source, threads)
-                self._arena = aligned_zeros(executable.arena_bytes)
-                for slot, strides, size in executable.moves:
-                    states[slot].move(strides, size)
-                # The same code serves the storages where they now are.
-                self._key = self._identity(threads)
-                _loaded[self._key] = executable._replace(moves=[]), self._library
-                self._threads, self._checks = executable.threads, executable.checks
-                self._entry = self._library.address("run")
-                self._call = _Entry(self._entry)
-                self._table[0] = _address(self._arena)
-                self._failures = (ctypes.c_int64 * (1 + 2 * len(self._checks))).from_buffer(self._arena.data)
-            for slot, storage in states.items():
+            self._code = loading.load(self._source, self._target, threads)
+            if self._release:
+                self._release()
+            arena = self._code.take_arena()
+            self._release = weakref.finalize(self, self._code.give_back, arena)
+            self._table[0] = _address(arena)
+            self._failures = arena[: 8 * (1 + 2 * len(self._code.executable.checks))].view(np.int64)
+            self._failed = ctypes.c_int64.from_address(self._table[0])
+            for slot, storage in self._source.storages.items():
                 self._table[1 + slot] = _address(storage.array)
+            self._unsettled = [storage for storage in self._source.storages.values() if not storage.padded]
             self._conditions = Storage.moves, threads
 
-    def _identity(self, threads: int) -> tuple[object, ...]:
-        return self._target, threads, self._source.layouts(), self._source.structure
-
     def _failure(self) -> IndexError:
-        record = list(self._failures)
-        ctypes.memset(self._failures, 0, ctypes.sizeof(self._failures))
+        record = self._failures.tolist()
+        self._failures[:] = 0
         number = record[1::2].index(1)
-        return IndexError(self._checks[number].format(record[2 + 2 * number]))
-
-
-def _load(key: tuple[object, ...], source: Source, threads: int) -> tuple["Executable", "Library"]:
-    """From this process's memory, or else from the disk, or else from the compiler."""
-    if key not in _loaded:
-        from schuss.compiler import cache
-        from schuss.compiler.cpu.jit import Library
-
-        executable = cache.read(key)
-        if executable is None:
-            from schuss.compiler.pipeline import compile_source
-
-            executable = compile_source(source, key[0], threads)
-            cache.write(key, executable)
-        _loaded[key] = executable, Library(executable.code)
-    _loaded.move_to_end(key)
-    while len(_loaded) > _MOST_LOADED:
-        _loaded.popitem(last=False)
-    return _loaded[key]
+        return IndexError(self._code.executable.checks[number].format(record[2 + 2 * number]))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
@@ -32,12 +33,14 @@ def rewrite(
 
 
 def simplify(graph: Graph) -> Graph:
-    def visit(result: Graph, _: Node, node: Node) -> Node:
-        for rule in _RULES:
+    def visit(rules: tuple[Rule, ...], result: Graph, _: Node, node: Node) -> Node:
+        for rule in rules:
             node = rule(result, node) or node
         return node
 
-    return rewrite(graph, visit)
+    for rules in _PASSES:
+        graph = rewrite(graph, partial(visit, rules))
+    return graph
 
 
 def fuse_multiply_adds(graph: Graph) -> Graph:
@@ -179,11 +182,19 @@ def _convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
     return graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out)
 
 
-_RULES: tuple[Rule, ...] = (
-    _drop_empty_arrays,
-    _drop_identities,
-    _join_reshapes,
-    _compute_before_broadcasting,
-    _join_placements,
-    _convolve_instead_of_folding,
+def _convolve_cropped_folds(graph: Graph, node: Node) -> Node | None:
+    """Ahead of the bare fold, so that the part which the forward pass had padded is never computed."""
+    return _convolve_instead_of_folding(graph, node) if node.op is p.SLICE else None
+
+
+_PASSES: tuple[tuple[Rule, ...], ...] = (
+    (
+        _drop_empty_arrays,
+        _drop_identities,
+        _join_reshapes,
+        _compute_before_broadcasting,
+        _join_placements,
+        _convolve_cropped_folds,
+    ),
+    (_convolve_instead_of_folding,),
 )

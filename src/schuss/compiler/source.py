@@ -35,6 +35,7 @@ class Source:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
         nodes = graph.live()
         self._lifted = {node: n for n, node in enumerate(filter(_is_data, nodes))}
         self.constants = np.array([node.attrs["value"] for node in self._lifted], _FLOAT64)

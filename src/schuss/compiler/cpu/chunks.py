@@ -7,9 +7,9 @@ depend on the shapes alone, so the number of threads does not change the result.
 import math
 from dataclasses import replace
 
-from schuss.compiler.cpu.layout import Vectorised, address, overlapping_axes, set_strides
+from schuss.compiler.cpu.layout import Vectorised, address, by_stride, overlapping_axes, set_strides
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import ceil_div, lanes_of
+from schuss.compiler.cpu.tiles import K, ceil_div, lanes_of
 from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
 
 # In steps of the inner loop, each a scalar or a vector.
@@ -22,36 +22,25 @@ def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vec
     return [part for kernel in kernels for part in _chunked(*kernel, target)]
 
 
-def by_stride(kernel: Kernel, axes: tuple[Axis, ...], vector: Axis | None) -> list[Axis]:
-    """Outermost first: the axes that move furthest through the most memory, and `vector` last."""
-    weighted = [
-        (address(access), math.prod(axis.extent for axis in access.axes)) for access in kernel.accesses
-    ]
-
-    def reach(axis: Axis) -> float:
-        jumps = [
-            (abs(index.factor(axis)) or index.bounds[1] * (axis in index.axes)) * n for index, n in weighted
-        ]
-        return -1 if axis is vector else sum(jumps)
-
-    return sorted(axes, key=reach, reverse=True)
-
-
 def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
     lanes = lanes_of(kernel, vector, target)
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     results = math.prod(axis.extent for axis in kernel.free)
     # Partial results must stay small beside the operands.
-    wanted = min(max(_SHORTEST_CHUNK, 4 * math.isqrt(results)), _LONGEST_CHUNK)
-    if math.prod(steps.values()) <= (4 * wanted if results <= _FEW_RESULTS else 2 * _LONGEST_CHUNK):
+    shortest = K.get("chd", 128) if vector in kernel.reduced else K.get("ch", 256)
+    wanted = min(max(shortest, 4 * math.isqrt(results)), _LONGEST_CHUNK)
+    if math.prod(steps.values()) <= (
+        K.get("trig", 2) * wanted if results <= K.get("few", _FEW_RESULTS) else 2 * _LONGEST_CHUNK
+    ):
         return [Vectorised(kernel, vector)]
 
     outer, inner = by_stride(kernel, kernel.reduced, vector), list[Axis]()
-    while steps[outer[-1]] <= wanted:
-        wanted //= steps[outer[-1]]
+    length = 1
+    while len(outer) > 1 and length * steps[outer[-1]] <= (4 * wanted if length < wanted / 2 else wanted):
+        length *= steps[outer[-1]]
         inner.insert(0, outer.pop())
     cut = outer.pop()
-    length = _near_divisor(steps[cut], wanted) * (lanes if cut is vector else 1)
+    length = _near_divisor(steps[cut], max(1, wanted // length)) * (lanes if cut is vector else 1)
     chunks = Axis(ceil_div(cut.extent, length))
 
     across = vector if vector in kernel.free else _result_axis(kernel) or chunks

@@ -2,40 +2,50 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import product
+from typing import NamedTuple
 
-from schuss.compiler.cpu import threads as pool
 from schuss.compiler.cpu.loops import emit_kernel
 from schuss.compiler.cpu.memory import plan_memory
-from schuss.compiler.cpu.nest import plan_nest
-from schuss.compiler.cpu.partition import Phase, Task
+from schuss.compiler.cpu.planning import plan_nest
+from schuss.compiler.cpu.phases import Phase
+from schuss.compiler.cpu.shares import Task
+from schuss.compiler.cpu.strips import Group
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import round_up
+from schuss.compiler.cpu.threads import emit_barrier
+from schuss.compiler.cpu.tiles import ceil_div, round_up
 from schuss.compiler.kernel import Buffer
 from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
 from schuss.ir.storage import CACHE_LINE
 
-ENTRY = "run"
 _MOST_INLINED_CYCLES = 2000  # a step this short is bound by latency, which calls and memory would add to
 
 
-def emit_program(phases: list[Phase], threads: int, checks: int, target: Target) -> tuple[Module, int, bool]:
-    """The module, the size of its arena, and whether it should be inlined into one function.
+class Emitted(NamedTuple):
+    module: Module
+    arena_bytes: int
+    inlined: bool  # its kernels are meant to be inlined into one function
 
-    The entry takes a table of pointers, the number of repeats, the thread's number and the pool. The table holds
-    the arena, then the inputs and outputs. The arena starts with the record of failed checks.
+
+def emit_program(phases: list[Phase], threads: int, checks: int, target: Target) -> Emitted:
+    """The function `run` takes a table of pointers, the number of repeats, the thread's number and the pool.
+
+    Without a pool, the caller takes every thread's share in turn.
+
+    The table holds the arena, then the inputs and outputs. The arena holds the record of failed checks, the
+    shared temporaries, and then for each thread its packed operands and its private temporaries.
     """
     driver = _Driver(phases, threads, checks, target)
     with _denormals_flushed(driver.function, target):
         driver.emit_steps()
-    driver.module.define(driver.function, ENTRY)
-    return driver.module, driver.scratch_start + threads * driver.scratch_size, driver.inlined
+    driver.module.define(driver.function, "run")
+    return Emitted(driver.module, driver.arena_bytes, driver.inlined)
 
 
 @contextmanager
 def _denormals_flushed(function: Function, target: Target) -> Iterator[None]:
-    """Arithmetic on denormals can be a hundred times slower, and optimisers' decaying averages are full of them."""
+    """Arithmetic on denormals can be a hundred times slower, and optimisers' averages decay into them."""
     if target.x86:
         control = function.stack(4)
         function.effect("x86.sse.stmxcsr", control)
@@ -54,23 +64,32 @@ def _denormals_flushed(function: Function, target: Target) -> Iterator[None]:
 
 class _Driver:
     def __init__(self, phases: list[Phase], threads: int, checks: int, target: Target) -> None:
-        self.phases, self.threads, self.target = phases, threads, target
-        self.module = Module()
-        self.function = Function(self.module, [POINTER, I64, I64, POINTER])
-        self.table, self.repeats, self.thread, self.pool = self.function.parameters
-        self.arena = self.table.load(POINTER)
-        self.inlined = sum(phase.cycles for phase in phases) < _MOST_INLINED_CYCLES
-        self.offsets, self.scratch_start = plan_memory(phases, round_up(8 * (1 + 2 * checks), CACHE_LINE))
+        self.phases, self.threads = phases, threads
+        groups = [group for phase in phases for group in phase.groups]
+        tasks = [task for group in groups for task in group.tasks]
+        self.inlined = sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
         self.nests = {
-            (task.kernel, extents): plan_nest(task, extents, target)
-            for phase in phases
-            for task in phase.tasks
-            for extents in _shares(task)
+            (t.kernel, extents): plan_nest(t, extents, target) for t in tasks for extents in _extents(t)
         }
-        packed = [nest.packing.size for nest in self.nests.values() if nest.packing]
-        self.scratch_size = round_up(max(packed, default=0), CACHE_LINE)
-        self.scratch = self.arena.offset(self.thread * self.scratch_size + self.scratch_start)
-        self.barrier = pool.emit_barrier(self.module, threads, target) if threads > 1 else None
+
+        self.private = {buffer: dimension for group in groups for buffer, dimension in group.private.items()}
+        record = round_up(8 * (1 + 2 * checks), CACHE_LINE)
+        packed = round_up(max((nest.scratch_bytes for nest in self.nests.values()), default=0), CACHE_LINE)
+        shared, self.first_own = plan_memory(
+            [self._temporaries(phase.tasks, False) for phase in phases], record
+        )
+        own, self.own_bytes = plan_memory([self._temporaries([task], True) for task in tasks], packed)
+        self.offsets, self.arena_bytes = shared | own, self.first_own + threads * self.own_bytes
+
+        self.module = Module()
+        self.barrier = emit_barrier(self.module, threads, target) if threads > 1 else None
+        self.function = Function(self.module, [POINTER, I64, I64, POINTER])
+        self.table, self.repeats, self.caller, self.pool = self.function.parameters
+        self.arena = self.table.load(POINTER)
+
+    def _temporaries(self, tasks: list[Task], private: bool) -> list[Buffer]:
+        buffers = (buffer for task in tasks for buffer, _ in task.kernel.accesses if buffer.slot is None)
+        return [buffer for buffer in buffers if (buffer in self.private) == private]
 
     def emit_steps(self) -> None:
         function = self.function
@@ -81,45 +100,73 @@ class _Driver:
                     passed = function.fresh("passed")
                     function.branch(self.arena.load(I64).equals(0), passed, end)
                     function.start(passed)
-                for task in phase.tasks:
-                    self._emit_task(task)
-                if self.barrier:
-                    function.call(self.barrier, self.pool)
+                self._emit_phase(phase)
         function.jump(end)
         function.start(end)
 
-    def _emit_task(self, task: Task) -> None:
+    def _emit_phase(self, phase: Phase) -> None:
+        alone = self.pool.equals(Value(self.function, POINTER, "null"))
+        with self.function.loop(
+            alone.select(self.threads, self.caller.like(1)) if self.barrier else 1
+        ) as turn:
+            self.thread = self.caller + turn.index
+            self.own_memory = self.arena.offset(self.thread * self.own_bytes + self.first_own)
+            for group in phase.groups:
+                if group.share:
+                    self._emit_strips(group, group.share)
+                else:
+                    self._emit_share(group.tasks[0])
+        if self.barrier:
+            with self.function.when(~alone):
+                self.function.call(self.barrier, self.pool)
+
+    @contextmanager
+    def _first_threads(self, count: int) -> Iterator[None]:
+        with self.function.when(self.thread < count) if count < self.threads else nullcontext():
+            yield
+
+    def _emit_share(self, task: Task) -> None:
         parts = [split.parts for split in task.splits]
-        with ExitStack() as conditions:
-            if math.prod(parts) < self.threads:
-                conditions.enter_context(self.function.when(self.thread < math.prod(parts)))
-            starts = [
-                self.thread.binary("udiv", math.prod(parts[n + 1 :])).binary("urem", split.parts)
-                * split.share
-                for n, split in enumerate(task.splits)
-            ]
-            for extents in _shares(task):
-                with ExitStack() as own:
-                    for start, split, extent in zip(starts, task.splits, extents, strict=True):
-                        if split.axis.extent % split.share:
-                            last = start + split.share > split.axis.extent
-                            own.enter_context(self.function.when(last if extent < split.share else ~last))
-                    self._emit_call(task, extents, starts)
+        with self._first_threads(math.prod(parts)):
+            numbers = [self.thread // math.prod(parts[n + 1 :]) % parts[n] for n in range(len(parts))]
+            self._emit_task(task, [n * split.share for n, split in zip(numbers, task.splits, strict=True)])
 
-    def _emit_call(self, task: Task, extents: tuple[int, ...], starts: list[Value]) -> None:
+    def _emit_strips(self, group: Group, share: int) -> None:
+        axis, length = group.tasks[0].splits[0]
+        with self._first_threads(ceil_div(axis.extent, share)):
+            first = self.thread * share
+            left = axis.extent - first
+            with self.function.loop(((left < share).select(left, share) + (length - 1)) // length) as loop:
+                for task in group.tasks:
+                    self._emit_task(task, [loop.index * length + first])
+
+    def _emit_task(self, task: Task, starts: list[Value]) -> None:
         attributes = "alwaysinline" if self.inlined else "noinline"
-        name, buffers = emit_kernel(self.module, self.nests[task.kernel, extents], len(starts), attributes)
-        self.function.call(name, *starts, *map(self._pointer, buffers), self.scratch, self.arena)
+        for extents in _extents(task):
+            name, buffers = emit_kernel(
+                self.module, self.nests[task.kernel, extents], len(starts), attributes
+            )
+            with ExitStack() as conditions:
+                for start, (axis, share), extent in zip(starts, task.splits, extents, strict=True):
+                    if axis.extent % share:
+                        short = start + share > axis.extent
+                        conditions.enter_context(self.function.when(short if extent < share else ~short))
+                pointers = [self._pointer(buffer, starts) for buffer in buffers]
+                self.function.call(name, *starts, *pointers, self.own_memory, self.arena)
 
-    def _pointer(self, buffer: Buffer) -> Value:
-        if buffer.slot is None:
+    def _pointer(self, buffer: Buffer, starts: list[Value]) -> Value:
+        if buffer.slot is not None:
+            return self.table.offset(8 * (1 + buffer.slot)).load(POINTER)
+        if buffer not in self.private:
             return self.arena.offset(self.offsets[buffer])
-        return self.table.offset(8 * (1 + buffer.slot)).load(POINTER)
+        # The kernel indexes the whole buffer, so it gets the address at which that would begin.
+        assert buffer.strides is not None
+        stride = buffer.strides[self.private[buffer]] * buffer.dtype.itemsize
+        return self.own_memory.offset(self.offsets[buffer] - starts[0] * stride)
 
 
-def _shares(task: Task) -> list[tuple[int, ...]]:
-    """The extents that a share can have: along each split axis, the last one may be shorter."""
-    extents = [
-        dict.fromkeys((split.share, split.axis.extent % split.share or split.share)) for split in task.splits
-    ]
-    return list(product(*extents))
+def _extents(task: Task) -> list[tuple[int, ...]]:
+    """Those that a share can have: along each split axis, the last share may be shorter."""
+    return list(
+        product(*(dict.fromkeys((share, axis.extent % share or share)) for axis, share in task.splits))
+    )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from schuss.compiler.cpu.labelling import Option, Wish, solve
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import best_tile, inner_exprs, operands, round_up
+from schuss.compiler.cpu.tiles import K, best_tile, inner_exprs, operands, round_up
 from schuss.compiler.kernel import LOAD, Access, Axis, Buffer, Index, Kernel
 from schuss.ir.storage import CACHE_LINE
 
@@ -55,6 +55,19 @@ def address(access: Access) -> Index:
     return Index.sum(zip(access.indices, access.buffer.strides, strict=True))
 
 
+def by_stride(kernel: Kernel, axes: tuple[Axis, ...], vector: Axis | None) -> list[Axis]:
+    """Outermost first: the axes that move furthest through the most memory, and `vector` last."""
+    weighted = [(address(access), access.elements) for access in kernel.accesses]
+
+    def reach(axis: Axis) -> float:
+        jumps = [
+            (abs(index.factor(axis)) or index.bounds[1] * (axis in index.axes)) * n for index, n in weighted
+        ]
+        return -1 if axis is vector else sum(jumps)
+
+    return sorted(axes, key=reach, reverse=True)
+
+
 def overlapping_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis]]:
     """Where several points write one element: the axes that must run in order, and those that then may not be
     shared among threads, but are free to be tiled.
@@ -97,10 +110,10 @@ def _wishes(kernel: Kernel, vector: Axis | None) -> list[Wish]:
     stored = {store.access for store in kernel.stores}
     wishes = []
     for access in kernel.accesses:
-        elements = math.prod(axis.extent for axis in access.axes)
+        elements = access.elements
         if vector in access.axes:
             if pair and access == pair[1]:
-                penalty = elements * _TRANSPOSED
+                penalty = math.prod(axis.extent for axis in access.axes) * _TRANSPOSED
             elif access in stored:
                 penalty = elements * _SCATTERED
             elif access in inner:
@@ -110,7 +123,16 @@ def _wishes(kernel: Kernel, vector: Axis | None) -> list[Wish]:
             wishes.append(_contiguous(access, [vector], penalty))
         elif pair and access == pair[0]:
             own = [axis for axis in kernel.free if axis not in pair[1].axes]
-            wishes.append(_contiguous(access, list(kernel.reduced), elements * _STRIDED_SCALARS))
+            wishes.append(
+                _contiguous(
+                    access,
+                    list(kernel.reduced),
+                    elements * _STRIDED_SCALARS
+                    + kernel.points
+                    * K.get("sp", 0)
+                    * (256 <= math.prod(a.extent for a in kernel.reduced) <= 2048),
+                )
+            )
             wishes.append(_contiguous(access, [*kernel.reduced, *own], elements * _GATHERED))
     return wishes
 

@@ -14,6 +14,7 @@ from schuss.compiler.llvm import I64, POINTER, Function, Module, Type, Value
 from schuss.ir import primitives as p
 
 _MOST_UNROLLED_EPILOGUE = 160  # instructions
+_STEPS_AHEAD = 16
 
 
 class Emitted(NamedTuple):
@@ -24,10 +25,9 @@ class Emitted(NamedTuple):
 
 
 def emit_kernel(module: Module, nest: Nest, starts: int, attributes: str) -> Emitted:
-    kernels = [nest.kernel, *([nest.packing.copy.kernel] if nest.packing else [])]
-    accesses = [
-        a for kernel in kernels for a in kernel.accesses if not (nest.packing and a == nest.packing.panels)
-    ]
+    kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
+    packed = nest.panels.access if nest.panels else None
+    accesses = [access for kernel in kernels for access in kernel.accesses if access != packed]
     buffers = list(dict.fromkeys(access.buffer for access in accesses))
     function = Function(module, [I64] * starts + [POINTER] * (len(buffers) + 2), noalias=True)
     *bases, scratch, failures = function.parameters[starts:]
@@ -63,35 +63,35 @@ def _hoist_invariants(frame: Frame, nest: Nest, block: Block, exprs: list[Expr])
 
 
 class _Loops:
-    def __init__(self, frame: Frame, nest: Nest, scratch: Value, packer: Nest | None = None) -> None:
-        self.frame, self.function, self.nest, self.kernel = frame, frame.function, nest, nest.kernel
-        self.scratch = scratch
-        self.packing = (packer or nest).packing
+    def __init__(self, frame: Frame, nest: Nest, scratch: Value) -> None:
+        self.frame, self.function, self.scratch = frame, frame.function, scratch
+        self.nest, self.kernel = nest, nest.kernel
 
     def emit(self, block: Block, depth: int = 0) -> None:
-        if self.nest.packing and depth == self.nest.packing.depth:
-            _Loops(self.frame, self.nest.packing.copy, self.scratch, packer=self.nest).emit(block)
+        packer, panels = self.nest.packer, self.nest.panels
+        if packer and depth == packer.depth:
+            _Loops(self.frame, packer.nest, self.scratch).emit(block)
         if depth == len(self.nest.levels):
             self._tile(block)
             return
         level = self.nest.levels[depth]
-        start = number = 0
+        start = done = 0
         for size, count in _pieces(block.extents[level.axis], level):
             with self.function.loop(count) as loop:
                 inner = block.moved(level.axis, start if count == 1 else loop.index * size + start, size)
-                if self.packing and level == self.packing.copy.levels[0] and self._at_panels(depth):
-                    panel = self.scratch.offset((loop.index + number) * self.packing.panel_bytes)
-                    inner = inner.pointing(self.packing.panels, panel)
+                if panels and depth == panels.depth:
+                    inner = inner.pointing(
+                        panels.access, self.scratch.offset((loop.index + done) * panels.size)
+                    )
                 self.emit(inner, depth + 1)
-            start, number = start + size * count, number + count
-
-    def _at_panels(self, depth: int) -> bool:
-        return depth == (len(self.nest.levels) - 1 if self.nest.packing else 0)
+            start, done = start + size * count, done + count
 
     def _tile(self, block: Block) -> None:
         kernel, nest = self.kernel, self.nest
         axes = self._tile_axes(block)
         tile = list(points(block, axes, nest.vector, nest.lanes))
+        for access in nest.prefetched:
+            Points(self.frame, nest, block).prefetch(access, tile)
         results = self._reduce(block, tile) if kernel.reduced else [{} for _ in tile]
         if nest.vector in kernel.reduced:
             self._finish_across_lanes(block, axes, tile, results)
@@ -147,6 +147,11 @@ class _Loops:
         for step in points(block, kernel.reduced, nest.vector, nest.lanes):
             code = Points(self.frame, nest, block)
             way = step.offsets[last] // (nest.lanes if last is nest.vector else 1) % nest.ways
+            if nest.far_rows:
+                code.prefetch(
+                    nest.far_rows,
+                    [Point(tile[-1].offsets | step.offsets | {last: step.offsets[last] + _STEPS_AHEAD})],
+                )
             at = way * len(tile) * len(kernel.reductions)
             for own in tile:
                 point = (step if step.vector else own)._replace(offsets=own.offsets | step.offsets)

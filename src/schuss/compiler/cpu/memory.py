@@ -1,22 +1,21 @@
 """Places the temporaries in one arena, where those that are never alive together share memory."""
 
 from bisect import insort
+from collections.abc import Iterable, Sequence
 
-from schuss.compiler.cpu.partition import Phase
 from schuss.compiler.cpu.tiles import round_up
 from schuss.compiler.kernel import Buffer
 from schuss.ir.storage import CACHE_LINE
 
 
-def plan_memory(phases: list[Phase], start: int) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset in bytes, from `start` on, and the arena's end."""
+def plan_memory(uses: Sequence[Iterable[Buffer]], start: int) -> tuple[dict[Buffer, int], int]:
+    """From the buffers in use at each moment: each one's offset in bytes, from `start` on, and the end."""
     lifetimes: dict[Buffer, tuple[int, int]] = {}
-    for time, phase in enumerate(phases):
-        for buffer, _ in (access for task in phase.tasks for access in task.kernel.accesses):
-            if buffer.bordered:  # its zeros are never written, so they must never be overwritten
-                lifetimes[buffer] = (0, len(phases))
-            elif buffer.slot is None:
-                lifetimes[buffer] = (lifetimes.get(buffer, (time,))[0], time)
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            # A border's zeros are never written, so they must never be overwritten.
+            born = lifetimes.get(buffer, (time,))[0]
+            lifetimes[buffer] = (0, len(uses)) if buffer.bordered else (born, time)
 
     offsets, end = {}, start
     taken: list[tuple[int, int, int]] = []  # first byte, end, last use

@@ -9,8 +9,9 @@ from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Nest
 from schuss.compiler.cpu.vectors import from_lanes, resized, transposed
 from schuss.compiler.elementwise import OPERATIONS, cast
 from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Store
-from schuss.compiler.llvm import I8, I64, Function, Type, Value
+from schuss.compiler.llvm import I8, I32, I64, Function, Type, Value
 from schuss.ir import primitives as p
+from schuss.ir.storage import CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,14 @@ class Points:
             for pointer, piece in zip(pointers, pieces, strict=True):
                 piece = OPERATIONS[p.ADD](_read(pointer, piece.type), piece) if store.add else piece
                 pointer.store(cast(piece, I8) if piece.type.kind == "b" else piece)
+
+    def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
+        index, size = access.indices[0], access.buffer.dtype.itemsize
+        written = any(store.access == access for store in self.nest.kernel.stores)
+        options = [self.function.constant(I32, n) for n in (written, 3, 1)]  # into the nearest data cache
+        distances = [_distance(index, point) * size for point in tile]
+        for distance in {distance // CACHE_LINE: distance for distance in distances}.values():
+            self.function.effect("prefetch.p0", self.block.pointers[access].offset(distance), *options)
 
     def _lanes(self, point: Point) -> int:
         return self.nest.lanes if point.vector else 1

@@ -13,8 +13,10 @@ from functools import cache
 
 import numpy as np
 
+from schuss.compiler.cpu.jit import ATTRIBUTES, Library, machine_code
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
+from schuss.compiler.settings import MOST_THREADS
 from schuss.ir.storage import CACHE_LINE, aligned_zeros
 
 # The pool's memory is lines of eight words. The first holds the job and the system's functions, the second
@@ -23,9 +25,8 @@ _ENTRY, _TABLE, _REPEATS, _YIELD, _SLEEP, _WAKE, _ARRIVALS = 0, 1, 2, 3, 4, 5, 8
 _STATE, _LOCK, _NUMBER, _POOL = range(4)
 _IDLE, _BUSY, _ASLEEP = range(3)
 
-_SPINS_BEFORE_YIELD = 256
-_YIELDS_BEFORE_SLEEP = 64
-_MOST_THREADS = 1024
+_SPINS_BEFORE_YIELD = 2048
+_YIELDS_BEFORE_SLEEP = 12
 
 
 def _word(line: Value, number: int) -> Value:
@@ -67,7 +68,7 @@ def emit_barrier(module: Module, threads: int, target: Target) -> str:
     (pool,) = function.parameters
     arrivals = _word(pool, _ARRIVALS)
     earlier = function.emit(I64, f"atomicrmw add {arrivals}, i64 1 acq_rel")
-    everyone = (earlier.binary("udiv", threads) + 1) * threads
+    everyone = (earlier // threads + 1) * threads
     with function.when(earlier + 1 < everyone):
         _wait(pool, lambda: _acquire(arrivals) >= everyone, target)
     return module.define(function, attributes="noinline")
@@ -121,10 +122,8 @@ def _python(name: str, result: type, *parameters: type) -> Callable[..., int]:
 
 class Pool:
     def __init__(self) -> None:
-        from schuss.compiler.cpu.jit import ATTRIBUTES, Library, machine_code
-
         library = Library(machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
-        memory = aligned_zeros((_MOST_THREADS + 1) * CACHE_LINE)
+        memory = aligned_zeros((MOST_THREADS + 1) * CACHE_LINE)
         for needed in (library, memory):  # workers outlive the interpreter's last clean-up
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed))
         self._serve = library.address("serve")
@@ -138,13 +137,13 @@ class Pool:
         functions = (system, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
         self._lines[0, [_YIELD, _SLEEP, _WAKE]] = [_address(function) for function in functions]
         self._workers = 0
-        self._in_use = threading.Lock()
+        self.in_use = threading.Lock()
 
     def run(self, entry: int, table: int, repeats: int, threads: int) -> None:
-        with self._in_use:
-            while self._workers < threads - 1:
-                self._hire()
-            self._launch(self._start, threads - 1, entry, table, repeats)
+        """The caller holds `in_use`, and is itself the first of the threads."""
+        while self._workers < threads - 1:
+            self._hire()
+        self._launch(self._start, threads - 1, entry, table, repeats)
 
     def _hire(self) -> None:
         number, pointer = self._workers + 1, ctypes.c_void_p

@@ -13,8 +13,10 @@ from schuss.compiler.boundaries import COSTS
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
 
+K: dict = {}
 BUSY_ACCUMULATORS = 8  # two multiply-adds start in each cycle, and each takes four
 _MOST_UNROLLED = 96  # instructions in the inner loop of a kernel that is not a product
+_VECTOR_TRAFFIC, _SCALAR_TRAFFIC = 1 / 4, 1 / 24
 _CYCLES_PER_TILE = 12
 _CYCLES_PER_HORIZONTAL_SUM = 3
 _CYCLES_PER_PACKED_VECTOR = 2
@@ -31,6 +33,7 @@ class _Step(NamedTuple):
     axes: frozenset[int]  # the free axes that it varies with, by position
     loads: int
     operations: int
+    traffic: float = 0  # cycles: the further that loads reach beyond the nearest cache, the less they hide
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -103,7 +106,7 @@ def best_tile(
     axes = sorted(
         (a for a in kernel.free[::-1] if a not in serial and units[a] > 1), key=lambda a: a is not vector
     )
-    steps = _steps(kernel, axes)
+    steps = _steps(kernel, vector, axes)
     length = math.prod(units[axis] for axis in kernel.reduced)
     counts, cycles = _search(
         steps, tuple(units[axis] for axis in axes), length, len(kernel.reductions), kernel.product, target
@@ -121,17 +124,22 @@ def _store_weight(stores: list[Store]) -> int:
     return sum(2 + 2 * store.add for store in stores)
 
 
-def _steps(kernel: Kernel, axes: list[Axis]) -> tuple[_Step, ...]:
-    def positions(expr: Expr) -> frozenset[int]:
-        return frozenset(at for at, axis in enumerate(axes) if axis in expr.axes)
+def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis]) -> tuple[_Step, ...]:
+    def step(expr: Expr) -> _Step:
+        positions = frozenset(at for at, axis in enumerate(axes) if axis in expr.axes)
+        if expr.op is LOAD:
+            return _Step(
+                positions, 1, 0, K.get("vt", _VECTOR_TRAFFIC) if vector in expr.axes else _SCALAR_TRAFFIC
+            )
+        return _Step(positions, 0, COSTS.get(expr.op, 1))
 
-    steps = [
-        _Step(positions(expr), 1, 0) if expr.op is LOAD else _Step(positions(expr), 0, COSTS.get(expr.op, 1))
-        for expr in inner_exprs(kernel)
-        if expr.axes
-    ]
     sums = 0 if kernel.product else len(kernel.reductions)  # a product's sum is part of its multiplication
-    return (*steps, _Step(frozenset(range(len(axes))), _store_weight(kernel.inner_stores), sums))
+    last = _Step(frozenset(range(len(axes))), _store_weight(kernel.inner_stores), sums)
+    steps = [step(expr) for expr in inner_exprs(kernel) if expr.axes]
+    if not kernel.product:  # it streams from afar, which goes best along few rows at a time
+        rows = frozenset(at for at, axis in enumerate(axes) if axis is not vector)
+        steps += [_Step(step.axes & rows, 0, 0, K.get("rt", _VECTOR_TRAFFIC)) for step in steps if step.loads]
+    return (*steps, last)
 
 
 @lru_cache(maxsize=4096)
@@ -141,7 +149,7 @@ def _search(
     """The best counts along at most two axes, as (position, count), and the cycles that they take."""
     outputs = math.prod(units)
     units += (1, 1)  # so that there is always a pair
-    latency = min(4, max(1, outputs / 2))  # few results are each summed in several parts
+    latency = min(4.5, max(1, outputs / 2))  # few results are each summed in several parts
     best: tuple[tuple[tuple[int, int], ...], float] = ((), math.inf)
     for first, second in combinations(range(max(2, len(units) - 2)), 2):
         varies = [(first in step.axes, second in step.axes, step) for step in steps]
@@ -149,8 +157,8 @@ def _search(
             pieces = [(a, b) for a in even_pieces(units[first], m) for b in even_pieces(units[second], n)]
             cycles = 0.0
             for (rows, times), (columns, repeats) in pieces:
-                loads, operations = _totals(varies, rows, columns)
-                step = max(operations / 2, loads / 2, latency) + loads / 16
+                loads, operations, traffic = _totals(varies, rows, columns)
+                step = max(operations / 2, loads / 2, latency) + traffic
                 cycles += times * repeats * (length * step + _CYCLES_PER_TILE)
             cycles *= outputs / (units[first] * units[second])
             cycles *= 1 + len(pieces) / 200  # each further shape of tile is more code to compile
@@ -162,12 +170,14 @@ def _search(
 _Varies = list[tuple[bool, bool, _Step]]
 
 
-def _totals(varies: _Varies, rows: int, columns: int) -> tuple[int, int]:
-    loads = operations = 0
+def _totals(varies: _Varies, rows: int, columns: int) -> tuple[int, int, float]:
+    loads, operations, traffic = 0, 0, 0.0
     for with_rows, with_columns, step in varies:
         copies = (rows if with_rows else 1) * (columns if with_columns else 1)
-        loads, operations = loads + copies * step.loads, operations + copies * step.operations
-    return loads, operations
+        loads += copies * step.loads
+        operations += copies * step.operations
+        traffic += copies * step.traffic
+    return loads, operations, traffic
 
 
 def _fitting(
@@ -177,7 +187,7 @@ def _fitting(
 
     def fits(m: int, n: int) -> bool:
         if not product:
-            return m * n * sums <= BUSY_ACCUMULATORS and sum(_totals(varies, m, n)) <= _MOST_UNROLLED
+            return m * n * sums <= BUSY_ACCUMULATORS and sum(_totals(varies, m, n)[:2]) <= _MOST_UNROLLED
         # One operand's values are held while the other's pass through one register.
         copies = [(m if i else 1) * (n if j else 1) for i, j, step in varies if step.loads]
         held = min((count if count < m * n else 1 for count in copies), default=0)

@@ -1,0 +1,182 @@
+"""Settles the loops of one share of a kernel: their order, their tiles and how far they are unrolled."""
+
+import math
+from dataclasses import replace
+from itertools import permutations
+
+from schuss.compiler.cpu.blocking import blocked
+from schuss.compiler.cpu.layout import address, by_stride, overlapping_axes
+from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
+from schuss.compiler.cpu.shares import Task
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.cpu.tiles import (
+    BUSY_ACCUMULATORS,
+    K,
+    best_tile,
+    ceil_div,
+    inner_exprs,
+    lanes_of,
+    operands,
+    outer_exprs,
+    round_up,
+    weight,
+)
+from schuss.compiler.kernel import (
+    LOAD,
+    PARAMETER,
+    POSITION,
+    Access,
+    Axis,
+    Buffer,
+    Index,
+    Kernel,
+    Lookup,
+    expression,
+)
+from schuss.ir.primitives import INT64
+
+_MOST_UNROLLED = 64  # instructions
+_MOST_STEPS_UNROLLED = 4
+_LEAST_PREFETCHED_BYTES = 48 * 1024
+_LEAST_STEPS_TO_PREFETCH = 16
+
+
+def plan_nest(task: Task, extents: tuple[int, ...], target: Target) -> Nest:
+    """For a share with these `extents` along the split axes. Its starts are the kernel's parameters."""
+    serial, _ = overlapping_axes(task.kernel)
+    kernel, vector = _coalesced(*_flat_share(task, extents), serial)
+    lanes, tile = lanes_of(kernel, vector, target), _tile(kernel, vector, serial, target)
+    levels = [
+        Level(a, tile.get(a, 1), lanes if a is vector else 1) for a in _loop_order(kernel, vector, serial)
+    ]
+    nest = Nest(kernel, vector, lanes, levels, _padded_rows(task.kernel, target))
+    if kernel.reduced:
+        nest = _unrolled(nest, tile, _ways(task, target))
+    if pair := operands(kernel, vector):
+        nest = blocked(replace(nest, prefetched=_worth_prefetching(nest)), *pair, bool(serial), target)
+    return nest
+
+
+def _flat_share(task: Task, extents: tuple[int, ...]) -> tuple[Kernel, Axis | None]:
+    kernel, vector = task.kernel, task.vector
+    # The order of a sum follows from the whole kernel, and so is the same for any share.
+    free, reduced = (tuple(by_stride(kernel, axes, vector)) for axes in (kernel.free, kernel.reduced))
+    shares = {}
+    for number, ((axis, _), extent) in enumerate(zip(task.splits, extents, strict=True)):
+        start, own = Lookup(expression(PARAMETER, (), INT64, number), axis.extent), Axis(extent)
+        shares[axis] = Index.sum([(Index.of(own), 1), (Index.of(start), 1)])
+        if vector is axis:
+            vector = own if extent > 1 else None
+    kernel = replace(kernel, free=free, reduced=reduced)
+    return kernel.rewritten(shares, lambda access: Access(access.buffer, (address(access),))), vector
+
+
+def _coalesced(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> tuple[Kernel, Axis | None]:
+    """Two loops become one where every address runs on from the inner one's end to the outer one's next step."""
+    indices = [access.indices[0] for access in kernel.accesses]
+    indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
+    for outer, inner in (*permutations(kernel.free, 2), *permutations(kernel.reduced, 2)):
+        if outer is vector or outer in serial or inner in serial:
+            continue
+        if all(index.factor(outer) == index.factor(inner) * inner.extent for index in indices):
+            both = Axis(outer.extent * inner.extent)
+            kernel = kernel.rewritten({outer: Index(), inner: Index.of(both)})
+            return _coalesced(kernel, both if vector is inner else vector, serial)
+    return kernel, vector
+
+
+def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Target) -> dict[Axis, int]:
+    untiled = list(serial)
+    if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
+        untiled += [
+            axis for axis in pair[1].axes if axis is not vector
+        ]  # it will be packed, a panel for a tile
+    if vector and not kernel.reduced and weight(outer_exprs(kernel)) <= _MOST_UNROLLED:
+        # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
+        across = [index for _, (index,) in kernel.loads if vector in index.axes and index.factor(vector) != 1]
+        for axis in kernel.free:
+            if axis not in serial and any(index.factor(axis) == 1 for index in across):
+                return {vector: lanes_of(kernel, vector, target), axis: TRANSPOSED_TOGETHER}
+    return best_tile(kernel, vector, target, untiled).shape
+
+
+def _loop_order(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> list[Axis]:
+    order = list(kernel.free)
+    if kernel.product:
+        # Stay on one part of the costlier operand while the other passes by.
+        factors = kernel.reductions[0].args[0].args
+        cheap, costly = sorted(factors, key=lambda f: (vector in f.axes, math.prod(a.extent for a in f.axes)))
+        order.sort(key=lambda axis: (axis is vector, axis not in costly.axes, axis not in cheap.axes))
+    if serial:
+        # Inside all the serial loops no element is written twice, so tiles cannot reorder a sum. Only a loop
+        # that steps over all that they write may go outside them.
+        written = [store.access.indices[0] for store in kernel.stores]
+        reach = max(abs(index.factor(axis)) * axis.extent for index in written for axis in serial) or math.inf
+        rest = [axis for axis in order if axis not in serial]
+        outer = [a for a in rest if a is not vector and all(_clear_of(i, a, reach) for i in written)]
+        order = outer + serial + [axis for axis in rest if axis not in outer]
+    return order
+
+
+def _clear_of(index: Index, axis: Axis, reach: float) -> bool:
+    step = abs(index.factor(axis))
+    return step >= reach and step > sum(abs(f) * (t.extent - 1) for t, f in index.terms if abs(f) < step)
+
+
+def _padded_rows(kernel: Kernel, target: Target) -> dict[Buffer, int]:
+    def row(access: Access) -> int:
+        buffer, dimension = access.buffer, access.buffer.innermost
+        if not buffer.padded or dimension is None or buffer.strides is None:
+            return 0
+        index, length = access.indices[dimension], buffer.shape[dimension]
+        pitches = [
+            stride for stride, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1 and stride > 1
+        ]
+        whole = len(index.terms) == 1 and not index.lookups and index.bounds == (0, length - 1)
+        return length if whole and all(pitch >= round_up(length, target.lanes) for pitch in pitches) else 0
+
+    stored = [store.access for store in kernel.stores]
+    return {buffer: min(row(access) for access in stored if access.buffer is buffer) for buffer, _ in stored}
+
+
+def _ways(task: Task, target: Target) -> int:
+    """From the whole kernel, since it sets the order of a sum."""
+    results = math.prod(ceil_div(a.extent, target.lanes if a is task.vector else 1) for a in task.kernel.free)
+    return min(4, max(1, BUSY_ACCUMULATORS // (results * len(task.kernel.reductions))))
+
+
+def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int) -> Nest:
+    def unit(axis: Axis) -> int:
+        return nest.lanes if axis is nest.vector else 1
+
+    kernel, last = nest.kernel, nest.kernel.reduced[-1]
+    points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
+    room = max(
+        1,
+        K.get("un", _MOST_UNROLLED) // (points * (1 if kernel.product else weight(inner_exprs(kernel)) + 1)),
+    )
+    ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
+    unrolled = {}
+    for axis in reversed(kernel.reduced):
+        steps, multiple = ceil_div(axis.extent, unit(axis)), ways if axis is last else 1
+        choices = range(multiple, max(min(room, _MOST_STEPS_UNROLLED), multiple) + 1, multiple)
+        unrolled[axis] = unit(axis) * (
+            steps if steps <= room else max(choices, key=lambda n: (steps % n == 0, n))
+        )
+        room = max(1, room // steps)
+    return replace(nest, unrolled=dict(reversed(unrolled.items())), ways=ways)
+
+
+def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
+    """A tile's few lines in each row of a large array are too short a run for the processor to foresee."""
+    kernel = nest.kernel
+    if math.prod(axis.extent for axis in kernel.reduced) < K.get("pk", _LEAST_STEPS_TO_PREFETCH):
+        return ()
+    loads = [expr.detail for expr in outer_exprs(kernel) if expr.op is LOAD]
+    return tuple(
+        access
+        for access in dict.fromkeys([*loads, *(store.access for store in kernel.stores)])
+        if access.indices[0].factor(nest.vector) == 1
+        and not any(lookup.axes for lookup in access.lookups)
+        and access.buffer.size * access.buffer.dtype.itemsize >= K.get("pb", _LEAST_PREFETCHED_BYTES)
+    )

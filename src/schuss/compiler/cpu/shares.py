@@ -1,0 +1,108 @@
+"""Shares each kernel among the threads.
+
+A thread that reads only what it wrote itself needs no barrier, and finds its data in its own cache. So the
+shares are chosen together, by labelling each buffer with the way in which the threads own it.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import permutations
+from typing import NamedTuple
+
+from schuss.compiler.cpu.labelling import Label, Option, Wish, solve
+from schuss.compiler.cpu.layout import Vectorised, overlapping_axes
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.cpu.tiles import K, best_tile, ceil_div, round_up
+from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel
+
+_CYCLES_PER_BARRIER = 1000
+_CYCLES_PER_FOREIGN_BYTE = 0.06
+
+
+class Split(NamedTuple):
+    axis: Axis
+    share: int
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.axis.extent, self.share)
+
+
+class Task(NamedTuple):
+    """A kernel, compiled to run one share at a call."""
+
+    kernel: Kernel
+    vector: Axis | None
+    splits: tuple[Split, ...]  # with none, the first thread does it all
+    cycles: float  # for one share
+
+    @staticmethod
+    def of(kernel: Kernel, vector: Axis | None, splits: tuple[Split, ...], target: Target) -> "Task":
+        serial, _ = overlapping_axes(kernel)
+        return Task(kernel, vector, splits, best_tile(kernel, vector, target, serial, dict(splits)).cycles)
+
+    def __str__(self) -> str:
+        shares = ", ".join(f"{split.share} of {split.axis}" for split in self.splits) or "whole"
+        strides = ", ".join(
+            f"{buffer} {buffer.strides}" for buffer, _ in self.kernel.accesses if buffer.shape
+        )
+        return f"# vector {self.vector}; {shares}; {self.cycles:.0f} cycles; strides {strides}\n{self.kernel}"
+
+
+def share(kernels: list[Vectorised], target: Target, threads: int) -> list[Task]:
+    written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
+    return solve([list(_options(kernel, written, target, threads)) for kernel in kernels])[0]
+
+
+def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
+    """Equal for two accesses in which each share touches the same block of the buffer, and no other's."""
+    blocks = []
+    for split in splits:
+        for dimension, index in enumerate(access.indices):
+            factor = index.factor(split.axis)
+            least, greatest = Index.sum([(index, 1), (Index.of(split.axis), -factor)]).bounds
+            if factor > 0 and least // factor == greatest // factor:
+                blocks.append((dimension, least // factor * factor, factor * split.share, split.parts))
+                break
+        else:
+            return None
+    return tuple(blocks)
+
+
+def _splittings(kernel: Vectorised, target: Target, threads: int) -> Iterator[tuple[Split, ...]]:
+    serial, private = overlapping_axes(kernel.kernel)
+    axes = [axis for axis in kernel.kernel.free if axis not in serial + private]
+
+    def splits(axis: Axis, parts: int) -> list[Split]:
+        # Even off the vector axis, whole vectors may match how another kernel shares the same buffer.
+        even = ceil_div(axis.extent, parts)
+        shares = [round_up(even, target.lanes), *([] if axis is kernel.vector else [even])]
+        return [Split(axis, share) for share in dict.fromkeys(shares) if share < axis.extent]
+
+    yield ()
+    for axis in axes:
+        yield from ((split,) for split in splits(axis, threads))
+    for parts in range(2, math.isqrt(threads) + 1):
+        for first, second in permutations(sorted(axes, key=lambda axis: -axis.extent)[:3], 2):
+            yield from zip(splits(first, parts)[-1:], splits(second, threads // parts)[-1:], strict=False)
+
+
+def _options(
+    kernel: Vectorised, written: set[Buffer], target: Target, threads: int
+) -> Iterator[Option[Task]]:
+    # Updates come last and off the critical path: they all share one barrier, as do the readers of state.
+    updates = any(store.access.buffer.state for store in kernel.kernel.stores)
+    for splits in _splittings(kernel, target, threads):
+        task, shares, wishes = Task.of(*kernel, splits, target), dict(splits), []
+        for access in task.kernel.accesses:
+            if access.buffer in written:
+                part = math.prod(shares.get(axis, axis.extent) / axis.extent for axis in access.axes)
+                foreign = access.elements * part * (1 - 1 / threads) * access.buffer.dtype.itemsize
+                label = owners(access, splits)
+                penalty = foreign * K.get("fb", _CYCLES_PER_FOREIGN_BYTE)
+                if not access.buffer.state:
+                    penalty = (
+                        penalty * K.get("up", 0.5) if updates else penalty + K.get("bar", _CYCLES_PER_BARRIER)
+                    )
+                wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
+        yield Option(task, task.cycles, wishes)

@@ -1,0 +1,95 @@
+"""Finds a graph's native code: in this process, or else on disk, or else by compiling it."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections import OrderedDict
+from copy import copy
+
+from schuss.compiler import cache
+from schuss.compiler.cpu.jit import Library
+from schuss.compiler.cpu.pacing import Pacer
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.cpu.threads import shared_pool
+from schuss.compiler.source import Source
+from schuss.ir.primitives import Array
+from schuss.ir.storage import aligned_zeros
+
+_MOST_LOADED = 256
+_MOST_SPARE_ARENAS, _LARGEST_SPARE_ARENA = 3, 64 << 20
+
+lock = threading.RLock()
+_loaded: OrderedDict[object, "Code"] = OrderedDict()
+# Those of the programs that were dropped last. Touching fresh memory can take longer than a short run.
+_spare_arenas: dict[int, tuple["Code", Array]] = {}
+
+if sys.platform != "win32":
+    # A child forked in the midst of compiling would find LLVM's lock held for ever.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class Code:
+    """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
+
+    def __init__(self, executable: cache.Executable) -> None:
+        self.executable = executable
+        self._library = Library(executable.code)
+        self._entry = self._library.address("run")
+        self._run_alone = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
+        self._pacer = Pacer(executable.threads) if executable.threads > 1 else None
+
+    def run(self, table: int, repeats: int, failed: ctypes.c_int64) -> None:
+        def run_steps(count: int, together: bool) -> bool:
+            if together:
+                pool.run(self._entry, table, count, self.executable.threads)
+            else:
+                self._run_alone(table, count, 0, 0)
+            return not failed.value
+
+        # While another Python thread has the workers, the cores are taken anyway.
+        if self._pacer is None or (pool := shared_pool()).in_use.locked():
+            self._run_alone(table, repeats, 0, 0)
+        else:
+            with pool.in_use:
+                self._pacer.run(repeats, run_steps)
+
+    def take_arena(self) -> Array:
+        spare = _spare_arenas.pop(self._entry, None)
+        return spare[1] if spare else aligned_zeros(self.executable.arena_bytes)
+
+    def give_back(self, arena: Array) -> None:
+        if arena.size <= _LARGEST_SPARE_ARENA:
+            _spare_arenas[self._entry] = self, arena
+        for oldest in list(_spare_arenas)[:-_MOST_SPARE_ARENAS]:
+            _spare_arenas.pop(oldest, None)
+
+
+def load(source: Source, target: Target, threads: int) -> Code:
+    """Also moves the graph's state into the layouts that the code has chosen for it."""
+    key = target, threads, source.layouts(), source.structure
+    code = _loaded.get(key)
+    if code is None:
+        executable = cache.read(key)
+        if executable is None:
+            from schuss.compiler.pipeline import compile_source
+
+            executable = compile_source(source, target, threads)
+            cache.write(key, executable)
+        code = Code(executable)
+    _remember(key, code)
+    if moves := code.executable.moves:
+        for slot, strides, size in moves:
+            source.storages[slot].move(strides, size)
+        # The same code serves that state where it now is.
+        code = copy(code)
+        code.executable = code.executable._replace(moves=[])
+        _remember((target, threads, source.layouts(), source.structure), code)
+    return code
+
+
+def _remember(key: object, code: Code) -> None:
+    _loaded[key] = code
+    _loaded.move_to_end(key)
+    if len(_loaded) > _MOST_LOADED:
+        _loaded.popitem(last=False)
