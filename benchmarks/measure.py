@@ -72,9 +72,11 @@ def measure(runner: str, name: str, core_counts: set[int]) -> Result:
     return result
 
 
-def import_milliseconds(module: str) -> float:
-    script = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
-    return 1000 * statistics.median(float(python("-c", script)) for _ in range(9))
+def import_milliseconds(*modules: str) -> list[float]:
+    """The modules take turns, so that drift affects them alike."""
+    script = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+    rounds = [[float(python("-c", script.format(module))) for module in modules] for _ in range(9)]
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def print_table(title: str, rows: list[list[str]]) -> None:
@@ -114,7 +116,7 @@ def summarise(results: dict[str, Comparison], ours: str) -> None:
     if kept:
         print_table("Awkward shapes", [["Workload", "Lead per step", "Of the round shape's lead"], *kept])
 
-    schuss, numpy = import_milliseconds("schuss"), import_milliseconds("numpy")
+    schuss, numpy = import_milliseconds("schuss", "numpy")
     row = [figure(schuss), figure(numpy), f"{schuss / numpy:.2f}"]
     print_table("Milliseconds to import", [["schuss", "NumPy", "schuss / NumPy"], row])
 
