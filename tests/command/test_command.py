@@ -151,6 +151,11 @@ def test_the_task_is_guessed_and_can_be_overridden(train):
     assert train(ratings, "--task", "regression")["task"] == "regression"
 
 
+def test_a_dozen_rows_of_different_numbers_are_a_regression(train):
+    report = train(write({"x": range(12), "y": range(0, 24, 2)}))
+    assert (report["task"], report["rows"]["held_out"]) == ("regression", 2)
+
+
 def test_kinds_can_be_overridden(run, train):
     data = sample(leak=sample()["y"])
     data["a"] = ["about 2", *data["a"][1:]]

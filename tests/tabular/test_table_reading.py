@@ -162,6 +162,7 @@ def test_whatever_is_skipped_is_reported(read):
         (CLEAN + "Total,,1235.6,,\n", "line 6, so the last row seems to hold totals"),
         (f"{HEAD}\n,,EUR,,\n{BODY}", "'income' has 'EUR' on line 2, but otherwise holds numbers"),
         (CLEAN.replace("1.125", "inf"), "'inf' on line 4"),
+        (CLEAN.replace("1.125", "1.8e307"), "'1.8e307' on line 4"),
         (CLEAN.replace("1985-03-02", "1985-02-30"), "'1985-02-30' on line 3, but otherwise holds dates"),
         (CLEAN.replace("member", "city"), "2 columns are named 'city'"),
         (gzip.compress(CLEAN.encode() * 50, mtime=0), "does not hold text"),

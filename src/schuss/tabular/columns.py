@@ -84,7 +84,7 @@ def _plain_numbers(column: Column) -> Array | None:
     if column.conventions.decimal == "point" and not np.strings.count(column.cells, "_").any():
         with suppress(ValueError):
             values = np.where(np.isin(column.cells, ["", "NA"]), "nan", column.cells).astype(np.float64)
-            return None if np.isinf(values).any() else values
+            return None if (abs(values) >= spellings.LARGEST).any() else values
     return None
 
 

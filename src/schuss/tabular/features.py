@@ -8,7 +8,7 @@ import numpy as np
 
 from schuss.ir.primitives import Array
 from schuss.tabular.columns import Kind, Labels, Quantities, interpret, read_labels, read_quantities
-from schuss.tabular.spellings import folded
+from schuss.tabular.spellings import LARGEST, folded
 from schuss.tabular.table import Column, TableError, counted, listed
 
 MAX_CATEGORIES = 100
@@ -72,8 +72,7 @@ def _centre_and_scale(values: Array) -> tuple[float, float]:
     if not len(values):
         return 0.0, 0.0
     least, low, median, high, most = np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist()
-    spread = high - low or most - least
-    return median, 1 / spread if spread else 0.0
+    return median, next((1 / spread for spread in (high - low, most - least) if spread > 1 / LARGEST), 0.0)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ def is_ambiguous(readings: Readings) -> bool:
 
 # Numbers
 
+LARGEST = 1e150  # beyond it squares overflow; in a table, such a number is a placeholder
 CURRENCY = "[$€£¥₹₽₩]"
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")  # as accountants write it
 
@@ -69,7 +70,7 @@ def _number(match: re.Match[str] | None) -> float:
     sign, whole, fraction, exponent, percent = match.groups("")
     digits = re.sub(r"\D", "", whole)
     value = float(f"{sign}{digits}.{fraction}{exponent}") / (100 if percent else 1)
-    return value if math.isfinite(value) else math.nan
+    return value if abs(value) < LARGEST else math.nan
 
 
 def spell_number(value: float) -> str:

@@ -124,7 +124,7 @@ def read_answers(column: Column, kind: Kind | None, task: Task | None, notes: li
     few = len(distinct) <= 2 or (
         len(distinct) <= min(FEW_VALUES, known.sum() / 2) and not (distinct % 1).any()
     )
-    reason = "as asked" if task else f"it holds {'only ' * few}{len(distinct):,} different numbers"
+    reason = "as asked" if task else f"it holds {'only ' if few else ''}{len(distinct):,} different numbers"
     if task is Task.CLASSIFICATION or (task is None and few):
         return _classes(column, read_labels(column, Kind.CATEGORY), known, reason, notes)
     _require_variety(column, len(distinct))

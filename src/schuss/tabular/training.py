@@ -92,9 +92,10 @@ def _split(answers: Answers, seed: int) -> tuple[Array, Array, Array]:
 
     rows = np.flatnonzero(answers.known)
     if len(rows) < (least := max(MIN_ROWS, 2 * len(answers.classes or ()))):
+        why = ", two for each class" if least > MIN_ROWS else ""
         raise TableError(
             f"The table has {counted(len(rows), 'row')} with a value for {answers.column!r}. "
-            f"Training and scoring need at least {least:,}{', two for each class' * (least > MIN_ROWS)}."
+            f"Training and scoring need at least {least:,}{why}."
         )
     rest, held_out = hold_out(rows, _HELD_OUT)
     return *hold_out(rest, _VALIDATION), held_out
