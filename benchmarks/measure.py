@@ -28,6 +28,9 @@ UNFIT = {
     "resnet": ("sklearn:fit", "jax:scan", "jax:unroll"),
     "transformer": ("sklearn:fit", "jax:unroll"),
 }
+# A pinned OpenBLAS kernel slows the peers that are built on NumPy. Without bytecode, an editable schuss
+# would parse its source at every import, which an installed library never does.
+HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -51,8 +54,7 @@ class Comparison:
 
 def python(*arguments: str, cache: str = "") -> str:
     """The last line that a fresh interpreter prints."""
-    # A pinned OpenBLAS kernel would handicap the peers that are built on NumPy.
-    env = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    env = {name: value for name, value in os.environ.items() if name not in HANDICAPS}
     if cache:
         env |= dict.fromkeys(
             ["SCHUSS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"], cache
@@ -145,6 +147,7 @@ def main() -> None:
             )
         if not peers[name]:
             parser.error(f"none of these peers suits {name}")
+    python("-c", "import schuss; print()")  # writes the bytecode
     results = {
         name: Comparison(
             measure(args.ours, name, {CORES}), [measure(peer, name, {1, CORES}) for peer in peers[name]]
