@@ -119,7 +119,8 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
             store for store in kernel.stores if kernel.checks or _matters(store.access.buffer, needed)
         )
         if stores:
-            result.append(replace(kernel, stores=stores))
+            pruned = replace(kernel, stores=stores)
+            result.append(pruned if pruned.reductions or not kernel.reduced else kernel)
             needed.update(reads(result[-1]))
     return result[::-1]
 

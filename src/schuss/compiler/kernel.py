@@ -118,6 +118,7 @@ class Buffer:
 class Access(NamedTuple):
     buffer: Buffer
     indices: tuple[Index, ...]
+    flat: bool = False  # it has one index, the address, in place of one for each dimension
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -271,7 +272,7 @@ class Kernel:
             return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
 
         def new_access(old: Access) -> Access:
-            return access(Access(old.buffer, tuple(map(new_index, old.indices))))
+            return access(old._replace(indices=tuple(map(new_index, old.indices))))
 
         reduced = renamed(self.reduced)
         done: dict[Expr, Expr] = {}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest, Packer, Panels
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import K, ceil_div, round_up
+from schuss.compiler.cpu.tiles import ceil_div, round_up
 from schuss.compiler.indexing import dense_strides
 from schuss.compiler.kernel import Access, Axis, Buffer, Expr, Index, Kernel, Store, expression, load
 from schuss.ir.storage import CACHE_LINE
@@ -29,9 +29,7 @@ def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target:
     width = min(columns.most, round_up(columns.axis.extent, nest.lanes))
     panel_bytes = length * width * itemsize
 
-    block = Level(
-        columns.axis, max(1, K.get("blk", target.l2_bytes // 4096) * 1024 // panel_bytes) * width, width
-    )
+    block = Level(columns.axis, max(1, target.l2_bytes // 4 // panel_bytes) * width, width)
     row_bytes = length * itemsize * math.prod(level.axis.extent for level in rows[1:])
     revisited = rows and not ordered and columns.axis.extent > block.most
     if revisited and rows[0].axis.extent * row_bytes > _MOST_ROW_BLOCK_BYTES:
@@ -39,14 +37,12 @@ def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target:
         outer.append(Level(rows[0].axis, tiles * rows[0].most, rows[0].most))
     step_bytes = abs(scalars.indices[0].factor(kernel.reduced[-1])) * itemsize
     far = step_bytes >= _LEAST_FAR_STEP and kernel.reduced[-1].extent * CACHE_LINE >= _L1_BYTES // 2
-    nest = replace(
-        nest, levels=[*outer, block, *rows, columns], far_rows=scalars if far and K.get("pa", 1) else None
-    )
+    nest = replace(nest, levels=[*outer, block, *rows, columns], far_rows=scalars if far else None)
 
     index = vectors.indices[0]
     spread = length * min(abs(index.factor(axis)) for axis in kernel.reduced) * itemsize
     uses = math.prod(ceil_div(level.axis.extent, level.most) for level in rows)
-    scattered = uses >= K.get("uses", _LEAST_PANEL_USES) and spread > max(_L1_BYTES, 1.5 * panel_bytes)
+    scattered = uses >= _LEAST_PANEL_USES and spread > max(_L1_BYTES, 1.5 * panel_bytes)
     one_panel_a_tile = all(level.most == 1 for level in levels[:first_row])
     if one_panel_a_tile and (scattered or index.factor(columns.axis) != 1):
         panels = ceil_div(min(block.most, columns.axis.extent), width)
@@ -60,7 +56,9 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
     axes = (*kernel.reduced, columns.axis)
     shape = (*(axis.extent for axis in kernel.reduced), width)
     panel = Buffer((math.prod(shape),), vectors.buffer.dtype, strides=(1,), padded=True)
-    packed = Access(panel, (Index.sum(zip(map(Index.of, axes), dense_strides(shape), strict=True)),))
+    packed = Access(
+        panel, (Index.sum(zip(map(Index.of, axes), dense_strides(shape), strict=True)),), flat=True
+    )
     panel_bytes = math.prod(shape) * panel.dtype.itemsize
 
     def level(axis: Axis) -> Level:

@@ -7,9 +7,10 @@ depend on the shapes alone, so the number of threads does not change the result.
 import math
 from dataclasses import replace
 
-from schuss.compiler.cpu.layout import Vectorised, address, by_stride, overlapping_axes, set_strides
+from schuss.compiler.cpu.addresses import address, by_stride, overlap
+from schuss.compiler.cpu.layout import Vectorised, set_strides
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import K, ceil_div, lanes_of
+from schuss.compiler.cpu.tiles import ceil_div, lanes_of
 from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
 
 # In steps of the inner loop, each a scalar or a vector.
@@ -27,11 +28,9 @@ def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vector
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     results = math.prod(axis.extent for axis in kernel.free)
     # Partial results must stay small beside the operands.
-    shortest = K.get("chd", 128) if vector in kernel.reduced else K.get("ch", 256)
-    wanted = min(max(shortest, 4 * math.isqrt(results)), _LONGEST_CHUNK)
-    if math.prod(steps.values()) <= (
-        K.get("trig", 2) * wanted if results <= K.get("few", _FEW_RESULTS) else 2 * _LONGEST_CHUNK
-    ):
+    shortest = 128 if vector in kernel.reduced else 256
+    wanted = min(max(shortest, 2 * math.isqrt(results)), _LONGEST_CHUNK)
+    if math.prod(steps.values()) <= 3 * wanted:
         return [Vectorised(kernel, vector)]
 
     outer, inner = by_stride(kernel, kernel.reduced, vector), list[Axis]()
@@ -79,7 +78,6 @@ def _near_divisor(steps: int, wanted: int) -> int:
 
 
 def _result_axis(kernel: Kernel) -> Axis | None:
-    serial, _ = overlapping_axes(kernel)
     index = address(kernel.outer_stores[0].access)
-    axes = [axis for axis in kernel.free if axis not in serial]
+    axes = [axis for axis in kernel.free if axis not in overlap(kernel, axis).serial]
     return min(axes, key=lambda axis: abs(index.factor(axis)), default=None)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from schuss.compiler.cpu.loops import emit_kernel
 from schuss.compiler.cpu.memory import plan_memory
-from schuss.compiler.cpu.planning import plan_nest
 from schuss.compiler.cpu.phases import Phase
+from schuss.compiler.cpu.planning import plan_nest
 from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.strips import Group
 from schuss.compiler.cpu.target import Target
@@ -88,7 +88,7 @@ class _Driver:
         self.arena = self.table.load(POINTER)
 
     def _temporaries(self, tasks: list[Task], private: bool) -> list[Buffer]:
-        buffers = (buffer for task in tasks for buffer, _ in task.kernel.accesses if buffer.slot is None)
+        buffers = (buffer for task in tasks for buffer, *_ in task.kernel.accesses if buffer.slot is None)
         return [buffer for buffer in buffers if (buffer in self.private) == private]
 
     def emit_steps(self) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schuss.compiler.cpu.nest import Level, Nest
 from schuss.compiler.cpu.points import Block, Frame, Point, Points, points
-from schuss.compiler.cpu.tiles import ceil_div, even_pieces, outer_exprs, weight
+from schuss.compiler.cpu.tiles import BUSY_ACCUMULATORS, ceil_div, even_pieces, outer_exprs, weight
 from schuss.compiler.cpu.vectors import totals
 from schuss.compiler.elementwise import STEPS, identity
 from schuss.compiler.kernel import PARAMETER, POSITION, Axis, Buffer, Expr
@@ -161,6 +161,9 @@ class _Loops:
                     )
                     at += 1
                 code.store(kernel.inner_stores, point)
+            if kernel.product and len(tile) >= BUSY_ACCUMULATORS:
+                # No instruction: it keeps LLVM from holding one step's loads for the next, and spilling sums.
+                self.function.write('fence syncscope("singlethread") seq_cst')
         return sums
 
     def _step(self, code: Points, reduction: Expr, point: Point, total: Value, live: int) -> Value:

@@ -89,7 +89,7 @@ def _chains(tasks: list[Task]) -> list[list[Task]]:
         return number
 
     for number, task in enumerate(tasks):
-        for buffer, _ in task.kernel.accesses:
+        for buffer, *_ in task.kernel.accesses:
             if buffer in written:
                 first, second = sorted((leader(first_user.setdefault(buffer, number)), leader(number)))
                 leaders[second] = first

@@ -4,19 +4,17 @@ import math
 from dataclasses import replace
 from itertools import permutations
 
+from schuss.compiler.cpu.addresses import address, by_stride, operands, overlap
 from schuss.compiler.cpu.blocking import blocked
-from schuss.compiler.cpu.layout import address, by_stride, overlapping_axes
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
 from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import (
     BUSY_ACCUMULATORS,
-    K,
     best_tile,
     ceil_div,
     inner_exprs,
     lanes_of,
-    operands,
     outer_exprs,
     round_up,
     weight,
@@ -36,6 +34,7 @@ from schuss.compiler.kernel import (
 from schuss.ir.primitives import INT64
 
 _MOST_UNROLLED = 64  # instructions
+_MOST_UNROLLED_PRODUCTS = 40
 _MOST_STEPS_UNROLLED = 4
 _LEAST_PREFETCHED_BYTES = 48 * 1024
 _LEAST_STEPS_TO_PREFETCH = 16
@@ -43,9 +42,11 @@ _LEAST_STEPS_TO_PREFETCH = 16
 
 def plan_nest(task: Task, extents: tuple[int, ...], target: Target) -> Nest:
     """For a share with these `extents` along the split axes. Its starts are the kernel's parameters."""
-    serial, _ = overlapping_axes(task.kernel)
+    serial = overlap(task.kernel, task.vector).serial
     kernel, vector = _coalesced(*_flat_share(task, extents), serial)
-    lanes, tile = lanes_of(kernel, vector, target), _tile(kernel, vector, serial, target)
+    # Lanes set the order of a sum that runs along them, so they too follow from the whole kernel.
+    lanes = lanes_of(task.kernel if vector in kernel.reduced else kernel, vector, target)
+    tile = _tile(kernel, vector, serial, target)
     levels = [
         Level(a, tile.get(a, 1), lanes if a is vector else 1) for a in _loop_order(kernel, vector, serial)
     ]
@@ -68,7 +69,9 @@ def _flat_share(task: Task, extents: tuple[int, ...]) -> tuple[Kernel, Axis | No
         if vector is axis:
             vector = own if extent > 1 else None
     kernel = replace(kernel, free=free, reduced=reduced)
-    return kernel.rewritten(shares, lambda access: Access(access.buffer, (address(access),))), vector
+    return kernel.rewritten(
+        shares, lambda access: Access(access.buffer, (address(access),), flat=True)
+    ), vector
 
 
 def _coalesced(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> tuple[Kernel, Axis | None]:
@@ -93,7 +96,11 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
         ]  # it will be packed, a panel for a tile
     if vector and not kernel.reduced and weight(outer_exprs(kernel)) <= _MOST_UNROLLED:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
-        across = [index for _, (index,) in kernel.loads if vector in index.axes and index.factor(vector) != 1]
+        across = [
+            index
+            for index in map(address, kernel.loads)
+            if vector in index.axes and index.factor(vector) != 1
+        ]
         for axis in kernel.free:
             if axis not in serial and any(index.factor(axis) == 1 for index in across):
                 return {vector: lanes_of(kernel, vector, target), axis: TRANSPOSED_TOGETHER}
@@ -136,7 +143,7 @@ def _padded_rows(kernel: Kernel, target: Target) -> dict[Buffer, int]:
         return length if whole and all(pitch >= round_up(length, target.lanes) for pitch in pitches) else 0
 
     stored = [store.access for store in kernel.stores]
-    return {buffer: min(row(access) for access in stored if access.buffer is buffer) for buffer, _ in stored}
+    return {buffer: min(row(access) for access in stored if access.buffer is buffer) for buffer, *_ in stored}
 
 
 def _ways(task: Task, target: Target) -> int:
@@ -153,7 +160,8 @@ def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int) -> Nest:
     points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
     room = max(
         1,
-        K.get("un", _MOST_UNROLLED) // (points * (1 if kernel.product else weight(inner_exprs(kernel)) + 1)),
+        (_MOST_UNROLLED_PRODUCTS if kernel.product else _MOST_UNROLLED)
+        // (points * (1 if kernel.product else weight(inner_exprs(kernel)) + 1)),
     )
     ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
     unrolled = {}
@@ -170,7 +178,7 @@ def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int) -> Nest:
 def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
     """A tile's few lines in each row of a large array are too short a run for the processor to foresee."""
     kernel = nest.kernel
-    if math.prod(axis.extent for axis in kernel.reduced) < K.get("pk", _LEAST_STEPS_TO_PREFETCH):
+    if math.prod(axis.extent for axis in kernel.reduced) < _LEAST_STEPS_TO_PREFETCH:
         return ()
     loads = [expr.detail for expr in outer_exprs(kernel) if expr.op is LOAD]
     return tuple(
@@ -178,5 +186,5 @@ def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
         for access in dict.fromkeys([*loads, *(store.access for store in kernel.stores)])
         if access.indices[0].factor(nest.vector) == 1
         and not any(lookup.axes for lookup in access.lookups)
-        and access.buffer.size * access.buffer.dtype.itemsize >= K.get("pb", _LEAST_PREFETCHED_BYTES)
+        and access.buffer.size * access.buffer.dtype.itemsize >= _LEAST_PREFETCHED_BYTES
     )

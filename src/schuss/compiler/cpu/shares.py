@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
 
+from schuss.compiler.cpu.addresses import overlap
 from schuss.compiler.cpu.labelling import Label, Option, Wish, solve
-from schuss.compiler.cpu.layout import Vectorised, overlapping_axes
+from schuss.compiler.cpu.layout import Vectorised
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import K, best_tile, ceil_div, round_up
+from schuss.compiler.cpu.tiles import best_tile, ceil_div, round_up
 from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel
+from schuss.ir.storage import CACHE_LINE
 
 _CYCLES_PER_BARRIER = 1000
 _CYCLES_PER_FOREIGN_BYTE = 0.06
@@ -38,13 +40,13 @@ class Task(NamedTuple):
 
     @staticmethod
     def of(kernel: Kernel, vector: Axis | None, splits: tuple[Split, ...], target: Target) -> "Task":
-        serial, _ = overlapping_axes(kernel)
+        serial = overlap(kernel, vector).serial
         return Task(kernel, vector, splits, best_tile(kernel, vector, target, serial, dict(splits)).cycles)
 
     def __str__(self) -> str:
         shares = ", ".join(f"{split.share} of {split.axis}" for split in self.splits) or "whole"
         strides = ", ".join(
-            f"{buffer} {buffer.strides}" for buffer, _ in self.kernel.accesses if buffer.shape
+            f"{buffer} {buffer.strides}" for buffer, *_ in self.kernel.accesses if buffer.shape
         )
         return f"# vector {self.vector}; {shares}; {self.cycles:.0f} cycles; strides {strides}\n{self.kernel}"
 
@@ -70,13 +72,14 @@ def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
 
 
 def _splittings(kernel: Vectorised, target: Target, threads: int) -> Iterator[tuple[Split, ...]]:
-    serial, private = overlapping_axes(kernel.kernel)
-    axes = [axis for axis in kernel.kernel.free if axis not in serial + private]
+    serial, sliding = overlap(*kernel)
+    axes = [axis for axis in kernel.kernel.free if axis not in serial + sliding]
 
     def splits(axis: Axis, parts: int) -> list[Split]:
-        # Even off the vector axis, whole vectors may match how another kernel shares the same buffer.
+        # Along the vector axis, threads must not write to one cache line. Along another, the same share may
+        # match that of another kernel.
         even = ceil_div(axis.extent, parts)
-        shares = [round_up(even, target.lanes), *([] if axis is kernel.vector else [even])]
+        shares = [round_up(even, CACHE_LINE // 4), *([] if axis is kernel.vector else [even])]
         return [Split(axis, share) for share in dict.fromkeys(shares) if share < axis.extent]
 
     yield ()
@@ -99,10 +102,10 @@ def _options(
                 part = math.prod(shares.get(axis, axis.extent) / axis.extent for axis in access.axes)
                 foreign = access.elements * part * (1 - 1 / threads) * access.buffer.dtype.itemsize
                 label = owners(access, splits)
-                penalty = foreign * K.get("fb", _CYCLES_PER_FOREIGN_BYTE)
-                if not access.buffer.state:
-                    penalty = (
-                        penalty * K.get("up", 0.5) if updates else penalty + K.get("bar", _CYCLES_PER_BARRIER)
-                    )
+                penalty = foreign * _CYCLES_PER_FOREIGN_BYTE
+                if access.buffer.state:
+                    penalty *= 1
+                else:
+                    penalty = penalty * 0.5 if updates else penalty + _CYCLES_PER_BARRIER
                 wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
         yield Option(task, task.cycles, wishes)

@@ -9,7 +9,7 @@ from itertools import groupby
 from schuss.compiler.cpu.layout import set_strides
 from schuss.compiler.cpu.shares import Split, Task
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import K, ceil_div
+from schuss.compiler.cpu.tiles import ceil_div
 from schuss.compiler.kernel import Buffer, Index
 
 # For each byte that comes from beyond the core's own cache.
@@ -61,7 +61,7 @@ def keep_private(groups: list[Group], target: Target) -> None:
     homes: dict[Buffer, tuple[int, int] | None] = {}  # the group and the dimension, if there is just one
     for number, group in enumerate(groups):
         for task in group.tasks:
-            for buffer, indices in task.kernel.accesses:
+            for buffer, indices, _ in task.kernel.accesses:
                 axis = task.splits[0].axis if group.share and buffer.slot is None else None
                 along = [
                     d
@@ -89,7 +89,7 @@ def _bytes(task: Task) -> tuple[float, int]:
 
 
 def _strip_length(tasks: list[Task], share: int, target: Target, alone: bool) -> int:
-    most = max(1, int(target.l2_bytes * K.get("l2", 0.5) / max(_bytes(task)[0] for task in tasks)))
+    most = max(1, int(target.l2_bytes / 2 / max(_bytes(task)[0] for task in tasks)))
     if most >= share:
         return share
     # Strips tile every thread's share exactly, so that only the axis's last one can be shorter.
@@ -99,7 +99,7 @@ def _strip_length(tasks: list[Task], share: int, target: Target, alone: bool) ->
 
 def _stripped(whole: Task, shared: Task, length: int, share: int, target: Target) -> Task | None:
     """The task for one strip, if strips of this length suit it."""
-    if length == share or K.get("nostrip"):
+    if length == share:
         return None
     axis = shared.splits[0].axis
     if axis is shared.vector and length % target.lanes:
@@ -110,4 +110,4 @@ def _stripped(whole: Task, shared: Task, length: int, share: int, target: Target
     )
     each, fixed = _bytes(shared)
     added = strip.cycles * share / length - whole.cycles + fixed * (strips - 1) * _CYCLES_TO_REREAD
-    return strip if added <= each * share * K.get("sv", _CYCLES_SAVED) else None
+    return strip if added <= each * share * _CYCLES_SAVED else None

@@ -4,19 +4,20 @@ The same estimate guides the choice of layouts and of the threads' shares.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
 from schuss.compiler.boundaries import COSTS
+from schuss.compiler.cpu.addresses import address, operands
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
 
-K: dict = {}
 BUSY_ACCUMULATORS = 8  # two multiply-adds start in each cycle, and each takes four
 _MOST_UNROLLED = 96  # instructions in the inner loop of a kernel that is not a product
-_VECTOR_TRAFFIC, _SCALAR_TRAFFIC = 1 / 4, 1 / 24
+_LOADS_PER_CYCLE = 1.5
+_VECTOR_TRAFFIC, _SCALAR_TRAFFIC, _LINE_TRAFFIC = 1 / 4, 1 / 24, 1 / 2
 _CYCLES_PER_TILE = 12
 _CYCLES_PER_HORIZONTAL_SUM = 3
 _CYCLES_PER_PACKED_VECTOR = 2
@@ -73,15 +74,6 @@ def outer_exprs(kernel: Kernel) -> list[Expr]:
     return walk((store.value for store in kernel.outer_stores), leaves=kernel.reductions)
 
 
-def operands(kernel: Kernel, vector: Axis | None) -> tuple[Access, Access] | None:
-    """Of a product whose vectors run along one operand alone: the other operand, then that one."""
-    factors = kernel.reductions[0].args[0].args if kernel.product else ()
-    if [factor.op for factor in factors] != [LOAD, LOAD] or vector not in kernel.free:
-        return None
-    scalars, vectors = sorted(factors, key=lambda factor: vector in factor.axes)
-    return (scalars.detail, vectors.detail) if vector in vectors.axes - scalars.axes else None
-
-
 def best_tile(
     kernel: Kernel,
     vector: Axis | None,
@@ -106,7 +98,7 @@ def best_tile(
     axes = sorted(
         (a for a in kernel.free[::-1] if a not in serial and units[a] > 1), key=lambda a: a is not vector
     )
-    steps = _steps(kernel, vector, axes)
+    steps = tuple(_steps(kernel, vector, axes, target))
     length = math.prod(units[axis] for axis in kernel.reduced)
     counts, cycles = _search(
         steps, tuple(units[axis] for axis in axes), length, len(kernel.reductions), kernel.product, target
@@ -124,22 +116,33 @@ def _store_weight(stores: list[Store]) -> int:
     return sum(2 + 2 * store.add for store in stores)
 
 
-def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis]) -> tuple[_Step, ...]:
-    def step(expr: Expr) -> _Step:
-        positions = frozenset(at for at, axis in enumerate(axes) if axis in expr.axes)
-        if expr.op is LOAD:
-            return _Step(
-                positions, 1, 0, K.get("vt", _VECTOR_TRAFFIC) if vector in expr.axes else _SCALAR_TRAFFIC
-            )
-        return _Step(positions, 0, COSTS.get(expr.op, 1))
+def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target) -> Iterator[_Step]:
+    def positions(own: Container[Axis]) -> frozenset[int]:
+        return frozenset(at for at, axis in enumerate(axes) if axis in own)
 
+    loads = [expr for expr in inner_exprs(kernel) if expr.op is LOAD and expr.axes]
+    vector_traffic = min(_VECTOR_TRAFFIC, target.vector_bytes / 128)
+    if kernel.product and vector in kernel.free and all(vector in load.axes for load in loads):
+        vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
+    for load in loads:
+        yield _Step(positions(load.axes), 1, 0, vector_traffic if vector in load.axes else _SCALAR_TRAFFIC)
+        if not kernel.product:  # it streams from afar, which goes best along few rows at a time
+            yield _Step(positions(load.axes - {vector}), 0, 0, _VECTOR_TRAFFIC)
+        elif vector not in load.axes and (near := _near_axes(load.detail)).isdisjoint(kernel.reduced):
+            yield _Step(positions(load.axes - near), 0, 0, _LINE_TRAFFIC)
+    for expr in inner_exprs(kernel):
+        if expr.op is not LOAD and expr.axes:
+            yield _Step(positions(expr.axes), 0, COSTS.get(expr.op, 1))
     sums = 0 if kernel.product else len(kernel.reductions)  # a product's sum is part of its multiplication
-    last = _Step(frozenset(range(len(axes))), _store_weight(kernel.inner_stores), sums)
-    steps = [step(expr) for expr in inner_exprs(kernel) if expr.axes]
-    if not kernel.product:  # it streams from afar, which goes best along few rows at a time
-        rows = frozenset(at for at, axis in enumerate(axes) if axis is not vector)
-        steps += [_Step(step.axes & rows, 0, 0, K.get("rt", _VECTOR_TRAFFIC)) for step in steps if step.loads]
-    return (*steps, last)
+    yield _Step(positions(axes), _store_weight(kernel.inner_stores), sums)
+
+
+def _near_axes(access: Access) -> frozenset[Axis]:
+    """Those along which it stays in a cache line for a while; all of them, until it has a layout."""
+    if access.buffer.strides is None:
+        return access.axes
+    index = address(access)
+    return frozenset(axis for axis in access.axes if abs(index.factor(axis)) <= 4)
 
 
 @lru_cache(maxsize=4096)
@@ -158,10 +161,11 @@ def _search(
             cycles = 0.0
             for (rows, times), (columns, repeats) in pieces:
                 loads, operations, traffic = _totals(varies, rows, columns)
-                step = max(operations / 2, loads / 2, latency) + traffic
+                step = max(operations / 2, loads / _LOADS_PER_CYCLE, latency) + traffic
                 cycles += times * repeats * (length * step + _CYCLES_PER_TILE)
             cycles *= outputs / (units[first] * units[second])
             cycles *= 1 + len(pieces) / 200  # each further shape of tile is more code to compile
+            cycles *= 1 + 0.03 * max(0, second - 1)  # an outer axis spreads a tile over more memory
             if cycles < best[1]:
                 best = ((first, pieces[0][0][0]), (second, pieces[0][1][0])), cycles
     return best
@@ -191,7 +195,7 @@ def _fitting(
         # One operand's values are held while the other's pass through one register.
         copies = [(m if i else 1) * (n if j else 1) for i, j, step in varies if step.loads]
         held = min((count if count < m * n else 1 for count in copies), default=0)
-        return m * n + held + 1 <= target.registers
+        return m * n <= target.registers * 3 // 4 and m * n + held + 1 <= target.registers
 
     yield 1, 1
     n = min(columns, target.registers)
