@@ -26,8 +26,14 @@ def batch(rows, *shape, dtype=np.float32):
     return np.random.default_rng(rows).standard_normal((rows, *shape)).astype(dtype)
 
 
+def session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
+
+
 def assert_agrees(model, path, x):
-    (output,) = onnxruntime.InferenceSession(path).run(None, {"input": x})
+    (output,) = session(path).run(None, {"input": x})
     expected = model.eval()(schuss.tensor(x)).detach().numpy()
     np.testing.assert_allclose(output, expected, rtol=1e-4, atol=1e-5, strict=True)
 
@@ -101,14 +107,14 @@ def test_float64_stays_float64(path):
 def test_several_inputs_and_outputs(path):
     schuss.export_onnx(Function(lambda a, b: (a + b, {"same": a})), (batch(2, 3), batch(2, 1)), path)
     a, b = batch(5, 3), batch(5, 1)
-    outputs = onnxruntime.InferenceSession(path).run(["output_0", "output_1"], {"input_0": a, "input_1": b})
+    outputs = session(path).run(["output_0", "output_1"], {"input_0": a, "input_1": b})
     np.testing.assert_array_equal(outputs, [a + b, a])
 
 
 def test_a_negative_embedding_index_does_not_wrap_around(path):
     schuss.export_onnx(nn.Embedding(4, 2), np.array([0]), path)
     with pytest.raises(Exception, match="out of data bounds"):
-        onnxruntime.InferenceSession(path).run(None, {"input": np.array([-1])})
+        session(path).run(None, {"input": np.array([-1])})
 
 
 @pytest.mark.parametrize(

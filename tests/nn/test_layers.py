@@ -165,6 +165,11 @@ def group_norm(lib, d):
     return layer, floats(groups * size, *d.numbers(d.number(0, 2), 1, 4))
 
 
+def unit_norm(lib, d):
+    order, dim = d.pick(1, 2, 3), d.pick(1, -1)
+    return wrapped(lib, lambda x: lib.nn.functional.normalize(x, order, dim)), floats(*d.numbers(2, 2, 9))
+
+
 def padding(lib, d):
     mode, widths = d.pick("constant", "reflect", "replicate", "circular"), d.numbers(4, -1, 3)
     widths, value = (widths, d.pick(None, 1.5)) if mode == "constant" else (tuple(map(abs, widths)), None)
@@ -224,7 +229,8 @@ def transformer(lib, d):
 
 
 CASES = [linear, activations, embedding, conv1d, conv2d, grouped_conv2d, max_pool, avg_pool, adaptive_pool]
-CASES += [batch_norm, layer_norm, rms_norm, group_norm, padding, attention, multihead_attention, transformer]
+CASES += [batch_norm, layer_norm, rms_norm, group_norm, unit_norm, padding]
+CASES += [attention, multihead_attention, transformer]
 every_layer = pytest.mark.parametrize("case", CASES)
 
 
@@ -286,12 +292,14 @@ def test_compiled_agrees_with_eager(case, seed, assert_close):
 
 @every_layer
 def test_onnx_agrees_at_other_batch_sizes(case, tmp_path, assert_close):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # a pool of threads is slow to stop on a busy machine
     for seed in range(5 * SEEDS):
         model, batch = built(case, seed)
         if model.eval().min_batch > 1 and batch(1, np.float32)[0].ndim == 2:
             continue  # one row has no statistics of its own
         schuss.export_onnx(model, tuple(batch(1 + seed % 3, np.float32)), tmp_path / "layer.onnx")
-        session = onnxruntime.InferenceSession(tmp_path / "layer.onnx")
+        session = onnxruntime.InferenceSession(tmp_path / "layer.onnx", options)
         for rows in (1, 2, 7):
             arrays = batch(rows, np.float32)
             (output,) = session.run(

@@ -10,6 +10,7 @@ import pytest
 import schuss
 from schuss import nn, optim, tensor
 from schuss.nn import functional as F
+from schuss.nn.calling import example_inputs
 
 
 class Net(nn.Module):
@@ -67,6 +68,20 @@ def test_lists_and_dictionaries_of_members():
     assert list(nn.ParameterList([schuss.ones(2), c.bias]).state_dict()) == ["0", "1"]
     with pytest.raises(TypeError, match="Sequential holds"):
         nn.Sequential([a, b])
+
+
+def test_a_module_without_forward_says_so():
+    with pytest.raises(NotImplementedError, match="ModuleList has no forward"):
+        nn.ModuleList()(schuss.ones(1))
+
+
+def test_a_boolean_mask_in_an_example_stays_boolean():
+    class Padded(nn.TransformerEncoderLayer):
+        def forward(self, x, hidden):
+            return super().forward(x, src_key_padding_mask=hidden)
+
+    model, example = Padded(4, 2, 8, batch_first=True), (np.ones((2, 3, 4), int), np.zeros((2, 3), bool))
+    assert [x.dtype for x in example_inputs(model, example)] == [np.float32, bool]
 
 
 def test_a_residual_adds_its_input():

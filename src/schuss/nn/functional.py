@@ -31,7 +31,7 @@ from schuss.nn.losses.regression import (
     quantile_loss,
     smooth_l1_loss,
 )
-from schuss.nn.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from schuss.nn.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
 from schuss.nn.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -75,6 +75,7 @@ __all__ = [
     "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
     "one_hot",
     "pad",
     "poisson_nll_loss",

@@ -33,6 +33,10 @@ class HookHandle:
         self.module._hooks = tuple(handle for handle in self.module._hooks if handle is not self)
 
 
+def _undefined(module: "Module", *args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError(f"{type(module).__name__} has no forward method, so it cannot be called.")
+
+
 class Module(core.Watched):
     """Subclasses assign their parameters and layers to attributes, and define `forward`."""
 
@@ -41,7 +45,7 @@ class Module(core.Watched):
     _hooks: tuple[HookHandle, ...] = ()
     _buffers: Mapping[str, bool] = {}  # whether each is saved
 
-    forward: Callable[..., Any]
+    forward: Callable[..., Any] = _undefined
 
     def __init__(self) -> None:
         """Takes no arguments, so that a layer without options refuses them."""
@@ -61,7 +65,7 @@ class Module(core.Watched):
         """Start the message with the layer that raised it. Each enclosing module lengthens the path."""
         if len(error.args) != 1 or not isinstance(error.args[0], str):
             return
-        culprit, message = vars(error).setdefault("_origin", (id(self), f"{self.title()}: {error.args[0]}"))
+        culprit, message = vars(error).setdefault("_origin", (id(self), f"{self._title()}: {error.args[0]}"))
         path = next((path for path, module in self.named_modules() if id(module) == culprit), "")
         if path or culprit == id(self):
             error.args = (f"{path}: {message}" if path else message,)
@@ -110,13 +114,11 @@ class Module(core.Watched):
     def _own_buffers(self) -> dict[str, Tensor]:
         return {name: value for name, value in self._members(Tensor).items() if name in self._buffers}
 
-    def _walk(self, path: str = "", above: tuple["Module", ...] = ()) -> Iterator[tuple[str, "Module"]]:
+    def _walk(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
         """Every module under every path that leads to it."""
         yield path, self
-        above += (self,)
         for name, child in self._members(Module).items():
-            if child not in above:
-                yield from child._walk(_joined(path, name), above)
+            yield from child._walk(_joined(path, name))
 
     def _gather(
         self, own: Callable[["Module"], Mapping[str, T]], prefix: str = "", recurse: bool = True
@@ -188,9 +190,9 @@ class Module(core.Watched):
             parameter.requires_grad_(requires_grad)
         return self
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
-            parameter.grad = None
+            parameter.grad = None if set_to_none or parameter.grad is None else core.zeros_like(parameter)
 
     def apply(self, fn: Callable[["Module"], object]) -> Self:
         for child in self.children():
@@ -237,14 +239,13 @@ class Module(core.Watched):
                 shown.append(repr(value) if positional else f"{argument.name}={value!r}")
         return ", ".join(shown)
 
-    def title(self) -> str:
-        """The class and its options on one line, without the children."""
+    def _title(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
 
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}" for name, child in self._members(Module).items()]
         if not lines:
-            return self.title()
+            return self._title()
         body = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *lines])), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
 

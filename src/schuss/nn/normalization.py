@@ -22,7 +22,7 @@ def _count(x: Tensor, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _normalized_gradient(
+def _standardized_gradient(
     g: Tensor,
     y: Tensor,
     x: Tensor,
@@ -40,22 +40,22 @@ def _normalized_gradient(
     return g * factor - (centered * (along * scale * share) + total * share), along, total
 
 
-@core.custom_gradient(_normalized_gradient)
-def _normalized(
+@core.custom_gradient(_standardized_gradient)
+def _standardized(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, centered: Tensor, scale: Tensor, axes: Shape
 ) -> Tensor:
     """`centered` and `scale` are functions of `x`, passed in so that the gradient can use them again."""
     return _affine(centered, _affine(scale, weight, None), bias)
 
 
-def _normalize(
+def _standardize(
     x: Tensor, axes: Shape, eps: float, weight: Tensor | None = None, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. `weight` and `bias` are constant along `axes`."""
     mean = x.mean(axes, keepdim=True)
     centered = x - mean
     variance = (centered * centered).mean(axes, keepdim=True)
-    return _normalized(x, weight, bias, centered, core.rsqrt(variance + eps), axes), mean, variance
+    return _standardized(x, weight, bias, centered, core.rsqrt(variance + eps), axes), mean, variance
 
 
 def _per_channel(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
@@ -94,7 +94,7 @@ def batch_norm(
             f"The input has shape {input.shape}, and training needs at least two values for each channel. "
             "Use a larger batch, or call .eval() to use the running statistics."
         )
-    output, mean, variance = _normalize(input, axes, eps, weight, bias)
+    output, mean, variance = _standardize(input, axes, eps, weight, bias)
     with core.no_grad():
         for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None:
@@ -123,7 +123,9 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Over the last axes, which have `normalized_shape`."""
-    return _affine(_normalize(input, _last_axes(input, normalized_shape, weight, bias), eps)[0], weight, bias)
+    return _affine(
+        _standardize(input, _last_axes(input, normalized_shape, weight, bias), eps)[0], weight, bias
+    )
 
 
 def rms_norm(
@@ -147,7 +149,12 @@ def group_norm(
     if input.shape[1] % options.count("group_norm", "num_groups", num_groups):
         raise ValueError(f"The input has shape {input.shape}, whose axis 1 is not {num_groups} equal groups.")
     grouped = input.unflatten(1, (num_groups, input.shape[1] // num_groups))
-    return _affine(_normalize(grouped, tuple(range(2, grouped.ndim)), eps)[0].flatten(1, 2), weight, bias)
+    return _affine(_standardize(grouped, tuple(range(2, grouped.ndim)), eps)[0].flatten(1, 2), weight, bias)
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """Scale the vectors along `dim` to a norm of 1."""
+    return input / core.maximum(input.norm(p, dim, keepdim=True), eps)
 
 
 class _Norm(Module):

@@ -57,7 +57,7 @@ def summary(model: Module, example: Any) -> Summary:
         counted.update(own)
         if own or next(module.children(), None) is None:
             shapes = tuple(leaf.shape for leaf in trees.flatten(output)[0] if isinstance(leaf, Tensor))
-            rows.append(Row(paths[id(module)], module.title(), shapes, _size(own)))
+            rows.append(Row(paths[id(module)], module._title(), shapes, _size(own)))
 
     with in_mode(model, training=False), core.no_grad():
         inputs = example_inputs(model, example)
