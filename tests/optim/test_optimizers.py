@@ -99,6 +99,7 @@ def test_lbfgs_solves_rosenbrock_with_a_compiled_closure():
 
     optimizer.step(closure)
     np.testing.assert_allclose(point.detach().numpy(), 1, atol=1e-5)
+    assert optimizer.outcome.converged and optimizer.outcome.loss < 1e-10 < optimizer.outcome.iterations < 100
     with pytest.raises(TypeError, match="Compile the closure"):
         schuss.compile(lambda: optimizer.step(closure))()
 

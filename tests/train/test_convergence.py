@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -90,11 +91,11 @@ def test_tol_stops_at_a_stationary_point(batch_size):
     np.testing.assert_allclose(history.grad_norm, np.linalg.norm(EIGENVALUES * bowl.path[1:], axis=1))
 
 
-@pytest.mark.parametrize("kind", [optim.LBFGS, optim.SGD])
+@pytest.mark.parametrize("kind", [partial(optim.LBFGS, tolerance_change=0), partial(optim.SGD, lr="auto")])
 def test_weight_decay_reaches_the_ridge_solution(kind, fit):
-    rng, model = np.random.default_rng(0), nn.Linear(4, 1, bias=False).double()
+    rng, model = np.random.default_rng(0), Quadratic().model
     x, y = rng.standard_normal((50, 4)), rng.standard_normal(50)
-    optimizer = kind(model.parameters(), 1 if kind is optim.LBFGS else "auto", weight_decay=0.3)
+    optimizer = kind(model.parameters(), weight_decay=0.3)
     history = fit(model, x, y, loss=F.mse_loss, optimizer=optimizer, epochs=300, batch_size=None, tol=1e-5)
     assert history.stop_reason == "tol"
     expected = np.linalg.solve(2 * x.T @ x / 50 + 0.3 * np.eye(4), 2 * x.T @ y / 50)
@@ -154,6 +155,45 @@ def test_at_the_full_batch_a_networks_loss_never_rises(kind, scale, mlp, data, f
     loss = runs[0].loss + runs[1].loss
     assert loss == sorted(loss, reverse=True) and loss[-1] < 0.98 * loss[0]
     assert optimizer.param_groups[0]["lr"] > 0
+
+
+@pytest.mark.parametrize(("kind", "scale"), [(optim.SGD, 1e-9), (optim.SGD, 1e9), (optim.AdamW, 1)])
+def test_with_mini_batches_the_automatic_rate_matches_a_grid(kind, scale, mlp, data, fit):
+    def final(rate):
+        def loss(output, target):
+            return scale * F.cross_entropy(output, target)
+
+        model = mlp()
+        return fit(model, *data, loss=loss, optimizer=kind(model.parameters(), rate), epochs=100).loss[-1]
+
+    assert final("auto") < 1.1 * min(final(rate / scale) for rate in (1e-3, 1e-2, 1e-1)) + 0.01 * scale
+
+
+def test_trials_leave_the_model_and_the_random_state_as_they_were(mlp, data, fit, weights):
+    def trained(rate):
+        model = mlp(nn.Dropout(0.2))
+        groups = [{"params": model[0].parameters(), "lr": rate}, {"params": model[3].parameters()}]
+        optimizer = optim.Adam(groups, 0.01)
+        fit(model, *data, optimizer=optimizer, epochs=5, schedule="cosine")
+        return (
+            weights(model).tobytes(),
+            schuss.rand(1).item(),
+            [group["lr"] for group in optimizer.param_groups],
+        )
+
+    automatic = trained("auto")
+    chosen, fixed = automatic[-1]
+    assert fixed == 0.01 and automatic == trained(chosen)
+
+
+def test_an_automatic_rate_comes_down_when_the_loss_sharpens():
+    bowl = Quadratic()
+
+    def sharpen(history):
+        bowl.data[0][...] *= 30 if len(history.loss) == 3 else 1
+
+    history = bowl.fit(optim.SGD, "auto", epochs=100, batch_size=2, callbacks=sharpen)
+    assert history.stop_reason == "epochs" and history.loss[-1] < 0.01 * max(history.loss) < 1e4
 
 
 # Divergence

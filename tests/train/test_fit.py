@@ -1,6 +1,9 @@
+import gc
 import io
+import pickle
 import random
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -117,6 +120,49 @@ def test_a_second_fit_carries_on_and_compiles_nothing(mlp, data, fit, weights, m
     np.testing.assert_array_equal(weights(halves), weights(whole))
     optimizer.param_groups[0].update(lr=0.1, weight_decay=0.3)
     fit(halves, data[0][:68], data[1][:68], optimizer=optimizer)
+
+
+def test_a_kept_step_serves_until_something_changes(mlp, data, fit, weights, monkeypatch):
+    traced, trace = [], sweep.Programs._compile
+    monkeypatch.setattr(sweep.Programs, "_compile", lambda *args: traced.append(1) or trace(*args))
+
+    def run(forgetful):
+        model, factor, counts = mlp(nn.Dropout(0.2)), [1.0], []
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        options = {"loss": lambda out, y: F.cross_entropy(out, y) * factor[0], "optimizer": optimizer}
+        changes = [
+            lambda: None,
+            random.random,
+            lambda: optimizer.param_groups[0].update(lr=0.05),
+            lambda: factor.insert(0, 2.0),
+            lambda: setattr(model[1], "p", 0.5),
+            lambda: options.update(clip_norm=0.1),
+            lambda: optimizer.param_groups[0].update(momentum=0.5),
+            lambda: model[0].requires_grad_(False),
+        ]
+        for seed, change in enumerate(changes):
+            change()
+            traced.clear()
+            fit(model, data[0][:64], data[1][:64], epochs=1, seed=seed, **options)
+            counts.append(len(traced))
+            if forgetful:
+                optimizer.cache.entries.clear()
+        return weights(model).tobytes(), counts
+
+    assert run(forgetful=False) == (run(forgetful=True)[0], [1, 0, 0, 1, 1, 1, 1, 1])
+
+
+def test_a_kept_step_holds_no_data_and_is_not_copied(mlp, data, fit, weights):
+    model, x = mlp(), data[0].copy()
+    optimizer, reference = optim.AdamW(model.parameters()), weakref.ref(x)
+    fit(model, x, data[1], optimizer=optimizer)
+    del x
+    gc.collect()
+    assert reference() is None
+    twin, its_optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+    for each, own in [(model, optimizer), (twin, its_optimizer)]:
+        fit(each, *data, optimizer=own, seed=0)
+    np.testing.assert_allclose(weights(twin), weights(model), rtol=1e-5)
 
 
 def test_seeds_fix_the_bits_however_the_epoch_is_sliced(mlp, data, fit, weights, monkeypatch):

@@ -219,9 +219,3 @@ def _contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return _MISSING
-
-
-def guard(roots: Mapping[str, Any]) -> Any:
-    from schuss.core.guards import Guards
-
-    return Guards(roots)

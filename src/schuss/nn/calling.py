@@ -63,6 +63,12 @@ def input_types(model: Module, inputs: Sequence[Array | Tensor]) -> list[DType]:
     return last
 
 
+def evaluate(model: Module, *inputs: Tensor) -> Any:
+    """The output in evaluation mode, without gradients."""
+    with in_mode(model, training=False), core.no_grad():
+        return model(*example_inputs(model, inputs))
+
+
 def example_inputs(model: Module, example: Any) -> list[Tensor]:
     """A batch, or a tuple with one for each argument, as tensors of the types that the model takes."""
     inputs = [core.as_tensor(each) for each in (example if isinstance(example, tuple) else (example,))]

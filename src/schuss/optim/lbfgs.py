@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,14 @@ from schuss.optim import wolfe
 from schuss.optim.group import ParamGroup
 from schuss.optim.optimizer import Optimizer, Params
 from schuss.optim.parts import flattened, unflatten_into
+
+
+class Outcome(NamedTuple):
+    """How the last `step` ended."""
+
+    iterations: int
+    loss: float  # with the penalty, at the last point measured
+    converged: bool  # False if `max_iter` or `max_eval` cut it short
 
 
 class LBFGS(Optimizer):
@@ -44,6 +52,10 @@ class LBFGS(Optimizer):
         super().__init__(params, {**settings, **limits, **tolerances})
         self._memory = _Memory()
 
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.cache.entries.get(Outcome)
+
     def _check(self, group: ParamGroup) -> None:
         if self.param_groups:
             raise ValueError("LBFGS treats all parameters as one vector, so it takes one group.")
@@ -68,33 +80,33 @@ class LBFGS(Optimizer):
                 "Compile the closure instead: optimizer.step(schuss.compile(closure))."
             )
         loss, function = closure(), _Function(self, closure)
-        self._iterate(function, function.measured(loss), search)
+        self.cache.entries[Outcome] = self._iterate(function, function.measured(loss), search)
         return loss
 
-    def _iterate(self, function: "_Function", start: tuple[float, Array], search: bool) -> None:
+    def _iterate(self, function: "_Function", start: tuple[float, Array], search: bool) -> Outcome:
         group, (value, gradient) = self.param_groups[0], start
-        tolerance = group["tolerance_change"]
-        for remaining in reversed(range(group["max_iter"])):
-            if not np.abs(gradient).max() > group["tolerance_grad"]:
-                return
-            step = group["lr"] * (
-                min(1, 1 / float(np.abs(gradient).sum())) if self._memory.last is None else 1
-            )
+        tolerance, done = group["tolerance_change"], 0
+        while np.abs(gradient).max() > group["tolerance_grad"]:
+            if done == group["max_iter"] or (done and function.evaluations >= group["max_eval"]):
+                return Outcome(done, value, converged=False)
+            step = group["lr"] * (1 if self._memory.last else min(1, 1 / float(np.abs(gradient).sum())))
             direction = self._memory.direction(gradient, group["history_size"])
             origin = wolfe.Point(0, value, float(gradient @ direction), gradient)
             if origin.slope > -tolerance:
-                return
+                break
+            done += 1
             probe, finest = function.along(direction), tolerance / np.abs(direction).max()
             if search or group["line_search_fn"]:
                 point = wolfe.search(probe, origin, step, group["max_eval"] - function.evaluations, finest)
             else:
-                point = probe(step) if remaining else origin._replace(step=step)
+                point = probe(step) if done < group["max_iter"] else origin._replace(step=step)
             function.move(point.step)
             self._memory.last = point.step * direction, gradient
-            stalled = point.step <= finest or abs(point.value - value) < tolerance
-            if stalled or function.evaluations >= group["max_eval"]:
-                return
+            measured = point.gradient is not gradient
+            if measured and (point.step <= finest or abs(point.value - value) < tolerance):
+                return Outcome(done, point.value, converged=True)
             value, gradient = point.value, point.gradient
+        return Outcome(done, value, converged=math.isfinite(value))
 
     def reset(self) -> None:
         self._memory = _Memory()

@@ -13,6 +13,22 @@ Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Rate = float | str  # or "auto"
 
 
+class Cache:
+    """Holds what is no part of its owner's state. Copies start empty, and compiled functions ignore it."""
+
+    __slots__ = ("__entries",)
+
+    def __init__(self) -> None:
+        self.__entries: dict[object, Any] = {}
+
+    @property
+    def entries(self) -> dict[object, Any]:
+        return self.__entries
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, ()
+
+
 class Optimizer(core.Watched):
     """A subclass passes its settings as `defaults`, and writes `update` in tensor code.
 
@@ -29,6 +45,7 @@ class Optimizer(core.Watched):
         if not given:
             raise ValueError("The optimiser got no parameters. A generator of them can be used only once.")
         self.defaults = defaults
+        self.cache = Cache()  # where `fit` keeps its compiled step
         self.param_groups: list[ParamGroup] = []
         self.state: defaultdict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         for group in given if isinstance(given[0], Mapping) else [{"params": given}]:

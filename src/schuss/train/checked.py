@@ -8,12 +8,12 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
+from schuss.nn.calling import float_type
 from schuss.optim.parts import square_norm
 from schuss.train.method import Method
-from schuss.train.models import float_type
 from schuss.train.objective import Objective
 from schuss.train.snapshot import Snapshot
-from schuss.train.steps import Report, Steps
+from schuss.train.steps import Report, Steps, Workspace
 from schuss.train.task import Task
 
 _ENOUGH = 0.1  # the share of the decrease that the gradient promises, which a step must deliver
@@ -31,7 +31,7 @@ class CheckedSteps:
         self._method, self._disturbed = method, disturbed
         self._rounding = 4 * float(np.finfo(float_type(task.model)).eps)
         self._square_norm, self._promise = (core.zeros((), dtype=core.float64) for _ in range(2))
-        self._steps = Steps(task, method, self._measured_update)
+        self._steps = Steps(task, method, Workspace(method), self._measured_update)
         self._objective = Objective(task)
         self._start = Snapshot(self._steps.sweep.changes)
         self._side_effects = Snapshot(self._objective.side_effects)

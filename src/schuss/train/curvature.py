@@ -9,9 +9,9 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.nn import Module, options
+from schuss.nn.calling import check_model, float_type, in_mode
 from schuss.optim.parts import flattened, unflatten_into
 from schuss.train.data import checked_examples
-from schuss.train.models import check_model, float_type, in_mode
 from schuss.train.objective import Objective, gradients
 from schuss.train.task import Loss, Task
 

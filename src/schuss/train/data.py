@@ -24,6 +24,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self.target if self.subset is None else self.subset)
 
+    def arrays(self) -> list[Array]:
+        return [*self.inputs, self.target] + ([] if self.weights is None else [self.weights])
+
     def rows(self) -> Array:
         return np.arange(len(self)) if self.subset is None else self.subset
 

@@ -1,22 +1,24 @@
 """`fit`: check the arguments, and put the parts of a run together."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
 from schuss import core
 from schuss.core import tracing
 from schuss.nn import Module, losses, options
+from schuss.nn.calling import check_model, float_type, in_mode
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
 from schuss.train.data import Examples, checked_examples
 from schuss.train.history import History
 from schuss.train.loop import Callback, Loop, Stopping
-from schuss.train.method import Method, Schedule
+from schuss.train.method import Method
 from schuss.train.metrics import Metrics, by_name
-from schuss.train.models import check_model, float_type, in_mode
 from schuss.train.order import Order
+from schuss.train.reuse import seeded
+from schuss.train.scheduling import Schedule, scheduled
 from schuss.train.split import split
 from schuss.train.task import Loss, Task, Transform
 from schuss.train.validation import Monitor, Scorer
@@ -87,13 +89,15 @@ def fit(
     size = len(training) if batch_size is None else options.count("fit", "batch_size", batch_size)
     task = Task(model, loss, training, size, transform)
     scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
-    with (
-        nullcontext() if seed is None else core.random.using(core.random.Generator(seed)),
-        in_mode(model, training=True),
-        method.scheduled(schedule, max(1, epochs * task.batching().total)) as method,
-    ):
+    with ExitStack() as stack:
+        if optimizer is None:  # nobody can use its step again
+            stack.callback(method.optimizer.cache.entries.clear)
+        if seed is not None:
+            stack.enter_context(core.random.using(seeded(method, seed)))
+        stack.enter_context(in_mode(model, training=True))
+        method = stack.enter_context(scheduled(method, schedule, task, epochs))
         shuffles = shuffle and size < len(training)
-        order = Order(training.rows(), int(core.randint(0, 2**32, ())) if shuffles else None)
+        order = Order(training.rows(), int(core.random.bits(())) if shuffles else None)
         return Loop(task, method, order, scorer, stopping).run(progress)
 
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from schuss import core
-from schuss.core.cells import TraceError
-from schuss.core.reach import guard
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
 from schuss.train.checked import CheckedSteps
@@ -19,6 +17,7 @@ from schuss.train.objective import Objective
 from schuss.train.order import Order
 from schuss.train.progress import Show, progress_display
 from schuss.train.quasi_newton import QuasiNewton
+from schuss.train.reuse import prepared
 from schuss.train.snapshot import Snapshot
 from schuss.train.steps import Steps, Trainer
 from schuss.train.task import Task
@@ -52,14 +51,10 @@ class Loop:
         self._last_good = LastGood(self._weights)
 
     def _compile(self) -> None:
-        task, groups = self._task, self._method.optimizer.param_groups
-        self._guards = guard({"model": task.model, "loss": task.loss, "rest": (task.transform, groups)})
+        task = self._task
+        self._prepared = prepared(task, self._method)
         self._trainer = self._fitting_trainer()
-        if self._guards.drew_at_random():
-            raise TraceError(
-                "The model, the loss or the transform draws from NumPy's or Python's random numbers. Its code "
-                "runs once, to be compiled, so every step would get the same draw. Use schuss.rand or randn."
-            )
+        self._prepared.seal(self._method)
         measures = self._stopping.tol is not None
         self._objective = Objective(task, self._method.optimizer.parameters()) if measures else None
 
@@ -67,14 +62,13 @@ class Loop:
         task, method = self._task, self._method
         if isinstance(method.optimizer, LBFGS):
             return QuasiNewton(task, method.optimizer)
-        if not method.auto:
-            return Steps(task, method)
         if method.checks_steps(task):
             return CheckedSteps(task, method, disturbed=bool(self._stopping.callbacks))
-        return TunedSteps(task, method, self._stopping.epochs * task.batching().total)
+        steps = Steps(task, method, self._prepared.workspace)
+        return TunedSteps(steps, method, self._stopping.epochs) if method.auto else steps
 
     def run(self, progress: bool) -> History:
-        history, undo = self.history, self._method.undoing()
+        history, rewind, untrained = self.history, self._method.rewinding(), self._method.untrained
         try:
             with progress_display(history, self._stopping.epochs, progress) as show:
                 while history.stop_reason is None:
@@ -84,7 +78,9 @@ class Loop:
         except IndexError:
             if not history.loss:  # a label out of range shows only once its batch comes up
                 self._last_good.start.restore()
-                undo()
+                rewind()
+                if untrained:  # any other keeps its moments: a copy would be a cost to every run
+                    self._method.forget()
             raise
         finally:
             self._settle()
@@ -108,7 +104,7 @@ class Loop:
         """They may have changed anything, or scored the model and left it in evaluation mode."""
         if not self._task.model.training:
             self._task.model.train()
-        if self._guards.changed():
+        if not self._prepared.holds(self._task, self._method):
             self._compile()
 
     def _record(self, loss: float) -> float:

@@ -1,16 +1,15 @@
 """How gradients become new weights: the optimiser, and what goes around it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 from schuss.nn.utils import clip_grad_norm_
 from schuss.optim import SGD, HeavyBall, Momentum, Optimizer, WeightAverage
 from schuss.optim.group import ParamGroup
-from schuss.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from schuss.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from schuss.train.task import Task
-
-Schedule = LRScheduler | ReduceLROnPlateau | Callable[[int], float] | str
 
 
 @dataclass(frozen=True)
@@ -37,22 +36,16 @@ class Method:
         if self.average is not None:
             self.average.reset()
 
-    def undoing(self) -> Callable[[], None]:
-        """A function that takes the schedule back to here, and the optimiser too if it has yet to step.
-
-        Otherwise it keeps its moments, since a copy of them would be a cost to every run.
-        """
+    @property
+    def untrained(self) -> bool:
         tensors = (tensor for state in self.optimizer.state.values() for tensor in state.values())
-        untrained = not any(tensor.storage.array.any() for tensor in tensors)
-        place = self.schedule.state_dict() if self.schedule else {}
+        return not any(tensor.storage.array.any() for tensor in tensors)
 
-        def undo() -> None:
-            if self.schedule:
-                self.schedule.load_state_dict(place)
-            if untrained:
-                self.forget()
-
-        return undo
+    def rewinding(self) -> Callable[[], None]:
+        """A function that takes the schedule back to where it is now."""
+        if self.schedule is None:
+            return lambda: None
+        return partial(self.schedule.load_state_dict, self.schedule.state_dict())
 
     def averaged(self) -> AbstractContextManager[None]:
         return nullcontext() if self.average is None else self.average.applied()
@@ -104,41 +97,6 @@ class Method:
             self.schedule.step(score)
         elif self.schedule is not None and self.schedule.interval == "epoch":
             self.schedule.step()
-
-    @contextmanager
-    def scheduled(self, schedule: Schedule | None, steps: int) -> Iterator["Method"]:
-        """A schedule object carries on from one `fit` to the next. A name or a function spans this one."""
-        if schedule is None or isinstance(schedule, LRScheduler | ReduceLROnPlateau):
-            if schedule is not None and schedule.groups != self.optimizer.param_groups:
-                raise ValueError("The schedule was made for another optimiser, or before a group was added.")
-            yield replace(self, schedule=schedule)
-            return
-        groups = self.optimizer.param_groups
-        momenta = [
-            (group, name, group.numbers[name].item()) for group in groups if (name := group.momentum_name)
-        ]
-        made = self._spanning(schedule, steps)
-        try:
-            yield replace(self, schedule=made)
-        finally:
-            for group, rate in zip(groups, made.base_lrs, strict=False):
-                group.set_number("lr", rate)
-            for group, name, momentum in momenta if isinstance(made, OneCycleLR) else []:
-                group.set_number(name, momentum)
-
-    def _spanning(self, schedule: Callable[[int], float] | str, steps: int) -> LRScheduler:
-        if callable(schedule):
-            return LambdaLR(self.optimizer, schedule, interval="step")
-        if schedule == "cosine":
-            return CosineAnnealingLR(self.optimizer, steps, interval="step")
-        if schedule == "one_cycle":
-            groups = self.optimizer.param_groups
-            has_momentum = all(group.momentum_name and group.numbers[group.momentum_name] for group in groups)
-            return OneCycleLR(self.optimizer, self.rates(), steps, cycle_momentum=has_momentum)
-        raise ValueError(
-            "schedule is one of optim.lr_scheduler, a function from the step to a factor on the rate, "
-            f"'cosine' or 'one_cycle', not {schedule!r}."
-        )
 
 
 def _mark(groups: Sequence[ParamGroup], awaiting: bool) -> None:

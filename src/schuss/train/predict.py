@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor, trees
+from schuss.core import trees
 from schuss.ir.primitives import Array
 from schuss.nn import Module
+from schuss.nn.calling import check_model, evaluate
 from schuss.train.data import as_inputs
-from schuss.train.models import check_model, in_mode, input_types
 
 _CHUNKS = (512, 128, 32, 8, 2)  # with 1 for a lone row, these are all the batch sizes that get compiled
 _CHUNK_ELEMENTS = 1 << 18
@@ -29,17 +29,15 @@ def predict(model: Module, x: Any) -> Any:
     forward, inputs = _forward(model), as_inputs(x)
     rows = len(inputs[0])
     size = 1 if rows == 1 else _chunk_size(inputs)
+    if rows == size:
+        arrays, structure = _outputs(forward, inputs)
+        return trees.unflatten(structure, arrays)
     if not rows:  # the shapes still have to come from somewhere
         inputs = tuple(np.zeros((size, *each.shape[1:]), each.dtype) for each in inputs)
     results: list[Array] = []
     for start in range(0, max(rows, 1), size):
         start = max(0, min(start, rows - size))  # the last chunk overlaps the one before
-        outputs, structure = trees.flatten(
-            forward(*[core.from_numpy(each[start : start + size]) for each in inputs])
-        )
-        arrays = [output.numpy() for output in outputs]
-        if rows == size:
-            return trees.unflatten(structure, arrays)
+        arrays, structure = _outputs(forward, [each[start : start + size] for each in inputs])
         results = results or [_room(array, size, rows) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
             first = start * len(array) // size
@@ -47,17 +45,17 @@ def predict(model: Module, x: Any) -> Any:
     return trees.unflatten(structure, results)
 
 
+def _outputs(forward: Callable[..., Any], inputs: Sequence[Array]) -> tuple[list[Array], trees.Structure]:
+    outputs, structure = trees.flatten(forward(*inputs))
+    return [output.numpy() for output in outputs], structure
+
+
 def _forward(model: Module) -> Callable[..., Any]:
     """The model keeps its own compiled function, so that the two are freed together."""
     compiled = vars(model).get("_predictor")
-    if compiled is None or compiled.args[0] is not model:  # a shallow copy holds the original's
-        compiled = vars(model)["_predictor"] = core.compile(partial(_evaluate, model))
+    if compiled is None or compiled.__wrapped__.args[0] is not model:  # a shallow copy holds the original's
+        compiled = vars(model)["_predictor"] = core.compile(partial(evaluate, model))
     return compiled
-
-
-def _evaluate(model: Module, *inputs: Tensor) -> Any:
-    with in_mode(model, training=False), core.no_grad():
-        return model(*map(Tensor.to, inputs, input_types(model, inputs)))
 
 
 def _chunk_size(inputs: Sequence[Array]) -> int:

@@ -11,9 +11,9 @@ import numpy as np
 
 from schuss import core, nn
 from schuss.core import Tensor, trees
+from schuss.nn.calling import check_model, float_type, in_mode
 from schuss.optim.parts import square_norm
 from schuss.train.data import checked_examples
-from schuss.train.models import check_model, float_type, in_mode
 from schuss.train.objective import gradients
 from schuss.train.snapshot import Snapshot
 from schuss.train.task import Batch, Loss, Task

@@ -11,7 +11,7 @@ from schuss.core import Tensor, tracing
 from schuss.core.cells import Pending
 from schuss.ir.primitives import Array
 from schuss.train.method import Method
-from schuss.train.sweep import Sweep
+from schuss.train.sweep import Programs, Sweep
 from schuss.train.task import Batch, Task
 
 Report = Callable[[float], None]  # takes the share of the epoch that is done
@@ -24,28 +24,37 @@ class Trainer(Protocol):
         """Train on every row, and return their mean loss."""
 
 
+class Workspace:
+    """The step's programs, and the tensors through which they talk to Python."""
+
+    def __init__(self, method: Method) -> None:
+        self.programs = Programs()
+        self.total = core.zeros((), dtype=core.float64)  # of the loss, over rows
+        if schedule := method.step_schedule:
+            self.plan = core.zeros(_PLANNED_STEPS, len(schedule.driven), dtype=core.float64)
+            self.place_in_plan = core.zeros((), dtype=core.int64)
+
+
 class Steps:
     """Forward, backward and update on each batch in turn."""
 
-    def __init__(self, task: Task, method: Method, update: Callable[[], None] | None = None) -> None:
-        self._task, self._method, self._update = task, method, update or method.update
-        self._total = core.zeros((), dtype=core.float64)
+    def __init__(
+        self, task: Task, method: Method, space: Workspace, update: Callable[[], None] | None = None
+    ) -> None:
+        self.task, self._method, self._space, self._update = task, method, space, update or method.update
         self._schedule = method.step_schedule
-        if self._schedule is not None:
-            self._plan = core.zeros(_PLANNED_STEPS, len(self._schedule.driven), dtype=core.float64)
-            self._place_in_plan = core.zeros((), dtype=core.int64)
-        self.sweep = Sweep(task, self._step)
+        self.sweep = Sweep(task, self._step, space.programs)
 
     def _step(self, batch: Batch) -> None:
         optimizer = self._method.optimizer
         if self._schedule is not None:
-            values = core.take_rows(self._plan, self._place_in_plan)
+            values = core.take_rows(self._space.plan, self._space.place_in_plan)
             for column, (group, name) in enumerate(self._schedule.driven):
                 group.set_number(name, values[column])
-            self._place_in_plan.add_(1)
-        self._task.model.zero_grad()
+            self._space.place_in_plan.add_(1)
+        self.task.model.zero_grad()
         optimizer.zero_grad()
-        loss = self._task.batch_loss(batch)
+        loss = self.task.batch_loss(batch)
         if loss.requires_grad:
             loss.backward()
         if not any(weight.grad is not None for weight in optimizer.parameters()):
@@ -54,14 +63,14 @@ class Steps:
                 "Are they all frozen, or do they belong to another model?"
             )
         self._update()
-        self._total.add_(loss.detach().double() * batch.size)
+        self._space.total.add_(loss.detach().double() * batch.size)
         if not all(map(_lasts, (value for state in optimizer.state.values() for value in state.values()))):
             raise tracing.refusal(
                 "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
             )
 
     def epoch(self, order: Array, report: Report) -> float:
-        self._total.storage.array[...] = 0
+        self._space.total.storage.array[...] = 0
         schedule, count = self._schedule, len(self.sweep)
         for batches in self.sweep.slices(range(count), _PLANNED_STEPS if schedule else None):
             if schedule is None:
@@ -69,7 +78,7 @@ class Steps:
             else:
                 self._run_planned(order, batches, schedule.table(np.arange(len(batches))))
                 schedule.advance(len(batches))
-            if not math.isfinite(total := self._total.item()):
+            if not math.isfinite(total := float(self._space.total)):
                 break
             report(batches.stop / count)
         return total / len(order)
@@ -79,7 +88,7 @@ class Steps:
 
         Row `k` of `plan` stands in for the schedule at step `k`, so the schedule itself does not move.
         """
-        self._total.storage.array[...] = rows = 0
+        self._space.total.storage.array[...] = rows = 0
         count = len(self.sweep)
         for lap in range(steps.start - steps.start % count, steps.stop, count):
             whole = range(max(steps.start - lap, 0), min(steps.stop - lap, count))
@@ -88,14 +97,14 @@ class Steps:
                     self.sweep.run(order, batches)
                 else:
                     self._run_planned(order, batches, plan[lap + batches.start : lap + batches.stop])
-                if not math.isfinite(self._total.item()):
+                if not math.isfinite(float(self._space.total)):
                     return math.inf
                 rows += self.sweep.rows(batches)
-        return self._total.item() / rows
+        return float(self._space.total) / rows
 
     def _run_planned(self, order: Array, batches: range, plan: Array) -> None:
-        self._plan.storage.array[: len(plan)] = plan
-        self._place_in_plan.storage.array[...] = 0
+        self._space.plan.storage.array[: len(plan)] = plan
+        self._space.place_in_plan.storage.array[...] = 0
         self.sweep.run(order, batches)
 
 

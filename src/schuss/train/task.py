@@ -10,8 +10,8 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import DType
 from schuss.nn import Module, losses
+from schuss.nn.calling import float_type, input_types
 from schuss.train.data import Examples
-from schuss.train.models import float_type, input_types
 
 Loss = Callable[[Any, Tensor], Tensor]
 Transform = Callable[..., Any]

@@ -5,23 +5,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from schuss import core
+from schuss.core import trees
 from schuss.ir.primitives import Array
+from schuss.nn.calling import evaluate
 from schuss.train.method import Method
 from schuss.train.snapshot import Snapshot
 from schuss.train.steps import Steps
+
+_SAMPLE_ROWS = 16
 
 
 class Trials:
     """Every trial starts from the present state and meets the same batches, so only the rate differs."""
 
     def __init__(self, steps: Steps, method: Method, order: Array, span: range) -> None:
-        """A trial is a miniature of the steps `span`, counted from now: it goes through their whole schedule."""
+        """A trial is a miniature of the steps `span`, counted from now, with all of their schedule."""
         self._steps, self._method, self._order, self._span = steps, method, order, span
         self._groups = method.optimizer.param_groups
         self._start = Snapshot([*steps.sweep.changes, *(group.numbers["lr"] for group in self._groups)])
+        self._model = steps.task.model
+        self._sample = [each[order[:_SAMPLE_ROWS]] for each in steps.task.examples.inputs]
+        self._distinct_at_start = self._distinct_outputs()
 
     def loss(self, factors: Sequence[float], length: int) -> float:
-        """The loss over the last third of `length` steps, with each group's rate times its factor."""
+        """The loss over the last third of `length` steps, with each group's rate times its factor.
+
+        It is infinite if the trial diverged, or the network died.
+        """
         plan, settled = None, length - max(1, length // 3)
         if schedule := self._method.step_schedule:
             ahead = self._span.start + (np.arange(length) + 0.5) * len(self._span) // length
@@ -31,11 +42,16 @@ class Trials:
             for group, rate, factor in zip(self._groups, self._method.rates(), factors, strict=True):
                 group.set_number("lr", rate * factor)
             for steps in (range(settled), range(settled, length)):
-                if (loss := self._steps.rehearse(self._order, steps, plan)) == math.inf:
-                    break
-            return loss
+                if not math.isfinite(loss := self._steps.rehearse(self._order, steps, plan)):
+                    return math.inf
+            return loss if 2 * self._distinct_outputs() > self._distinct_at_start else math.inf
         finally:
             self._start.restore()
+
+    def _distinct_outputs(self) -> int:
+        """A high rate can kill every unit. The loss then looks calm, but all rows get the same output."""
+        output = trees.flatten(evaluate(self._model, *map(core.from_numpy, self._sample)))[0][0].numpy()
+        return len({row.tobytes() for row in np.atleast_1d(output)})
 
     def stable_factor(self, length: int) -> float | None:
         """A factor below 1 on every rate: lower until the loss holds, then while that clearly helps."""

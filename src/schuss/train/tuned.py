@@ -1,21 +1,97 @@
-"""`lr="auto"` for mini-batches and adaptive methods: trial runs choose the rate."""
+"""`lr="auto"` for mini-batches and adaptive methods: trial runs choose the peak of the schedule."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from schuss.ir.primitives import Array
 from schuss.train.divergence import LastGood
 from schuss.train.method import Method
 from schuss.train.steps import Report, Steps
-from schuss.train.task import Task
 from schuss.train.trials import Trials
 
+LossAt = Callable[[float], float]  # from a rate to the loss that a trial ends with
+
+_SHORT_TRIAL = 0.01  # of the run's steps
+_LONG_TRIAL = 0.05
+_LONG_TRIALS = 4
+_FEWEST_STEPS = 8
+_MARGIN = 0.5  # a whole run has more chances to go wrong than a trial, and less need to hurry
 _RETRIES = 12
 
 
 class TunedSteps:
-    def __init__(self, task: Task, method: Method, length: int) -> None:
-        self._task, self._method, self._length = task, method, length
-        self._steps = Steps(task, method)
+    """An epoch that blows up all the same is taken back, and run again at a third of the rate."""
+
+    def __init__(self, steps: Steps, method: Method, epochs: int) -> None:
+        self._steps, self._method, self._length = steps, method, epochs * len(steps.sweep)
+        self._last_good = LastGood(self._steps.sweep.changes, every_epoch=True)
+        self._usual: float | None = None  # the loss that the run began with
 
     def epoch(self, order: Array, report: Report) -> float:
-        return self._steps.epoch(order, report)
+        if self._method.awaiting:
+            self._choose(order)
+        self._last_good.before_epoch()
+        failed = math.inf
+        for retries_left in reversed(range(_RETRIES)):
+            rewind = self._method.rewinding()
+            loss = self._steps.epoch(order, report)
+            if self._usual is None or math.isclose(loss, failed, rel_tol=0.1):  # the rate is not to blame
+                self._usual = loss if math.isfinite(loss) else self._usual
+            if not retries_left or (self._usual is not None and _within(loss, self._usual, 1)):
+                break
+            self._last_good.restore()
+            rewind()
+            self._method.rescale_auto(1 / 3)
+            failed = loss
+        self._last_good.after_epoch(loss)
+        return loss
+
+    def _choose(self, order: Array) -> None:
+        trials = Trials(self._steps, self._method, order, range(self._length))
+        groups = self._method.optimizer.param_groups
+
+        def lasting(steps: float) -> LossAt:
+            return functools.cache(
+                lambda rate: trials.loss([rate if group.awaits_rate else 1 for group in groups], round(steps))
+            )
+
+        glance = lasting(3)
+        if not math.isfinite(glance(0)):
+            return  # the first epoch will show the same, and the run will end with the reason
+        short, long = (
+            lasting(max(share * self._length, _FEWEST_STEPS)) for share in (_SHORT_TRIAL, _LONG_TRIAL)
+        )
+        gentle = _gentle(glance)
+        self._usual = max(glance(0), short(gentle))
+        self._method.choose(_MARGIN * _refined(long, _climbed(short, gentle)))
+
+
+def _within(loss: float, other: float, share: float) -> bool:
+    return math.isfinite(loss) and loss <= other + share * abs(other)
+
+
+def _gentle(loss: LossAt) -> float:
+    """A rate that hardly moves the loss, whatever the scale of the data."""
+    rates = (100.0**-power for power in range(2, 150))
+    return next((rate for rate in rates if math.isclose(loss(rate), loss(0), rel_tol=0.02)), 0)
+
+
+def _climbed(loss: LossAt, rate: float) -> float:
+    """Tenfold, until that is clearly worse. A tie goes to the higher rate, which leaves a plateau sooner."""
+    least = loss(rate)
+    while 0 < rate < 1e30 and _within(loss(10 * rate), least, 0.05):
+        rate *= 10
+        least = min(least, loss(rate))
+    return rate
+
+
+def _refined(loss: LossAt, rate: float) -> float:
+    """Threefold, up or down, until the best rate lies between two others or the trials are used up."""
+    tried = [rate / 3, rate]
+    while True:
+        least = min(map(loss, tried))
+        best = max((rate for rate in tried if _within(loss(rate), least, 0.03)), default=tried[0])
+        if len(tried) == _LONG_TRIALS or tried[0] < best < tried[-1]:
+            return best
+        tried = [best / 3, *tried] if best == tried[0] else [*tried, best * 3]

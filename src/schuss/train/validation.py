@@ -10,10 +10,10 @@ import numpy as np
 from schuss import core
 from schuss.core import trees
 from schuss.ir.primitives import Array
+from schuss.nn.calling import float_type
 from schuss.train.data import Examples
 from schuss.train.history import History
 from schuss.train.metrics import MODES, Metric
-from schuss.train.models import float_type
 from schuss.train.predict import predict
 from schuss.train.task import Task, as_target, mean_loss
 

@@ -1,0 +1,60 @@
+"""Keeping a compiled step from one `fit` to the next, for as long as it stands for the same code."""
+
+from schuss import core
+from schuss.core.cells import TraceError
+from schuss.core.guards import Guards
+from schuss.core.probes import identity
+from schuss.train.method import Method
+from schuss.train.steps import Workspace
+from schuss.train.task import Task
+
+
+class Prepared:
+    """A workspace for the step, and the conditions under which its programs are right. It holds no data."""
+
+    def __init__(self, task: Task, method: Method) -> None:
+        self.workspace = Workspace(method)
+        self._parts = _parts(task, method)
+        self._code = Guards({"model": task.model, "loss": task.loss, "transform": task.transform})
+        self._settings: Guards | None = None
+
+    def seal(self, method: Method) -> None:
+        """Call this once the step has been traced, which is when the optimiser makes its state."""
+        if self._settings is not None:
+            return
+        if self._code.drew_at_random():
+            raise TraceError(
+                "The model, the loss or the transform draws from NumPy's or Python's random numbers. It runs "
+                "once, to be compiled, so every step would get the same draw. Use schuss.rand or randn."
+            )
+        self._repeatable = not (self._code.unrepeatable or self._code.changed(thorough=True))
+        self._settings = Guards({"optimizer": method.optimizer, "average": method.average})
+
+    def holds(self, task: Task, method: Method) -> bool:
+        return (
+            self._settings is not None
+            and self._repeatable
+            and list(map(identity, self._parts)) == list(map(identity, _parts(task, method)))
+            and not (self._code.changed() or self._settings.changed())
+        )
+
+
+def _parts(task: Task, method: Method) -> tuple[object, ...]:
+    driven = tuple(method.step_schedule.driven) if method.step_schedule else ()
+    code = task.model, task.loss, task.transform, core.random.current()
+    return *code, method.optimizer, method.clip_norm, method.average, driven
+
+
+def prepared(task: Task, method: Method) -> Prepared:
+    """The one that the optimiser has kept, if it still holds."""
+    kept = method.optimizer.cache.entries
+    if Prepared not in kept or not kept[Prepared].holds(task, method):
+        kept[Prepared] = Prepared(task, method)
+    result: Prepared = kept[Prepared]
+    return result
+
+
+def seeded(method: Method, seed: int) -> core.Generator:
+    """A program draws from one generator, so each new seed goes into the same one."""
+    generator: core.Generator = method.optimizer.cache.entries.setdefault(core.Generator, core.Generator(0))
+    return generator.manual_seed(seed)
