@@ -1,8 +1,8 @@
 """Times schuss.sklearn beside scikit-learn's perceptrons with default settings, and prints a Markdown table.
 
-FOLDER holds CSV files whose last column is the target: `class` (scored by error rate) or `value` (by RMSE over
-the target's spread). Numbers are imputed and standardised, and categories are one-hot, all in float64. Each
-seed has its own 75/25 split. Only the estimator's `fit` is timed.
+FOLDER holds CSV files whose last column is the target: `class` (scored by error rate) or `value` (by RMSE
+over the target's spread). Numbers are imputed and standardised, and categories are one-hot, all in float64.
+Each seed has its own 75/25 split. Only the estimator's `fit` is timed.
 
 "cold" is the first fit of a new process with an empty compile cache. "warm" is the mean over the seeds in
 another new process, which finds that cache on disk.
@@ -22,10 +22,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from measure import HANDICAPS
 from sklearn import compose, impute, model_selection, preprocessing
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
+
+from measure import HANDICAPS
 
 OURS, THEIRS = "schuss.sklearn", "sklearn.neural_network"
 

@@ -31,6 +31,10 @@ _DIVERGED = (
     "Solver produced non-finite parameter weights. The input data may contain large values and need to be "
     "preprocessed."
 )
+_LEARNED = (
+    *("coefs_", "intercepts_", "classes_", "t_", "_solver", "_no_improvement_count"),
+    *("loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_"),
+)
 
 _COUNT = Interval(Integral, 1, None, closed="left")
 _AT_LEAST_0 = Interval(Real, 0, None, closed="left")
@@ -171,9 +175,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             raise
 
     def _forget(self) -> None:
-        for name in list(vars(self)):
-            if name.endswith("_") or name in ("_solver", "_no_improvement_count"):
-                delattr(self, name)
+        for name in _LEARNED:
+            vars(self).pop(name, None)
 
     # Training
 
@@ -193,8 +196,11 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             seed = int(random.randint(2**31)) + self.t_
             converged = self._descend(rows, held_out, incremental, seed)
         if not converged:
-            limit = f"max_iter={self.max_iter}" + (f" or max_fun={self.max_fun}") * (self.solver == "lbfgs")
-            self._warn(f"The solver reached {limit} and has not converged. Allow more, or scale the data.")
+            limit = "max_iter or max_fun" if self.solver == "lbfgs" else "max_iter"
+            self._warn(
+                f"The solver reached {limit} after {self.n_iter_} iterations, and has not converged. "
+                "Allow more, or scale the data."
+            )
 
     def _start_weights(self, x: Any, random: np.random.RandomState) -> None:
         hidden = np.ravel(self.hidden_layer_sizes).tolist()
@@ -208,6 +214,9 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
                 f"The fitted layers have widths {known}, but X, hidden_layer_sizes and y call for {widths}. "
                 "To start afresh, call fit with warm_start=False."
             )
+        elif self.early_stopping:
+            # Spend the same random numbers, or a warm start would validate on rows that it has trained on.
+            Weights.drawn(widths, self.activation, random)
         self.n_layers_, self.t_ = len(widths), getattr(self, "t_", 0)
 
     def _prepared_solver(self, dtype: DType, carry_on: bool) -> Solver:
@@ -221,7 +230,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         return solver
 
     def _float_type(self, rows: Rows, batch_size: int) -> DType:
-        """Adam's steps on mini-batches are noisy, and of a size near the rate. float32's rounding is neither."""
+        """float32's rounding is far below both the size of Adam's steps and the noise of mini-batches."""
         if self.precision != "auto":
             return np.dtype(self.precision)
         noisy = self.solver == "adam" and rows.size > batch_size

@@ -43,8 +43,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         with self._all_or_nothing():
             if self.class_weight == "balanced":
                 raise ValueError(
-                    "partial_fit sees only part of the labels, so it cannot balance them. Give class_weight as "
-                    "a dictionary, from sklearn.utils.compute_class_weight."
+                    "partial_fit sees only part of the labels, so it cannot balance them. Give class_weight "
+                    "as a dictionary, from sklearn.utils.compute_class_weight."
                 )
             x, y = self._checked(X, y)
             if classes is not None:
@@ -61,13 +61,15 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         """A column for each of `classes_`."""
-        logits = self._class_logits(X)
-        return np.asarray(special.softmax(logits, 1) if self._exclusive else special.expit(logits))
+        logits = self._logits(X)
+        if self._exclusive:
+            return np.asarray(special.softmax(logits, 1))
+        return np.asarray(special.expit(logits if self._multilabel else np.hstack((-logits, logits))))
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, finite even where that rounds to 0."""
-        logits = self._class_logits(X)
-        return np.asarray(special.log_softmax(logits, 1) if self._exclusive else special.log_expit(logits))
+        """The logarithm of `predict_proba`."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -81,10 +83,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     @property
     def _multilabel(self) -> bool:
         return self.n_outputs_ > 1 and not self._exclusive
-
-    def _class_logits(self, X: Any) -> Array:
-        logits = self._logits(X)
-        return np.hstack((-logits, logits)) if self.n_outputs_ == 1 else logits
 
     def _chosen(self, logits: Array) -> Array:
         """In the form of the encoded target. The lone output of a lone class has nothing else to choose."""
@@ -113,8 +111,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             self.out_activation_ = "softmax" if exclusive else "logistic"
         elif not np.array_equal(classes, self.classes_):
             raise ValueError(
-                f"{use} can only be used where `{source}` has the same classes as in the previous call to fit. "
-                f"Previously got {self.classes_}, `{source}` has {classes}."
+                f"{use} can only be used where `{source}` has the same classes as in the previous call to "
+                f"fit. Previously got {self.classes_}, `{source}` has {classes}."
             )
 
     def _rows(self, x: Any, y: Array, sample_weight: Any) -> Rows:
@@ -133,7 +131,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         return Rows(x, numbers if self._exclusive else numbers[:, None].astype(x.dtype), weights)
 
     def _class_weights(self, y: Array, weights: Array) -> Array:
-        """One for each of `classes_`. To be balanced, a class that is absent or weightless counts for nothing."""
+        """One for each of `classes_`. "balanced" leaves out a class whose rows all weigh nothing."""
         if self.class_weight != "balanced":
             table = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
             if not (np.isfinite(table) & (table >= 0)).all():

@@ -102,7 +102,11 @@ class Network(nn.Module):
 
 
 def _propagate(
-    product: Tensor, coefs: list[Tensor], intercepts: list[Tensor], activation: str, dropout: float = 0.0
+    product: Tensor,
+    coefs: Sequence[Tensor],
+    intercepts: Sequence[Tensor],
+    activation: str,
+    dropout: float = 0.0,
 ) -> Tensor:
     """The logits, from the product of the input and the first layer's weights."""
     values = product + intercepts[0]

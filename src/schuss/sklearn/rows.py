@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from sklearn.model_selection import train_test_split
 
 from schuss.ir.primitives import Array, DType
@@ -26,7 +27,9 @@ class Rows(NamedTuple):
         return [Rows(*parts[0::2]), Rows(*parts[1::2])]
 
     def largest(self) -> float:
-        return float(max(self.x.max(), -self.x.min(), self.target.max(), -self.target.min()))
+        """The greatest magnitude. A sparse matrix's own `max` would sort the user's entries in place."""
+        arrays = (self.x.data if sparse.issparse(self.x) else self.x), self.target
+        return float(max(max(each.max(initial=0), -each.min(initial=0)) for each in arrays))
 
     def batched(self, batch_size: int, in_order: bool, dtype: DType) -> tuple["Rows", int]:
         """Dense rows of `dtype` that fill whole batches, and the size of those.

@@ -3,10 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from scipy import sparse
 
 from schuss import nn, optim
-from schuss.ir.primitives import DType
+from schuss.ir.primitives import Array, DType
 from schuss.nn.calling import float_type
 from schuss.sklearn.network import Design, Network, Weights
 from schuss.sklearn.rows import Rows
@@ -16,7 +17,14 @@ from schuss.train import fit
 if TYPE_CHECKING:
     from schuss.sklearn.base import BaseMLP
 
-_OPTIMIZERS: dict[str, type[optim.Optimizer]] = {"adam": optim.Adam, "sgd": optim.SGD, "lbfgs": optim.LBFGS}
+
+class _LBFGS(optim.LBFGS):
+    def first_step(self, gradient: Array) -> float:
+        """A move of length 1, as in SciPy, so that the search sets out as scikit-learn's does."""
+        return 1 / float(np.linalg.norm(gradient))
+
+
+_OPTIMIZERS: dict[str, type[optim.Optimizer]] = {"adam": optim.Adam, "sgd": optim.SGD, "lbfgs": _LBFGS}
 
 
 def _settings(mlp: "BaseMLP") -> dict[str, Any]:
@@ -59,7 +67,7 @@ class Solver:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def set_rate(self, rate: float) -> None:
-        """In scikit-learn's SGD past gradients keep the rate of their time, so the velocity makes up for it."""
+        """In scikit-learn's SGD, past gradients keep the rate of their time. So rescale the velocity."""
         for state in self.optimizer.state.values():
             for velocity in state.values():
                 velocity.mul_(self.rate / rate)

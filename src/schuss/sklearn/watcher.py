@@ -58,7 +58,8 @@ class Watcher:
     def publish(self) -> None:
         mlp, validates = self._mlp, self._validate is not None
         mlp.n_iter_, mlp.t_, mlp._no_improvement_count = len(self.losses), self._seen, self._stalled
-        vars(mlp).setdefault("loss_curve_", []).extend(self.losses)  # in place: a stream makes it long
+        mlp.loss_curve_ = getattr(mlp, "loss_curve_", [])
+        mlp.loss_curve_.extend(self.losses)  # in place, since a stream of calls makes it long
         mlp.loss_ = mlp.loss_curve_[-1] if mlp.loss_curve_ else math.nan
         mlp.best_loss_ = None if validates else -self._best
         mlp.best_validation_score_ = self._best if validates else None
