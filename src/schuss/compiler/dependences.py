@@ -18,7 +18,7 @@ def writes(kernel: Kernel, own: bool = False) -> list[Buffer]:
 
 
 class Dependences:
-    """An acyclic graph over numbers, which refuses any change that would close a cycle."""
+    """An acyclic graph over numbers."""
 
     def __init__(self) -> None:
         self.before: dict[int, set[int]] = {}
@@ -39,10 +39,14 @@ class Dependences:
             self.after[other].add(node)
         return True
 
-    def join(self, first: int, second: int) -> bool:
-        """Make `second` a part of `first`, unless something else must run between them."""
-        if self._leads_to(first, self.before[second] - {first}) or self._leads_to(second, {first}):
-            return False
+    def can_join(self, first: int, second: int) -> bool:
+        """Whether `second` can run right after `first`, with nothing between them."""
+        return not self._leads_to(first, self.before[second] - {first}) and not self._leads_to(
+            second, {first}
+        )
+
+    def join(self, first: int, second: int) -> None:
+        """Make `second` a part of `first`."""
         self._joined_to[second] = first
         for edges, reverse in ((self.before, self.after), (self.after, self.before)):
             for other in edges.pop(second):
@@ -50,7 +54,6 @@ class Dependences:
                 if other != first:
                     edges[first].add(other)
                     reverse[other].add(first)
-        return True
 
     def find(self, node: int) -> int:
         while node in self._joined_to:

@@ -1,11 +1,12 @@
 """Merges kernels that run over the same points, so that values pass between them in registers."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
 from schuss.compiler.dependences import Dependences, reads, writes
-from schuss.compiler.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store
+from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, load
 
 _MOST_EXPRESSIONS = 160
 _MOST_SIBLINGS = 8
@@ -34,16 +35,19 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
 
         # A product's epilogue is the best home: its arithmetic hides behind the product's.
         candidates = sorted(set(producers), key=lambda k: (merged[order.find(k)].product, k), reverse=True)
-        for candidate in candidates + (siblings if kernel.reduced else []):
+        for candidate in dict.fromkeys(map(order.find, candidates + (siblings if kernel.reduced else []))):
             first, second = order.find(candidate), order.find(me)
-            both = _merge(merged[first], merged[second]) if first != second else None
-            if both and order.join(first, second):
-                merged[first] = both
+            renamings = _same_points(merged[first], merged[second]) if first != second else None
+            if renamings and order.can_join(first, second):
+                both = _joined(*map(_renamed, (merged[first], merged[second]), renamings))
+                if both:
+                    order.join(first, second)
+                    merged[first] = both
     return _without_dead_stores([merged[k] for k in order.sorted()], set(updates.values()))
 
 
-def _merge(first: Kernel, second: Kernel) -> Kernel | None:
-    """One kernel that does the work of both. `second` may read what `first` writes."""
+def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | None:
+    """Axes under which one kernel could do the work of both. `second` may read what `first` writes."""
     if first.checks or second.checks or len(first.exprs) + len(second.exprs) > _MOST_EXPRESSIONS:
         return None
     if second.product or (first.product and second.reduced):
@@ -51,18 +55,25 @@ def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     # Either `second` finishes each result of `first`, or they share all their loops.
     first_axes = first.free + first.reduced if second.reduced else first.free
     second_axes = second.free + second.reduced
-    if _size(first_axes) != _size(second_axes):
+    if _size(first_axes) != _size(second_axes) or (
+        first.reduced and second.reduced and _size(first.free) != _size(second.free)
+    ):
         return None
     for ours in [store.access for store in first.stores] + first.loads:
         for theirs in second.loads:
             renamings = _common_axes(ours, theirs) if ours.buffer is theirs.buffer else None
             if renamings and (set(renamings[0]), set(renamings[1])) == (set(first_axes), set(second_axes)):
-                return _joined(first.rewritten(renamings[0]), second.rewritten(renamings[1]))
+                return renamings
     return None
 
 
 def _size(axes: tuple[Axis, ...]) -> int:
-    return Kernel(axes, (), ()).points
+    return math.prod(axis.extent for axis in axes)
+
+
+def _renamed(kernel: Kernel, renaming: Renaming) -> Kernel:
+    unchanged = all(index == Index.of(axis) for axis, index in renaming.items())
+    return kernel if unchanged else kernel.rewritten(renaming)
 
 
 def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | None:
@@ -75,7 +86,10 @@ def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | N
         cuts = sorted({cut for term, factor in terms for cut in (factor, factor * term.extent)})
         if any(low < 1 or high % low for low, high in pairwise(cuts)):
             return None
-        digits = {low: Axis(high // low) for low, high in reversed(list(pairwise(cuts)))}
+        kept = {(f, f * term.extent): term for term, f in indices[0].terms if isinstance(term, Axis)}
+        digits = {
+            low: kept.get((low, high)) or Axis(high // low) for low, high in reversed(list(pairwise(cuts)))
+        }
         for index, renaming in zip(indices, renamings, strict=True):
             covered = []
             for axis, factor in index.terms:
@@ -101,7 +115,7 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     if not written.isdisjoint(writes(second, own=True)):
         return None
-    second = second.rewritten(expr=lambda expr: known.get(expr.detail, expr) if expr.op is LOAD else expr)
+    second = second.rewritten(exprs={load(access): value for access, value in known.items()})
     both = replace(loops, stores=first.stores + second.stores)
     inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
     return None if any(expr.reduced for expr in inner) else both

@@ -255,9 +255,9 @@ class Kernel:
         self,
         axes: Mapping[Axis, Index] = {},
         access: Callable[[Access], Access] = lambda access: access,
-        expr: Callable[[Expr], Expr] = lambda expr: expr,
+        exprs: Mapping[Expr, Expr] = {},
     ) -> "Kernel":
-        """Put indices in place of `axes`, then pass each new access and expression through the functions."""
+        """Put indices in place of `axes`, pass each access through `access`, and replace `exprs`."""
 
         def renamed(old: Iterable[Axis]) -> tuple[Axis, ...]:
             indices = (axes.get(axis, Index.of(axis)) for axis in old)
@@ -284,7 +284,7 @@ class Kernel:
             else:
                 detail = frozenset(reduced) if old.op.kind is Kind.REDUCTION else old.detail
                 new = expression(old.op, tuple(done[arg] for arg in old.args), old.dtype, detail)
-            done[old] = expr(new)
+            done[old] = exprs.get(old, new)
         stores = tuple(Store(new_access(store.access), done[store.value], store.add) for store in self.stores)
         return replace(self, free=renamed(self.free), reduced=reduced, stores=stores)
 

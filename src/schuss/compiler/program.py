@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -63,8 +64,11 @@ class Program:
         from schuss.compiler import loading, pipeline
 
         texts: dict[str, str] = {}
+
+        def observe(name: str, text: Callable[[], str]) -> None:
+            texts[name] = text() if name == after else ""
+
         with loading.lock:
-            observe = lambda name, text: texts.setdefault(name, text() if name == after else "")  # noqa: E731
             pipeline.compile_source(self._source, self._target, settings.get_num_threads(), observe)
         if after not in texts:
             raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")

@@ -65,12 +65,8 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
         together = TRANSPOSED_TOGETHER if source.factor(axis) == 1 else 1
         return Level(axis, together, together)
 
-    def reading_panels(expr: Expr) -> Expr:
-        if expr is not kernel.reductions[0]:
-            return expr
-        term = expression(expr.args[0].op, (load(scalars), load(packed)), expr.dtype)
-        return expression(expr.op, (term,), expr.dtype, expr.detail)
-
+    (total,) = kernel.reductions
+    term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype)
     copy = Nest(
         Kernel(axes, (), (Store(packed, load(vectors)),)),
         nest.vector,
@@ -81,7 +77,7 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
     )
     return replace(
         nest,
-        kernel=kernel.rewritten(expr=reading_panels),
+        kernel=kernel.rewritten(exprs={total: expression(total.op, (term,), total.dtype, total.detail)}),
         packer=Packer(depth, copy),
         panels=Panels(len(nest.levels) - 1, packed, panel_bytes),
         scratch_bytes=panels * panel_bytes,

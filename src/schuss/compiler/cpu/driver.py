@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import product
 from typing import NamedTuple
 
-from schuss.compiler.cpu.loops import emit_kernel
+from schuss.compiler.cpu.loops import emit_routine
+from schuss.compiler.cpu.routines import Routines
 from schuss.compiler.cpu.memory import plan_memory
 from schuss.compiler.cpu.phases import Phase
 from schuss.compiler.cpu.planning import plan_nest
@@ -19,6 +20,7 @@ from schuss.compiler.kernel import Buffer
 from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
 from schuss.ir.storage import CACHE_LINE
 
+_MOST_OPTIMISED_CALLS = 64
 _MOST_INLINED_CYCLES = 2000  # a step this short is bound by latency, which calls and memory would add to
 
 
@@ -39,7 +41,10 @@ def emit_program(phases: list[Phase], threads: int, checks: int, target: Target)
     driver = _Driver(phases, threads, checks, target)
     with _denormals_flushed(driver.function, target):
         driver.emit_steps()
-    driver.module.define(driver.function, "run")
+    # Optimising a long list of calls would take longer than compiling all that they call.
+    driver.module.define(
+        driver.function, "run", "noinline optnone" * (len(driver.calls) > _MOST_OPTIMISED_CALLS)
+    )
     return Emitted(driver.module, driver.arena_bytes, driver.inlined)
 
 
@@ -67,10 +72,14 @@ class _Driver:
         self.phases, self.threads = phases, threads
         groups = [group for phase in phases for group in phase.groups]
         tasks = [task for group in groups for task in group.tasks]
-        self.inlined = sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
-        self.nests = {
-            (t.kernel, extents): plan_nest(t, extents, target) for t in tasks for extents in _extents(t)
-        }
+        self.inlined = (
+            sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
+            and len(tasks) <= _MOST_OPTIMISED_CALLS
+        )
+        routines = Routines(target)
+        self.calls = {(t.kernel, own): routines.call(t, own) for t in tasks for own in _extents(t)}
+        distinct = dict.fromkeys(call.routine for call in self.calls.values())
+        self.nests = {routine: plan_nest(routine, target) for routine in distinct}
 
         self.private = {buffer: dimension for group in groups for buffer, dimension in group.private.items()}
         record = round_up(8 * (1 + 2 * checks), CACHE_LINE)
@@ -82,6 +91,8 @@ class _Driver:
         self.offsets, self.arena_bytes = shared | own, self.first_own + threads * self.own_bytes
 
         self.module = Module()
+        attributes = "alwaysinline" if self.inlined else "noinline"
+        self.names = {r: emit_routine(self.module, r, nest, attributes) for r, nest in self.nests.items()}
         self.barrier = emit_barrier(self.module, threads, target) if threads > 1 else None
         self.function = Function(self.module, [POINTER, I64, I64, POINTER])
         self.table, self.repeats, self.caller, self.pool = self.function.parameters
@@ -141,20 +152,19 @@ class _Driver:
                     self._emit_task(task, [loop.index * length + first])
 
     def _emit_task(self, task: Task, starts: list[Value]) -> None:
-        attributes = "alwaysinline" if self.inlined else "noinline"
         for extents in _extents(task):
-            name, buffers = emit_kernel(
-                self.module, self.nests[task.kernel, extents], len(starts), attributes
-            )
+            routine, places = self.calls[task.kernel, extents]
             with ExitStack() as conditions:
                 for start, (axis, share), extent in zip(starts, task.splits, extents, strict=True):
                     if axis.extent % share:
                         short = start + share > axis.extent
                         conditions.enter_context(self.function.when(short if extent < share else ~short))
-                pointers = [self._pointer(buffer, starts) for buffer in buffers]
-                self.function.call(name, *starts, *pointers, self.own_memory, self.arena)
+                pointers = [
+                    self._start(buffer, starts).offset(at * buffer.dtype.itemsize) for buffer, at in places
+                ]
+                self.function.call(self.names[routine], *starts, *pointers, self.own_memory, self.arena)
 
-    def _pointer(self, buffer: Buffer, starts: list[Value]) -> Value:
+    def _start(self, buffer: Buffer, starts: list[Value]) -> Value:
         if buffer.slot is not None:
             return self.table.offset(8 * (1 + buffer.slot)).load(POINTER)
         if buffer not in self.private:

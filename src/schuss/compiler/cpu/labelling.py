@@ -35,15 +35,18 @@ def solve(kernels: Sequence[Sequence[Option[T]]]) -> tuple[list[T], dict[Buffer,
     labels: dict[Buffer, dict[Label, None]] = defaultdict(dict)
     for wish in (wish for options in kernels for option in options for wish in option.wishes):
         labels[wish.buffer].update(dict.fromkeys(wish.labels))
-    beliefs = {buffer: dict.fromkeys(own, 0.0) for buffer, own in labels.items() if own}
+    beliefs = {buffer: dict.fromkeys(own, 0.0) for buffer, own in labels.items() if len(own) > 1}
     factors = [_Factor(options, beliefs) for options in kernels]
     for sweep in range(_SWEEPS):
         for factor in factors[:: 1 if sweep % 2 else -1]:
             factor.update()
 
     # Settling one buffer at a time, and telling its kernels, breaks ties in the same way throughout.
-    users = {buffer: [factor for factor in factors if buffer in factor.sent] for buffer in beliefs}
-    chosen: dict[Buffer, Label] = {}
+    users = defaultdict(list)
+    for factor in factors:
+        for buffer in factor.sent:
+            users[buffer].append(factor)
+    chosen = {buffer: next(iter(own)) for buffer, own in labels.items() if own}
     for buffer, belief in beliefs.items():
         for factor in users[buffer]:
             factor.update()
@@ -68,8 +71,8 @@ class _Factor(Generic[T]):
         for choice, cost, wishes in options:
             penalties: dict[Buffer, Costs] = {}
             for buffer, labels, penalty in wishes:
-                if not labels:
-                    cost += penalty
+                if not labels or buffer not in beliefs:  # no label would do, or nobody wants another
+                    cost += 0 if labels else penalty
                     continue
                 own = penalties.setdefault(buffer, dict.fromkeys(beliefs[buffer], 0.0))
                 own.update({label: own[label] + penalty for label in own if label not in labels})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from schuss.compiler.cpu.nest import Level, Nest
 from schuss.compiler.cpu.points import Block, Frame, Point, Points, points
+from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.tiles import BUSY_ACCUMULATORS, ceil_div, even_pieces, outer_exprs, weight
 from schuss.compiler.cpu.vectors import totals
 from schuss.compiler.elementwise import STEPS, identity
@@ -17,33 +18,23 @@ _MOST_UNROLLED_EPILOGUE = 160  # instructions
 _STEPS_AHEAD = 16
 
 
-class Emitted(NamedTuple):
-    """The function takes its share's starts, then `buffers`, then scratch memory, then the failure record."""
-
-    name: str
-    buffers: list[Buffer]
-
-
-def emit_kernel(module: Module, nest: Nest, starts: int, attributes: str) -> Emitted:
+def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str) -> str:
+    """The function's name."""
+    function = Function(module, [I64] * routine.starts + [POINTER] * (routine.pointers + 2), noalias=True)
+    *bases, scratch, failures = function.parameters[routine.starts :]
     kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
-    packed = nest.panels.access if nest.panels else None
-    accesses = [access for kernel in kernels for access in kernel.accesses if access != packed]
-    buffers = list(dict.fromkeys(access.buffer for access in accesses))
-    function = Function(module, [I64] * starts + [POINTER] * (len(buffers) + 2), noalias=True)
-    *bases, scratch, failures = function.parameters[starts:]
 
     frame = Frame(function, {}, failures)
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
     positions = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is POSITION))
     axes = nest.kernel.free + nest.kernel.reduced
     origins = {axis: function.constant(I64, 0) for axis in axes if axis in positions}
-    block = Block({axis: axis.extent for axis in axes}, origins, {})
-    for access in accesses:
-        base = bases[buffers.index(access.buffer)]
-        block.pointers[access] = base.offset(access.indices[0].constant * access.buffer.dtype.itemsize)
+    accesses = (access for kernel in kernels for access in kernel.accesses)
+    pointers = {access: bases[access.buffer.slot] for access in accesses if access.buffer.slot is not None}
+    block = Block({axis: axis.extent for axis in axes}, origins, pointers)
     _hoist_invariants(frame, nest, block, exprs)
     _Loops(frame, nest, scratch).emit(block)
-    return Emitted(module.define(function, attributes=attributes), buffers)
+    return module.define(function, attributes=attributes)
 
 
 def _hoist_invariants(frame: Frame, nest: Nest, block: Block, exprs: list[Expr]) -> None:
@@ -157,7 +148,7 @@ class _Loops:
                 point = (step if step.vector else own)._replace(offsets=own.offsets | step.offsets)
                 for reduction in kernel.reductions:
                     sums[at] = self._step(
-                        code, reduction, point, sums[at], step.count if step.vector else nest.lanes
+                        code, reduction, point, sums[at], step.width if step.vector else nest.lanes
                     )
                     at += 1
                 code.store(kernel.inner_stores, point)
@@ -218,7 +209,7 @@ class _Loops:
         by_offsets = {frozenset(point.offsets.items()): own for point, own in zip(tile, results, strict=True)}
 
         def members(point: Point) -> Iterator[dict[Expr, Value]]:
-            for lane in range(point.count):
+            for lane in range(point.width):
                 moved = {along: point.offsets[along] + lane} if along else {}
                 yield by_offsets[frozenset((point.offsets | moved).items())]
 

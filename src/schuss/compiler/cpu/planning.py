@@ -7,7 +7,7 @@ from itertools import permutations
 from schuss.compiler.cpu.addresses import address, by_stride, operands, overlap
 from schuss.compiler.cpu.blocking import blocked
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
-from schuss.compiler.cpu.shares import Task
+from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import (
     BUSY_ACCUMULATORS,
@@ -40,38 +40,18 @@ _LEAST_PREFETCHED_BYTES = 48 * 1024
 _LEAST_STEPS_TO_PREFETCH = 16
 
 
-def plan_nest(task: Task, extents: tuple[int, ...], target: Target) -> Nest:
-    """For a share with these `extents` along the split axes. Its starts are the kernel's parameters."""
-    serial = overlap(task.kernel, task.vector).serial
-    kernel, vector = _coalesced(*_flat_share(task, extents), serial)
-    # Lanes set the order of a sum that runs along them, so they too follow from the whole kernel.
-    lanes = lanes_of(task.kernel if vector in kernel.reduced else kernel, vector, target)
-    tile = _tile(kernel, vector, serial, target)
-    levels = [
-        Level(a, tile.get(a, 1), lanes if a is vector else 1) for a in _loop_order(kernel, vector, serial)
-    ]
-    nest = Nest(kernel, vector, lanes, levels, _padded_rows(task.kernel, target))
+def plan_nest(routine: Routine, target: Target) -> Nest:
+    serial = list(routine.serial)
+    kernel, vector = _coalesced(routine.kernel, routine.vector, serial)
+    lanes = routine.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
+    tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
+    levels = [Level(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
+    nest = Nest(kernel, vector, lanes, levels, dict(routine.rows))
     if kernel.reduced:
-        nest = _unrolled(nest, tile, _ways(task, target))
+        nest = _unrolled(nest, tile, routine.ways)
     if pair := operands(kernel, vector):
         nest = blocked(replace(nest, prefetched=_worth_prefetching(nest)), *pair, bool(serial), target)
     return nest
-
-
-def _flat_share(task: Task, extents: tuple[int, ...]) -> tuple[Kernel, Axis | None]:
-    kernel, vector = task.kernel, task.vector
-    # The order of a sum follows from the whole kernel, and so is the same for any share.
-    free, reduced = (tuple(by_stride(kernel, axes, vector)) for axes in (kernel.free, kernel.reduced))
-    shares = {}
-    for number, ((axis, _), extent) in enumerate(zip(task.splits, extents, strict=True)):
-        start, own = Lookup(expression(PARAMETER, (), INT64, number), axis.extent), Axis(extent)
-        shares[axis] = Index.sum([(Index.of(own), 1), (Index.of(start), 1)])
-        if vector is axis:
-            vector = own if extent > 1 else None
-    kernel = replace(kernel, free=free, reduced=reduced)
-    return kernel.rewritten(
-        shares, lambda access: Access(access.buffer, (address(access),), flat=True)
-    ), vector
 
 
 def _coalesced(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> tuple[Kernel, Axis | None]:
@@ -130,39 +110,14 @@ def _clear_of(index: Index, axis: Axis, reach: float) -> bool:
     return step >= reach and step > sum(abs(f) * (t.extent - 1) for t, f in index.terms if abs(f) < step)
 
 
-def _padded_rows(kernel: Kernel, target: Target) -> dict[Buffer, int]:
-    def row(access: Access) -> int:
-        buffer, dimension = access.buffer, access.buffer.innermost
-        if not buffer.padded or dimension is None or buffer.strides is None:
-            return 0
-        index, length = access.indices[dimension], buffer.shape[dimension]
-        pitches = [
-            stride for stride, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1 and stride > 1
-        ]
-        whole = len(index.terms) == 1 and not index.lookups and index.bounds == (0, length - 1)
-        return length if whole and all(pitch >= round_up(length, target.lanes) for pitch in pitches) else 0
-
-    stored = [store.access for store in kernel.stores]
-    return {buffer: min(row(access) for access in stored if access.buffer is buffer) for buffer, *_ in stored}
-
-
-def _ways(task: Task, target: Target) -> int:
-    """From the whole kernel, since it sets the order of a sum."""
-    results = math.prod(ceil_div(a.extent, target.lanes if a is task.vector else 1) for a in task.kernel.free)
-    return min(4, max(1, BUSY_ACCUMULATORS // (results * len(task.kernel.reductions))))
-
-
 def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int) -> Nest:
     def unit(axis: Axis) -> int:
         return nest.lanes if axis is nest.vector else 1
 
     kernel, last = nest.kernel, nest.kernel.reduced[-1]
     points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
-    room = max(
-        1,
-        (_MOST_UNROLLED_PRODUCTS if kernel.product else _MOST_UNROLLED)
-        // (points * (1 if kernel.product else weight(inner_exprs(kernel)) + 1)),
-    )
+    steps = _MOST_UNROLLED_PRODUCTS if kernel.product else _MOST_UNROLLED // (weight(inner_exprs(kernel)) + 1)
+    room = max(1, steps // points)
     ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
     unrolled = {}
     for axis in reversed(kernel.reduced):

@@ -37,11 +37,11 @@ class Block:
 
 
 class Point(NamedTuple):
-    """One scalar, or `count` of them from there on along `vector`."""
+    """One scalar, or `width` of them from there on along `vector`."""
 
     offsets: dict[Axis, int]
     vector: Axis | None = None
-    count: int = 1
+    width: int = 1
 
 
 @dataclass
@@ -92,11 +92,11 @@ class Points:
         addresses = [self._addresses(store.access, point) for store in stores]
         for store, value, pointers in zip(stores, values, addresses, strict=True):
             row = self.nest.rows.get(store.access.buffer)
-            roomy = row == point.count or (row and point.vector is self.nest.vector)
+            roomy = row == point.width or (row and point.vector is self.nest.vector)
             if len(pointers) > 1 or not self._contiguous(store.access, point):
-                pieces = [value.lane(lane) for lane in range(point.count)]
+                pieces = [value.lane(lane) for lane in range(point.width)]
             else:
-                pieces = [value if roomy else resized(value, point.count)]
+                pieces = [value if roomy else resized(value, point.width)]
             for pointer, piece in zip(pointers, pieces, strict=True):
                 piece = OPERATIONS[p.ADD](_read(pointer, piece.type), piece) if store.add else piece
                 pointer.store(cast(piece, I8) if piece.type.kind == "b" else piece)
@@ -158,7 +158,7 @@ class Points:
         """One for a contiguous vector, and otherwise one for each lane."""
         index, size = access.indices[0], access.buffer.dtype.itemsize
         addresses = []
-        for lane in range(1 if self._contiguous(access, point) else point.count):
+        for lane in range(1 if self._contiguous(access, point) else point.width):
             pointer = self.block.pointers[access]
             for lookup, factor in index.lookups:
                 if lookup not in self.frame.invariants:
@@ -173,7 +173,7 @@ class Points:
         if self._contiguous(access, point):
             (pointer,) = self._addresses(access, point)
             return resized(
-                _read(pointer, type.with_lanes(lanes if access.buffer.padded else point.count)), lanes
+                _read(pointer, type.with_lanes(lanes if access.buffer.padded else point.width)), lanes
             )
         along = self._transposable_axis(access, point)
         if along is None:

@@ -17,7 +17,7 @@ from schuss.compiler.cpu.tiles import best_tile, ceil_div, round_up
 from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel
 from schuss.ir.storage import CACHE_LINE
 
-_CYCLES_PER_BARRIER = 1000
+_CYCLES_PER_BARRIER = 300
 _CYCLES_PER_FOREIGN_BYTE = 0.06
 
 
@@ -53,7 +53,10 @@ class Task(NamedTuple):
 
 def share(kernels: list[Vectorised], target: Target, threads: int) -> list[Task]:
     written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
-    return solve([list(_options(kernel, written, target, threads)) for kernel in kernels])[0]
+    choices = (
+        [Task.of(*kernel, splits, target) for splits in _splittings(kernel, threads)] for kernel in kernels
+    )
+    return solve([[_option(task, written, threads) for task in tasks] for tasks in choices])[0]
 
 
 def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
@@ -71,7 +74,7 @@ def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
     return tuple(blocks)
 
 
-def _splittings(kernel: Vectorised, target: Target, threads: int) -> Iterator[tuple[Split, ...]]:
+def _splittings(kernel: Vectorised, threads: int) -> Iterator[tuple[Split, ...]]:
     serial, sliding = overlap(*kernel)
     axes = [axis for axis in kernel.kernel.free if axis not in serial + sliding]
 
@@ -90,22 +93,17 @@ def _splittings(kernel: Vectorised, target: Target, threads: int) -> Iterator[tu
             yield from zip(splits(first, parts)[-1:], splits(second, threads // parts)[-1:], strict=False)
 
 
-def _options(
-    kernel: Vectorised, written: set[Buffer], target: Target, threads: int
-) -> Iterator[Option[Task]]:
+def _option(task: Task, written: set[Buffer], threads: int) -> Option[Task]:
     # Updates come last and off the critical path: they all share one barrier, as do the readers of state.
-    updates = any(store.access.buffer.state for store in kernel.kernel.stores)
-    for splits in _splittings(kernel, target, threads):
-        task, shares, wishes = Task.of(*kernel, splits, target), dict(splits), []
-        for access in task.kernel.accesses:
-            if access.buffer in written:
-                part = math.prod(shares.get(axis, axis.extent) / axis.extent for axis in access.axes)
-                foreign = access.elements * part * (1 - 1 / threads) * access.buffer.dtype.itemsize
-                label = owners(access, splits)
-                penalty = foreign * _CYCLES_PER_FOREIGN_BYTE
-                if access.buffer.state:
-                    penalty *= 1
-                else:
-                    penalty = penalty * 0.5 if updates else penalty + _CYCLES_PER_BARRIER
-                wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
-        yield Option(task, task.cycles, wishes)
+    updates = any(store.access.buffer.state for store in task.kernel.stores)
+    wishes = []
+    for access in task.kernel.accesses:
+        if access.buffer in written:
+            part = math.prod(share / axis.extent for axis, share in task.splits if axis in access.axes)
+            foreign_bytes = access.elements * access.buffer.dtype.itemsize * part * (1 - 1 / threads)
+            penalty = foreign_bytes * _CYCLES_PER_FOREIGN_BYTE
+            if not access.buffer.state:
+                penalty = penalty / 2 if updates else penalty + _CYCLES_PER_BARRIER
+            label = owners(access, task.splits)
+            wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
+    return Option(task, task.cycles, wishes)
