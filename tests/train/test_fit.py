@@ -304,6 +304,7 @@ def test_python_state_that_compiling_would_freeze_is_refused(mlp, data, fit):
         ({"batch_size": 0}, "batch_size must be"),
         ({"validation": 1.5}, "between 0 and 1"),
         ({"validation": "half"}, "validation must be"),
+        ({"validation": (np.ones((5, 7)), [0] * 5)}, "Linear"),
         ({"clip_norm": 0}, "clip_norm must be"),
         ({"tol": -1}, "tol must be"),
         ({"average": 2}, "decay must be"),

@@ -89,7 +89,7 @@ class LBFGS(Optimizer):
         while np.abs(gradient).max() > group["tolerance_grad"]:
             if done == group["max_iter"] or (done and function.evaluations >= group["max_eval"]):
                 return Outcome(done, value, converged=False)
-            step = group["lr"] * (1 if self._memory.last else min(1, 1 / float(np.abs(gradient).sum())))
+            step = group["lr"] * (1 if self._memory.last else self.first_step(gradient))
             direction = self._memory.direction(gradient, group["history_size"])
             origin = wolfe.Point(0, value, float(gradient @ direction), gradient)
             if origin.slope > -tolerance:
@@ -107,6 +107,10 @@ class LBFGS(Optimizer):
                 return Outcome(done, point.value, converged=True)
             value, gradient = point.value, point.gradient
         return Outcome(done, value, converged=math.isfinite(value))
+
+    def first_step(self, gradient: Array) -> float:
+        """How far to try along the very first gradient, before anything is known of the curvature."""
+        return min(1, 1 / float(np.abs(gradient).sum()))
 
     def reset(self) -> None:
         self._memory = _Memory()

@@ -47,6 +47,8 @@ class Loop:
         self.order, self.history = order, History()
         self.best: Snapshot | None = None
         self._compile()  # before anything is copied, since it may lay the weights out anew
+        if scorer is not None:
+            scorer.prepare()
         self._weights = [*task.model.parameters(), *task.model.buffers(), *method.optimizer.parameters()]
         self._last_good = LastGood(self._weights)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +16,7 @@ from schuss.optim.parts import square_norm
 from schuss.train.data import checked_examples
 from schuss.train.objective import gradients
 from schuss.train.snapshot import Snapshot
-from schuss.train.task import Batch, Loss, Task
+from schuss.train.task import Loss, Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,19 +60,15 @@ def layer_report(model: nn.Module, x: Any, y: Any, *, loss: Loss, rows: int = 51
     `.grad` and the random state stay as they were.
     """
     check_model(model)
-    examples = checked_examples(x, y, float_type(model))
-    count = min(len(examples), nn.options.count("layer_report", "rows", rows, least=2))
-    sample = replace(examples, subset=np.linspace(0, len(examples) - 1, count, dtype=int)).part(0, count)
-    task, watcher = Task(model, loss, sample, count), _Watcher(model)
+    rows = nn.options.count("layer_report", "rows", rows, least=2)
+    task, watcher = Task(model, loss, checked_examples(x, y, float_type(model)), rows), _Watcher(model)
     with ExitStack() as stack:
         stack.enter_context(in_mode(model, training=True))
         stack.enter_context(core.enable_grad())
         stack.callback(Snapshot([*model.buffers(), core.random.current().state]).restore)
         for module in watcher.names:
             stack.callback(module.register_forward_hook(watcher.note).remove)
-        value = task.batch_loss(
-            Batch(list(map(core.from_numpy, sample.inputs)), core.from_numpy(sample.target), None)
-        )
+        value = task.batch_loss(task.sample(rows))
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         found = dict(zip(weights, gradients(value, weights), strict=True))
 

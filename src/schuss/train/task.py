@@ -1,6 +1,7 @@
 """What is being minimised: a model's loss on some examples."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -64,12 +65,22 @@ class Task:
     def _types(self) -> list[DType]:
         return input_types(self.model, self.examples.inputs)
 
-    def batch_loss(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> tuple[Any, Tensor]:
+        """The model's output, and the target to hold it against."""
         inputs = [each.to(dtype) for each, dtype in zip(batch.inputs, self._types, strict=True)]
         target = as_target(batch.target, float_type(self.model))
         if self.transform is not None:
             *inputs, target = _transformed(self.transform, inputs, target)
-        return mean_loss(self.loss, self.model(*inputs), target, batch.weights)
+        return self.model(*inputs), target
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        return mean_loss(self.loss, *self.forward(batch), batch.weights)
+
+    def sample(self, rows: int) -> Batch:
+        """At most this many rows, spread evenly over the examples, to run eagerly."""
+        chosen = self.examples.rows()[:: math.ceil(len(self.examples) / rows)]
+        inputs = [core.from_numpy(each[chosen]) for each in self.examples.inputs]
+        return Batch(inputs, core.from_numpy(self.examples.target[chosen]), None)
 
 
 def as_target(target: Tensor, floats: DType) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from schuss import core
 from schuss.core import trees
 from schuss.ir.primitives import Array
-from schuss.nn.calling import evaluate
+from schuss.nn.calling import in_mode
 from schuss.train.method import Method
 from schuss.train.snapshot import Snapshot
 from schuss.train.steps import Steps
@@ -24,8 +24,7 @@ class Trials:
         self._steps, self._method, self._order, self._span = steps, method, order, span
         self._groups = method.optimizer.param_groups
         self._start = Snapshot([*steps.sweep.changes, *(group.numbers["lr"] for group in self._groups)])
-        self._model = steps.task.model
-        self._sample = [each[order[:_SAMPLE_ROWS]] for each in steps.task.examples.inputs]
+        self._sample = steps.task.sample(_SAMPLE_ROWS)
         self._distinct_at_start = self._distinct_outputs()
 
     def loss(self, factors: Sequence[float], length: int) -> float:
@@ -50,7 +49,9 @@ class Trials:
 
     def _distinct_outputs(self) -> int:
         """A high rate can kill every unit. The loss then looks calm, but all rows get the same output."""
-        output = trees.flatten(evaluate(self._model, *map(core.from_numpy, self._sample)))[0][0].numpy()
+        task = self._steps.task
+        with in_mode(task.model, training=False), core.no_grad(), core.random.using(core.Generator(0)):
+            output = trees.flatten(task.forward(self._sample))[0][0].detach().numpy()
         return len({row.tobytes() for row in np.atleast_1d(output)})
 
     def stable_factor(self, length: int) -> float | None:

@@ -18,6 +18,7 @@ from schuss.train.predict import predict
 from schuss.train.task import Task, as_target, mean_loss
 
 _BLOCK_ELEMENTS = 1 << 22  # of inputs and outputs, held at one time
+_FEWEST_ROWS = 512  # in a block: enough for `predict` to use its largest chunk
 
 
 class Scorer:
@@ -28,7 +29,7 @@ class Scorer:
         self._model, self._loss, self._metrics = task.model, task.loss, metrics
         self._examples, self._validates = held_out or task.examples, held_out is not None
         self._float_type = float_type(task.model)
-        self._block: int | None = None
+        self._block = _FEWEST_ROWS
 
     def record(self, history: History) -> None:
         loss, scores = self._scores()
@@ -39,7 +40,7 @@ class Scorer:
 
     def _scores(self) -> tuple[float, dict[str, float]]:
         """The loss and the metrics. A metric sees all the rows at once, as one such as AUC must."""
-        total, block, kept = 0.0, self._rows_per_block(), []
+        total, block, kept = 0.0, self._block, []
         with core.no_grad():
             for start in range(0, len(self._examples), block):
                 part = self._examples.part(start, start + block)
@@ -59,12 +60,11 @@ class Scorer:
         output = trees.unflatten(structure, map(core.from_numpy, outputs))
         return output, as_target(core.from_numpy(target), self._float_type)
 
-    def _rows_per_block(self) -> int:
-        if self._block is None:
-            sample = self._examples.part(0, 512)  # enough for `predict` to use the chunk that it will later
-            arrays = [*sample.inputs, *trees.flatten(predict(self._model, sample.inputs))[0]]
-            self._block = max(len(sample), _BLOCK_ELEMENTS * len(sample) // sum(each.size for each in arrays))
-        return self._block
+    def prepare(self) -> None:
+        """Try the model on some rows: a wrong shape shows before training, and the output's size is known."""
+        sample = self._examples.part(0, _FEWEST_ROWS)
+        arrays = [*sample.inputs, *trees.flatten(predict(self._model, sample.inputs))[0]]
+        self._block = max(_FEWEST_ROWS, _BLOCK_ELEMENTS * len(sample) // sum(each.size for each in arrays))
 
 
 @dataclass(frozen=True)
