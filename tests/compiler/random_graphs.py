@@ -1,6 +1,9 @@
 """Seeded random graphs over every primitive, and NumPy's result for any graph."""
 
+import ctypes
 import math
+import mmap
+import sys
 
 import numpy as np
 
@@ -26,13 +29,28 @@ def interpret(graph, inputs):
     ]
 
 
-class RandomGraph:
-    """Values are small whole numbers, mostly, so that any order of summation gives the same result."""
+def guarded(array, at_end=True):
+    """A copy that touches a page which it is a crash to read: right after it, or right before."""
+    if sys.platform == "win32":
+        return array.copy()
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (memory.ctypes.data, memory.ctypes.data + mmap.PAGESIZE + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE + (size - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
-    def __init__(self, seed, operations=14):
-        self.rng = np.random.default_rng(seed)
-        self.graph, self.arguments, self.storages, self.nodes = Graph(), [], [], []
-        self.dtype = np.dtype(self.pick(["f4", "f4", "f4", "f8", "i8", "i4"]))
+
+class RandomGraph:
+    """Without `fractions`, values are small whole numbers, so any order of summation gives one result."""
+
+    def __init__(self, seed, operations=14, fractions=False):
+        self.rng, self.fractions = np.random.default_rng(seed), fractions
+        self.graph, self.arguments, self.nodes = Graph(), [], []
+        self.dtype = np.dtype(self.pick(["f4", "f4", "f4", "f8", *([] if fractions else ["i8", "i4"])]))
+        self.specials = self.dtype.kind == "f" and not fractions and self.chance(0.3)
         self.input(self.shape())
         makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
         makers += [self.make_binary] * 3 + [self.make_contraction] * 2 + [self.make_reduction]
@@ -72,15 +90,17 @@ class RandomGraph:
     def constant(self, value):
         return self.graph.constant(value, self.dtype)
 
-    def input(self, shape, values=None):
-        array = np.array(self.rng.integers(-3, 4, shape), self.dtype) if values is None else np.array(values)
+    def input(self, shape, values=None, finite=False):
+        draw = self.rng.uniform if self.fractions else self.rng.integers
+        array = np.array(draw(-3, 4, shape), self.dtype) if values is None else np.array(values)
+        if self.specials and values is None and not finite and array.size and self.chance(0.5):
+            array.flat[self.rng.integers(array.size)] = self.pick([np.nan, np.inf, -np.inf])
         if values is not None or self.chance(0.4):
-            self.arguments.append(array)
+            self.arguments.append(guarded(array, self.chance(0.8)))
             node = self.graph.argument(shape, array.dtype)
         else:
-            if shape and self.chance(0.3):  # held by someone else, with odd strides
-                array = np.repeat(array, 2, -1)[..., ::-2] if self.chance(0.5) else np.asfortranarray(array)
-                self.storages.append(array)
+            if shape and self.chance(0.3):  # someone else's memory, which stays where and how it is
+                array = self.pick([guarded(np.repeat(array, 2, -1))[..., ::-2], guarded(array.T).T, guarded(array)])
             node = self.graph.state(Storage(array))
         if values is None:
             self.nodes.append(node)
@@ -124,6 +144,8 @@ class RandomGraph:
         return self.apply(p.WHERE, condition, x, self.partner(x))
 
     def make_cast(self, x):
+        if self.specials:  # NaN as an integer is anything
+            return None
         other = self.apply(p.CAST, self.tamed(x), dtype=np.dtype(self.pick(["f4", "f8", "i8", "i4"])))
         return self.apply(p.CAST, self.apply(p.ADD, other, other), dtype=self.dtype)
 
@@ -207,7 +229,7 @@ class RandomGraph:
         window = Window(
             self.pick(range(1, rank)), self.pick([2, 3]), self.pick([1, 1, 2]), self.pick([1, 1, 2])
         )
-        weights = self.input((x.shape[0], channels, window.size))
+        weights = self.input((x.shape[0], channels, window.size), finite=True)  # they multiply the padding
         labels = {"left": tuple(range(rank)), "right": (0, 8, 9), "out": (8, *range(1, rank), 9)}
         length = (x.shape[window.axis] - 1) * window.step + (window.size - 1) * window.dilation + 1
         shape = tuple(length if a == window.axis else n for a, n in enumerate((channels, *x.shape[1:])))

@@ -15,7 +15,7 @@ def _add(x: Value, y: Value) -> Value:
 
 
 def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    """NaN wins, as in NumPy. The inner selection is one instruction, and the outer one folds for a literal."""
+    """NaN wins, as in NumPy. The first selection is one instruction, and a literal needs no second."""
 
     def pick(x: Value, y: Value) -> Value:
         if not x.name.startswith("%"):

@@ -76,6 +76,7 @@ def load(source: Source, target: Target, threads: int) -> Code:
 
             executable = compile_source(source, target, threads)
             cache.write(key, executable)
+        _refuse_if_too_large(executable.arena_bytes)
         code = Code(executable)
     _remember(key, code)
     if moves := code.executable.moves:
@@ -86,6 +87,15 @@ def load(source: Source, target: Target, threads: int) -> Code:
         code.executable = code.executable._replace(moves=[])
         _remember((target, threads, source.layouts(), source.structure), code)
     return code
+
+
+def _refuse_if_too_large(size: int) -> None:
+    """The system would promise the memory, and end the process once it is used."""
+    if sys.platform != "win32" and size > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise MemoryError(
+            f"This step needs {size / 1e9:,.1f} GB for its intermediate values, and the machine has "
+            f"{total / 1e9:,.1f} GB. Use a smaller batch or a smaller model."
+        )
 
 
 def _remember(key: object, code: Code) -> None:

@@ -44,7 +44,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def fuse_multiply_adds(graph: Graph) -> Graph:
-    """Settled here and not left to LLVM, so that a value has the same bits in every kernel that computes it."""
+    """Not left to LLVM, so that a value has the same bits in every kernel that computes it."""
     uses = Counter([*(arg for node in graph.live() for arg in node.args), *graph.results()])
 
     def visit(result: Graph, original: Node, node: Node) -> Node:

@@ -7,7 +7,7 @@ from schuss.compiler.kernel import LOAD, Access, Axis, Index, Kernel
 
 
 class Overlap(NamedTuple):
-    """Where several points write one element, as in a scatter or a fold. Threads share neither kind of axis."""
+    """Where several points write one element, as in a scatter or a fold. Threads share none of these axes."""
 
     serial: list[Axis]  # must run in order, one point at a time
     sliding: list[Axis]  # within the serial loops, these no longer collide

@@ -7,7 +7,7 @@ from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest, Packer, P
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import ceil_div, round_up
 from schuss.compiler.indexing import dense_strides
-from schuss.compiler.kernel import Access, Axis, Buffer, Expr, Index, Kernel, Store, expression, load
+from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
 from schuss.ir.storage import CACHE_LINE
 
 _L1_BYTES = 32 * 1024

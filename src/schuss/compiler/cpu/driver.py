@@ -7,10 +7,10 @@ from itertools import product
 from typing import NamedTuple
 
 from schuss.compiler.cpu.loops import emit_routine
-from schuss.compiler.cpu.routines import Routines
 from schuss.compiler.cpu.memory import plan_memory
 from schuss.compiler.cpu.phases import Phase
 from schuss.compiler.cpu.planning import plan_nest
+from schuss.compiler.cpu.routines import Routines
 from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.strips import Group
 from schuss.compiler.cpu.target import Target

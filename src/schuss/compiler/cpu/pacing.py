@@ -52,7 +52,7 @@ class Pacer:
             self._left, self._best = self._patience * loss, self._pace
             return
         if self._left == math.inf:
-            # A short step is tried the other way at once; a long one only when that costs little in comparison.
+            # The longer a step, the longer it takes until a trial costs little in comparison.
             self._left = self._patience * pace * (self._threads - 1)
         self._pace, self._best = pace, min(self._best, pace)
         self._left -= seconds

@@ -4,34 +4,27 @@ import math
 from dataclasses import replace
 from itertools import permutations
 
-from schuss.compiler.cpu.addresses import address, by_stride, operands, overlap
+from schuss.compiler.cpu.addresses import address, operands
 from schuss.compiler.cpu.blocking import blocked
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import (
-    BUSY_ACCUMULATORS,
     best_tile,
     ceil_div,
     inner_exprs,
     lanes_of,
     outer_exprs,
-    round_up,
     weight,
 )
 from schuss.compiler.kernel import (
     LOAD,
-    PARAMETER,
     POSITION,
     Access,
     Axis,
-    Buffer,
     Index,
     Kernel,
-    Lookup,
-    expression,
 )
-from schuss.ir.primitives import INT64
 
 _MOST_UNROLLED = 64  # instructions
 _MOST_UNROLLED_PRODUCTS = 40
@@ -55,7 +48,7 @@ def plan_nest(routine: Routine, target: Target) -> Nest:
 
 
 def _coalesced(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> tuple[Kernel, Axis | None]:
-    """Two loops become one where every address runs on from the inner one's end to the outer one's next step."""
+    """Two loops become one where every address runs on from the inner one's end into the outer one."""
     indices = [access.indices[0] for access in kernel.accesses]
     indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
     for outer, inner in (*permutations(kernel.free, 2), *permutations(kernel.reduced, 2)):

@@ -1,6 +1,6 @@
 """Emits straight-line code for the points of one block of a loop nest, each value and each load once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -50,13 +50,8 @@ class Frame:
 
     function: Function
     invariants: dict[Expr, Value]
+    scratch: Value
     failures: Value  # a flag for all the checks, then a flag and the refused value for each
-
-
-def points(block: Block, axes: Sequence[Axis], vector: Axis | None, lanes: int) -> Iterator[Point]:
-    for offsets in product(*(range(0, block.extents[axis], lanes if axis is vector else 1) for axis in axes)):
-        at = dict(zip(axes, offsets, strict=True))
-        yield Point(at, vector, min(lanes, block.extents[vector] - at[vector])) if vector in at else Point(at)
 
 
 class Points:
@@ -64,6 +59,30 @@ class Points:
         self.frame, self.function, self.nest, self.block = frame, frame.function, nest, block
         self._values: dict[tuple[object, ...], Value] = {}
         self._splats: dict[Value, Value] = {}
+
+    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Points":
+        return Points(self.frame, self.nest, self.block.moved(axis, offset, extent))
+
+    def points(self, axes: Sequence[Axis], vector: Axis | None) -> list[Point]:
+        """Over the block's extent along `axes`, the first outermost."""
+        points = []
+        for offsets in product(*(self._offsets(axis, vector) for axis in axes)):
+            at = dict(zip(axes, offsets, strict=True))
+            if vector in at:
+                points.append(
+                    Point(at, vector, min(self.nest.lanes, self.block.extents[vector] - at[vector]))
+                )
+            else:
+                points.append(Point(at))
+        return points
+
+    def tile(self, vector: Axis | None) -> list[Point]:
+        """The longer side is outermost: the values along the shorter one then stay in registers."""
+        axes = [axis for axis in self.nest.kernel.free if self.block.extents[axis] > 1 or axis is vector]
+        return self.points(sorted(axes, key=lambda axis: -len(self._offsets(axis, vector))), vector)
+
+    def _offsets(self, axis: Axis, vector: Axis | None) -> range:
+        return range(0, self.block.extents[axis], self.nest.lanes if axis is vector else 1)
 
     def define(self, expr: Expr, point: Point, value: Value) -> None:
         self._values[_key(expr, point)] = value

@@ -1,4 +1,4 @@
-"""Strips a kernel's share of all that its code does not depend on, so that identical layers share one function."""
+"""Keeps of a kernel's share only what its code depends on, so that identical layers share one function."""
 
 import math
 from dataclasses import replace
@@ -16,7 +16,7 @@ _MOST_WAYS = 4
 
 
 class Routine(NamedTuple):
-    """Its function takes the share's starts, a pointer for each buffer's `slot`, scratch memory and the failures.
+    """Its function takes the share's starts, a pointer for each buffer, scratch memory and the failures.
 
     Its loops are in the order of their strides, and its accesses are flat.
     """

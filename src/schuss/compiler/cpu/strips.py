@@ -19,7 +19,7 @@ _CYCLES_TO_REREAD = 0.03  # less, since a product's arithmetic hides most of it
 
 @dataclass
 class Group:
-    """A thread takes its `share` of the split axis in strips of its tasks' own share, and runs every task on each."""
+    """A thread cuts its `share` of the split axis into strips, and runs all the tasks on each strip."""
 
     tasks: list[Task]
     share: int | None = None  # without one, there are no strips
@@ -36,7 +36,7 @@ class Group:
 
 
 def in_strips(tasks: list[Task], target: Target, alone: bool) -> list[Group]:
-    """`tasks` follow one another without a barrier. If a thread is `alone`, their shares only name the axis."""
+    """`tasks` follow one another without a barrier. If a thread is `alone`, shares only name the axis."""
 
     def whole(task: Task) -> Task:
         return Task.of(task.kernel, task.vector, (), target) if alone and task.splits else task

@@ -25,7 +25,7 @@ def from_lanes(scalars: Sequence[Value], lanes: int) -> Value:
 
 
 def transposed(rows: Sequence[Value], lanes: int) -> list[Value]:
-    """From up to `lanes` rows of four elements, the four columns. No shuffle crosses a group of four lanes."""
+    """From up to `lanes` rows of four elements, the four columns. Shuffles stay within groups of four."""
     rows = [*rows, *[rows[0].like(0)] * (lanes - len(rows))]
     a, b, c, d = (_joined(rows[first::4]) for first in range(4))
 
@@ -46,7 +46,7 @@ def _joined(parts: Sequence[Value]) -> Value:
 
 
 def totals(vectors: Sequence[Value], step: Callable[[Value, Value], Value]) -> Value:
-    """Lane `i` of the result combines all the lanes of vector `i`, in an order that is the same for every `i`."""
+    """Lane `i` of the result combines all the lanes of vector `i`, in the same order for every `i`."""
     lanes, bit = vectors[0].type.lanes, 1
     while bit < lanes:
         same = [lane + lanes * bool(lane & bit) for lane in range(lanes)]

@@ -1,0 +1,195 @@
+"""Running native code: large shapes, state, checks, threads and the cache."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import schuss
+from schuss import core
+from schuss.compiler import Program, cache, loading, pipeline
+from schuss.compiler.cpu import pacing
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph
+from schuss.ir.storage import Storage
+
+rng = np.random.default_rng(0)
+
+
+def whole_numbers(*shape):
+    return rng.integers(-3, 4, shape).astype(np.float32)
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """Starts with empty caches, and lists what is then compiled."""
+    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(loading, "_loaded", type(loading._loaded)())
+    sources, compile_source = [], pipeline.compile_source
+    monkeypatch.setattr(pipeline, "compile_source", lambda *args: sources.append(args) or compile_source(*args))
+    return sources
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(301, 517, 263), (5, 20_011, 3), (9001, 130, 300), (1, 1030, 77)])
+@pytest.mark.parametrize("formula", ["mk,kn->mn", "mk,nk->mn", "km,kn->nm"])
+def test_large_products(m, k, n, formula, traced):
+    lengths = {"m": m, "k": k, "n": n}
+    a, b = (whole_numbers(*map(lengths.get, labels)) for labels in formula[:5].split(","))
+    (result,) = Program(traced(lambda a, b: schuss.einsum(formula, a, b), a, b))(a, b)
+    np.testing.assert_array_equal(result, np.einsum(formula, a, b, optimize=True))
+
+
+def test_a_long_sum_stays_accurate(traced):
+    x = np.full(20_000_003, 0.1, np.float32)
+    (total,) = Program(traced(lambda x: x.sum(), x))(x)
+    assert total == pytest.approx(x.sum(dtype=np.float64), rel=1e-5)
+
+
+def test_a_deep_graph_compiles(traced):
+    def deep(x):
+        for _ in range(1500):
+            x = 3 - x.flip(0)
+        return x
+
+    x = whole_numbers(9)
+    np.testing.assert_array_equal(Program(traced(deep, x))(x)[0], x)
+
+
+def test_states_can_swap():
+    graph, first, second = Graph(), Storage(whole_numbers(5, 7)), Storage(whole_numbers(5, 7))
+    before = first.array.copy(), second.array.copy()
+    a, b = graph.state(first), graph.state(second)
+    graph.updates = {a: b, b: graph.apply(p.NEG, a)}
+    Program(graph)(repeat=3)
+    np.testing.assert_array_equal(first.array, -before[1])
+    np.testing.assert_array_equal(second.array, before[0])
+
+
+def test_state_moves_only_if_nobody_else_sees_its_memory(traced):
+    free, watched = schuss.ones(5, 7), schuss.ones(5, 7)
+    view = watched.numpy()
+    reader = Program(traced(lambda: free * 2))
+    Program(traced(lambda: [free.add_(1), watched.add_(1)] and None))()
+    assert free.storage.padded
+    assert (view == 2).all()
+    assert (reader()[0] == 4).all()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_failed_check_names_the_value_and_changes_nothing(count, threads, traced):
+    threads(count)
+    table, steps = schuss.ones(64, 4096), schuss.zeros(())
+
+    def step(rows):
+        steps.add_(1)
+        table.add_(core.take_rows(table, core.checked(rows, 0, 64, "No row {}.")))
+
+    good = np.arange(64)
+    program = Program(traced(step, good))
+    with pytest.raises(IndexError, match=f"No row {2**40}"):
+        program(np.where(good == 50, 2**40, good), repeat=5)
+    assert steps.item() == 0
+    program(good, repeat=2)
+    assert steps.item() == 2
+    assert (table.numpy() == 4).all()
+
+
+def test_denormals_are_flushed_inside_and_only_there(traced):
+    x = np.full(20, 1e-30, np.float32)
+    assert not Program(traced(lambda x: x * 1e-10, x))(x)[0].any()
+    assert (x * np.float32(1e-10)).all()
+
+
+def test_a_step_too_large_for_memory_is_refused_with_its_size(traced):
+    x = np.empty(2_000_000, np.float32)
+
+    def huge(x):
+        pairs = (x[:, None] * x).exp()
+        return (pairs @ x).sum() + (x @ pairs).sum()
+
+    with pytest.raises(MemoryError, match=r"needs 16,0\d\d\.\d GB"):
+        Program(traced(huge, x))
+
+
+def test_python_threads_share_the_workers(threads, traced):
+    threads(2)
+    arrays = [whole_numbers(128, 128) for _ in range(6)]
+    program = Program(traced(lambda x: x @ x, arrays[0]))
+
+    def square(x):
+        return [own(x, repeat=20)[0] for own in (program, Program(traced(lambda x: x @ x, x)))]
+
+    with ThreadPoolExecutor(3) as pool:
+        for x, results in zip(arrays, pool.map(square, arrays), strict=True):
+            np.testing.assert_array_equal(results, [x @ x] * 2)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_and_compiles():
+    script = """
+        import os, schuss
+        schuss.set_num_threads(2)
+        square, x = schuss.compile(lambda x: x @ x), schuss.ones(200, 200)
+        square(x)
+        if (child := os.fork()) == 0:
+            os._exit(int(square(x)[0, 0].item() != 200 or square(x[:150, :150])[0, 0].item() != 150))
+        raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
+
+
+def test_other_floats_are_data(compilations, traced):
+    x = whole_numbers(10)
+    for rate in (0.5, 0.25, 3.0):
+        np.testing.assert_array_equal(Program(traced(lambda x, rate=rate: x * rate, x))(x)[0], x * rate)
+    assert len(compilations) == 1
+
+
+def test_the_disk_cache_serves_and_is_mended(compilations, traced):
+    def run():
+        loading._loaded.clear()
+        x = whole_numbers(10)
+        np.testing.assert_array_equal(Program(traced(lambda x: -x, x))(x)[0], -x)
+        return len(compilations)
+
+    assert (run(), run()) == (1, 1)
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert (run(), run()) == (2, 2)
+    if os.name != "nt":
+        assert cache.folder().stat().st_mode & 0o077 == 0
+        cache.folder().chmod(0o777)  # anyone could have put code there
+        assert run() == 3
+
+
+def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_path, traced):
+    monkeypatch.setattr(cache, "MOST_BYTES", 4000)
+    for length in range(2, 10):
+        Program(traced(lambda x: -x, whole_numbers(length)))
+    assert 0 < sum(entry.stat().st_size for entry in cache.folder().iterdir()) <= 4000
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path / "file"))
+    assert Program(traced(lambda x: x + 1, whole_numbers(1)))(np.ones(1, np.float32))[0] == 2
+
+
+@pytest.mark.parametrize("calls", [1, 2000])
+def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
+    pacer, clock = pacing.Pacer(2), [0.0]
+    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+
+    def seconds_for(steps, paces):
+        def run_steps(count, together):
+            clock[0] += count * paces[together]
+            return True
+
+        start = clock[0]
+        for _ in range(calls):
+            pacer.run(steps // calls, run_steps)
+        return clock[0] - start
+
+    for paces in ({True: 1e-4, False: 2e-4}, {True: 3e-3, False: 2e-4}, {True: 1e-4, False: 2e-4}):
+        assert seconds_for(200_000, paces) < 1.05 * 200_000 * min(paces.values())

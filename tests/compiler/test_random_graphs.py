@@ -1,0 +1,72 @@
+"""Compiled programs against NumPy, on every vector width and with odd numbers of threads.
+
+`FUZZ_SEEDS=20000 pytest tests/compiler/test_random_graphs.py` runs more of them.
+"""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+from random_graphs import RandomGraph, guarded, interpret
+
+from schuss.compiler import Program, loading, settings
+from schuss.compiler.cpu import phases, shares, strips
+from schuss.compiler.cpu.pacing import Pacer
+from schuss.compiler.cpu.target import Target, host
+from schuss.ir import storage
+from schuss.ir.storage import aligned_zeros
+
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "120"))
+
+
+def targets():
+    """LLVM splits vectors that are wider than the processor's, so every width's code runs anywhere.
+
+    Tiny caches bring blocking, packing and strips to small arrays.
+    """
+    avx2 = Target.describe(host().triple, "haswell", "+avx2,+fma") if "+avx2" in host().features else host()
+    return [
+        host(),
+        dataclasses.replace(avx2, l2_bytes=4096),
+        dataclasses.replace(host(), vector_bytes=64, registers=32, l2_bytes=8192),
+        dataclasses.replace(host(), vector_bytes=16, registers=32, l2_bytes=2048),
+    ]
+
+
+@pytest.fixture(autouse=True)
+def threads_and_strips_at_any_size(monkeypatch):
+    monkeypatch.setattr(phases, "_LEAST_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(shares, "_CYCLES_PER_BARRIER", 1)
+    monkeypatch.setattr(strips, "_CYCLES_SAVED", 100)
+    for module in (loading, storage):
+        monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))
+    monkeypatch.setattr(settings, "_threads", None)
+
+
+def compiled(case, seed, threads):
+    settings.set_num_threads(threads)
+    with settings.compiling_for(targets()[seed % 4]):
+        return Program(case.graph)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_compiled_agrees_with_numpy_over_several_steps(seed):
+    case = RandomGraph(seed, operations=10 + seed % 3 * 8)
+    program = compiled(case, seed, threads=[1, 2, 3, 1, 6][seed % 5])
+    for _ in range(3):
+        outputs, state = interpret(case.graph, case.contents())
+        results = program(*case.arguments)
+        for ours, theirs in zip(results + case.contents(), outputs + state, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
+def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
+    def run(threads, together):
+        monkeypatch.setattr(Pacer, "run", lambda self, steps, run_steps: run_steps(steps, together))
+        case = RandomGraph(seed, operations=20, fractions=True)
+        results = compiled(case, seed, threads)(*case.arguments, repeat=2)
+        return [array.tobytes() for array in results + case.contents()]
+
+    assert run(1, True) == run(2, True) == run(5, True) == run(5, False)

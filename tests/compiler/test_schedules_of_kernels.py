@@ -1,0 +1,144 @@
+"""What the compiler makes of whole training steps. Speed rests on these, and no test here is timed."""
+
+import re
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import schuss
+from schuss import nn
+from schuss.compiler import Program, pipeline
+from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.source import Source
+from schuss.nn import functional as F
+
+TARGETS = {
+    "avx512": Target.describe("x86_64-unknown-linux-gnu", "znver5", "+avx512vl"),
+    "avx2": Target.describe("x86_64-unknown-linux-gnu", "haswell", "+avx2"),
+    "macos": Target.describe("arm64-apple-darwin", "apple-m1", "+neon"),
+    "windows": Target.describe("x86_64-pc-windows-msvc", "haswell", "+avx2"),
+}
+
+
+def mlp(*widths):
+    return nn.Sequential(*[m for a, b in pairwise(widths) for m in (nn.Linear(a, b), nn.ReLU())][:-1])
+
+
+class Bare(nn.Module):
+    def __init__(self, *widths):
+        super().__init__()
+        self.weights = nn.ParameterList(nn.Parameter(schuss.randn(a, b)) for a, b in pairwise(widths))
+        self.biases = nn.ParameterList(nn.Parameter(schuss.zeros(n)) for n in widths[1:])
+
+    def forward(self, x):
+        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = (schuss.where(x > 0, x, 0) if number else x) @ weight + bias
+        return x
+
+
+def stages(graph, target=None, threads=2):
+    texts = {}
+
+    def observe(name, text):
+        texts[name] = text() if name != "assembly" or target else ""
+
+    return pipeline.compile_source(Source(graph), target or host(), threads, observe), texts
+
+
+def kernels(text):
+    return re.findall(r"^for .*(?:\n    .*)*", text, re.MULTILINE)
+
+
+def large_kernels(text):
+    return [kernel for kernel in kernels(text) if re.match(r"for \w+<\d{2,}, \w+<\d{2,}", kernel)]
+
+
+@pytest.mark.parametrize("build", [mlp, Bare])
+def test_a_perceptron_is_three_products_a_layer_with_the_update_inside(build, training_step):
+    _, texts = stages(training_step(build(20, 48, 40, 12), (32, 20)))
+    large = large_kernels(texts["fuse"])
+    products = [kernel for kernel in large if "reduce" in kernel]
+    assert len(products) == 3 + 2 + 3  # the inputs need no gradient
+    assert sum("sqrt" in kernel for kernel in products) == 3
+    assert len(large) - len(products) <= 1  # the loss's gradient
+
+
+def test_frozen_layers_cost_no_backward_work(training_step):
+    model = mlp(20, 48, 40, 12)
+    model[:4].requires_grad_(False)
+    _, texts = stages(training_step(model, (32, 20)))
+    assert sum("reduce" in kernel for kernel in large_kernels(texts["fuse"])) == 3 + 1
+
+
+def test_convolution_keeps_no_patch_matrix(training_step):
+    layers = [nn.Conv2d(16, 16, 5, padding=2) for _ in range(2)]
+    executable, _ = stages(training_step(nn.Sequential(*layers, nn.Flatten()), (8, 16, 24, 24)))
+    image_bytes = 8 * 16 * 24 * 24 * 4
+    assert executable.arena_bytes < 12 * image_bytes  # one patch matrix alone would be 25 times as large
+
+
+def test_identical_layers_share_their_code(training_step):
+    shallow, deep = (stages(training_step(mlp(*[48] * n), (32, 48)))[1]["llvm"] for n in (8, 24))
+    assert deep.count("fmuladd") <= 1.25 * shallow.count("fmuladd")
+
+
+def test_temporaries_share_memory(traced):
+    model = mlp(*[64] * 30)
+    executable, _ = stages(traced(model, np.empty((256, 64), np.float32)), threads=1)
+    assert executable.arena_bytes < 4 * 256 * 64 * 4
+
+
+def test_attention_scores_exist_only_a_strip_at_a_time(traced):
+    q = np.empty((64, 4, 128, 16), np.float32)
+    executable, texts = stages(traced(F.scaled_dot_product_attention, q, q, q))
+    assert "in strips" in texts["schedule"]
+    assert executable.arena_bytes < 64 * 4 * 128 * 128 * 4 / 4
+
+
+def test_a_short_step_takes_one_thread_and_a_long_one_all(training_step):
+    assert stages(training_step(mlp(16, 32, 3), (1, 16)), threads=4)[0].threads == 1
+    assert stages(training_step(mlp(128, 128, 3), (128, 128)), threads=4)[0].threads == 4
+
+
+@pytest.mark.parametrize(("name", "register"), [("avx512", "zmm"), ("avx2", "ymm"), ("macos", ".4s")])
+def test_products_use_whole_vectors_and_keep_their_sums_in_registers(name, register, traced):
+    x = np.empty((96, 192), np.float32)
+    assembly = stages(traced(lambda a, b: a @ b.T, x, x), TARGETS[name])[1]["assembly"]
+    loops = re.findall(r"^(\S+):.*\n((?:\t.*\n)*?)\t\S+\s+\1\n", assembly, re.MULTILINE)
+    inner = [body for _, body in loops if re.search("vfmadd|fmla", body)]
+    assert inner
+    assert all(register in body and not re.search(r"%rsp|\[sp", body) for body in inner)
+
+
+@pytest.mark.parametrize("name", ["avx512", "macos", "windows"])
+def test_other_platforms_need_no_outside_symbol(name, training_step):
+    from schuss.compiler.cpu import jit, threads
+
+    class Everything(nn.Module):
+        def forward(self, x):
+            wide = x.double()
+            x = x.tanh() + x.erf() + x.sin() + x.abs() ** x.cos() + x.floor() + x.round() + x.expm1().log1p()
+            return x + wide.exp().log().float() + (x.long() // 3).float()
+
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2), nn.Flatten(), nn.Linear(72, 64),
+        Everything(), nn.Dropout(), nn.Linear(64, 5),
+    )  # fmt: skip
+    target = TARGETS[name]
+    executable, texts = stages(training_step(model, (32, 3, 16, 16)), target)
+    assert executable.code
+    for assembly in (texts["assembly"], jit.assembly(threads.emit_pool(target).text(jit.ATTRIBUTES), target)):
+        defined = set(re.findall(r"^([\w.$]+):", assembly, re.MULTILINE))
+        used = set(re.findall(r"^\t(?:callq?|jmp|bl|b)\t([\w.$]+)", assembly, re.MULTILINE))
+        used |= set(re.findall(r"([A-Za-z_.][\w.$]*)(?:@\w+|\+\d+)?(?:\(%rip\)|@(?:GOT)?PAGE\b)", assembly))
+        assert used <= defined
+
+
+def test_every_pass_can_be_printed(traced):
+    program = Program(traced(lambda x: x.exp().sum(), np.empty(100, np.float32)))
+    for after in ("trace", "simplify", "lower", "fuse", "schedule"):
+        assert "exp" in program.explain(after)
+    assert "define void @run" in program.explain("llvm")
+    with pytest.raises(ValueError, match="no pass 'parse'"):
+        program.explain("parse")
