@@ -176,7 +176,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
 
     def _forget(self) -> None:
         for name in _LEARNED:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     # Training
 
