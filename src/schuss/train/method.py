@@ -56,11 +56,14 @@ class Method:
     def auto(self) -> bool:
         return any(group.auto for group in self.optimizer.param_groups)
 
+    @property
+    def follows_gradient(self) -> bool:
+        return isinstance(self.optimizer, SGD | HeavyBall | Momentum)
+
     def checks_steps(self, task: Task) -> bool:
         """Whether an automatic rate comes from checking each step, rather than from trial runs."""
-        descends = isinstance(self.optimizer, SGD | HeavyBall | Momentum)
         all_auto = all(group.auto for group in self.optimizer.param_groups)
-        return descends and all_auto and self.schedule is None and task.batching().total == 1
+        return self.follows_gradient and all_auto and self.schedule is None and task.batching().total == 1
 
     def rates(self) -> list[float]:
         """Each group's rate, before any schedule."""

@@ -16,7 +16,9 @@ _SHORT_TRIAL = 0.01  # of the run's steps
 _LONG_TRIAL = 0.05
 _LONG_TRIALS = 4
 _FEWEST_STEPS = 8
-_MARGIN = 0.5  # a whole run has more chances to go wrong than a trial, and less need to hurry
+# A whole run has more chances to go wrong than a trial, and less need to hurry. Adaptive methods survive
+# rates far above their best, so a trial overrates those most.
+_MARGIN, _ADAPTIVE_MARGIN = 1 / 2, 1 / 6
 _RETRIES = 12
 
 
@@ -64,7 +66,8 @@ class TunedSteps:
         )
         gentle = _gentle(glance)
         self._usual = max(glance(0), short(gentle))
-        self._method.choose(_MARGIN * _refined(long, _climbed(short, gentle)))
+        margin = _MARGIN if self._method.follows_gradient else _ADAPTIVE_MARGIN
+        self._method.choose(margin * _refined(long, _climbed(short, gentle)))
 
 
 def _within(loss: float, other: float, share: float) -> bool:
