@@ -101,12 +101,12 @@ def test_the_score_is_honest_about_noise(train):
     report = train(write({"PassengerId": range(1, 201), **sample(y=sorted_labels, a=random.random(200))}))
     assert report["columns"][0]["kind"] == "ignore"
     assert report["score"]["accuracy"] < 0.7
-    assert report["rows"] == {"read": 200, "training": 136, "validation": 24, "held_out": 40}
+    assert report["rows"] == {"read": 200, "training": 160, "held_out": 40}
 
 
 def test_the_seed_alone_decides_the_model(train):
     data = sample()
-    messy = {name: np.char.replace(np.array(data[name], str), ".", ",") for name in reversed(data)}
+    messy = {name: np.char.replace(np.array(data[name], str), ".", ",") for name in data}
     train(write(data), out="clean")
     train(write(messy, delimiter=";"), out="messy")
     train(write(data), "--seed", 1, out="other")

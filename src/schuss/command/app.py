@@ -7,6 +7,9 @@ from typing import Annotated
 
 import typer
 
+from schuss.command.evaluate import evaluate
+from schuss.command.export import export
+from schuss.command.info import info
 from schuss.command.predict import predict
 from schuss.command.terminal import warn
 from schuss.command.train import train
@@ -17,8 +20,8 @@ from schuss.train import DivergenceError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(train)
-app.command()(predict)
+for subcommand in (train, predict, evaluate, export, info):
+    app.command()(subcommand)
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,6 +46,6 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="schuss")
-    except (TableError, FileFormatError, DivergenceError, OSError) as error:
+    except (TableError, FileFormatError, DivergenceError, OSError, ImportError) as error:
         warn(f"Error: {error}")
         sys.exit(1)

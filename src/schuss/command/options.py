@@ -6,11 +6,14 @@ from typing import Annotated
 
 import typer
 
-from schuss.tabular.table import DateOrder, DecimalMark
+from schuss.tabular.spellings import DateOrder, DecimalMark
 
 Data = Annotated[
     Path,
     typer.Argument(metavar="DATA", exists=True, dir_okay=False, help="A CSV, TSV, Parquet or xlsx file."),
+]
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="A file from schuss train.")
 ]
 Decimal = Annotated[
     DecimalMark | None, typer.Option(help="The decimal mark, where a number such as 1.234 leaves it open.")
@@ -22,13 +25,28 @@ Sheet = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The workbook's sheet. By default, the first that has the columns."),
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Report = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.html", dir_okay=False, help="Write a page with scores, plots and importances."
+    ),
+]
 
 
-def check_output(out: Path | None, *inputs: Path) -> None:
-    """Before the work starts, so that none is wasted."""
-    if out is None:
-        return
-    if out.exists() and any(map(out.samefile, inputs)):
-        raise typer.BadParameter(f"{str(out)!r} is an input, and would be overwritten.", param_hint="--out")
-    if not os.access(folder := out.resolve().parent, os.W_OK):
-        raise typer.BadParameter(f"the folder {str(folder)!r} is missing or read-only.", param_hint="--out")
+def check_outputs(*inputs: Path, **outputs: Path | None) -> None:
+    """Before the work starts, so that none is wasted. Each output is named after its option."""
+    taken: set[Path] = set()
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        if path.exists() and any(map(path.samefile, inputs)):
+            problem = f"{str(path)!r} is an input, and would be overwritten."
+        elif path.resolve() in taken:
+            problem = f"{str(path)!r} is the other output too."
+        elif not os.access(folder := path.resolve().parent, os.W_OK):
+            problem = f"the folder {str(folder)!r} is missing or read-only."
+        else:
+            taken.add(path.resolve())
+            continue
+        raise typer.BadParameter(problem, param_hint=f"--{option}")

@@ -10,19 +10,18 @@ from typing import Annotated, BinaryIO
 import typer
 
 from schuss.command import options
-from schuss.command.terminal import printable, warn
+from schuss.command.terminal import printable, say_json, warn
 from schuss.files import atomic_write
 from schuss.ir.primitives import Array
-from schuss.tabular import Conventions, TableModel, read_table
+from schuss.tabular import Conventions, read_table
+from schuss.tabular.model import TableModel, encode
 from schuss.tabular.table import counted
 
 _FORMULA = re.compile(r"[=@].|[+-](?![\d.,]*$)")  # a signed number or a lone sign is none
 
 
 def predict(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="A file from schuss train.")
-    ],
+    model: options.Model,
     data: options.Data,
     out: Annotated[
         Path | None,
@@ -33,20 +32,28 @@ def predict(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write a prediction for each row of a table, in order, as CSV."""
-    options.check_output(out, model, data)
-    trained = TableModel.load(model)
-    table = read_table(data, trained.columns, Conventions(decimal, dates), sheet)
-    predictions, notes = trained.predict(table)
-    for note in table.notes + notes:
-        warn(note)
-    if out is None:
-        _write_csv(predictions, sys.stdout.buffer)
+    options.check_outputs(model, data, out=out)
+    trained, _ = TableModel.load(model)
+    table = read_table(data, trained.needs, Conventions(decimal, dates), sheet)
+    notes, rows, x = table.notes, len(table), encode(trained.features, table, table.notes)
+    del table  # makes room for the predictions
+    predictions = trained.target.named(trained.predict(x))
+    if out:
+        with atomic_write(out) as temporary, temporary.open("wb") as file:
+            _write_csv(predictions, file)
+    if as_json:
+        found = {"file": str(out)} if out else {name: each.tolist() for name, each in predictions.items()}
+        say_json({"rows": rows, "notes": notes, **found})
         return
-    with atomic_write(out) as temporary, temporary.open("wb") as file:
-        _write_csv(predictions, file)
-    warn(f"Wrote {counted(len(table), 'prediction')} to {out}.")
+    for note in notes:
+        warn(note)
+    if out:
+        warn(f"Wrote {counted(rows, 'prediction')} to {out}.")
+    else:
+        _write_csv(predictions, sys.stdout.buffer)
 
 
 def _write_csv(columns: dict[str, Array], file: BinaryIO) -> None:

@@ -1,5 +1,6 @@
 """Plain text out. Whatever comes from a user's file is shown, and never obeyed."""
 
+import json
 import re
 import sys
 from collections.abc import Sequence
@@ -21,9 +22,15 @@ def warn(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
+def say_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
 def say_table(rows: Sequence[Sequence[str]]) -> None:
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    say()
     for row in rows:
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
         say(("  " + "  ".join(cells)).rstrip())
+    say()

@@ -1,19 +1,28 @@
 """`schuss train`"""
 
-import json
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from schuss import tabular
 from schuss.command import options
-from schuss.command.terminal import say, say_table
-from schuss.tabular import Conventions, Kind, Report, Task, read_table, train_model
-from schuss.tabular.table import counted, listed
+from schuss.command.report import render
+from schuss.command.scores import score_table
+from schuss.command.terminal import say, say_json, say_table
+from schuss.files import atomic_write
+from schuss.tabular import Conventions, Kind, read_table
+from schuss.tabular.answers import Answers, read_answers
+from schuss.tabular.assessment import Assessment, hold_out
+from schuss.tabular.model import encode
+from schuss.tabular.table import Table, counted, listed
+from schuss.tabular.targets import Task
 
-_METRICS = {"accuracy": "accuracy", "log_loss": "log loss", "rmse": "RMSE", "mae": "MAE"}
+if TYPE_CHECKING:
+    from schuss.tabular import TabularEstimator
 
 
 def train(
@@ -22,10 +31,18 @@ def train(
     out: Annotated[
         Path | None, typer.Option(metavar="MODEL", dir_okay=False, help="The safetensors file to save to.")
     ] = None,
+    report: options.Report = None,
     task: Annotated[Task | None, typer.Option(help="By default, guessed from the target's values.")] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=KIND", help=f"How to read a column: {', '.join(Kind)}. May be repeated."),
+    ] = None,
+    quantile: Annotated[
+        list[float] | None,
+        typer.Option(metavar="Q", help="Predict this quantile and not the mean. May be repeated."),
+    ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="End the training after about this long.")
     ] = None,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
@@ -33,22 +50,56 @@ def train(
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Decides the split and the training.")
     ] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    progress: Annotated[
+        bool | None, typer.Option(help="Report on standard error. By default, if that is a terminal.")
+    ] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Train a model on a table, and score it on held-out rows."""
-    kinds = dict(map(_parse_kind, column or []))
-    options.check_output(out, data)
+    asked = dict(map(_parse_kind, column or []))
+    _check_settings(task, quantile, time_limit)
+    options.check_outputs(data, out=out, report=report)
     table = read_table(data, [target], Conventions(decimal, dates), sheet)
-    progress = sys.stderr.isatty()
-    model, report = train_model(table, target, task=task, kinds=kinds, seed=seed, progress=progress)
-    if out:
-        model.save(out)
+    kinds = {table[name].name: kind for name, kind in asked.items()}
+    goal, notes = table[target], table.notes
+    answers = read_answers(goal, kinds.pop(goal.name, None), Task.REGRESSION if quantile else task, notes)
+    training, held_out = hold_out(answers, seed)
+
+    verbose = sys.stderr.isatty() if progress is None else progress
+    estimator = _estimator(
+        answers, quantile, kinds=kinds, time_limit=time_limit, random_state=seed, verbose=verbose
+    )
+    estimator.fit_rows(Table([each for each in table.columns if each is not goal]), answers, training)
+    model = estimator.model_
+    assessment = Assessment(model, encode(model.features, table, [], held_out), answers.values[held_out])
+    result = {
+        "target": goal.name,
+        "task": model.target.task,
+        "task_reason": answers.reason,
+        "classes": answers.classes and list(map(str, answers.classes)),
+        "columns": list(map(asdict, estimator.columns_)),
+        "notes": notes,
+        "rows": {"read": len(table), "training": len(training), "held_out": len(held_out)},
+        "epochs": [len(history.loss) for history in estimator.histories_],
+        "score": assessment.score,
+        "baseline": assessment.baseline,
+        "seed": seed,
+        "model": out and str(out),
+    }
+
+    with ExitStack() as stack:  # the page replaces the old one only once the model has
+        if report:
+            page = render(assessment, data, notes, estimator.columns_, estimator.histories_)
+            stack.enter_context(atomic_write(report)).write_bytes(page)
+        if out:
+            estimator.save(out)
     if as_json:
-        print(json.dumps(asdict(report) | {"seed": seed, "model": out and str(out)}, indent=2))
+        say_json(result)
         return
-    _say_reading(data, report)
-    _say_result(report, model.target.baseline_name)
+    _say_result(data, result, assessment)
     say(f"Saved the model to {out}." if out else "The model was not saved: --out MODEL does that.")
+    if report:
+        say(f"Wrote the report to {report}.")
 
 
 def _parse_kind(text: str) -> tuple[str, Kind]:
@@ -59,34 +110,35 @@ def _parse_kind(text: str) -> tuple[str, Kind]:
     return name, Kind(kind)
 
 
-def _say_reading(data: Path, report: Report) -> None:
-    say(f"Read {counted(report.rows['read'], 'row')} from {data}.")
-    for note in report.notes:
+def _check_settings(task: Task | None, quantiles: list[float] | None, time_limit: float | None) -> None:
+    if quantiles and task is Task.CLASSIFICATION:
+        raise typer.BadParameter("classes have no quantiles.", param_hint="--quantile")
+    if not all(0 < level < 1 for level in quantiles or ()):
+        raise typer.BadParameter("it must lie between 0 and 1.", param_hint="--quantile")
+    if time_limit is not None and not time_limit > 0:
+        raise typer.BadParameter("it must be above 0.", param_hint="--time-limit")
+
+
+def _estimator(answers: Answers, quantiles: list[float] | None, **settings: Any) -> "TabularEstimator":
+    if answers.classes:
+        return tabular.TabularClassifier(**settings)
+    return tabular.TabularRegressor(quantiles=sorted(set(quantiles)) if quantiles else None, **settings)
+
+
+def _say_result(data: Path, result: dict[str, Any], assessment: Assessment) -> None:
+    rows = result["rows"]
+    say(f"Read {counted(rows['read'], 'row')} from {data}.")
+    for note in result["notes"]:
         say(note)
-    say()
-    rows = [(column.name, column.kind, f"{column.gaps:,}", column.details) for column in report.columns]
-    say_table([("column", "read as", "gaps", "values"), *rows])
-    say()
-    say(f"Task: {report.task} of {report.target!r} ({report.task_reason}).")
-    if report.classes:
-        say(f"Classes: {listed(report.classes, 10)}.")
+    columns = [
+        (each["name"], each["kind"], f"{each['gaps']:,}", each["details"]) for each in result["columns"]
+    ]
+    say_table([("column", "read as", "gaps", "values"), *columns])
+    say(f"Task: {result['task']} of {result['target']!r} ({result['task_reason']}).")
+    if result["classes"]:
+        say(f"Classes: {listed(result['classes'], 10)}.")
     say("--column NAME=KIND and --task override these choices.")
     say()
-
-
-def _say_result(report: Report, baseline_name: str) -> None:
-    rows = report.rows
-    say(
-        f"Trained on {counted(rows['training'], 'row')} for {report.epochs} epochs, and kept epoch "
-        f"{report.best_epoch}, the best on {counted(rows['validation'], 'validation row')}."
-    )
+    say(f"Trained {counted(len(result['epochs']), 'network')} on {counted(rows['training'], 'row')}.")
     say(f"Score on {counted(rows['held_out'], 'held-out row')}:")
-    say()
-    scores = {"model": report.score, f"baseline ({baseline_name})": report.baseline}
-    lines = [(name, *map(_figure, score.values())) for name, score in scores.items()]
-    say_table([("", *(_METRICS[metric] for metric in report.score)), *lines])
-    say()
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    say_table(score_table(assessment))

@@ -1,20 +1,27 @@
-"""From a table in a file to a trained model, and from a model to predictions."""
+"""From a table as it is to a good model, in one call."""
 
-from schuss.tabular.columns import Kind
-from schuss.tabular.model import TableModel
-from schuss.tabular.reading import read_table
-from schuss.tabular.table import Conventions, Table, TableError
-from schuss.tabular.targets import Task
-from schuss.tabular.training import Report, train_model
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from schuss.tabular.sources.files import read_table
+from schuss.tabular.table import Conventions, Kind, TableError
+
+if TYPE_CHECKING:
+    from schuss.tabular.estimators import TabularClassifier, TabularEstimator, TabularRegressor
 
 __all__ = [
     "Conventions",
     "Kind",
-    "Report",
-    "Table",
     "TableError",
-    "TableModel",
-    "Task",
+    "TabularClassifier",
+    "TabularEstimator",
+    "TabularRegressor",
     "read_table",
-    "train_model",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The estimators load on first use, so that only a command that trains waits for scikit-learn."""
+    if name in __all__:
+        return getattr(import_module("schuss.tabular.estimators"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

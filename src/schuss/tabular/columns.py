@@ -1,9 +1,7 @@
 """What a whole column holds. Its cells settle each other's ambiguities."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from enum import StrEnum, auto
 from functools import cached_property
 
 import numpy as np
@@ -11,18 +9,10 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.tabular import spellings
 from schuss.tabular.spellings import folded
-from schuss.tabular.table import Column, TableError, factorize
+from schuss.tabular.table import Column, Kind, TableError, factorize
 
 FEW_VALUES = 12  # so few different numbers may as well be categories
 _DATE_NAME = re.compile(r"(?<![a-z])((birth|start|end)?date|datum|born|dob)(?![a-z])")
-
-
-class Kind(StrEnum):
-    NUMBER = auto()
-    DATE = auto()
-    CATEGORY = auto()
-    CODE = auto()  # a category taken letter for letter: `Aa` is not `AA`, and `NA` is no gap
-    IGNORE = auto()
 
 
 @dataclass(frozen=True)
@@ -57,9 +47,13 @@ class Quantities:
         chosen, other = self.readings[::-1] if convention == choices[1] else self.readings
         if convention is None and (ambiguous := abs(chosen - other) > 0).any():
             option = "--dates" if self.kind is Kind.DATE else "--decimal"
-            raise TableError(
-                f"{self.column.cite(ambiguous)}, a {self.kind} that can be read in two ways. "
+            cure = (
                 f"Say which with {option} {choices[0]} or {option} {choices[1]}."
+                if self.column.conventions.in_file
+                else f"Convert the column to a type of {self.kind}s first."
+            )
+            raise TableError(
+                f"{self.column.cite(ambiguous)}, a {self.kind} that can be read in two ways. {cure}"
             )
         return np.asarray(np.where(np.isnan(chosen), other, chosen))
 
@@ -68,9 +62,19 @@ _CONVENTIONS = {Kind.NUMBER: ("point", "comma"), Kind.DATE: ("month-first", "day
 
 
 def read_quantities(column: Column, kind: Kind) -> Quantities:
-    if kind is Kind.NUMBER and (plain := _plain_numbers(column)) is not None:
-        return Quantities(column, kind, np.stack([plain, plain]), np.isnan(plain))
+    if column.codes is None and (kind is Kind.DATE) == (column.declared is Kind.DATE):
+        values = column.values.astype(np.float64)
+        gaps = np.isnan(values)
+        values[abs(values) >= spellings.LARGEST] = np.nan
+        return Quantities(column, kind, np.broadcast_to(values, (2, len(values))), gaps)
     texts, codes = column.distinct()
+    if (
+        kind is Kind.NUMBER
+        and (plain := spellings.plain_numbers(texts, column.conventions.decimal)) is not None
+    ):
+        return Quantities(
+            column, kind, np.broadcast_to(plain[codes], (2, len(codes))), np.isnan(plain)[codes]
+        )
     read = spellings.date_readings if kind is Kind.DATE else spellings.number_readings
     readings = np.array([read(text) for text in texts])
     gaps = np.array([folded(text) in spellings.GAPS_AMONG_VALUES for text in texts])
@@ -79,18 +83,9 @@ def read_quantities(column: Column, kind: Kind) -> Quantities:
     return Quantities(column, kind, readings.T.take(codes, axis=1), gaps[codes])
 
 
-def _plain_numbers(column: Column) -> Array | None:
-    """A short cut for the usual column, which NumPy reads much faster."""
-    if column.conventions.decimal == "point" and not np.strings.count(column.cells, "_").any():
-        with suppress(ValueError):
-            values = np.where(np.isin(column.cells, ["", "NA"]), "nan", column.cells).astype(np.float64)
-            return None if (abs(values) >= spellings.LARGEST).any() else values
-    return None
-
-
 @dataclass(frozen=True)
 class Labels:
-    """A column read as categories, in order of first appearance. The key of a gap is empty."""
+    """A column read as categories. The key of a gap is empty."""
 
     keys: list[str]
     spellings: list[list[str]]  # of each key, the commonest first
@@ -120,13 +115,16 @@ class Labels:
         return [f"{text!r} read as {usual!r}" for text, usual in merged[:2]] + more
 
 
+def key_of(text: str, kind: Kind) -> str:
+    """The same for all spellings of one category."""
+    if kind is Kind.CODE:
+        return text
+    return "" if (key := spellings.label(text)) in spellings.GAPS else key
+
+
 def read_labels(column: Column, kind: Kind) -> Labels:
     texts, codes = column.distinct()
-    if kind is Kind.CODE:
-        return Labels(texts, [[text] for text in texts], codes)
-    keys, merged = factorize(
-        "" if (key := spellings.label(text)) in spellings.GAPS else key for text in texts
-    )
+    keys, merged = factorize(key_of(text, kind) for text in texts)
     grouped: list[list[str]] = [[] for _ in keys]
     for index in np.argsort(-np.bincount(codes), kind="stable"):
         grouped[merged[index]].append(texts[index])
@@ -135,6 +133,7 @@ def read_labels(column: Column, kind: Kind) -> Labels:
 
 def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantities | Labels]:
     """Reads a column as `kind`, or else as the kind that it seems to be."""
+    kind = kind or column.declared
     if kind in (Kind.CATEGORY, Kind.CODE):
         return kind, read_labels(column, kind)
     if kind is not None:
@@ -146,30 +145,36 @@ def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantitie
     for kind in (Kind.NUMBER, Kind.DATE):
         quantities = read_quantities(column, kind)
         if quantities.understood.sum() > quantities.strays.sum():
-            if not quantities.strays.any():
-                return kind, quantities
-            _refuse_slips(quantities)
-            break
+            if _are_labels(quantities):
+                break
+            if quantities.strays.any():
+                _object_to_slips(quantities)
+            return kind, quantities
     return interpret(column, Kind.CODE if _needs_every_letter(column) else Kind.CATEGORY)
 
 
-def _refuse_slips(quantities: Quantities) -> None:
+def _are_labels(quantities: Quantities) -> bool:
     """Other text among numbers is either a slip, or the sign of labels such as `3+` and ticket numbers."""
     column, strays, understood = quantities.column, quantities.strays, quantities.understood
-    rare = strays.sum() <= max(1, understood.sum() / 50)
-    if rare or len(set(column.cells[strays])) <= FEW_VALUES < len(set(column.cells[understood])):
-        raise TableError(
-            f"{column.cite(strays)}, but otherwise holds {quantities.kind}s. Correct the file, or pass "
-            f"--column {f'{column.name}={quantities.kind}'!r} to read such cells as gaps, "
-            f"or --column {f'{column.name}={Kind.CATEGORY}'!r} to read them all as labels."
-        )
+    if column.codes is None or strays.sum() <= max(1, understood.sum() / 50):
+        return False
+    return not len(column.texts(strays)) <= FEW_VALUES < len(column.texts(understood))
+
+
+def _object_to_slips(quantities: Quantities) -> None:
+    name, kind = quantities.column.name, quantities.kind
+    cure = (
+        f"Correct the file, or pass --column {f'{name}={kind}'!r} to read such cells as gaps, "
+        f"or --column {f'{name}={Kind.CATEGORY}'!r} to read them all as labels."
+    )
+    quantities.column.object_to(quantities.strays, f"but otherwise holds {kind}s", cure)
 
 
 def _needs_every_letter(column: Column) -> bool:
     """Is the column made of signs, or of symbols such as `AA` and `Aa` that are too common to be slips?"""
-    if np.strings.str_len(column.cells).max() > 2:
-        return False
     texts, codes = column.distinct()
+    if max(map(len, texts)) > 2:
+        return False
     counts = dict(zip(texts, np.bincount(codes), strict=True))
     common = [
         text.lower() for text, count in counts.items() if count > 1 and 4 * count * len(texts) >= len(codes)

@@ -6,11 +6,18 @@ Numbers and dates have two conventions each, so a cell has two readings, and NaN
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Literal
 
+import numpy as np
 from dateutil.parser import parse as parse_date
 
+from schuss.ir.primitives import Array
+
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["month-first", "day-first"]
 Readings = tuple[float, float]
 NEITHER = (math.nan, math.nan)
 
@@ -53,6 +60,7 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     return re.compile(rf"([+-]?)(?=[{decimal}]?\d)({grouped}|\d*)(?:[{decimal}](\d*))?(e[+-]?\d+)?( ?%)?")
 
 
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
 
 
@@ -73,10 +81,27 @@ def _number(match: re.Match[str] | None) -> float:
     return value if abs(value) < LARGEST else math.nan
 
 
-def spell_number(value: float) -> str:
-    """Text that has only one reading."""
-    text = repr(value).removesuffix(".0")
-    return text + "0" if is_ambiguous(number_readings(text)) else text
+def plain_numbers(texts: Sequence[str], decimal: DecimalMark | None) -> Array | None:
+    """A short cut for the usual column, which holds only gaps and numbers with no grouping or unit."""
+    joined = "".join(texts)
+    if any(sign in joined for sign in {"point": "_,", "comma": "_.", None: "_.,"}[decimal]):
+        return None
+    if decimal == "comma":
+        texts = [text.replace(",", ".") for text in texts]
+    without_gaps = ("nan" if text.strip().lower() in GAPS_AMONG_VALUES else text for text in texts)
+    for attempt in (texts, without_gaps):
+        with suppress(ValueError):
+            values = np.fromiter(map(float, attempt), np.float64, len(texts))
+            return None if (abs(values) >= LARGEST).any() else values
+    return None
+
+
+def spell(value: object) -> str:
+    """Any value as a cell. A number gets a text that has only one reading."""
+    if isinstance(value, float | np.floating):
+        text = str(value).removesuffix(".0").replace("nan", "")
+        return text + "0" if _LIKE_THOUSANDS.fullmatch(text) else text
+    return "" if value is None else str(value)
 
 
 # Dates
@@ -91,6 +116,7 @@ _PLAIN_DATE = re.compile(
     rf"|{_WEEKDAY}(?:{_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ]){_YEAR}){_TIME}"
 )
 _DAY_AND_MONTH = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2{_YEAR}{_TIME}")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[t ]\d\d:\d\d[\d:.+z-]*)?")
 _SPREADSHEET_DAY_OF_1970 = 25569
 
 
@@ -112,6 +138,9 @@ def date_readings(text: str) -> Readings:
 
 def _days(text: str, day_first: bool = False) -> float:
     with suppress(ValueError, OverflowError):
-        moment = parse_date(text.upper(), default=datetime(2000, 1, 1), dayfirst=day_first)
+        if _ISO_DATE.fullmatch(text):  # twenty times faster
+            moment = datetime.fromisoformat(text.upper())
+        else:
+            moment = parse_date(text.upper(), default=datetime(2000, 1, 1), dayfirst=day_first)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
     return math.nan

@@ -1,19 +1,24 @@
-"""A table as its file spells it: named columns of text, which remember where each row stood."""
+"""A table before it is interpreted: named columns of cells, which remember where each row stood."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Literal
 
 import numpy as np
 
 from schuss.ir.primitives import Array
-from schuss.tabular.spellings import folded
+from schuss.tabular.spellings import DateOrder, DecimalMark, folded, spell
 
-TEXT = np.dtypes.StringDType()
 
-DecimalMark = Literal["point", "comma"]
-DateOrder = Literal["month-first", "day-first"]
+class Kind(StrEnum):
+    NUMBER = auto()
+    DATE = auto()
+    CATEGORY = auto()
+    CODE = auto()  # a category taken letter for letter: `Aa` is not `AA`, and `NA` is no gap
+    IGNORE = auto()
 
 
 class TableError(ValueError):
@@ -26,6 +31,7 @@ class Conventions:
 
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
+    in_file: bool = True  # so its user has the command's options, and not Python
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Places:
     """Where the rows stand in their file, as its user would count them."""
 
     unit: Literal["line", "row"]
-    numbers: Array
+    numbers: Array | range
 
     def __getitem__(self, row: int) -> str:
         return f"{self.unit} {self.numbers[row]}"
@@ -42,19 +48,39 @@ class Places:
 @dataclass(frozen=True)
 class Column:
     name: str
-    cells: Array  # of TEXT, with no space around them
+    values: Array  # the different texts, with no space around them; or, without `codes`, each row's number
+    codes: Array | None  # each row's index into the texts
     places: Places
     conventions: Conventions
+    declared: Kind | None = None  # by its source. Dates are then numbers of days since 1970
+
+    def __len__(self) -> int:
+        return len(self.places.numbers)
 
     def distinct(self) -> tuple[list[str], Array]:
-        """The different cells in order of first appearance, and each row's index into them."""
-        return factorize(self.cells.tolist())
+        """The different cells as text, and each row's index into them."""
+        if self.codes is not None:
+            return self.values.tolist(), self.codes
+        numbers, codes = np.unique(self.values, return_inverse=True)
+        return list(map(spell, numbers.tolist())), codes
+
+    def texts(self, rows: Array | list[int]) -> list[str]:
+        """The different cells among some rows."""
+        if self.codes is None:
+            return list(map(spell, np.unique(self.values[rows]).tolist()))
+        return list(self.values[np.unique(self.codes[rows])])
 
     def cite(self, rows: Array) -> str:
         """Points at the first of the rows that a mask selects."""
         first, count = int(rows.argmax()), int(rows.sum())
         others = f" (and {count - 1:,} more)" if count > 1 else ""
-        return f"Column {self.name!r} has {self.cells[first][:60]!r} on {self.places[first]}{others}"
+        return f"Column {self.name!r} has {self.texts([first])[0][:60]!r} on {self.places[first]}{others}"
+
+    def object_to(self, rows: Array, problem: str, cure: str) -> None:
+        """Such cells stop the reading of a file. A dataframe is taken as it is, with gaps in their place."""
+        if self.conventions.in_file:
+            raise TableError(f"{self.cite(rows)}, {problem}. {cure}")
+        warnings.warn(f"{self.cite(rows)}, {problem}. Such cells are read as gaps.", stacklevel=2)
 
 
 @dataclass
@@ -63,13 +89,12 @@ class Table:
     notes: list[str] = field(default_factory=list)  # on whatever the file held beside the table
 
     def __len__(self) -> int:
-        return len(self.columns[0].cells)
+        return len(self.columns[0])
 
     def __getitem__(self, name: str) -> Column:
         """Letter case counts only between columns that differ in nothing else."""
-        key = folded(name)
         exact = [column for column in self.columns if column.name == name]
-        found = exact or [column for column in self.columns if folded(column.name) == key]
+        found = exact or [column for column in self.columns if folded(column.name) == folded(name)]
         if len(found) > 1:
             raise TableError(f"{len(found)} columns are named {name!r}. Give each a name of its own.")
         if not found:

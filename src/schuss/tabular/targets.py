@@ -1,14 +1,18 @@
-"""The column to predict: which task it sets, and how a network's outputs answer it."""
+"""What a network's outputs stand for: how they are trained, calibrated, decoded and scored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from schuss import core
+from schuss.core import Tensor
 from schuss.ir.primitives import Array
-from schuss.tabular.columns import FEW_VALUES, Kind, Labels, interpret, read_labels, read_quantities
-from schuss.tabular.table import Column, TableError
+from schuss.nn import functional as F
+
+ERROR = "error"  # the name of a target's `error` among a history's metrics
+_LEAST_PROBABILITY = 1e-15  # keeps the log loss finite
 
 
 class Task(StrEnum):
@@ -18,128 +22,179 @@ class Task(StrEnum):
 
 @dataclass(frozen=True)
 class ClassTarget:
-    """The network gives a logit for each class."""
+    """The networks give a logit for each class, and a prediction is a row of probabilities."""
 
     column: str
-    classes: list[str]
+    classes: list[Any]
+    frequencies: list[float]
+    temperature: float = 1.0
 
     task: ClassVar = Task.CLASSIFICATION
     baseline_name: ClassVar = "commonest class"
+    main_loss: ClassVar = "log_loss"
+    error_name: ClassVar = "Brier score"
+
+    @classmethod
+    def fit(cls, column: str, classes: list[Any], values: Array) -> Self:
+        return cls(column, classes, (np.bincount(values, minlength=len(classes)) / len(values)).tolist())
 
     @property
     def outputs(self) -> int:
         return len(self.classes)
 
+    @property
+    def baseline(self) -> list[float]:
+        """The best prediction for a model that cannot see its inputs."""
+        return self.frequencies
+
     def encode(self, values: Array) -> Array:
         return values
 
-    def decode(self, outputs: Array) -> dict[str, Array]:
-        probabilities = np.exp(_log_softmax(outputs)).astype(np.float32).T
-        named = {f"probability_{name}": p for name, p in zip(self.classes, probabilities, strict=True)}
-        return {"prediction": np.array(self.classes, object)[outputs.argmax(axis=1)], **named}
+    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, encoded)
 
-    def baseline(self, values: Array) -> Array:
-        """The best outputs for a model that cannot see its inputs."""
-        return np.log(np.bincount(values, minlength=self.outputs))
+    def error(self, outputs: Array, encoded: Array) -> float:
+        """The log loss would end training at the first confident mistakes, which calibration mends."""
+        misses = F.softmax(core.from_numpy(outputs), dim=1).numpy()
+        misses[np.arange(len(encoded)), encoded] -= 1
+        return float(np.square(misses).sum(axis=1).mean())
 
-    def score(self, outputs: Array, values: Array) -> dict[str, float]:
+    def calibrated(self, outputs: Array, encoded: Array) -> Self:
+        """One imagined row of no class keeps the temperature above zero where no real row is mistaken."""
+        from scipy.optimize import minimize_scalar
+
+        logits, doubt = core.from_numpy(outputs).double(), 1 / (len(encoded) + 1)
+
+        def log_loss(log_temperature: float) -> float:
+            scaled = logits / float(np.exp(log_temperature))
+            return float(F.cross_entropy(scaled, core.from_numpy(encoded), label_smoothing=doubt))
+
+        return replace(self, temperature=float(np.exp(minimize_scalar(log_loss, bounds=(-2, 3)).x)))
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        return F.softmax(outputs.double() / self.temperature, dim=1)
+
+    def named(self, predictions: Array) -> dict[str, Array]:
+        names, shown = np.array(list(map(str, self.classes)), object), predictions.astype(np.float32).T
+        by_class = {f"probability_{name}": each for name, each in zip(names, shown, strict=True)}
+        return {"prediction": names[predictions.argmax(axis=1)], **by_class}
+
+    def score(self, predictions: Array, values: Array) -> dict[str, float]:
+        """A value of -1 is a class that the model does not know."""
+        given = np.where(values < 0, 0, predictions[np.arange(len(values)), values])
         return {
-            "accuracy": float(np.mean(outputs.argmax(axis=1) == values)),
-            "log_loss": float(-_log_softmax(outputs)[np.arange(len(values)), values].mean()),
+            "accuracy": float(np.mean(predictions.argmax(axis=1) == values)),
+            "log_loss": float(-np.log(given.clip(_LEAST_PROBABILITY)).mean()),
         }
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted: Array = logits - np.logaddexp.reduce(logits, axis=1, dtype=np.float64, keepdims=True)
-    return shifted
-
-
 @dataclass(frozen=True)
-class NumberTarget:
-    """The network gives the standardised value."""
+class MeanTarget:
+    """The networks give the standardised value, and a prediction is a row of one number."""
 
     column: str
     mean: float
     deviation: float
 
     task: ClassVar = Task.REGRESSION
-    baseline_name: ClassVar = "mean"
-    outputs: ClassVar = 1
+    baseline_name: ClassVar[str] = "mean"
+    main_loss: ClassVar[str] = "rmse"
+    error_name: ClassVar[str] = "squared error, standardised"
+
+    @classmethod
+    def fit(cls, column: str, values: Array) -> "MeanTarget":
+        return cls(column, float(values.mean()), float(values.std()) or 1.0)
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    @property
+    def baseline(self) -> list[float]:
+        return [self.mean]
 
     def encode(self, values: Array) -> Array:
         return ((values[:, None] - self.mean) / self.deviation).astype(np.float32)
 
-    def decode(self, outputs: Array) -> dict[str, Array]:
-        values = outputs[:, 0].astype(np.float64) * self.deviation + self.mean
-        return {"prediction": values.round(7 - int(np.log10(self.deviation)))}  # as exact as the network is
+    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return F.mse_loss(outputs, encoded)
 
-    def baseline(self, values: Array) -> Array:
-        return self.encode(values.mean(keepdims=True))[0, ...]
+    def error(self, outputs: Array, encoded: Array) -> float:
+        return float(self.loss(core.from_numpy(outputs), core.from_numpy(encoded)))
 
-    def score(self, outputs: Array, values: Array) -> dict[str, float]:
-        errors = self.decode(outputs)["prediction"] - values
+    def calibrated(self, outputs: Array, encoded: Array) -> Self:
+        return self
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        return outputs.double() * self.deviation + self.mean
+
+    def central(self, predictions: Array) -> Array:
+        """One number for each row."""
+        return predictions[:, 0]
+
+    def named(self, predictions: Array) -> dict[str, Array]:
+        return {"prediction": self._rounded(self.central(predictions))}
+
+    def _rounded(self, values: Array) -> Array:
+        return values.round(7 - int(np.log10(self.deviation)))  # as exact as the networks are
+
+    def score(self, predictions: Array, values: Array) -> dict[str, float]:
+        errors = self.central(predictions) - values
         return {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
 
 
-Target = ClassTarget | NumberTarget
-
-
 @dataclass(frozen=True)
-class Answers:
-    """The target column's values: indices into `classes`, or numbers if there are none."""
+class QuantileTarget(MeanTarget):
+    """A prediction is a row with a number for each level. They never cross."""
 
-    column: str
-    values: Array
-    known: Array  # a mask of the rows that have one
-    classes: list[str] | None
-    reason: str  # for the task
+    levels: list[float]  # rising
+    overall: list[float]  # the quantiles of the training rows
+    shifts: list[float]  # of the outputs
 
-    def fit(self, rows: Array) -> Target:
-        if self.classes is not None:
-            return ClassTarget(self.column, self.classes)
-        return NumberTarget(
-            self.column, float(self.values[rows].mean()), float(self.values[rows].std()) or 1.0
-        )
+    baseline_name: ClassVar = "quantiles"
+    main_loss: ClassVar = "pinball"
+    error_name: ClassVar = "pinball loss, standardised"
+
+    @classmethod
+    def at_levels(cls, column: str, values: Array, levels: list[float]) -> Self:
+        plain, overall = MeanTarget.fit(column, values), np.quantile(values, levels).tolist()
+        return cls(column, plain.mean, plain.deviation, levels, overall, [0.0] * len(levels))
+
+    @property
+    def outputs(self) -> int:
+        return len(self.levels)
+
+    @property
+    def baseline(self) -> list[float]:
+        return self.overall
+
+    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        misses, levels = encoded - outputs, core.tensor(self.levels)
+        return core.maximum(misses * levels, misses * (levels - 1)).mean()
+
+    def calibrated(self, outputs: Array, encoded: Array) -> Self:
+        """Each output moves until its share of the unseen rows lies below it."""
+        misses = zip((encoded - outputs).T, self.levels, strict=True)
+        return replace(self, shifts=[float(np.quantile(each, level)) for each, level in misses])
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        rising: list[Tensor] = []
+        for index, shift in enumerate(self.shifts):  # an insertion sort, which ONNX can follow
+            value = outputs[:, index] + shift
+            for place, other in enumerate(rising):
+                rising[place], value = core.minimum(other, value), core.maximum(other, value)
+            rising.append(value)
+        return super().decode(core.stack(rising, dim=1))
+
+    def central(self, predictions: Array) -> Array:
+        return predictions[:, np.abs(np.array(self.levels) - 0.5).argmin()]
+
+    def named(self, predictions: Array) -> dict[str, Array]:
+        by_level = zip(self.levels, self._rounded(predictions).T, strict=True)
+        return super().named(predictions) | {f"quantile_{level}": each for level, each in by_level}
+
+    def score(self, predictions: Array, values: Array) -> dict[str, float]:
+        return super().score(predictions, values) | {"pinball": self.error(predictions, values[:, None])}
 
 
-def read_answers(column: Column, kind: Kind | None, task: Task | None, notes: list[str]) -> Answers:
-    if kind is Kind.IGNORE:
-        raise TableError(f"The target {column.name!r} cannot be ignored.")
-    kind, read = interpret(column, kind)
-    if isinstance(read, Labels):
-        if task is Task.REGRESSION:
-            strays = ~read.gaps & np.isnan(read_quantities(column, Kind.NUMBER).values("point"))
-            cause = column.cite(strays) if strays.any() else f"Column {column.name!r} is read as labels"
-            raise TableError(f"{cause}, but regression needs numbers.")
-        if read.mostly_unique and task is None:
-            raise TableError(
-                f"The target {column.name!r} has {len(read.names):,} different labels in {len(read.codes):,} "
-                "rows, as free text or an id has. Pass --task classification if they are classes."
-            )
-        return _classes(column, read, ~read.gaps, "as asked" if task else "it holds labels", notes)
-    if kind is Kind.DATE:
-        raise TableError(f"The target {column.name!r} holds dates, and schuss predicts numbers or labels.")
-    values, known = read.values(), read.understood
-    distinct = np.unique(values[known])
-    few = len(distinct) <= 2 or (
-        len(distinct) <= min(FEW_VALUES, known.sum() / 2) and not (distinct % 1).any()
-    )
-    reason = "as asked" if task else f"it holds {'only ' if few else ''}{len(distinct):,} different numbers"
-    if task is Task.CLASSIFICATION or (task is None and few):
-        return _classes(column, read_labels(column, Kind.CATEGORY), known, reason, notes)
-    _require_variety(column, len(distinct))
-    return Answers(column.name, values, known, None, reason)
-
-
-def _classes(column: Column, labels: Labels, known: Array, reason: str, notes: list[str]) -> Answers:
-    present = sorted(np.unique(labels.codes[known]), key=lambda code: labels.keys[code])
-    _require_variety(column, len(present))
-    notes += [f"In column {column.name!r}: {merge}." for merge in labels.merges()]
-    values = labels.indices([labels.keys[code] for code in present])
-    return Answers(column.name, values, known, [labels.spellings[code][0] for code in present], reason)
-
-
-def _require_variety(column: Column, distinct: int) -> None:
-    if distinct < 2:
-        state = "has the same value in every row" if distinct else "is empty"
-        raise TableError(f"The target {column.name!r} {state}, so there is nothing to learn.")
+Target = ClassTarget | MeanTarget | QuantileTarget

@@ -1,21 +1,30 @@
 """Files to tables: delimited text, workbooks and Parquet."""
 
+import codecs
 import csv
 import glob
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from schuss.tabular.layout import Row, assemble, find_header
-from schuss.tabular.spellings import folded, spell_number
-from schuss.tabular.table import TEXT, Column, Conventions, Places, Table, TableError, listed, no_such
+from schuss.ir.primitives import Array
+from schuss.tabular.sources.cells import gathered
+from schuss.tabular.sources.layout import Row, assemble, find_header
+from schuss.tabular.spellings import folded, spell
+from schuss.tabular.table import Column, Conventions, Kind, Places, Table, TableError, listed, no_such
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyRelation
 
 _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PARQUET_NUMBER = re.compile(r"U?(TINY|SMALL|BIG)?INT(EGER)?|DOUBLE|DECIMAL\([\d,]+\)")
 
 
 def read_table(
@@ -33,24 +42,37 @@ def read_table(
 
 
 def _read_text(path: Path, expected: Sequence[str], conventions: Conventions) -> Table:
-    from bs4 import UnicodeDammit
+    # The text is read more than once, and a pipe gives it only once.
+    opened = partial(path.open, "rb") if path.is_file() else partial(io.BytesIO, path.read_bytes())
+    with opened() as file:
+        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        return _parse(partial(_lines, opened, "utf-16" if is_wide else "utf-8-sig"), expected, conventions)
+    except UnicodeDecodeError as error:
+        if is_wide:
+            raise TableError(f"{path} starts as UTF-16 text, but is damaged: {error.reason}.") from None
+    return _parse(partial(_lines, opened, "cp1252", "replace"), expected, conventions)
 
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-    data = text.replace("\0", "").encode()  # fixed-width exports pad with NUL
-    del text
-    headers = {separator: find_header(_split(data, separator), expected) for separator in _SEPARATORS}
+
+def _lines(opened: Callable[[], BinaryIO], encoding: str, errors: str = "strict") -> Iterator[str]:
+    with io.TextIOWrapper(opened(), encoding, errors) as text:
+        for line in text:
+            yield line.replace("\0", "")  # fixed-width exports pad with NUL
+
+
+def _parse(lines: Callable[[], Iterator[str]], expected: Sequence[str], conventions: Conventions) -> Table:
+    headers = {separator: find_header(_split(lines(), separator), expected) for separator in _SEPARATORS}
     separator = max(headers, key=lambda separator: headers[separator].score)
     header = headers[separator]
-    below = islice(_split(data, separator, header.row.number, strict=True), 1, None)
+    below = islice(_split(lines(), separator, header.row.number, strict=True), 1, None)
     # Semicolons are the sign of a country that writes 1.234 for a thousand and more.
     return assemble(header, below, "line", conventions, None if separator == ";" else "point")
 
 
-def _split(data: bytes, separator: str, first_line: int = 1, strict: bool = False) -> Iterator[Row]:
+def _split(lines: Iterator[str], separator: str, first_line: int = 1, strict: bool = False) -> Iterator[Row]:
     """Unless it is `strict`, a stray quote swallows lines, and the rows end early where they must."""
     space_after_quote = re.compile(rf'" +(?=[{separator}\n]|$)')
-    lines = islice(io.TextIOWrapper(io.BytesIO(data), "utf-8"), max(first_line - 1, 0), None)
-    tidy = (space_after_quote.sub('"', line) for line in lines)
+    tidy = (space_after_quote.sub('"', line) for line in islice(lines, max(first_line - 1, 0), None))
     reader, line = csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=strict), first_line
     try:
         for cells in reader:
@@ -69,7 +91,7 @@ def _read_workbook(path: Path, expected: Sequence[str], conventions: Conventions
 
     def rows(name: str) -> Iterator[Row]:
         for number, cells in enumerate(grids[name], 1):
-            yield Row(number, [spell_number(c) if isinstance(c, float) else str(c) for c in cells])
+            yield Row(number, list(map(spell, cells)))
 
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -98,19 +120,24 @@ def _read_parquet(path: Path, conventions: Conventions) -> Table:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
             database.execute("SET TimeZone = 'UTC'")
             file = database.read_parquet(glob.escape(str(path.resolve())), hive_partitioning=False)
-            names, types, columns = file.columns, file.types, []
-            for position in range(1, len(names) + 1):  # by position, so that no name enters the query
-                query = file.select(f"coalesce(#{position}::VARCHAR, '') AS cells")
-                columns.append(np.strings.strip(np.asarray(query.fetchnumpy()["cells"], TEXT)))
+            if not len(file):
+                raise TableError("The file has no rows of data.")
+            places = Places("row", range(1, len(file) + 1))
+            return Table(
+                [_parquet_column(file, index, places, conventions) for index in range(len(file.columns))]
+            )
     except duckdb.Error as error:
         raise TableError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
-    if not len(columns[0]):
-        raise TableError("The file has no rows of data.")
-    places = Places("row", np.arange(1, len(columns[0]) + 1))
-    typed = Conventions("point", conventions.dates)
-    return Table(
-        [
-            Column(name.strip(), cells, places, conventions if dtype == "VARCHAR" else typed)
-            for name, dtype, cells in zip(names, types, columns, strict=True)
-        ]
-    )
+
+
+def _parquet_column(file: "DuckDBPyRelation", index: int, places: Places, conventions: Conventions) -> Column:
+    def fetch(expression: str) -> Array:  # by position, so that no name enters the query
+        return np.asarray(file.select(f"{expression.format(f'#{index + 1}')} AS cells").fetchnumpy()["cells"])
+
+    name, dtype = file.columns[index].strip(), str(file.types[index])
+    if dtype == "FLOAT" or _PARQUET_NUMBER.fullmatch(dtype):
+        numbers = fetch("coalesce({}, 'nan'::FLOAT)" if dtype == "FLOAT" else "coalesce({}::DOUBLE, 'nan')")
+        return Column(name, numbers, None, places, conventions)
+    if re.fullmatch(r"DATE|TIMESTAMP[\w ]*", dtype):
+        return Column(name, fetch("coalesce(epoch({}) / 86400, 'nan')"), None, places, conventions, Kind.DATE)
+    return Column(name, *gathered(fetch("coalesce({}::VARCHAR, '')").tolist()), places, conventions)

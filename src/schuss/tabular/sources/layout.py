@@ -2,24 +2,16 @@
 
 import math
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from schuss.tabular.spellings import folded, is_ambiguous, number_readings
-from schuss.tabular.table import (
-    TEXT,
-    Column,
-    Conventions,
-    DecimalMark,
-    Places,
-    Table,
-    TableError,
-    counted,
-    listed,
-)
+from schuss.tabular.sources.cells import Cells
+from schuss.tabular.spellings import DecimalMark, folded, is_ambiguous, number_readings
+from schuss.tabular.table import Column, Conventions, Places, Table, TableError, counted, listed
 
 SAMPLE_ROWS = 100  # that a guess about the whole file rests on
 _BATCH_ROWS = 4096  # that are held as Python strings at a time
@@ -77,19 +69,22 @@ def assemble(
     likely_decimal: DecimalMark | None = "point",
 ) -> Table:
     notes = _check_header(header, unit)
-    rows, numbers, batches = _data_rows(header.row, below, unit, notes), [], []
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        numbers.append(np.array([row.number for row in batch]))
-        batches.append(np.strings.strip(np.array([row.cells for row in batch], TEXT)))
-    if not batches:
+    rows = _data_rows(header.row, below, unit, notes)
+    if not (batch := list(islice(rows, _BATCH_ROWS))):
         raise TableError(f"There are no rows of data below the header on {unit} {header.row.number}.")
-    decimal = conventions.decimal or _decimal_mark(batches[0][:SAMPLE_ROWS].flat, likely_decimal)
-    places, conventions = Places(unit, np.concatenate(numbers)), Conventions(decimal, conventions.dates)
-    columns = []
-    for index, name in enumerate(map(str.strip, header.row.cells)):
-        cells = np.concatenate([batch[:, index] for batch in batches])
-        if name or (cells != "").any():
-            columns.append(Column(name or f"unnamed {index + 1}", cells, places, conventions))
+    sample = (cell for row in batch[:SAMPLE_ROWS] for cell in row.cells)
+    conventions = Conventions(conventions.decimal or _decimal_mark(sample, likely_decimal), conventions.dates)
+    numbers, gatherers = array("q"), [Cells(conventions.decimal) for _ in header.row.cells]
+    while batch:
+        numbers.extend(row.number for row in batch)
+        for cells, texts in zip(gatherers, zip(*(row.cells for row in batch), strict=True), strict=True):
+            cells.add(texts)
+        batch = list(islice(rows, _BATCH_ROWS))
+    places, columns = Places(unit, np.asarray(numbers)), []
+    for position, name in enumerate(map(str.strip, header.row.cells), 1):
+        values, codes = gatherers.pop(0).finish()
+        if name or codes is None or (values != "").any():
+            columns.append(Column(name or f"unnamed {position}", values, codes, places, conventions))
     _refuse_totals(columns)
     return Table(columns, notes)
 
@@ -157,9 +152,11 @@ def _decimal_mark(cells: Iterable[str], likely: DecimalMark | None) -> DecimalMa
 
 def _refuse_totals(columns: list[Column]) -> None:
     for column in columns:
-        if last := column.cells[-1]:
-            rows = column.cells == last
-            if _TOTALS.fullmatch(folded(last)) and rows.sum() == 1 < len(rows):
+        if last := column.texts([-1])[0]:
+            if not _TOTALS.fullmatch(folded(last)):
+                return
+            _, codes = column.distinct()
+            if (rows := codes == codes[-1]).sum() == 1 < len(rows):
                 raise TableError(
                     f"{column.cite(rows)}, so the last row seems to hold totals. "
                     "Delete it, or move it up if it is an ordinary row."

@@ -1,0 +1,264 @@
+"""scikit-learn estimators that take a dataframe as it is."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from schuss.files.atomic import StrPath
+from schuss.ir.primitives import Array
+from schuss.tabular import recipe
+from schuss.tabular.answers import Answers
+from schuss.tabular.ensemble import Effort, train_ensemble
+from schuss.tabular.export import export_model
+from schuss.tabular.features import fit_features
+from schuss.tabular.model import TableModel, encode
+from schuss.tabular.recipe import Rows
+from schuss.tabular.sources.frames import as_table
+from schuss.tabular.spellings import spell
+from schuss.tabular.table import Table
+from schuss.tabular.targets import ClassTarget, MeanTarget, QuantileTarget, Target
+
+
+@dataclass(repr=False, eq=False)
+class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
+    """What the classifier and the regressor share.
+
+    Args:
+        kinds: How to read some columns, by name: "number", "date", "category", "code" or "ignore".
+        folds: The number of cross-validation folds, and so of networks.
+        max_epochs: For each network. It stops earlier once its validation score no longer improves.
+        time_limit: Seconds after which `fit` ends, with the epoch that it is in.
+        verbose: Whether to show progress on standard error.
+
+    Attributes:
+        columns_: How each column was read.
+        histories_: The `History` of each network.
+        model_: The preprocessing and the networks.
+    """
+
+    _: KW_ONLY
+    kinds: Mapping[str, str] | None = None
+    folds: int = 5
+    max_epochs: int = 200
+    time_limit: float | None = None
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = False
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "kinds": [Mapping, None],
+        "folds": [Interval(Integral, 2, None, closed="left")],
+        "max_epochs": [Interval(Integral, 1, None, closed="left")],
+        "time_limit": [Interval(Real, 0, None, closed="right"), None],
+        "random_state": ["random_state"],
+        "verbose": ["verbose"],
+    }
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
+        """`X_val` and `y_val` take the place of the folds, for stopping and for calibration."""
+        began = time.monotonic()
+        if (X_val is None) != (y_val is None):
+            raise ValueError("A validation set needs both X_val and y_val.")
+        vars(self).pop("model_", None)
+        table = as_table(X)
+        validate_data(self, X, y, skip_check_array=True)
+        answers = self._answers(table, y, None)
+        if len(table) < 2:
+            raise ValueError("X has 1 sample, and training needs one more to validate on.")
+        validation = None
+        if X_val is not None:
+            other = self._table(X_val, [column.name for column in table.columns])
+            validation = other, self._answers(other, y_val, answers)
+        return self._fit(table, answers, np.arange(len(table)), validation, began)
+
+    def fit_rows(self, table: Table, answers: Answers, rows: Array) -> Self:
+        """`fit` for some rows of a table that has been read from a file."""
+        self._name_inputs([column.name for column in table.columns])
+        return self._fit(table, answers, rows, None, time.monotonic())
+
+    def _fit(
+        self,
+        table: Table,
+        answers: Answers,
+        rows: Array,
+        validation: tuple[Table, Answers] | None,
+        began: float,
+    ) -> Self:
+        self._validate_params()
+        target = self._target(answers, rows)
+        reports, features = fit_features(table, self.kinds or {}, rows, answers.column)
+        training, unseen = Rows(encode(features, table, [], rows), target.encode(answers.values[rows])), None
+        if validation:
+            unseen = Rows(encode(features, validation[0], []), target.encode(validation[1].values))
+        effort = Effort(self.folds, self.max_epochs, began + (self.time_limit or math.inf))
+        random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
+        design = recipe.design_for(features, target)
+        trained = train_ensemble(design, target, training, unseen, effort, random, bool(self.verbose))
+        self.columns_, self.histories_ = reports, trained.histories
+        kinds = {report.name: report.kind for report in reports}
+        self.model_ = TableModel(kinds, features, trained.target, trained.networks)
+        return self
+
+    def _answers(self, table: Table, y: Any, like: Answers | None) -> Answers:
+        """`like` is the training set's, if this is the validation set."""
+        name = getattr(y, "name", None)
+        values = column_or_1d(y, warn=True)
+        check_consistent_length(range(len(table)), values)
+        values, classes = self._values(values, like)
+        column = name if isinstance(name, str) and name else "target"
+        return Answers(column, values, np.ones(len(values), bool), classes)
+
+    @abstractmethod
+    def _values(self, y: Array, like: Answers | None) -> tuple[Array, list[Any] | None]: ...
+
+    @abstractmethod
+    def _target(self, answers: Answers, rows: Array) -> Target: ...
+
+    def _name_inputs(self, names: list[str]) -> None:
+        self.n_features_in_, self.feature_names_in_ = len(names), np.array(names, object)
+
+    def _table(self, X: Any, names: Sequence[str]) -> Table:
+        table = as_table(X, names)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return table
+
+    def _encoded(self, X: Any, notes: list[str]) -> Array:
+        check_is_fitted(self)
+        return encode(self.model_.features, self._table(X, list(self.model_.columns)), notes)
+
+    def _predictions(self, X: Any) -> Array:
+        x = self._encoded(X, [])
+        return self.model_.predict(x)
+
+    def notes(self, X: Any) -> list[str]:
+        """For each column that has some, a count of the rows with gaps or with unknown categories."""
+        notes: list[str] = []
+        self._encoded(X, notes)
+        return notes
+
+    def save(self, path: StrPath) -> None:
+        """Write one safetensors file with the preprocessing and the weights: no rows, and no pickle."""
+        check_is_fitted(self)
+        parameters = {name: _as_json(value) for name, value in self.get_params().items()}
+        self.model_.save(path, {"parameters": parameters, "named": hasattr(self, "feature_names_in_")})
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """The estimator in a file from `save` or from `schuss train`."""
+        model, settings = TableModel.load(path)
+        kind = TabularClassifier if isinstance(model.target, ClassTarget) else TabularRegressor
+        estimator = kind().set_params(**settings.get("parameters", {}))
+        if not isinstance(estimator, cls):
+            raise TypeError(f"{path} holds a model for {model.target.task}. Use {kind.__name__}.load.")
+        estimator.model_ = model
+        estimator._name_inputs(list(model.columns))
+        if not settings.get("named"):
+            del estimator.feature_names_in_
+        if isinstance(model.target, ClassTarget):
+            estimator.classes_ = np.array(model.target.classes)
+        return estimator
+
+    def export_onnx(self, path: StrPath) -> None:
+        """Write the model with its preprocessing, as a graph with an input for each column that it uses."""
+        check_is_fitted(self)
+        export_model(self.model_, path)
+
+
+def _as_json(parameter: Any) -> Any:
+    if isinstance(parameter, Mapping):
+        return {str(name): str(kind) for name, kind in parameter.items()}
+    return None if isinstance(parameter, np.random.RandomState) else np.asarray(parameter).tolist()
+
+
+@dataclass(repr=False, eq=False)
+class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc]
+    """An ensemble of networks with calibrated probabilities. `TabularEstimator` lists the parameters."""
+
+    def _values(self, y: Array, like: Answers | None) -> tuple[Array, list[Any]]:
+        if y.dtype == object:
+            if gaps := [row for row, label in enumerate(y) if _is_gap(label)]:
+                raise ValueError(f"y has no class in row {gaps[0]}. Drop such rows, or give them a class.")
+            y = y if isinstance(y[0], str) else np.array(y.tolist(), np.result_type(*set(map(type, y))))
+        check_classification_targets(y)
+        if like is None:
+            self.classes_ = np.unique(y)
+        if len(self.classes_) < 2:
+            raise ValueError("y has only one class, so there is nothing to learn.")
+        if len(unknown := np.setdiff1d(y, self.classes_)):
+            raise ValueError(f"y_val has the class {unknown.tolist()[0]!r}, which y lacks.")
+        return np.searchsorted(self.classes_, y), self.classes_.tolist()
+
+    def _target(self, answers: Answers, rows: Array) -> Target:
+        assert answers.classes is not None
+        return ClassTarget.fit(answers.column, answers.classes, answers.values[rows])
+
+    def fit_rows(self, table: Table, answers: Answers, rows: Array) -> Self:
+        self.classes_ = np.array(answers.classes)
+        return super().fit_rows(table, answers, rows)
+
+    def predict_proba(self, X: Any) -> Array:
+        return self._predictions(X)
+
+    def predict(self, X: Any) -> Array:
+        best = self._predictions(X).argmax(axis=1)
+        return np.asarray(self.classes_[best])
+
+
+def _is_gap(label: object) -> bool:
+    return not isinstance(label, str) and spell(label) in ("", "<NA>", "NaT")
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
+    """An ensemble of networks for a number. `TabularEstimator` lists the other parameters.
+
+    Args:
+        quantiles: Predict this quantile and not the mean. A rising list gives a column for each.
+    """
+
+    quantiles: float | Sequence[float] | None = None
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **TabularEstimator._parameter_constraints,
+        "quantiles": [Real, "array-like", None],
+    }
+
+    def _values(self, y: Array, like: Answers | None) -> tuple[Array, None]:
+        return check_array(y, dtype=np.float64, ensure_2d=False, input_name="y"), None
+
+    def _target(self, answers: Answers, rows: Array) -> Target:
+        if self.quantiles is None:
+            return MeanTarget.fit(answers.column, answers.values[rows])
+        levels = np.ravel(self.quantiles).astype(np.float64)
+        if not len(levels) or not (np.diff([0, *levels, 1]) > 0).all():
+            raise ValueError(f"quantiles must rise, and lie between 0 and 1, but are {self.quantiles!r}.")
+        return QuantileTarget.at_levels(answers.column, answers.values[rows], levels.tolist())
+
+    def predict(self, X: Any) -> Array:
+        predictions = self._predictions(X)
+        return predictions if np.ndim(self.quantiles) else predictions[:, 0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², of the quantile nearest the median if there are several."""
+        predictions, target = self._predictions(X), self.model_.target
+        assert isinstance(target, MeanTarget)
+        return float(r2_score(y, target.central(predictions), sample_weight=sample_weight))

@@ -1,0 +1,60 @@
+"""Gathers a column's cells as they are read, in a few bytes each."""
+
+import re
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from schuss.ir.primitives import Array
+from schuss.tabular.spellings import DecimalMark, plain_numbers, spell
+from schuss.tabular.table import factorize
+
+_MANY_TEXTS = 1000
+_ZERO_PADDED = re.compile(r"\s*0\d")  # as postal codes are, which a number would not spell again
+
+
+class Cells:
+    """Each different text is kept once. Where there are many, and all are plain, only their numbers are."""
+
+    def __init__(self, decimal: DecimalMark | None) -> None:
+        self._decimal = decimal
+        self._index: dict[str, int] = {}
+        self._codes = array("i")
+        self._numbers: array[float] | None = None
+        self._is_text = False  # for good
+
+    def add(self, texts: Sequence[str]) -> None:
+        if len(self._index) > _MANY_TEXTS and not self._is_text:
+            self._try_numbers()
+        if self._numbers is not None:
+            if (numbers := plain_numbers(texts, self._decimal)) is not None:
+                self._numbers.frombytes(numbers.tobytes())
+                return
+            texts = [*map(spell, self._numbers), *texts]
+            self._numbers, self._is_text = None, True
+        index = self._index
+        self._codes.extend([index.setdefault(text, len(index)) for text in texts])
+
+    def _try_numbers(self) -> None:
+        texts = list(self._index)
+        numbers = None if any(map(_ZERO_PADDED.match, texts)) else plain_numbers(texts, self._decimal)
+        if numbers is None:
+            self._is_text = True
+        else:
+            self._numbers = array("d", numbers[np.asarray(self._codes)].tobytes())
+            self._index, self._codes = {}, array("i")
+
+    def finish(self) -> tuple[Array, Array | None]:
+        """A `Column`'s values and codes."""
+        if self._numbers is not None:
+            return np.asarray(self._numbers), None
+        texts, merged = factorize(map(str.strip, self._index))
+        codes = merged.astype(np.min_scalar_type(len(texts)))[np.asarray(self._codes)]
+        return np.array(texts, np.dtypes.StringDType()), codes
+
+
+def gathered(texts: Sequence[str]) -> tuple[Array, Array | None]:
+    cells = Cells(None)
+    cells.add(texts)
+    return cells.finish()

@@ -1,0 +1,62 @@
+"""Dataframes and arrays to tables. Numbers stay where they are, and are not copied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.utils import check_array
+
+from schuss.ir.primitives import Array
+from schuss.tabular.sources.cells import gathered
+from schuss.tabular.spellings import spell
+from schuss.tabular.table import Column, Conventions, Kind, Places, Table, TableError
+
+_CONVENTIONS = Conventions("point", in_file=False)
+_MICROSECONDS_A_DAY = 86_400e6
+
+Contents = tuple[Array, Array | None, Kind | None]  # a column's values, codes and declared kind
+
+
+def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
+    """Any dataframe that narwhals knows, or a matrix. It takes `names` if there is one per column."""
+    frame = nw.from_native(data, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        if 0 in frame.shape:
+            raise TableError(f"The dataframe has the shape {frame.shape}. It needs a row and a column.")
+        own, rows = list(map(str, frame.columns)), len(frame)
+        contents = list(map(_series, frame.iter_columns()))
+    elif isinstance(frame, nw.LazyFrame):
+        raise TypeError("The dataframe is lazy. Collect it first.")
+    else:
+        matrix = check_array(data, dtype=None, ensure_all_finite=False, input_name="X")
+        own, rows = [f"x{index}" for index in range(matrix.shape[1])], len(matrix)
+        contents = list(map(_array, matrix.T))
+    places = Places("row", range(rows))
+    named = zip(names if names and len(names) == len(own) else own, contents, strict=True)
+    return Table([Column(name, *cells, places, _CONVENTIONS, kind) for name, (*cells, kind) in named])
+
+
+def _series(series: "nw.Series[Any]") -> Contents:
+    dtype = series.dtype
+    if dtype.is_float() or dtype.is_integer():
+        return series.to_numpy(), None, None
+    if dtype in (nw.Date, nw.Datetime):
+        return series.dt.timestamp("us").cast(nw.Float64).to_numpy() / _MICROSECONDS_A_DAY, None, Kind.DATE
+    if dtype == nw.Duration:
+        return _array(series.to_numpy())
+    return *_spelled(series.to_list()), Kind.CATEGORY if dtype in (nw.Categorical, nw.Enum) else None
+
+
+def _array(values: Array) -> Contents:
+    if values.dtype.kind in "fiu":
+        return values, None, Kind.NUMBER
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "s"), None, Kind.NUMBER
+    if values.dtype.kind == "M":
+        return (values - np.datetime64(0, "D")) / np.timedelta64(1, "D"), None, Kind.DATE
+    return *_spelled(values.tolist()), None
+
+
+def _spelled(values: list[object]) -> tuple[Array, Array | None]:
+    return gathered(list(map(spell, values)))
