@@ -16,9 +16,6 @@ _SHORT_TRIAL = 0.01  # of the run's steps
 _LONG_TRIAL = 0.05
 _LONG_TRIALS = 4
 _FEWEST_STEPS = 8
-# A whole run has more chances to go wrong than a trial, and less need to hurry. Adaptive methods survive
-# rates far above their best, so a trial overrates those most.
-_MARGIN, _ADAPTIVE_MARGIN = 1 / 2, 1 / 6
 _RETRIES = 12
 
 
@@ -66,8 +63,16 @@ class TunedSteps:
         )
         gentle = _gentle(glance)
         self._usual = max(glance(0), short(gentle))
-        margin = _MARGIN if self._method.follows_gradient else _ADAPTIVE_MARGIN
-        self._method.choose(margin * _refined(long, _climbed(short, gentle)))
+        self._method.choose(self._margin() * _refined(long, _climbed(short, gentle)))
+
+    def _margin(self) -> float:
+        """A whole run has more chances to go wrong than a trial, and less need to hurry.
+
+        Adaptive methods survive rates far above their best, so for a long run a trial overrates those most.
+        """
+        if self._method.follows_gradient:
+            return 1 / 2
+        return min(max(math.sqrt(100 / self._length), 1 / 6), 1 / 2)
 
 
 def _within(loss: float, other: float, share: float) -> bool:
