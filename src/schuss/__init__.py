@@ -3,22 +3,31 @@
 import importlib as _importlib
 import typing as _typing
 
-from schuss import core, nn, optim, transforms
+from schuss import core
 from schuss.compiler import get_num_threads, set_num_threads
 from schuss.core import *  # noqa: F403
-from schuss.files import export_onnx, load, save
-from schuss.nn.summary import summary
-from schuss.train import DivergenceError, History, curvature, fit, layer_report, predict, to_dot
 
-__all__ = ["get_num_threads", "set_num_threads"]
+if _typing.TYPE_CHECKING:
+    from schuss import nn, optim, transforms
+    from schuss.files import export_onnx, load, save
+    from schuss.nn.summary import summary
+    from schuss.train import DivergenceError, History, curvature, fit, layer_report, predict, to_dot
+
+__all__ = ["get_num_threads", "nn", "optim", "set_num_threads", "transforms"]
+__all__ += ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "summary", "to_dot"]
+__all__ += ["export_onnx", "load", "save"]
 __all__ += core.__all__
-__all__ += ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "to_dot"]
-__all__ += ["optim", "transforms"]
-__all__ += ["export_onnx", "load", "nn", "save", "summary"]
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """The estimators load on first use, since scikit-learn takes far longer to import than all of schuss."""
-    if name in ("sklearn", "tabular"):
+    """Everything above the tensors loads on first use, which keeps `import schuss` quick."""
+    if name in ("files", "nn", "optim", "sklearn", "tabular", "train", "transforms"):
         return _importlib.import_module(f"schuss.{name}")
+    for home in ("train", "files", "nn.summary") if name in __all__ else ():
+        if hasattr(module := _importlib.import_module(f"schuss.{home}"), name):
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'schuss' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
