@@ -13,6 +13,7 @@ import random
 import types
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,6 +70,64 @@ def shapes_types_and_strides(wrap):
     yield from map(
         f, (X, X[:2], X.long(), X[::2], X[:0], table, table.T, table.astype(">f4"), X.expand(2, 3))
     )
+
+
+@scenario
+def aliases_keep_their_values_when_data_is_assigned(wrap):
+    p = nn.Parameter(X.clone())
+
+    @wrap
+    def double():
+        p.data.add_(1)
+        p.data = p.data * 2
+
+    for alias in (p.detach, p.numpy, lambda: p[1:], lambda: nn.Parameter(p)):
+        old = alias()
+        for _ in range(3):
+            double()
+        yield old, p.clone()
+
+
+@scenario
+def attributes_of_a_tensor(wrap):
+    p = nn.Parameter(X.clone())
+    p.scale = 1
+    f = wrap(lambda: p * p.scale)
+    yield f()
+    p.scale = 2
+    yield f()
+
+
+@scenario
+def a_module_imported_in_the_function(wrap):
+    @wrap
+    def f():
+        import local_settings
+
+        return X * local_settings.scale
+
+    with mock.patch.dict("sys.modules", local_settings=(settings := types.ModuleType("local_settings"))):
+        for settings.scale in (1, 2):
+            yield f()
+
+
+@scenario
+def a_class_without_a_module(wrap):
+    scope = {}
+    exec("class Settings:\n    scale = 1", scope)
+    settings = scope["Settings"]()
+    f = wrap(lambda: X * settings.scale)
+    for owner, value in ((type(settings), 1), (type(settings), 2), (settings, 3)):
+        owner.scale = value
+        yield f()
+
+
+@scenario
+def zeroing_after_a_step(wrap):
+    model = network()
+    wrap(training_step(model, optim.SGD(model.parameters())))(X)
+    model.zero_grad(set_to_none=False)
+    yield model[0].weight.grad
 
 
 @scenario
@@ -479,3 +538,15 @@ def test_old_programs_are_dropped(interpreted):
         f(ones(1, requires_grad=True))
     gc.collect()
     assert first() is None
+
+
+def test_assigning_to_data_settles_on_one_program(interpreted):
+    p = nn.Parameter(X.clone())
+
+    @schuss.compile
+    def halve():
+        p.data = p.data / 2
+
+    for _ in range(5):
+        halve()
+    assert halve.traces <= 2 and p.tolist() == (X / 32).tolist()

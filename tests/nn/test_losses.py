@@ -189,3 +189,13 @@ def test_a_loss_of_the_users_own_is_not_taken_for_a_built_in_one():
         map(nn.losses.is_classification, (F.nll_loss, nn.BCELoss(), functools.partial(F.cross_entropy)))
     )
     assert not nn.losses.is_classification(F.mse_loss)
+
+
+@pytest.mark.parametrize("weight", [None, [1.0, 2.0, 5.0]])
+def test_rows_over_label_weights_give_the_mean_of_the_whole(weight):
+    output, labels = schuss.randn(6, 3), np.array([0, 2, -100, 1, 2, 2])
+    loss = nn.CrossEntropyLoss(weight and tensor(weight), label_smoothing=0.1)
+    total = nn.losses.per_row(loss)(output, labels).sum().item()
+    assert total / nn.losses.label_weights(loss, labels).sum() == pytest.approx(loss(output, labels).item())
+    assert nn.losses.label_weights(F.cross_entropy, labels[:2]) is None
+    assert nn.losses.label_weights(F.mse_loss, labels) is None

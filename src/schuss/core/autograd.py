@@ -8,11 +8,11 @@ import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from schuss.core.base import CustomOp, Operand, Origin, Record, TensorBase, origin
-from schuss.core.creation import ones_like
+from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
+from schuss.core.creation import ones_like, zeros_like
 from schuss.core.dispatch import apply, as_type, cast, clone, lift
 from schuss.core.gradients import RULES, Patch
-from schuss.core.modes import GradMode
+from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
@@ -165,6 +165,12 @@ def backward(
             if isinstance(owner, TensorBase):
                 earlier = owner.grad
                 owner.grad = clone(g) if earlier is None else earlier + g
+
+
+def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
+    for x in tensors:
+        discarded = modes.trace is None and x._grad is DISCARDED
+        x.grad = None if set_to_none or (not discarded and x.grad is None) else zeros_like(x)
 
 
 def grad(

@@ -18,16 +18,19 @@ Number: TypeAlias = "bool | int | float"
 Operand: TypeAlias = "Tensor | Number | Array"
 Origin: TypeAlias = "Record | Tensor"  # where a gradient goes: on through a record, or into a leaf
 
+# The `.grad` of a parameter whose gradient a compiled step used without storing it.
+DISCARDED = object()
+
 
 class TensorBase:
     public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
 
     storage: Cell
-    _trainable = False  # whether this is a leaf that requires a gradient
+    _trainable: bool = False  # whether this is a leaf that requires a gradient
     _record: Record | None = None
     _grad: Any = None
     _viewed: Tensor | None = None  # the tensor that this one is a view of, for autograd
-    _viewed_version = 0
+    _viewed_version: int = 0
 
     @property
     def shape(self) -> Shape:
@@ -40,6 +43,10 @@ class TensorBase:
     @property
     def ndim(self) -> int:
         return len(self.storage.shape)
+
+    def _extras(self) -> dict[str, Any]:
+        """The attributes that the user has put on this tensor."""
+        return {name: value for name, value in vars(self).items() if name not in TensorBase.__annotations__}
 
 
 def wrap(cell: Cell, record: Record | None = None) -> Tensor:

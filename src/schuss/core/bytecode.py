@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType
 
 _GLOBAL_ACCESS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
+_HEAP_TYPE = 1 << 9
 _FILLER = {"PUSH_NULL", "PRECALL", "EXTENDED_ARG"}
 # What these give does not depend on an array's elements, or goes on reading them in place.
 _LAYOUT_ATTRIBUTES = {"shape", "dtype", "ndim", "size"}
@@ -19,11 +20,13 @@ _PASSIVE_CALLS = {"len", "from_numpy", "tensor", "as_tensor"}
 class Mentions:
     names: set[str] = field(default_factory=set)  # of attributes and globals
     globals: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
     computed_with: set[str] = field(default_factory=set)  # names whose values NumPy may get to work on
 
     def update(self, other: "Mentions") -> None:
         self.names |= other.names
         self.globals |= other.globals
+        self.imports |= other.imports
         self.computed_with |= other.computed_with
 
 
@@ -35,6 +38,8 @@ def mentions(code: CodeType) -> Mentions:
     for place, step in enumerate(steps):
         if step.opname in _GLOBAL_ACCESS:
             found.globals.add(step.argval)
+        if step.opname == "IMPORT_NAME":
+            found.imports.add(step.argval)
         if step.opname.startswith("LOAD_") and isinstance(step.argval, str) and not _is_passive(steps, place):
             found.computed_with.add(step.argval)
     for constant in code.co_consts:
@@ -55,6 +60,15 @@ def _is_passive(steps: list[dis.Instruction], place: int) -> bool:
 
 def is_ours(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] == "schuss"
+
+
+def is_builtin(kind: type) -> bool:
+    """A class that `exec` made without a module's name claims this module too."""
+    return kind.__module__ == "builtins" and not kind.__flags__ & _HEAP_TYPE
+
+
+def is_users_class(kind: type) -> bool:
+    return not is_builtin(kind) if kind.__module__ == "builtins" else is_users(kind.__module__)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,7 @@ class Cell(Storage):
     root: "Cell | None" = None  # the cell that owns the elements, if this is a view
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another cell's
+    shared = False  # whether a second tensor or an array may stand for the same elements
 
     def __init__(self, array: Array) -> None:
         self.array = array
@@ -70,6 +71,7 @@ class Mirror(View):
 
 
 def view_of(base: Cell, op: Primitive, attrs: dict[str, Any]) -> View:
+    (base.root or base).shared = True
     if type(base) is Mirror:
         return Mirror(base, op, attrs)
     source = base.array

@@ -113,7 +113,7 @@ class _Dispatcher:
             replay = self.record(args, kwargs)
 
         effect = "prints" if output.heard or errors.heard else _side_effect(guards, replay)
-        replay.link()
+        replay.link(repeatable=effect is None)
         if effect is None:
             self.keep(signature, guards, replay)
         self.traces += 1

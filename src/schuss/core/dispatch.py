@@ -109,6 +109,8 @@ def clone(x: Tensor) -> Tensor:
 
 def detach(x: Tensor) -> Tensor:
     """The same elements, without their history."""
+    if modes.trace is None:
+        x.storage.shared = True
     return wrap(x.storage)
 
 
@@ -132,7 +134,7 @@ def from_numpy(array: Array) -> Tensor:
             f"of type {array.dtype}. Use `tensor`, which converts a copy."
         )
     cell = Cell(np.asarray(array))
-    cell.borrowed = True
+    cell.borrowed = cell.shared = True
     return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
 
 

@@ -5,6 +5,7 @@ Every attribute of a `Watched` object counts. Of other objects, only those that 
 
 import os
 import random
+import sys
 import time
 import weakref
 from collections import deque
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from schuss.core.base import TensorBase
-from schuss.core.bytecode import Mentions, is_ours, is_users, mentions
+from schuss.core.bytecode import Mentions, is_builtin, is_ours, is_users, is_users_class, mentions
 from schuss.core.dispatch import is_shareable
 from schuss.core.probes import PLAIN, Probes, fingerprint, layout
 from schuss.core.watched import Watched
@@ -94,6 +95,8 @@ class Walk:
             for attribute in ("storage", "_trainable"):
                 self.probe(partial(getattr, value, attribute), name, watched=True)
             self.reach(value._viewed, name)
+            for attribute in value._extras():
+                self.follow(partial(vars(value).get, attribute, _MISSING), f"{name}.{attribute}")
         elif isinstance(value, weakref.ref):
             self.reach(value(), name)
         elif isinstance(value, random.SystemRandom):
@@ -125,6 +128,8 @@ class Walk:
             self.mentions.update(mentions(code))
             for name in sorted(mentions(code).globals):
                 self.follow(partial(namespace.get, name, _MISSING), name)
+            for name in sorted(mentions(code).imports):
+                self.follow(partial(sys.modules.get, name, _MISSING), name)
             self.reach(function.__defaults__, f"{function.__name__}'s defaults")
             self.reach(function.__kwdefaults__, f"{function.__name__}'s defaults")
             self.namespaces.append((function, function.__name__, 0, set()))
@@ -135,7 +140,7 @@ class Walk:
             self.container(value, name, inside)
         elif hasattr(kind, "__next__"):
             self.iterators.append(name)
-        if kind.__module__ == "builtins":
+        if is_builtin(kind):
             return
         self.reach(kind, kind.__name__)
         own = getattr(value, "__dict__", {})
@@ -187,9 +192,7 @@ class Walk:
                 self.note_if_unrepeatable(own[attribute])
             return set()
         if isinstance(owner, type):
-            return (
-                {a for a in own if a in named or _is_hook(owner, a)} if is_users(owner.__module__) else set()
-            )
+            return {a for a in own if a in named or _is_hook(owner, a)} if is_users_class(owner) else set()
         kind = type(owner)
         slots = {a for base in kind.__mro__ for a in vars(base).get("__slots__", ()) if a[:2] != "__"}
         present = {attribute for attribute in own.keys() | slots if isinstance(attribute, str)}
@@ -198,7 +201,7 @@ class Walk:
         if hasattr(kind, "__getattr__") or not _REFLECTION.isdisjoint(named):
             return present
         # An attribute that the class provides may yet be set on the instance.
-        inherited = {a for a in named if is_users(kind.__module__) and hasattr(kind, a) and a[:2] != "__"}
+        inherited = {a for a in named if is_users_class(kind) and hasattr(kind, a) and a[:2] != "__"}
         return (named & present) | inherited
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from schuss.compiler import Program
 from schuss.core import trees
-from schuss.core.base import Record, wrap
+from schuss.core.base import DISCARDED, Record, wrap
 from schuss.core.cells import Cell, Pending, TraceError
 from schuss.core.modes import no_grad
 from schuss.core.probes import PLAIN, fingerprint
-from schuss.core.tensors import DISCARDED, Tensor
+from schuss.core.tensors import Tensor
 from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
+from schuss.core.watched import clock
 from schuss.ir.graph import Node
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
@@ -70,6 +71,7 @@ class Replay:
     def __init__(self, trace: CallTrace, result: Any, arguments: int) -> None:
         self._trace: CallTrace | None = trace
         self._nodes: list[Node] = []
+        self._moved: list[tuple[Tensor, int]] = []
         leaves, self._structure = trees.flatten(result)
         self._leaves = [
             _Output(self._output(trace.read(x.storage)), x.requires_grad) if isinstance(x, Tensor) else x
@@ -111,12 +113,24 @@ class Replay:
             return "returns an object that is not a tensor, number, tuple, list or dictionary"
         if not self._trace.written.keys().isdisjoint(self._trace.arrays):
             return "writes to a NumPy array"
+        if any(x.storage.shared for x in self._trace.assigned):
+            return "assigns to `.data` of a tensor whose old values may still be in use"
         return "keeps a tensor that it has computed" if self.escaped() else None
 
-    def link(self) -> None:
-        """Settle what the graph returns, and compile it."""
+    def link(self, repeatable: bool) -> None:
+        """Settle what the graph returns, and compile it.
+
+        `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
+        is the same for as long as nothing else stands for it.
+        """
         trace = self._trace
         assert trace is not None
+        self._assigned = [x.storage for x in trace.assigned]
+        updated = {*trace.written, *self._assigned}
+        if not repeatable:
+            for x, value in trace.assigned.items():
+                self._moved.append((x, self._output(value)))
+            trace.assigned.clear()
         self._escaped = [(cell, self._output(cell.node)) for cell in self.escaped()]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []
@@ -125,7 +139,7 @@ class Replay:
             target = owner if isinstance(owner, int) else owner()
             if target is None:
                 continue
-            if isinstance(target, Tensor) and node and not was_read and target.storage in trace.written:
+            if isinstance(target, Tensor) and node and not was_read and target.storage in updated:
                 self._unstored.append((target, DISCARDED))
             elif node is not None:
                 self._stored.append((target, self._output(node)))
@@ -139,7 +153,9 @@ class Replay:
         self._trace = None
 
     def fits(self) -> bool:
-        """Whether the gradients that the function read are present and absent as they were."""
+        """Whether assigned memory is still unshared, and gradients are present and absent as they were."""
+        if self._assigned and any(cell.shared for cell in self._assigned):
+            return False
         for x, present in self._needs:
             if (x._grad is not None) != present or x._grad is DISCARDED:
                 return False
@@ -157,7 +173,7 @@ class Replay:
             cell.writes += 1
         for x, gradient in self._unstored:
             x._grad = gradient
-        if self._stored or self._overwritten or self._made_trainable or self._escaped:
+        if self._stored or self._overwritten or self._made_trainable or self._escaped or self._moved:
             self._hand_over(arguments, outputs)
         leaves = [_result(leaf, outputs) if type(leaf) is _Output else leaf for leaf in self._leaves]
         return leaves[0] if self._structure is None else trees.unflatten(self._structure, leaves)
@@ -168,6 +184,9 @@ class Replay:
         with no_grad():
             for place, output in self._overwritten:
                 arguments[place].copy_(wrap(Cell(outputs[output])))
+        for x, output in self._moved:
+            x.storage = Cell(outputs[output])
+            clock.ticks += 1
         for place in self._made_trainable:
             arguments[place].requires_grad_()
         for owner, output in self._stored:

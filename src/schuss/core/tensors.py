@@ -26,16 +26,13 @@ from schuss.core import (
     reductions,
     shapes,
 )
-from schuss.core.base import Operand, Record, TensorBase, origin
+from schuss.core.base import DISCARDED, Operand, Record, TensorBase, origin
 from schuss.core.cells import Pending
 from schuss.core.inplace import in_place
 from schuss.core.modes import modes
 from schuss.core.tracing import refusal
 from schuss.core.watched import clock
 from schuss.ir.primitives import Array
-
-# The `.grad` of a parameter whose gradient a compiled step used without storing it.
-DISCARDED = object()
 
 
 def _reflected(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
@@ -61,7 +58,7 @@ class Tensor(TensorBase):
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
     def __init__(self, data: Any, requires_grad: builtins.bool = False) -> None:
-        self.storage = (data if isinstance(data, Tensor) else creation.tensor(data)).storage
+        self.storage = (data.detach() if isinstance(data, Tensor) else creation.tensor(data)).storage
         creation.leaf(self, requires_grad)
 
     # Autograd
@@ -142,7 +139,7 @@ class Tensor(TensorBase):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        cell = dispatch.lift(value).storage
+        cell = dispatch.lift(value).detach().storage
         if self._trainable and cell.dtype.kind != "f":
             raise TypeError(f"A tensor that requires a gradient cannot hold {cell.dtype}.")
         if cell is not self.storage:
@@ -188,7 +185,7 @@ class Tensor(TensorBase):
 
     def numpy(self) -> Array:
         """The elements, in memory that is shared with this tensor."""
-        return self._values("Turning a tensor into a NumPy array").view()
+        return self.detach()._values("Turning a tensor into a NumPy array").view()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: builtins.bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -230,12 +227,8 @@ class Tensor(TensorBase):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a deep copy has the values, but neither history nor gradient."""
-        own = {name: value for name, value in vars(self).items() if not hasattr(TensorBase, name)}
-        return {
-            **own,
-            "storage": self._values("Pickling or deep-copying a tensor"),
-            "_trainable": self.requires_grad,
-        }
+        values = self._values("Pickling or deep-copying a tensor")
+        return {**self._extras(), "storage": values, "_trainable": self.requires_grad}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, storage=creation.tensor(state["storage"]).storage)

@@ -41,6 +41,7 @@ class Trace:
         self.written: dict[Cell, Node] = {}
         self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
         self.made: list[weakref.ref[Pending]] = []
+        self.assigned: dict[Tensor, Node] = {}  # to `.data`
         self._rebound: dict[Tensor, Cell] = {}
         self._borrowed: dict[int, Cell] = {}
 
@@ -63,6 +64,8 @@ class Trace:
         graph = self.graph
         graph.outputs = [self.read(output.storage) for output in outputs]
         self._restore_storages()
+        for tensor, value in self.assigned.items():
+            self.write(tensor.storage, value)
         graph.updates = {
             old: new for cell, new in self.written.items() if (old := graph.state(cell)) is not new
         }
@@ -115,10 +118,8 @@ class Trace:
             return tensor.grad
 
     def _restore_storages(self) -> None:
-        values = [self.read(tensor.storage) for tensor in self._rebound]
-        for (tensor, old), value in zip(self._rebound.items(), values, strict=True):
-            tensor.storage = old
-            self.write(old, value)
+        for tensor, old in self._rebound.items():
+            self.assigned[tensor], tensor.storage = self.read(tensor.storage), old
         self._rebound.clear()
 
     def _refuse_overlaps(self) -> None:

@@ -191,8 +191,7 @@ class Module(core.Watched):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self.parameters():
-            parameter.grad = None if set_to_none or parameter.grad is None else core.zeros_like(parameter)
+        core.autograd.zero_grad(self.parameters(), set_to_none)
 
     def apply(self, fn: Callable[["Module"], object]) -> Self:
         for child in self.children():

@@ -73,7 +73,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     for axis, (before, after) in enumerate(widths, input.ndim - len(widths)):
         if min(before, after) < 0:
             output = output.narrow(axis, max(-before, 0), input.shape[axis] + before + after)
-    return output
+    return output if max(pad, default=0) > 0 else output.clone()
 
 
 class Identity(Module):

@@ -106,6 +106,10 @@ class LRScheduler(_Schedule):
         self.base_lrs = [base * factor for base, factor in zip(self.base_lrs, factors, strict=True)]
         self.advance(0)
 
+    def state_dict(self) -> dict[str, Any]:
+        self._follow_changes()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self.advance(0)

@@ -72,8 +72,7 @@ class Optimizer(core.Watched):
         return [weight for group in self.param_groups for weight in group["params"]]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for weight in self.parameters():
-            weight.grad = None if set_to_none or weight.grad is None else core.zeros_like(weight)
+        core.autograd.zero_grad(self.parameters(), set_to_none)
 
     # Stepping
 

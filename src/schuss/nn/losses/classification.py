@@ -1,11 +1,16 @@
 """Losses for classes. Scores are `(C,)`, `(N, C)` or `(N, C, ...)`, and labels lack the class axis."""
 
+import numpy as np
+
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.primitives import Array
 from schuss.nn import options
 from schuss.nn.activations import softplus
 from schuss.nn.losses.base import Loss, builtin, floats, insist, loss_function, matched, reduced
 from schuss.nn.shapes import class_mask
+
+_IGNORED = -100
 
 
 def _classes_last(scores: Tensor) -> Tensor:
@@ -72,7 +77,7 @@ def cross_entropy(
     target: Tensor,
     weight: Tensor | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int = _IGNORED,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
@@ -109,7 +114,7 @@ def nll_loss(
     target: Tensor,
     weight: Tensor | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int = _IGNORED,
     reduction: str = "mean",
 ) -> Tensor:
     """`-input` at each label, for log-probabilities."""
@@ -179,6 +184,24 @@ def is_classification(loss: object) -> bool:
     return (bound := builtin(loss)) is not None and bound.func in classifiers
 
 
+def label_weights(loss: object, labels: Array) -> Array | None:
+    """What a built-in loss weighs each label by: its class's weight, or 0 if it is ignored.
+
+    The loss's own mean divides by their sum over the batch, and `per_row` leaves that to its caller. None
+    stands for equal weights.
+    """
+    bound = builtin(loss)
+    if bound is None or bound.func not in (cross_entropy, nll_loss):
+        return None
+    if labels.dtype.kind == "f" and labels.size > len(labels):  # probabilities
+        return None
+    counted, table = labels != bound.keywords.get("ignore_index", _IGNORED), bound.keywords.get("weight")
+    if table is None:
+        return None if counted.all() else counted.astype(np.float64)
+    # A label out of range is left for the loss to report.
+    return counted * np.asarray(table, np.float64).take(labels.astype(np.int64), mode="clip")
+
+
 class CrossEntropyLoss(Loss):
     function = cross_entropy
 
@@ -186,7 +209,7 @@ class CrossEntropyLoss(Loss):
         self,
         weight: Tensor | None = None,
         *,
-        ignore_index: int = -100,
+        ignore_index: int = _IGNORED,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
@@ -199,7 +222,7 @@ class NLLLoss(Loss):
     function = nll_loss
 
     def __init__(
-        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+        self, weight: Tensor | None = None, *, ignore_index: int = _IGNORED, reduction: str = "mean"
     ) -> None:
         super().__init__(reduction=reduction)
         self._keep(weight=weight, ignore_index=ignore_index)

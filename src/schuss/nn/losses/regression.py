@@ -13,14 +13,9 @@ def _errors(input: Tensor, target: Tensor) -> Tensor:
     return core.sub(*matched(input, target))
 
 
-@core.custom_gradient(lambda g, y, x: (g + g) * x)
-def _square(x: Tensor) -> Tensor:
-    return x * x
-
-
 @loss_function
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return reduced(_square(_errors(input, target)), reduction)
+    return reduced(core.square(_errors(input, target)), reduction)
 
 
 @loss_function
