@@ -168,3 +168,34 @@ def test_jacobian_and_hvp_match_closed_forms():
 
     np.testing.assert_allclose(schuss.jacobian(grad(energy), x), a.T @ a)
     np.testing.assert_allclose(schuss.hvp(energy, x, v), a.T @ a @ v)
+
+
+class ScaledExp(schuss.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale, y = scale, (x * x * scale).exp()
+        ctx.save_for_backward(x, y)
+        return y
+
+    @staticmethod
+    def backward(ctx, g):
+        x, y = ctx.saved_tensors
+        return g * y * 2 * x * ctx.scale, None
+
+
+def test_a_function_class_has_higher_derivatives_and_compiles(interpreted):
+    x = schuss.tensor([0.3, -0.7])
+    assert schuss.check_grads(lambda x: ScaledExp.apply(x, 2), [x], order=3)
+    slope = schuss.compile(schuss.grad(lambda x: ScaledExp.apply(x, 2).sum()))
+    for point in (x, x / 2):
+        assert schuss.allclose(slope(point), 4 * point * (2 * point * point).exp())
+    assert slope.traces == 1
+
+
+def test_set_grad_enabled_works_as_a_call_and_as_a_block():
+    schuss.set_grad_enabled(False)
+    with schuss.set_grad_enabled(True):
+        inside = schuss.is_grad_enabled()
+    after = schuss.is_grad_enabled()
+    schuss.set_grad_enabled(True)
+    assert inside and not after

@@ -78,6 +78,13 @@ m * 0.5
 
 REDUCTIONS = """
 a.sum()
+lib.hstack([a, a[:, :1]]).sum(0) + lib.hstack([v, s])
+lib.vstack([a, v]).sum(1)
+a.new_full((2,), 3) + a.new_tensor([1, 2]) * lib.pi
+lib.Tensor([1, 2]) + lib.Tensor(3, 2).zero_()
+lib.arange(3, device=a.device).to(device=lib.device("cpu"), dtype=lib.float)
+i.type(lib.float64)
+lib.normal(a.detach(), 0.0)
 c.sum((0, -1), keepdim=True)
 m.sum(0)
 s.sum(0)

@@ -199,3 +199,18 @@ def test_rows_over_label_weights_give_the_mean_of_the_whole(weight):
     assert total / nn.losses.label_weights(loss, labels).sum() == pytest.approx(loss(output, labels).item())
     assert nn.losses.label_weights(F.cross_entropy, labels[:2]) is None
     assert nn.losses.label_weights(F.mse_loss, labels) is None
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda F, a, b: F.kl_div(a.log_softmax(1), b.relu(), reduction="batchmean"),
+        lambda F, a, b: F.kl_div(a, b, reduction="none", log_target=True),
+        lambda F, a, b: F.cosine_similarity(a, b[:1]),
+    ],
+)
+def test_comparisons_of_rows_agree_with_pytorch(call, assert_close):
+    a, b = np.random.default_rng(0).normal(size=(2, 4, 3))
+    assert_close(
+        [call(F, tensor(a), tensor(b))], [call(torch.nn.functional, torch.tensor(a), torch.tensor(b))]
+    )

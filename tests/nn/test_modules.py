@@ -261,3 +261,23 @@ def test_the_summary_counts_each_parameter_once_and_changes_nothing():
     ]
     assert str(summary).endswith("1,099 parameters, 779 trainable")
     assert net.training and net.body[1].num_batches_tracked.item() == 0
+
+
+def test_a_pretrained_embedding_is_frozen():
+    table = schuss.randn(4, 2)
+    layer = nn.Embedding.from_pretrained(table)
+    assert layer(schuss.tensor([3])).equal(table[3:]) and not layer.weight.requires_grad
+
+
+def test_padding_by_nothing_gives_a_copy():
+    x = schuss.zeros(3)
+    nn.functional.pad(x, (0, 0)).add_(1)
+    nn.functional.pad(x, (0, -1)).add_(1)
+    assert not x.any()
+
+
+def test_only_the_cpu_is_a_device():
+    model = nn.Linear(2, 2).to(schuss.device("cuda" if schuss.cuda.is_available() else "cpu"))
+    for move in (model.to, model.weight.to, lambda name: schuss.zeros(2, device=name)):
+        with pytest.raises(ValueError, match="CPU"):
+            move("cuda")

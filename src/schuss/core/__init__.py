@@ -1,5 +1,9 @@
 """Tensors, their derivatives, and the tracing that turns tensor code into graphs."""
 
+from math import inf, nan, pi
+
+from numpy import finfo
+
 from schuss.core import autograd, random, tracing
 from schuss.core.activations import log_softmax, logsumexp, relu, sigmoid, softmax
 from schuss.core.arithmetic import (
@@ -76,17 +80,19 @@ from schuss.core.creation import (
     zeros_like,
 )
 from schuss.core.derivatives import check_grads, grad, hvp, jacobian, value_and_grad
+from schuss.core.devices import cuda, device
 from schuss.core.dispatch import clone, custom_gradient, from_numpy
 from schuss.core.dtypes import boolean as bool
 from schuss.core.dtypes import float32, float64, int32, int64, uint8
 from schuss.core.indexing import checked, gather, index_select, nonzero, scatter, scatter_add, take_rows
-from schuss.core.modes import enable_grad, is_grad_enabled, no_grad
+from schuss.core.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from schuss.core.products import dot, einsum, matmul, outer
 from schuss.core.random import (
     Generator,
     bernoulli,
     manual_seed,
     multinomial,
+    normal,
     rand,
     rand_like,
     randint,
@@ -123,6 +129,7 @@ from schuss.core.shapes import (
     flatten,
     flip,
     fold,
+    hstack,
     movedim,
     narrow,
     pad,
@@ -139,9 +146,10 @@ from schuss.core.shapes import (
     unflatten,
     unfold,
     unsqueeze,
+    vstack,
 )
 from schuss.core.shapes import expand as broadcast_to
-from schuss.core.tensors import Tensor
+from schuss.core.tensors import Tensor, is_tensor
 from schuss.core.watched import Watched
 
 # PyTorch's other names for the same things.
@@ -150,6 +158,8 @@ concat = cat
 double = float64
 empty = zeros
 empty_like = zeros_like
+float = float32
+inference_mode = no_grad
 long = int64
 mm = bmm = matmul
 
@@ -191,8 +201,10 @@ __all__ = [
     "concat",
     "cos",
     "cosh",
+    "cuda",
     "cumsum",
     "custom_gradient",
+    "device",
     "diag",
     "div",
     "dot",
@@ -207,8 +219,10 @@ __all__ = [
     "exp",
     "expm1",
     "eye",
+    "finfo",
     "flatten",
     "flip",
+    "float",
     "float32",
     "float64",
     "floor",
@@ -221,11 +235,15 @@ __all__ = [
     "ge",
     "grad",
     "gt",
+    "hstack",
     "hvp",
     "index_select",
+    "inf",
+    "inference_mode",
     "int32",
     "int64",
     "is_grad_enabled",
+    "is_tensor",
     "isclose",
     "isfinite",
     "isinf",
@@ -258,6 +276,7 @@ __all__ = [
     "movedim",
     "mul",
     "multinomial",
+    "nan",
     "nan_to_num",
     "narrow",
     "ne",
@@ -265,11 +284,13 @@ __all__ = [
     "no_grad",
     "nonzero",
     "norm",
+    "normal",
     "ones",
     "ones_like",
     "outer",
     "pad",
     "permute",
+    "pi",
     "pow",
     "prod",
     "rand",
@@ -290,6 +311,7 @@ __all__ = [
     "scatter",
     "scatter_add",
     "select",
+    "set_grad_enabled",
     "sigmoid",
     "sign",
     "sin",
@@ -320,6 +342,7 @@ __all__ = [
     "unsqueeze",
     "value_and_grad",
     "var",
+    "vstack",
     "where",
     "zeros",
     "zeros_like",

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
 from schuss.core.creation import ones_like, zeros_like
-from schuss.core.dispatch import apply, as_type, cast, clone, lift
+from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift
 from schuss.core.gradients import RULES, Patch
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, view
@@ -165,6 +165,44 @@ def backward(
             if isinstance(owner, TensorBase):
                 earlier = owner.grad
                 owner.grad = clone(g) if earlier is None else earlier + g
+
+
+class Context:
+    """What a `Function` hands from `forward` to `backward`. It takes any attributes."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+
+class Function:
+    """PyTorch's form of `custom_gradient`, for one result. A subclass has two static methods."""
+
+    forward: ClassVar[Callable[..., Tensor]]  # (context, *args)
+    backward: ClassVar[Callable[..., Any]]  # (context, gradient)
+
+    @classmethod
+    def apply(cls, *args: Any) -> Tensor:
+        context = Context(tuple(isinstance(x, TensorBase.public) and x.requires_grad for x in args))
+        places: list[int | None] = []  # of each saved tensor, among the output and the arguments
+
+        def rule(g: Tensor, *recorded: Any) -> Any:
+            # The recorded ones have their history, for higher derivatives, and notice later writes.
+            pairs = zip(places, context.saved_tensors, strict=True)
+            context.saved_tensors = tuple(x if place is None else recorded[place] for place, x in pairs)
+            return cls.backward(context, g)
+
+        def forward(*args: Any) -> Tensor:
+            output = cls.forward(context, *args)
+            known = {id(x): place for place, x in enumerate((output, *args))}
+            places.extend(known.get(id(x)) for x in context.saved_tensors)
+            return output
+
+        forward.__name__ = cls.__name__
+        return custom_gradient(rule)(forward)(*args)
 
 
 def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.core import dtypes
+from schuss.core import devices, dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.cells import Cell
@@ -33,11 +33,19 @@ def shape_of(*size: Dims) -> Shape:
     return shape
 
 
-def leaf(x: Tensor, requires_grad: bool) -> Tensor:
+class Leaf(TypedDict, total=False):
+    """The options of every function that makes a new tensor."""
+
+    device: str | None
+    requires_grad: bool
+
+
+def leaf(x: Tensor, device: str | None = None, requires_grad: bool = False) -> Tensor:
+    devices.device(device)
     return x.requires_grad_() if requires_grad else x
 
 
-def tensor(data: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False) -> Tensor:
+def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
     """A copy of `data`. Arrays and tensors keep their type; Python floats become float32."""
     if isinstance(data, TensorBase | np.ndarray):
         source = detach(lift(data))
@@ -51,7 +59,7 @@ def tensor(data: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = F
         own = dtypes.float32 if _holds_python_floats(data) else dtypes.holding(array.dtype)
         source = wrap(Cell(modes.quietly(array.astype, dtype_or(dtype, own))))
     converted = cast(source, dtype_or(dtype, source.dtype))
-    return leaf(clone(source) if converted is source else converted, requires_grad)
+    return leaf(clone(source) if converted is source else converted, **options)
 
 
 def _holds_tensors(data: Any) -> bool:
@@ -64,8 +72,9 @@ def _holds_python_floats(data: Any) -> bool:
     return type(data) is float
 
 
-def as_tensor(data: Any, dtype: DTypeLike | None = None) -> Tensor:
+def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """Like `tensor`, but shares the memory and history of `data` where it can."""
+    devices.device(device)
     if isinstance(data, TensorBase | np.ndarray):
         result = lift(data)
         return cast(result, dtype_or(dtype, result.dtype))
@@ -73,31 +82,31 @@ def as_tensor(data: Any, dtype: DTypeLike | None = None) -> Tensor:
 
 
 def full(
-    size: Dims, fill_value: Operand, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+    size: Dims, fill_value: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
-    return leaf(clone(expand(tensor(fill_value, dtype), shape_of(size))), requires_grad)
+    return leaf(clone(expand(tensor(fill_value, dtype), shape_of(size))), **options)
 
 
-def zeros(*size: Dims, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    return full(integers(*size), 0.0, dtype=dtype, requires_grad=requires_grad)
+def zeros(*size: Dims, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
+    return full(integers(*size), 0.0, dtype=dtype, **options)
 
 
-def ones(*size: Dims, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    return full(integers(*size), 1.0, dtype=dtype, requires_grad=requires_grad)
+def ones(*size: Dims, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
+    return full(integers(*size), 1.0, dtype=dtype, **options)
 
 
 def full_like(
-    x: Tensor, fill_value: Operand, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+    x: Tensor, fill_value: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
-    return full(x.shape, fill_value, dtype=dtype_or(dtype, x.dtype), requires_grad=requires_grad)
+    return full(x.shape, fill_value, dtype=dtype_or(dtype, x.dtype), **options)
 
 
-def zeros_like(x: Tensor, *, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    return full_like(x, 0, dtype=dtype, requires_grad=requires_grad)
+def zeros_like(x: Tensor, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
+    return full_like(x, 0, dtype=dtype, **options)
 
 
-def ones_like(x: Tensor, *, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    return full_like(x, 1, dtype=dtype, requires_grad=requires_grad)
+def ones_like(x: Tensor, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
+    return full_like(x, 1, dtype=dtype, **options)
 
 
 def arange(
@@ -106,7 +115,7 @@ def arange(
     step: float = 1,
     *,
     dtype: DTypeLike | None = None,
-    requires_grad: bool = False,
+    **options: Unpack[Leaf],
 ) -> Tensor:
     """From `start` up to but not including `end`; with one argument, from 0 up to it."""
     if end is None:
@@ -118,16 +127,16 @@ def arange(
     values = apply(p.ARANGE, length=length, dtype=dtypes.int64)
     if (start, step) != (0, 1):
         values = (values if whole else cast(values, dtypes.float64)) * step + start
-    return leaf(cast(values, dtype_or(dtype, dtypes.int64 if whole else dtypes.float32)), requires_grad)
+    return leaf(cast(values, dtype_or(dtype, dtypes.int64 if whole else dtypes.float32)), **options)
 
 
 def linspace(
-    start: float, end: float, steps: int, *, dtype: DTypeLike | None = None, requires_grad: bool = False
+    start: float, end: float, steps: int, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
     last = max(steps - 1, 1)
     index = arange(steps, dtype=dtypes.float64)
     values = where(index == last, end, start + index * ((end - start) / last))
-    return leaf(cast(values, dtype_or(dtype, dtypes.float32)), requires_grad)
+    return leaf(cast(values, dtype_or(dtype, dtypes.float32)), **options)
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
@@ -135,13 +144,9 @@ def positions(shape: Shape, axis: int) -> Tensor:
     return view(arange(shape[axis]), with_length((1,) * len(shape), axis % len(shape), shape[axis]))
 
 
-def eye(
-    n: int, m: int | None = None, *, dtype: DTypeLike | None = None, requires_grad: bool = False
-) -> Tensor:
+def eye(n: int, m: int | None = None, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
     shape = shape_of(n, n if m is None else m)
-    return leaf(
-        cast(positions(shape, 0) == positions(shape, 1), dtype_or(dtype, dtypes.float32)), requires_grad
-    )
+    return leaf(cast(positions(shape, 0) == positions(shape, 1), dtype_or(dtype, dtypes.float32)), **options)
 
 
 def meshgrid(*tensors: Tensor, indexing: str = "ij") -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import numpy as np
@@ -65,6 +66,13 @@ def no_grad() -> GradMode:
 def enable_grad() -> GradMode:
     """Undoes an enclosing `no_grad`."""
     return GradMode(True)
+
+
+def set_grad_enabled(mode: bool) -> AbstractContextManager[object]:
+    """Takes effect at once. As the subject of `with`, it is undone when the block ends."""
+    stack = ExitStack()
+    stack.enter_context(GradMode(mode))
+    return stack
 
 
 def is_grad_enabled() -> bool:

@@ -12,7 +12,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,11 +21,11 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.cells import Cell
-from schuss.core.creation import dtype_or, leaf, shape_of
-from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift
+from schuss.core.creation import Leaf, dtype_or, leaf, shape_of
+from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift, unify
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
-from schuss.core.shapes import Dims, view
+from schuss.core.shapes import Dims, broadcast_tensors, view
 from schuss.core.tracing import suspended
 from schuss.ir import primitives as p
 from schuss.ir.primitives import DType, Shape
@@ -160,29 +160,23 @@ def bernoulli(probabilities: Tensor, *, generator: Generator | None = None) -> T
 
 
 def rand(
-    *size: Dims,
-    generator: Generator | None = None,
-    dtype: DTypeLike | None = None,
-    requires_grad: bool = False,
+    *size: Dims, generator: Generator | None = None, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
     """Uniform on [0, 1)."""
     words = _words_in(dtype_or(dtype, dtypes.float32))
-    return leaf(_draw(shape_of(*size), words, _unit, generator), requires_grad)
+    return leaf(_draw(shape_of(*size), words, _unit, generator), **options)
 
 
 def randn(
-    *size: Dims,
-    generator: Generator | None = None,
-    dtype: DTypeLike | None = None,
-    requires_grad: bool = False,
+    *size: Dims, generator: Generator | None = None, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
     """Standard normal, by the Box–Muller transform."""
     half = _words_in(dtype_or(dtype, dtypes.float32))
 
-    def normal(*words: Tensor) -> Tensor:
+    def transformed(*words: Tensor) -> Tensor:
         return sqrt(-2 * log(1 - _unit(*words[:half]))) * cos(2 * math.pi * _unit(*words[half:]))
 
-    return leaf(_draw(shape_of(*size), 2 * half, normal, generator), requires_grad)
+    return leaf(_draw(shape_of(*size), 2 * half, transformed, generator), **options)
 
 
 def rand_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
@@ -193,6 +187,20 @@ def randn_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLik
     return randn(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype))
 
 
+def normal(
+    mean: Operand,
+    std: Operand,
+    size: Dims | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Leaf],
+) -> Tensor:
+    """Without `size`, one draw for each element of `mean` and `std`. No gradient flows to them."""
+    mean, std = broadcast_tensors(*unify(mean, std, floating=True))
+    noise = randn(mean.shape if size is None else size, generator=generator, dtype=mean.dtype)
+    return leaf((noise * std + mean).detach(), **options)
+
+
 def randint(
     low: Any = 0,
     high: Any = None,
@@ -200,6 +208,7 @@ def randint(
     *,
     generator: Generator | None = None,
     dtype: DTypeLike | None = None,
+    **options: Unpack[Leaf],
 ) -> Tensor:
     """Uniform integers in [low, high): `randint(high, size)` or `randint(low, high, size)`."""
     if size is None:
@@ -209,11 +218,11 @@ def randint(
     if low >= high:
         raise ValueError(f"There are no integers from {low} up to {high}.")
     values = _draw(shape_of(size), 2, lambda a, b: _joined(a, b, 63) % (high - low) + low, generator)
-    return cast(values, dtype_or(dtype, dtypes.int64))
+    return leaf(cast(values, dtype_or(dtype, dtypes.int64)), **options)
 
 
-def randperm(n: int, *, generator: Generator | None = None) -> Tensor:
-    return argsort(_draw(shape_of(n), 2, lambda a, b: _joined(a, b, 63), generator))
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Leaf]) -> Tensor:
+    return leaf(argsort(_draw(shape_of(n), 2, lambda a, b: _joined(a, b, 63), generator)), **options)
 
 
 def multinomial(

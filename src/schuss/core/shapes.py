@@ -242,6 +242,15 @@ def stack(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
     return cat([unsqueeze(part, dim) for part in parts], dim)
 
 
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [x if x.ndim else view(x, 1) for x in tensors]
+    return cat(parts, 1 if parts and parts[0].ndim > 1 else 0)
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat(x if x.ndim > 1 else view(x, 1, -1) for x in tensors)
+
+
 def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
     """Surround with zeros. `widths` has one (before, after) pair for each axis."""
     if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):

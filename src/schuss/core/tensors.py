@@ -17,6 +17,7 @@ from schuss.core import (
     arithmetic,
     autograd,
     creation,
+    devices,
     dispatch,
     dtypes,
     indexing,
@@ -52,14 +53,19 @@ def _comparison(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Ten
 class Tensor(TensorBase):
     """An array of numbers that can remember how it was computed. The interface is PyTorch's.
 
-    `Tensor(data)` shares the storage of a tensor, and copies anything else.
+    `Tensor(data)` shares the storage of a tensor, copies an array, and makes float32 of a list.
+    `Tensor(2, 3)` is zeros of that shape.
     """
 
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
-    def __init__(self, data: Any, requires_grad: builtins.bool = False) -> None:
-        self.storage = (data.detach() if isinstance(data, Tensor) else creation.tensor(data)).storage
-        creation.leaf(self, requires_grad)
+    def __init__(self, data: Any, *sizes: builtins.int, requires_grad: builtins.bool = False) -> None:
+        if sizes or isinstance(data, builtins.int):
+            data = creation.zeros(data, *sizes)
+        elif not isinstance(data, Tensor):
+            data = creation.tensor(data, None if isinstance(data, np.ndarray) else dtypes.float32)
+        self.storage = data.detach().storage
+        creation.leaf(self, requires_grad=requires_grad)
 
     # Autograd
 
@@ -153,17 +159,19 @@ class Tensor(TensorBase):
             self._grad = self._grad.to(dtype)
         return self
 
-    def to(self, target: DTypeLike | Tensor | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    def to(
+        self, target: DTypeLike | Tensor | None = None, dtype: DTypeLike | None = None, *, device: Any = None
+    ) -> Tensor:
         """This tensor in another type, or in that of another tensor. The only device is "cpu"."""
-        if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "mps"):
-            if target != self.device:
-                raise ValueError(f"Tensors live on the CPU, not on {target!r}.")
+        if devices.names_device(target):
+            device = target
         elif target is not None:
             dtype = target.dtype if isinstance(target, Tensor) else target
+        devices.device(device)
         return dispatch.cast(self, creation.dtype_or(dtype, self.dtype))
 
     device = "cpu"
-    type_as = to
+    type = type_as = to
 
     def cpu(self) -> Self:
         return self
@@ -400,6 +408,12 @@ class Tensor(TensorBase):
     def new_ones(self, *size: shapes.Dims) -> Tensor:
         return creation.ones(*size, dtype=self.dtype)
 
+    def new_full(self, size: shapes.Dims, fill_value: Operand) -> Tensor:
+        return creation.full(size, fill_value, dtype=self.dtype)
+
+    def new_tensor(self, data: Any) -> Tensor:
+        return creation.tensor(data, self.dtype)
+
     # In place
 
     def zero_(self) -> Tensor:
@@ -497,3 +511,7 @@ class Tensor(TensorBase):
 
 
 TensorBase.public = Tensor
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)

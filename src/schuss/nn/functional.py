@@ -21,6 +21,7 @@ from schuss.nn.losses.classification import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
+    kl_div,
     nll_loss,
 )
 from schuss.nn.losses.regression import (
@@ -31,7 +32,7 @@ from schuss.nn.losses.regression import (
     quantile_loss,
     smooth_l1_loss,
 )
-from schuss.nn.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
+from schuss.nn.normalization import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
 from schuss.nn.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -56,6 +57,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout2d",
@@ -64,6 +66,7 @@ __all__ = [
     "gelu",
     "group_norm",
     "huber_loss",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",

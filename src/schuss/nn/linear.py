@@ -1,5 +1,7 @@
 """Linear maps of vectors and of integer codes."""
 
+from typing import Self
+
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn import init, options
@@ -66,6 +68,13 @@ class Embedding(Module):
         self.padding_idx = _padding_row(self, padding_idx, self.num_embeddings)
         self.weight = Parameter(core.zeros(self.num_embeddings, self.embedding_dim))
         self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None) -> Self:
+        options.require(embeddings.ndim == 2, cls.__name__, "the table's shape", "two axes", embeddings.shape)
+        layer = cls(len(embeddings), embeddings.shape[1], padding_idx)
+        layer.weight = Parameter(embeddings, requires_grad=not freeze)
+        return layer
 
     def reset_parameters(self) -> None:
         init.normal_(self.weight)

@@ -21,7 +21,7 @@ class Parameter(Tensor):
     """A tensor that a module trains: assigning one to an attribute adds it to `parameters()`."""
 
     def __init__(self, data: Tensor | Array, requires_grad: bool = True) -> None:
-        super().__init__(data, requires_grad=requires_grad)
+        super().__init__(data if isinstance(data, Tensor) else core.tensor(data), requires_grad=requires_grad)
 
 
 @dataclass(eq=False)
@@ -199,16 +199,18 @@ class Module(core.Watched):
         fn(self)
         return self
 
-    def to(self, dtype: Any) -> Self:
-        """Convert the floating-point parameters and buffers in place. `"cpu"` changes nothing."""
-        if isinstance(dtype, str) and dtype == "cpu":
-            return self
-        if dtype not in (np.float32, np.float64):
-            raise ValueError(f"A module converts to float32 or float64 and runs on 'cpu', not {dtype!r}.")
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
-                tensor.convert_(np.dtype(dtype))
-        self._changed()
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Convert the floating-point parameters and buffers in place. The arguments are `Tensor.to`'s."""
+        for old in (core.float32, core.float64):
+            new = core.zeros(0, dtype=old).to(*args, **kwargs).dtype
+            if new.kind != "f":
+                raise ValueError(f"A module converts to float32 or float64, not {new}.")
+            for tensor in (*self.parameters(), *self.buffers()):
+                if tensor.dtype == old != new:
+                    tensor.convert_(new)
+        return self
+
+    def cpu(self) -> Self:
         return self
 
     def double(self) -> Self:

@@ -157,6 +157,11 @@ def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -
     return input / core.maximum(input.norm(p, dim, keepdim=True), eps)
 
 
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    x1, x2 = core.broadcast_tensors(x1, x2)
+    return (normalize(x1, 2, dim, eps) * normalize(x2, 2, dim, eps)).sum(dim)
+
+
 class _Norm(Module):
     def __init__(self, shape: Sizes, weight: bool, bias: bool) -> None:
         super().__init__()

@@ -122,6 +122,16 @@ def nll_loss(
     return rows.reduced(rows.weighted(-_picked(rows.scores, rows.mask)), reduction)
 
 
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """For log-probabilities. The reduction `"batchmean"` gives the mean of the rows' divergences."""
+    input, target = matched(input, target)
+    if log_target:
+        terms = core.exp(target) * (target - input)
+    else:
+        terms = target * (core.log(core.where(target == 0, 1, target)) - input)
+    return terms.sum() / len(terms) if reduction == "batchmean" else reduced(terms, reduction)
+
+
 def _scaled(terms: Tensor, name: str, weight: Tensor | None) -> Tensor:
     if weight is None:
         return terms
