@@ -8,6 +8,7 @@ import pytest
 
 import schuss
 from schuss import tensor
+from schuss.compiler import Program
 from schuss.core.tracing import Trace
 
 
@@ -107,3 +108,14 @@ def test_python_and_numpy_protocols():
     assert x not in (None, "text")
     with pytest.raises(ValueError, match="one element"):
         bool(x)
+
+
+def test_a_copied_view_follows_a_program_that_does_not_count_its_writes():
+    array = np.zeros((2, 3), np.float32)
+    x = schuss.from_numpy(array)
+    with schuss.tracing.Trace() as trace:
+        x.add_(1)
+        program = Program(trace.finish())
+    flat = x.T.view(-1)
+    program()
+    assert flat.tolist() == [1] * 6

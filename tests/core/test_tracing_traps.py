@@ -131,6 +131,40 @@ def zeroing_after_a_step(wrap):
 
 
 @scenario
+def attributes_that_appear(wrap):
+    @wrap
+    def count(owner):
+        owner.calls = getattr(owner, "calls", 0) + 1
+        return X * owner.calls
+
+    for owner in (types.SimpleNamespace(), nn.Parameter(X)):
+        yield from (count(owner) for _ in range(3))
+    settings = types.SimpleNamespace()
+    f = wrap(lambda: X * getattr(settings, "scale", 1))
+    yield f()
+    settings.scale = 2
+    yield f()
+
+
+@scenario
+def order_of_keys_and_raw_bytes(wrap):
+    table, raw = {"a": 1, "b": 2}, bytearray([1])
+    f = wrap(lambda: X * next(iter(table.values())) + raw[0])
+    yield f()
+    table["a"] = table.pop("a")
+    yield f()
+    raw[0] = 2
+    yield f()
+
+
+@scenario
+def a_loop_over_an_iterator(wrap):
+    numbers = itertools.count()
+    f = wrap(lambda: X * sum(itertools.islice(numbers, 2)))
+    yield from (f() for _ in range(3))
+
+
+@scenario
 def nested_containers(wrap):
     Pair = collections.namedtuple("Pair", "a b")
     f = wrap(lambda pair, *, more: {"sum": [pair.a + more["x"][0], pair.b], "same": pair.a})

@@ -299,3 +299,25 @@ def test_the_weight_average_is_a_weighted_mean(decay):
     with average.applied():
         assert weight.item() == pytest.approx(np.average(values, weights=decay ** np.arange(4)[::-1]))
     assert weight.item() == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, schuss.compile], ids=["eager", "compiled"])
+def test_adam_starts_afresh_once_its_state_is_cleared(wrap):
+    weight = schuss.zeros(1, requires_grad=True)
+    optimizer = optim.Adam([weight], lr=1.0)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        with schuss.no_grad():  # the closure still gets its gradients
+            optimizer.step(lambda: weight.sum().backward())
+
+    for _ in range(3):
+        step()
+        optimizer.state.clear()
+    assert weight.item() == pytest.approx(-3)
+
+
+def test_a_computed_tensor_is_refused():
+    with pytest.raises(ValueError, match="leaf"):
+        optim.SGD([schuss.ones(2, requires_grad=True) * 2])

@@ -20,6 +20,7 @@ class Cell(Storage):
     root: "Cell | None" = None  # the cell that owns the elements, if this is a view
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another cell's
+    updated = False  # whether a program may write to it, which `writes` does not always count
     shared = False  # whether a second tensor or an array may stand for the same elements
 
     def __init__(self, array: Array) -> None:
@@ -64,8 +65,7 @@ class Mirror(View):
 
     @property
     def array(self) -> Array:  # type: ignore[override]
-        # Programs write to a padded root without counting.
-        if self._made is None or self._made[0] != self.root.writes or self.root.padded:
+        if self._made is None or self._made[0] != self.root.writes or self.root.updated:
             self._made = self.root.writes, self.op.run(self.base.array, **self.attrs)
         return self._made[1]
 

@@ -23,10 +23,13 @@ from schuss.core.probes import identity
 from schuss.core.replay import CallTrace, Replay
 from schuss.core.tensors import Tensor
 from schuss.core.watched import Watched
+from schuss.ir.primitives import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_SIGNATURES = 64
+_MOST_SHAPES = 32  # after these, new shapes run eagerly
+_STEADY = 16  # unless they come this many times in a row
 _MOST_VARIANTS = 8  # of one signature: training and evaluation mode, say
 _PATIENCE = 10  # traces in a row before a warning
 _MOST_COMPARED_BYTES = 1 << 22
@@ -80,6 +83,8 @@ class _Dispatcher:
         self.variants: dict[tuple[Any, ...], list[tuple[Guards, Replay]]] = {}
         self.traces = self.traces_in_a_row = 0
         self.warned = False
+        self.shapes: set[tuple[Shape, ...]] = set()
+        self.newcomer: tuple[tuple[Shape, ...], int] = (), 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if modes.trace is not None or modes.differentiating:
@@ -97,9 +102,22 @@ class _Dispatcher:
             if (change := guards.changed()) is not None:
                 reason = f"depends on `{change}`, which changes"
             elif replay.fits():
-                self.traces_in_a_row = 0
+                self.traces_in_a_row, self.newcomer = 0, ((), 0)
                 return replay(data)
-        return self.trace(signature, args, kwargs, reason)(data)
+        if self.admits(tuple(x.shape for x in data)):
+            return self.trace(signature, args, kwargs, reason)(data)
+        self.warn("keeps meeting new shapes, and runs those uncompiled. Pad the arguments to a few sizes")
+        leaves, structure = trees.flatten((args, kwargs))
+        args, kwargs = trees.unflatten(structure, [lift(leaf) if _is_data(leaf) else leaf for leaf in leaves])
+        return self.function(*args, **kwargs)
+
+    def admits(self, shapes: tuple[Shape, ...]) -> bool:
+        """Whether these shapes get a program. Counts decide and times do not, so that runs repeat."""
+        latest, count = self.newcomer
+        self.newcomer = shapes, count + 1 if shapes == latest else 1
+        if len(self.shapes) < _MOST_SHAPES or self.newcomer[1] >= _STEADY:
+            self.shapes.add(shapes)
+        return shapes in self.shapes
 
     def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Replay:
         leaves = trees.flatten((args, kwargs))[0]

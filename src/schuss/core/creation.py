@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
+from schuss.compiler.capacity import require_memory
 from schuss.core import devices, dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
@@ -31,6 +32,12 @@ def shape_of(*size: Dims) -> Shape:
     if min(shape, default=0) < 0:
         raise ValueError(f"A shape cannot have a negative length, as {shape} does.")
     return shape
+
+
+def require_room(shape: Shape, dtype: DType, copies: int = 1) -> None:
+    if modes.trace is None:
+        size = copies * math.prod(shape) * dtype.itemsize
+        require_memory(size, f"Making a tensor of shape {shape}", "Use a smaller model, or less data.")
 
 
 class Leaf(TypedDict, total=False):
@@ -84,7 +91,9 @@ def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = No
 def full(
     size: Dims, fill_value: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
-    return leaf(clone(expand(tensor(fill_value, dtype), shape_of(size))), **options)
+    value, shape = tensor(fill_value, dtype), shape_of(size)
+    require_room(shape, value.dtype)
+    return leaf(clone(expand(value, shape)), **options)
 
 
 def zeros(*size: Dims, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:

@@ -33,9 +33,8 @@ def identity(value: Any) -> Any:
 
 def fingerprint(array: Array) -> object:
     small = array.nbytes <= _LARGEST_COPIED or array.dtype.hasobject
-    return layout(array), array.tobytes() if small else zlib.crc32(
-        np.ascontiguousarray(array).view(np.uint8).data
-    )
+    contents = array.tobytes() if small else zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+    return layout(array), contents
 
 
 def layout(array: Array) -> object:

@@ -21,7 +21,7 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.cells import Cell
-from schuss.core.creation import Leaf, dtype_or, leaf, shape_of
+from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
 from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift, unify
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
@@ -117,6 +117,7 @@ def _draw(shape: Shape, words: int, finish: Callable[..., Tensor], generator: Ge
         index = apply(p.ARANGE, length=min(_EAGER_BLOCK, size - start), dtype=dtypes.uint32) + start
         block = finish(*(_hashed(index, key) for key in keys)).numpy()
         if not start:
+            require_room(shape, block.dtype, copies=2)  # it is nearly always scaled next
             result = np.empty(shape, block.dtype)
         result.reshape(-1)[start : start + _EAGER_BLOCK] = block
     return wrap(Cell(result))

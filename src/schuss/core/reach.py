@@ -3,6 +3,7 @@
 Every attribute of a `Watched` object counts. Of other objects, only those that the user's code names do.
 """
 
+import array
 import os
 import random
 import sys
@@ -11,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from io import IOBase
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -58,22 +60,23 @@ class Walk:
             for namespace in self.namespaces:
                 self.attributes(*namespace)
         self.probe_arrays()
-        if self.iterators and "next" in self.mentions.names:
-            self.unrepeatable = f"advances the iterator `{self.iterators[0]}`"
+        for name in self.iterators:
+            if "next" in self.mentions.names or name.rpartition(".")[2] in self.mentions.computed_with:
+                self.unrepeatable = f"advances the iterator `{name}`"
         if not self.mentions.names.isdisjoint(("default_rng", "RandomState")):
             self.unrepeatable = "makes a NumPy generator"
 
     def probe_arrays(self) -> None:
         """What NumPy computes from an array during the trace goes stale when its elements change."""
         reflects = not _REFLECTION.isdisjoint(self.mentions.names)
-        for array, name in self.arrays:
+        for values, name in self.arrays:
             variable = name.rpartition(".")[2]
             only_wrapped = variable.isidentifier() and variable not in self.mentions.computed_with
-            if reflects or not only_wrapped or not is_shareable(array):
-                self.always.add_summary(partial(fingerprint, array), name)
-                self.compared_bytes += array.nbytes
+            if reflects or not only_wrapped or not is_shareable(values):
+                self.always.add_summary(partial(fingerprint, values), name)
+                self.compared_bytes += values.nbytes
             else:
-                self.always.add_summary(partial(layout, array), name)
+                self.always.add_summary(partial(layout, values), name)
 
     def probe(self, read: Callable[[], Any], name: str, watched: bool) -> Any:
         return (self.watched if watched else self.always).add(read, name)
@@ -97,6 +100,7 @@ class Walk:
             self.reach(value._viewed, name)
             for attribute in value._extras():
                 self.follow(partial(vars(value).get, attribute, _MISSING), f"{name}.{attribute}")
+            self.watched.add_summary(lambda: list(value._extras()), f"the attributes of {name}")
         elif isinstance(value, weakref.ref):
             self.reach(value(), name)
         elif isinstance(value, random.SystemRandom):
@@ -138,7 +142,9 @@ class Walk:
         kind = type(value)
         if isinstance(value, dict | list | deque | tuple | set | frozenset):
             self.container(value, name, inside)
-        elif hasattr(kind, "__next__"):
+        elif isinstance(value, bytearray | array.array):
+            self.always.add_summary(partial(bytes, value), name)
+        elif hasattr(kind, "__next__") and not isinstance(value, IOBase):
             self.iterators.append(name)
         if is_builtin(kind):
             return
@@ -147,8 +153,8 @@ class Walk:
         if "__wrapped__" in own:
             self.reach(own["__wrapped__"], name)
             return
-        if isinstance(value, Watched):
-            self.probe(own.__len__, f"the attributes of {name}", watched=True)
+        if isinstance(value, Watched) or not is_ours(kind.__module__):
+            self.probe(own.__len__, f"the attributes of {name}", watched=isinstance(value, Watched))
         self.namespaces.append((value, name, inside if is_ours(kind.__module__) else 0, set()))
 
     def container(self, value: Any, name: str, inside: int) -> None:
@@ -156,6 +162,8 @@ class Walk:
         if isinstance(value, set | frozenset):
             if isinstance(value, set):
                 self.always.add_summary(value.copy, name)
+        elif isinstance(value, dict) and not inside:
+            self.always.add_summary(lambda: list(map(id, value)), name)  # the keys, in order
         elif not isinstance(value, tuple):
             self.probe(value.__len__, name, watched=inside > 1)
         if isinstance(value, dict):

@@ -128,8 +128,7 @@ class Replay:
         self._assigned = [x.storage for x in trace.assigned]
         updated = {*trace.written, *self._assigned}
         if not repeatable:
-            for x, value in trace.assigned.items():
-                self._moved.append((x, self._output(value)))
+            self._moved = [(moved, self._output(value)) for moved, value in trace.assigned.items()]
             trace.assigned.clear()
         self._escaped = [(cell, self._output(cell.node)) for cell in self.escaped()]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]

@@ -95,7 +95,7 @@ class Trace:
         if type(root) is Pending and root.graph is self.graph:
             root.node = node
         else:
-            self.written[root] = node
+            self.written[root], root.updated = node, True
 
     def rebind(self, tensor: Tensor, cell: Cell) -> None:
         """`tensor.data = ...` with a traced value: the tensor's lasting storage receives it at the end."""

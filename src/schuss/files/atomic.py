@@ -21,7 +21,7 @@ def atomic_write(path: StrPath) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot write {path}: it exists and is not an ordinary file. Choose another name.")
-    temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    temporary = target.with_name(f".{target.stem[:40]}.{uuid.uuid4().hex}{target.suffix}")
     temporary.touch(exist_ok=False)
     try:
         if target.exists():

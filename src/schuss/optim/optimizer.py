@@ -57,6 +57,11 @@ class Optimizer(core.Watched):
         for weight in params:
             if not isinstance(weight, Tensor) or weight.dtype.kind != "f":
                 raise TypeError(f"An optimiser trains floating-point tensors, not {weight!r}.")
+            if not weight.is_leaf:
+                raise ValueError(
+                    "An optimiser got a tensor that was computed from others, which never has a gradient. "
+                    "Make it a leaf with nn.Parameter(tensor)."
+                )
         everything = [*self.parameters(), *params]
         if len(set(everything)) < len(everything):
             raise ValueError("A parameter is listed twice, so each step would move it twice.")
@@ -78,7 +83,7 @@ class Optimizer(core.Watched):
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """Update every parameter that has a gradient and is not frozen."""
-        loss = None if closure is None else closure()
+        loss = None if closure is None else core.enable_grad()(closure)()
         if any(group.awaits_rate for group in self.param_groups):
             raise ValueError(
                 'lr="auto" is chosen by schuss.fit, which can try rates out. '
@@ -137,6 +142,10 @@ class Optimizer(core.Watched):
 
     def count_step(self, group: ParamGroup, slopes: Sequence[Slope]) -> Tensor:
         """How many steps each of the group's parameters has taken, this one included."""
+        with tracing.suspended():
+            for slope in slopes:
+                if not self.state.get(slope.weight):  # the user may have cleared it
+                    group.steps[slope.position] = 0
         if len(slopes) == len(group["params"]):
             return group.steps.add_(1)
         stepping = {slope.position for slope in slopes}
