@@ -1,5 +1,6 @@
 """Training and prediction on compiled code."""
 
+from schuss.train.checkpoint import CheckpointMismatchError
 from schuss.train.curvature import curvature
 from schuss.train.diagram import to_dot
 from schuss.train.divergence import DivergenceError
@@ -8,4 +9,13 @@ from schuss.train.history import History
 from schuss.train.predict import predict
 from schuss.train.report import layer_report
 
-__all__ = ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "to_dot"]
+__all__ = [
+    "CheckpointMismatchError",
+    "DivergenceError",
+    "History",
+    "curvature",
+    "fit",
+    "layer_report",
+    "predict",
+    "to_dot",
+]

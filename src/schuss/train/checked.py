@@ -53,6 +53,11 @@ class CheckedSteps:
             return value
         self._start.retake()
         self._side_effects.retake()
+        with self._start.restored_on_interrupt():
+            self._search(order, report, loss, value)
+        return loss
+
+    def _search(self, order: Array, report: Report, loss: float, value: float) -> None:
         if self._method.awaiting:
             self._guess_rate(order, value)
         for _ in range(_TRIES):
@@ -66,13 +71,12 @@ class CheckedSteps:
                 nearly_straight = measurable and decrease > 0.9 * promise
                 if self._square_norm.item():
                     self._method.rescale_auto(2 if nearly_straight else 1.1)
-                return loss
+                return
             self._start.restore()
             self._method.optimizer.reset()  # without momentum, a short enough step leads downhill
             self._method.rescale_auto(0.5 if decrease > -10 * abs(promise) else 0.1)
             self._start.retake()
         self._known = loss, value
-        return loss
 
     def _present(self) -> tuple[float, float]:
         """The loss, and the loss with the penalty. One program gives them all, so rounding makes no rise."""

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Collection
+from typing import Any
 
 from schuss.core import Tensor
 from schuss.ir.storage import Storage
 from schuss.train.history import History
-from schuss.train.snapshot import Snapshot
+from schuss.train.snapshot import Names, Snapshot
 
 _COPYING_SHARE = 0.005  # of a run's time
 _FREE_SECONDS = 3e-4  # so that a short run is copied after every epoch
@@ -65,6 +66,15 @@ class LastGood:
                 self._spare.retake()
             self._on_trial = True
             self._copying += time.perf_counter() - now
+
+    def state(self, names: Names) -> dict[str, Any]:
+        good = None if self._good is None else self._good.by_name(names)
+        return {"start": self.start.by_name(names), "good": good, "first_loss": self._first_loss}
+
+    def resume(self, state: dict[str, Any], names: Names) -> None:
+        self.start.holding(state["start"], names)
+        self._good = None if state["good"] is None else Snapshot(self._state).holding(state["good"], names)
+        self._first_loss = state["first_loss"]
 
     def restore(self) -> None:
         self._on_trial = False

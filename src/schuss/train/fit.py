@@ -6,11 +6,14 @@ from numbers import Real
 from typing import Any
 
 from schuss import core
+from schuss.compiler.capacity import require_memory
 from schuss.core import tracing
+from schuss.files.atomic import StrPath
 from schuss.nn import Module, losses, options
 from schuss.nn.calling import check_model, float_type, in_mode
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
+from schuss.train.checkpoint import Checkpoint, describe, describe_data, describe_model, describe_optimizer
 from schuss.train.data import Examples, checked_examples
 from schuss.train.history import History
 from schuss.train.loop import Callback, Loop, Stopping
@@ -23,6 +26,8 @@ from schuss.train.split import split
 from schuss.train.task import Loss, Task, Transform
 from schuss.train.validation import Monitor, Scorer
 from schuss.train.weighting import ClassWeight, class_weights, weighted
+
+_COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
 
 
 def fit(
@@ -49,6 +54,7 @@ def fit(
     shuffle: bool = True,
     seed: int | None = None,
     callbacks: Callback | Sequence[Callback] | None = None,
+    checkpoint: StrPath | None = None,
     progress: bool = True,
 ) -> History:
     """Train `model` in place on compiled code, and return the record of the run.
@@ -75,10 +81,13 @@ def fit(
         transform: Tensor code for each training batch's inputs, or its inputs and target.
         seed: Fixes the split, the order of rows, dropout and the transform, apart from the global generator.
         callbacks: Each is called with the history after every epoch. Returning True stops the run.
+        checkpoint: A file that is written as training goes. If it exists, the run resumes from it, and ends
+            after `epochs` in all.
         progress: Whether to report on standard error.
 
     Raises:
         DivergenceError: The loss or the weights stopped being finite. The last good weights are restored.
+        CheckpointMismatchError: The checkpoint is from another model, other data or other settings.
     """
     _check_call(model, loss, transform)
     named_metrics = by_name(metrics)
@@ -89,6 +98,17 @@ def fit(
     size = len(training) if batch_size is None else options.count("fit", "batch_size", batch_size)
     task = Task(model, loss, training, size, transform)
     scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
+    file = None
+    if checkpoint is not None:
+        settings: dict[str, Any] = {
+            "loss": loss,
+            "batch_size": size,
+            "schedule": schedule,
+            "transform": transform,
+        }
+        settings |= {"clip_norm": clip_norm, "average": method.average and method.average.decay}
+        settings |= {"shuffle": shuffle, "seed": seed, "list of metrics": list(named_metrics)}
+        file = Checkpoint(checkpoint, _identity(task, held_out, method, stopping, settings))
     with ExitStack() as stack:
         if optimizer is None:  # nobody can use its step again
             stack.callback(method.optimizer.cache.entries.clear)
@@ -98,11 +118,13 @@ def fit(
         method = stack.enter_context(scheduled(method, schedule, task, epochs))
         shuffles = shuffle and size < len(training)
         order = Order(training.rows(), int(core.random.bits(())) if shuffles else None)
-        return Loop(task, method, order, scorer, stopping).run(progress)
+        return Loop(task, method, order, scorer, stopping, file).run(progress)
 
 
 def _check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
     check_model(model)
+    sizes = [each.numel() * each.dtype.itemsize for each in model.parameters()]
+    require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(
             f"loss must be a function of (output, target), such as F.cross_entropy or nn.MSELoss(), "
@@ -155,6 +177,23 @@ def _method(
     if not isinstance(average, WeightAverage | None):
         average = WeightAverage(optimizer.parameters(), average)
     return Method(optimizer, clip_norm, average)
+
+
+def _identity(
+    task: Task, held_out: Examples | None, method: Method, stopping: Stopping, settings: dict[str, Any]
+) -> dict[str, str]:
+    """All that must be the same in a run that resumes. How long it goes on may change."""
+    drifts = settings["schedule"] is not None or bool(stopping.callbacks)
+    return {
+        "model": describe_model(task.model),
+        "training data": describe_data(task.examples),
+        "validation data": describe_data(held_out),
+        "optimiser": describe_optimizer(method.optimizer, drifts),
+        "monitor": f"the {stopping.monitor.mode} of {stopping.monitor.name}",
+        "patience": "none" if stopping.patience is None else "one",
+        "tol": "none" if stopping.tol is None else "one",
+        **{name: describe(value) for name, value in settings.items()},
+    }
 
 
 def _data(

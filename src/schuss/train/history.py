@@ -1,8 +1,11 @@
 """The record of a training run."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,6 +39,20 @@ class History:
 
         return plots.learning_curves(self, path)
 
+    def state(self) -> dict[str, Any]:
+        """With arrays for lists: a long run has millions of entries."""
+        return {each.name: _converted(getattr(self, each.name), list, np.array) for each in fields(self)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**_converted(state, np.ndarray, np.ndarray.tolist))
+
     def __repr__(self) -> str:
         ending = f"best_epoch={self.best_epoch}, stop_reason={self.stop_reason!r}"
         return f"History({len(self.loss)} epochs, {self.summary()}, {ending})"
+
+
+def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _converted(each, kind, convert) for name, each in value.items()}
+    return convert(value) if isinstance(value, kind) else value

@@ -10,8 +10,10 @@ from schuss import core
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
 from schuss.train.checked import CheckedSteps
+from schuss.train.checkpoint import Checkpoint, State
 from schuss.train.divergence import DivergenceError, LastGood
 from schuss.train.history import History
+from schuss.train.learned import Learned
 from schuss.train.method import Method
 from schuss.train.objective import Objective
 from schuss.train.order import Order
@@ -41,22 +43,35 @@ class Loop:
     """All that changes as it runs is in the model, the method, `order`, `history` and `best`."""
 
     def __init__(
-        self, task: Task, method: Method, order: Order, scorer: Scorer | None, stopping: Stopping
+        self,
+        task: Task,
+        method: Method,
+        order: Order,
+        scorer: Scorer | None,
+        stopping: Stopping,
+        checkpoint: Checkpoint | None,
     ) -> None:
         self._task, self._method, self._scorer, self._stopping = task, method, scorer, stopping
         self.order, self.history = order, History()
         self.best: Snapshot | None = None
+        self._checkpoint, saved = checkpoint, None
+        if checkpoint is not None:
+            self._learned = Learned(task, method)
+            if saved := checkpoint.read():
+                self._learned.restore(saved)
         self._compile()  # before anything is copied, since it may lay the weights out anew
         if scorer is not None:
             scorer.prepare()
         self._weights = [*task.model.parameters(), *task.model.buffers(), *method.optimizer.parameters()]
         self._last_good = LastGood(self._weights)
+        if saved:
+            self._resume(saved)
 
     def _compile(self) -> None:
         task = self._task
         self._prepared = prepared(task, self._method)
         self._trainer = self._fitting_trainer()
-        self._prepared.seal(self._method)
+        self._prepared.seal(task, self._method)
         measures = self._stopping.tol is not None
         self._objective = Objective(task, self._method.optimizer.parameters()) if measures else None
 
@@ -71,12 +86,16 @@ class Loop:
 
     def run(self, progress: bool) -> History:
         history, rewind, untrained = self.history, self._method.rewinding(), self._method.untrained
+        resumed = len(history.loss)
         try:
             with progress_display(history, self._stopping.epochs, progress) as show:
+                history.stop_reason = self._reason_not_to_start()
                 while history.stop_reason is None:
-                    history.stop_reason = self._epoch(show) if self._stopping.epochs else "epochs"
+                    history.stop_reason = self._epoch(show)
             if history.stop_reason == "diverged" or not self._last_good.start.stayed_finite():
                 raise self._divergence()
+            if self._checkpoint is not None and len(history.loss) > resumed:
+                self._checkpoint.write(self._state)
         except IndexError:
             if not history.loss:  # a label out of range shows only once its batch comes up
                 self._last_good.start.restore()
@@ -100,7 +119,8 @@ class Loop:
         score = self._record(loss)
         self._method.end_epoch(score)
         show(0)
-        return self._reason_to_stop()
+        self._save_if_due()
+        return "callback" if self._callbacks_say_stop() else self._reason_to_stop()
 
     def _follow_callbacks(self) -> None:
         """They may have changed anything, or scored the model and left it in evaluation mode."""
@@ -133,17 +153,55 @@ class Loop:
             slopes = self._method.optimizer.all_slopes()
             return math.sqrt(square_norm(slope.gradient for slope in slopes).item())
 
+    def _callbacks_say_stop(self) -> bool:
+        answers = [callback(self.history) for callback in self._stopping.callbacks]
+        return any(answer is True or answer is np.True_ for answer in answers)
+
     def _reason_to_stop(self) -> str | None:
         history, stopping = self.history, self._stopping
-        answers = [callback(history) for callback in stopping.callbacks]
         waited = len(history.loss) - (0 if history.best_epoch is None else history.best_epoch + 1)
-        if any(answer is True or answer is np.True_ for answer in answers):
-            return "callback"
         if stopping.tol is not None and history.grad_norm[-1] < stopping.tol:
             return "tol"
         if stopping.patience is not None and waited >= max(stopping.patience, 1):
             return "patience"
         return "epochs" if len(history.loss) >= stopping.epochs else None
+
+    def _reason_not_to_start(self) -> str | None:
+        """A resumed run is judged afresh: it may have been given more epochs, patience or time."""
+        if not self.history.loss:
+            return None if self._stopping.epochs else "epochs"
+        earlier, self.history.stop_reason = self.history.stop_reason, None
+        stopped = earlier in (None, "callback") and self._callbacks_say_stop()
+        return "callback" if stopped else self._reason_to_stop()
+
+    # Checkpoints
+
+    def _save_if_due(self) -> None:
+        """Before the callbacks, so that a resumed run can call them to set their own variables again."""
+        if self._checkpoint is None or not self._checkpoint.due or self._reason_to_stop():
+            return
+        if self._last_good.start.stayed_finite():
+            self._checkpoint.write(self._state)
+
+    def _state(self) -> State:
+        names, trainer = self._learned.names(), self._trainer
+        replaced = self._stopping.callbacks and not self._prepared.holds(self._task, self._method)
+        return {
+            **self._learned.state(),
+            "order": self.order.state(),
+            "history": self.history.state(),
+            "best": None if self.best is None else self.best.by_name(names),
+            "tuning": trainer.state(names) if isinstance(trainer, TunedSteps) and not replaced else None,
+        }
+
+    def _resume(self, state: State) -> None:
+        names = self._learned.names()
+        self.order.resume(state["order"])
+        self.history = History.from_state(state["history"])
+        if state["best"] is not None:
+            self.best = Snapshot(self._weights).holding(state["best"], names)
+        if state["tuning"] is not None and isinstance(self._trainer, TunedSteps):
+            self._trainer.resume(state["tuning"], names)
 
     # Endings
 

@@ -1,5 +1,7 @@
 """The order of the rows in each epoch."""
 
+from typing import Any
+
 import numpy as np
 
 from schuss.ir.primitives import Array
@@ -27,3 +29,13 @@ class Order:
         cut = int(self._random.random() * len(self._rows))
         self._rows = np.concatenate((self._rows[cut:], self._rows[:cut])).take(self._mixer)
         return self._rows
+
+    def state(self) -> dict[str, Any]:
+        if self._random is None:
+            return {}
+        return {"random": self._random.bit_generator.state, "rows": self._rows, "mixer": self._mixer}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        if self._random is not None:
+            self._random.bit_generator.state = state["random"]
+            self._rows, self._mixer = state["rows"], state["mixer"]

@@ -1,6 +1,7 @@
 """A model's outputs for any number of rows."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +27,13 @@ def predict(model: Module, x: Any) -> Any:
     dictionary of tensors gives the same of arrays.
     """
     check_model(model)
-    forward, inputs = _forward(model), as_inputs(x)
+    forward = _forward(model)
+    # A trace sets the model's mode and puts it back, which must not happen in the midst of another thread's.
+    with vars(forward).setdefault("turn", threading.RLock()):
+        return _in_chunks(forward, as_inputs(x))
+
+
+def _in_chunks(forward: Callable[..., Any], inputs: Sequence[Array]) -> Any:
     rows = len(inputs[0])
     size = 1 if rows == 1 else _chunk_size(inputs)
     if rows == size:
@@ -52,9 +59,12 @@ def _outputs(forward: Callable[..., Any], inputs: Sequence[Array]) -> tuple[list
 
 def _forward(model: Module) -> Callable[..., Any]:
     """The model keeps its own compiled function, so that the two are freed together."""
-    compiled = vars(model).get("_predictor")
-    if compiled is None or compiled.__wrapped__.args[0] is not model:  # a shallow copy holds the original's
-        compiled = vars(model)["_predictor"] = core.compile(partial(evaluate, model))
+    kept = vars(model).get("_predictor")
+    if kept is not None and kept.__wrapped__.args[0] is not model:  # a shallow copy holds the original's
+        vars(model).pop("_predictor", None)
+    if "_predictor" not in vars(model):  # of several threads, the first one's stays
+        vars(model).setdefault("_predictor", core.compile(partial(evaluate, model)))
+    compiled: Callable[..., Any] = vars(model)["_predictor"]
     return compiled
 
 

@@ -23,5 +23,5 @@ class QuasiNewton:
             chance.restore()  # the search needs one function, so dropout keeps its masks through an epoch
             return core.tensor(objective.evaluate(), core.float64)
 
-        with objective.as_grad():
+        with objective.as_grad(), Snapshot(objective.weights).restored_on_interrupt():
             return float(self._optimizer.step(closure, search=True))

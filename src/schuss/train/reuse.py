@@ -8,6 +8,8 @@ from schuss.train.method import Method
 from schuss.train.steps import Workspace
 from schuss.train.task import Task
 
+_SECOND_LOOKS = 20  # it may have been another thread that drew, but then not during every short trace
+
 
 class Prepared:
     """A workspace for the step, and the conditions under which its programs are right. It holds no data."""
@@ -15,14 +17,14 @@ class Prepared:
     def __init__(self, task: Task, method: Method) -> None:
         self.workspace = Workspace(method)
         self._parts = _parts(task, method)
-        self._code = Guards({"model": task.model, "loss": task.loss, "transform": task.transform})
+        self._code = _guards(task)
         self._settings: Guards | None = None
 
-    def seal(self, method: Method) -> None:
+    def seal(self, task: Task, method: Method) -> None:
         """Call this once the step has been traced, which is when the optimiser makes its state."""
         if self._settings is not None:
             return
-        if self._code.drew_at_random():
+        if self._code.drew_at_random() and all(_draws_at_random(task) for _ in range(_SECOND_LOOKS)):
             raise TraceError(
                 "The model, the loss or the transform draws from NumPy's or Python's random numbers. It runs "
                 "once, to be compiled, so every step would get the same draw. Use schuss.rand or randn."
@@ -37,6 +39,16 @@ class Prepared:
             and list(map(identity, self._parts)) == list(map(identity, _parts(task, method)))
             and not (self._code.changed() or self._settings.changed())
         )
+
+
+def _guards(task: Task) -> Guards:
+    return Guards({"model": task.model, "loss": task.loss, "transform": task.transform})
+
+
+def _draws_at_random(task: Task) -> bool:
+    guards = _guards(task)
+    task.side_effects()
+    return guards.drew_at_random()
 
 
 def _parts(task: Task, method: Method) -> tuple[object, ...]:

@@ -1,12 +1,17 @@
 """Copies of state, to go back to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Self
 
 import numpy as np
 
 from schuss.core import Tensor
+from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
 from schuss.train.data import first_not_finite
+
+Names = Mapping[Storage, str]
 
 
 class Snapshot:
@@ -22,6 +27,25 @@ class Snapshot:
     def restore(self) -> None:
         for storage, copy in self._copies.items():
             np.copyto(storage.array, copy)
+
+    @contextmanager
+    def restored_on_interrupt(self) -> Iterator[None]:
+        """For a block that tries out weights which may be far worse than those that it began with."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.restore()
+            raise
+
+    def by_name(self, names: Names) -> dict[str, Array]:
+        return {name: self._copies[storage] for storage, name in names.items() if storage in self._copies}
+
+    def holding(self, arrays: Mapping[str, Array], names: Names) -> Self:
+        """Take what `by_name` gave in place of the present copies."""
+        for storage, copy in self._copies.items():
+            if (name := names.get(storage, "")) in arrays:
+                np.copyto(copy, arrays[name])
+        return self
 
     def stayed_finite(self) -> bool:
         """Whether the state has gained no NaN or infinity. A mask may have held some all along."""

@@ -10,6 +10,7 @@ from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.cells import Pending
 from schuss.ir.primitives import Array
+from schuss.optim.lr_scheduler import LRScheduler
 from schuss.train.method import Method
 from schuss.train.sweep import Programs, Sweep
 from schuss.train.task import Batch, Task
@@ -76,8 +77,7 @@ class Steps:
             if schedule is None:
                 self.sweep.run(order, batches)
             else:
-                self._run_planned(order, batches, schedule.table(np.arange(len(batches))))
-                schedule.advance(len(batches))
+                self._run_scheduled(order, batches, schedule)
             if not math.isfinite(total := float(self._space.total)):
                 break
             report(batches.stop / count)
@@ -101,6 +101,16 @@ class Steps:
                     return math.inf
                 rows += self.sweep.rows(batches)
         return float(self._space.total) / rows
+
+    def _run_scheduled(self, order: Array, batches: range, schedule: LRScheduler) -> None:
+        plan, start = schedule.table(np.arange(len(batches))), schedule.last_epoch
+        self._space.place_in_plan.storage.array[...] = 0
+        try:
+            self._run_planned(order, batches, plan)
+            schedule.advance(len(batches))
+        except KeyboardInterrupt:  # it nearly always arrives with the steps taken and not yet counted
+            schedule.advance(start + int(self._space.place_in_plan) - schedule.last_epoch)
+            raise
 
     def _run_planned(self, order: Array, batches: range, plan: Array) -> None:
         self._space.plan.storage.array[: len(plan)] = plan

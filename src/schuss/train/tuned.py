@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from schuss.ir.primitives import Array
 from schuss.train.divergence import LastGood
 from schuss.train.method import Method
+from schuss.train.snapshot import Names
 from schuss.train.steps import Report, Steps
 from schuss.train.trials import Trials
 
@@ -29,7 +31,8 @@ class TunedSteps:
 
     def epoch(self, order: Array, report: Report) -> float:
         if self._method.awaiting:
-            self._choose(order)
+            with self._last_good.start.restored_on_interrupt():
+                self._choose(order)
         self._last_good.before_epoch()
         failed = math.inf
         for retries_left in reversed(range(_RETRIES)):
@@ -45,6 +48,13 @@ class TunedSteps:
             failed = loss
         self._last_good.after_epoch(loss)
         return loss
+
+    def state(self, names: Names) -> dict[str, Any]:
+        return {"usual": self._usual, **self._last_good.state(names)}
+
+    def resume(self, state: dict[str, Any], names: Names) -> None:
+        self._usual = state["usual"]
+        self._last_good.resume(state, names)
 
     def _choose(self, order: Array) -> None:
         trials = Trials(self._steps, self._method, order, range(self._length))

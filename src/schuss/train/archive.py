@@ -1,0 +1,86 @@
+"""Nested plain values and arrays as one safetensors file: the arrays by their paths, the rest as JSON."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from schuss import core, files
+from schuss.core import Tensor
+from schuss.files import FileFormatError
+from schuss.files.atomic import StrPath
+from schuss.ir.primitives import Array
+
+FORMAT, FORMAT_VERSION = "checkpoint", 1
+
+
+def write(path: StrPath, tree: Any) -> None:
+    arrays: dict[str, Array] = {}
+    encoded = _encoded(tree, "", arrays)
+    header = {"format": FORMAT, "version": FORMAT_VERSION, "checksum": _seal(encoded, arrays)}
+    files.save(arrays, path, {**header, "tree": encoded})
+
+
+def read(path: StrPath) -> Any:
+    header = files.load_metadata(path)
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise FileFormatError(f"{path} holds tensors, but is not a checkpoint. Choose another path.")
+    if header.get("version") != FORMAT_VERSION:
+        raise FileFormatError(
+            f"{path} is a checkpoint of version {header.get('version')}, from a newer schuss; this one reads "
+            f"version {FORMAT_VERSION}. Upgrade schuss."
+        )
+    arrays = {name: tensor.numpy() for name, tensor in files.load(path).items()}
+    if header.get("checksum") != _seal(header.get("tree"), arrays):
+        raise FileFormatError(f"{path} is damaged: it does not match its checksum. Delete it to start again.")
+    return _decoded(header["tree"], arrays)
+
+
+def checksum(arrays: Iterable[Array], start: int = 0) -> int:
+    for array in arrays:
+        start = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), start)
+        start = zlib.crc32(np.ascontiguousarray(array).data, start)
+    return start
+
+
+def _seal(encoded: Any, arrays: Mapping[str, Array]) -> int:
+    return checksum((arrays[name] for name in sorted(arrays)), zlib.crc32(json.dumps(encoded).encode()))
+
+
+def _encoded(tree: Any, path: str, arrays: dict[str, Array]) -> Any:
+    """Whatever JSON has no form for becomes an object whose one key names its kind."""
+
+    def child(key: object, value: Any) -> Any:
+        return _encoded(value, f"{path}/{key}" if path else str(key), arrays)
+
+    match tree:
+        case Tensor() | np.ndarray():
+            arrays[path] = np.asarray(tree.detach().numpy() if isinstance(tree, Tensor) else tree, order="C")
+            return {"tensor" if isinstance(tree, Tensor) else "array": path}
+        case dict():
+            return {"dict": [[key, child(key, value)] for key, value in tree.items()]}
+        case list() | tuple():
+            items = [child(*item) for item in enumerate(tree)]
+            return items if isinstance(tree, list) else {"tuple": items}
+        case np.generic():
+            return tree.item()
+        case None | int() | float() | str():
+            return tree
+    raise TypeError(f"A checkpoint holds numbers, text and tensors, but {path} is a {type(tree).__name__}.")
+
+
+def _decoded(tree: Any, arrays: Mapping[str, Array]) -> Any:
+    match tree:
+        case {"array": path}:
+            return arrays[path]
+        case {"tensor": path}:
+            return core.as_tensor(arrays[path])
+        case {"dict": items}:
+            return {key: _decoded(value, arrays) for key, value in items}
+        case {"tuple": items}:
+            return tuple(_decoded(items, arrays))
+        case list():
+            return [_decoded(item, arrays) for item in tree]
+    return tree

@@ -1,0 +1,96 @@
+"""What training changes in the model and the method, under names that hold from one process to the next."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.ir.storage import Storage
+from schuss.train.checkpoint import CheckpointMismatchError, State
+from schuss.train.method import Method
+from schuss.train.task import Task
+
+
+class Learned:
+    def __init__(self, task: Task, method: Method) -> None:
+        self._model, self._method = task.model, method
+        self._side_effects = task.side_effects()
+        self._flags_at_start = self._flags()
+
+    def state(self) -> State:
+        optimizer, schedule = self._method.optimizer, self._method.schedule
+        moments = optimizer.state_dict()
+        groups = [{"params": group["params"]} for group in moments["param_groups"]]
+        return {
+            "tensors": {name: storage.array for name, storage in self._storages().items()},
+            "optimizer": {**moments, "param_groups": groups},
+            "settings": [
+                {name: number.item() for name, number in group.numbers.items()}
+                for group in optimizer.param_groups
+            ],
+            "schedule": None if schedule is None else schedule.state_dict(),
+            # Only what callbacks have changed, so that a script may still freeze layers between two calls.
+            "trainable": dict(sorted(self._flags().items() - self._flags_at_start.items())),
+        }
+
+    def restore(self, state: State) -> None:
+        optimizer, schedule, storages = self._method.optimizer, self._method.schedule, self._storages()
+        saved = {(name, array.shape) for name, array in state["tensors"].items()}
+        if odd := saved ^ {(name, storage.array.shape) for name, storage in storages.items()}:
+            raise CheckpointMismatchError(
+                f"The checkpoint is from another run: only one of the two has the tensor {min(odd)}. "
+                "Choose another path, or delete it to start again."
+            )
+        optimizer.load_state_dict(state["optimizer"])
+        for name, storage in storages.items():
+            np.copyto(storage.array, state["tensors"][name])
+        for group, numbers in zip(optimizer.param_groups, state["settings"], strict=True):
+            group.awaits_rate = False  # the first epoch chose it
+            for name, number in numbers.items():
+                group.set_number(name, number)
+        if schedule is not None:
+            schedule.load_state_dict(state["schedule"])
+        for name, module in self._model.named_modules():
+            module._frozen = not state["trainable"].get(name, not module._frozen)
+        for name, weight in self._model.named_parameters():
+            weight.requires_grad_(state["trainable"].get(name, weight.requires_grad))
+
+    def names(self) -> Mapping[Storage, str]:
+        """For all that a snapshot may hold, but for a step's scratch values."""
+        optimizer = self._method.optimizer
+        tensors = {
+            **_numbered("optimizer", [optimizer.state[weight] for weight in optimizer.parameters()]),
+            **_numbered("settings", [group.numbers for group in optimizer.param_groups]),
+        }
+        storages = self._storages() | {name: tensor.storage for name, tensor in tensors.items()}
+        return {storage: name for name, storage in storages.items()}
+
+    def _storages(self) -> dict[str, Storage]:
+        """Each one once, under its first name. The optimiser answers for its own moments."""
+        model, optimizer, average = self._model, self._method.optimizer, self._method.average
+        tensors = {
+            f"model.{name}": each for name, each in (*model.named_parameters(), *model.named_buffers())
+        }
+        tensors |= {f"parameter.{number}": weight for number, weight in enumerate(optimizer.parameters())}
+        tensors |= {f"steps.{number}": group.steps for number, group in enumerate(optimizer.param_groups)}
+        tensors["random"] = core.random.current().state
+        if average is not None:
+            tensors |= {f"average.{number}": each for number, each in enumerate(average.averages)}
+            tensors["average.mass"] = average.mass
+        names: dict[Storage, str] = {}
+        for name, tensor in tensors.items():
+            names.setdefault(tensor.storage, name)
+        others = [storage for storage in self._side_effects if storage not in names]
+        names |= {storage: f"other.{number}" for number, storage in enumerate(others)}
+        return {name: storage for storage, name in names.items()}
+
+    def _flags(self) -> dict[str, bool]:
+        modules = {name: not module._frozen for name, module in self._model.named_modules()}
+        return modules | {name: weight.requires_grad for name, weight in self._model.named_parameters()}
+
+
+def _numbered(prefix: str, parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {
+        f"{prefix}.{number}.{name}": each for number, part in enumerate(parts) for name, each in part.items()
+    }

@@ -1,0 +1,56 @@
+"""Ctrl-C, wherever it lands, leaves a model that trains on."""
+
+import numpy as np
+import pytest
+
+from schuss import optim
+from schuss.compiler import Program
+from schuss.train import sweep
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Python raises KeyboardInterrupt as native code returns. This does so after its n-th run from now."""
+    run, left = Program.__call__, [0]
+
+    def counted(*arguments, **options):
+        outputs = run(*arguments, **options)
+        left[0] -= 1
+        if left[0] == 0:
+            raise KeyboardInterrupt
+        return outputs
+
+    def after(runs):
+        left[0] = runs
+        return pytest.raises(KeyboardInterrupt)
+
+    monkeypatch.setattr(Program, "__call__", counted)
+    monkeypatch.setattr(sweep, "_SLICE_SECONDS", 0)
+    return after
+
+
+def test_the_schedule_keeps_step_with_the_optimiser(problem, network, train, interrupt):
+    optimizer = optim.AdamW((model := network()).parameters(), 0.01)
+    schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step, interval="step")
+    for runs in (3, 14):
+        with interrupt(runs):
+            train(model, *problem, optimizer=optimizer, schedule=schedule)
+    assert schedule.last_epoch == optimizer.param_groups[0].steps[0].item() == 17
+    train(model, *problem, optimizer=optimizer, schedule=schedule, epochs=1)
+    assert schedule.get_last_lr() == pytest.approx([0.01 * 0.9**27])
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "batch_size"), [(optim.SGD, "auto", 32), (optim.SGD, "auto", None), (optim.LBFGS, 1, 32)]
+)
+def test_weights_that_were_only_being_tried_do_not_stay(
+    kind, rate, batch_size, problem, network, train, interrupt, bits
+):
+    for runs in (2, 3) if batch_size is None else (5, 25):
+        model = network().eval()
+        before, options = bits(model), {"optimizer": kind(model.parameters(), rate), "batch_size": batch_size}
+        with interrupt(runs):
+            train(model, *problem, **options)
+        assert bits(model)["0.weight"] == before["0.weight"]
+        assert not model.training
+        assert np.isfinite(train(model, *problem, **options, epochs=2).loss).all()
