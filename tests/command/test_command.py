@@ -5,15 +5,19 @@ import io
 import json
 import subprocess
 import sys
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnxruntime
+import pandas as pd
 import pytest
 
 import schuss
 from schuss.command import main
 from schuss.files import load_metadata
+from schuss.tabular import TabularClassifier
 
 PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
 
@@ -194,6 +198,74 @@ def test_users_text_stays_text(run):
     assert set(run("predict", "model", "data.csv").predictions) == {"'=1+1", r"\x1b[2J[bold]"}
 
 
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.texts = set(), [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts += [data.strip()] if data.strip() else []
+
+
+def test_the_report_stands_alone_and_shows_users_text_as_text(train):
+    data, name, label = sample(), "<script>alert(1)</script>", "<iframe src=x>{{ 7*7 }}$x^$"
+    data[name], data["y"] = data.pop("colour"), np.where(data["y"] == "up", label, "down")
+    result = train(write(data), "--report", "page.html")
+    page = Page("page.html")
+    assert not page.tags & {"script", "iframe", "link"}
+    assert [link[:19] for link in page.links] == ["data:image/svg+xml;"]
+    start, end = page.texts.index("Confusion matrix"), page.texts.index("Column importances")
+    assert page.texts[start + 2 : start + 4] == [label, "down"]
+    assert sum(int(text) for text in page.texts[start:end] if text.isdigit()) == result["rows"]["held_out"]
+    ranking = page.texts[end + 2 : end + 8 : 2]
+    assert (set(ranking[:2]), ranking[2]) == ({"a", "b"}, name)
+
+
+def test_evaluate_scores_what_predict_gives(run, train):
+    train(write(sample()))
+    truth = np.array(["", "sideways", *np.char.upper(sample()["y"][2:])])
+    result = json.loads(run("evaluate", "model", write(sample(y=truth)), "--json").out)
+    predicted = json.loads(run("predict", "model", "data.csv", "--json").out)["prediction"]
+    assert result["rows"] == {"read": 200, "scored": 199}
+    assert result["score"]["accuracy"] == np.mean(np.char.upper(predicted)[1:] == truth[1:])
+    assert "'sideways' on line 3, a class that the model does not know" in result["notes"][0]
+    assert "baseline (commonest class)" in run("evaluate", "model", "data.csv").out
+
+
+def test_quantiles_from_training_to_report(run, train):
+    data = sample(y=sample()["a"] + np.random.default_rng(1).normal(0, 0.1, 200))
+    train(write(data), "--quantile", 0.9, "--quantile", 0.1)
+    predicted = pd.read_csv(io.StringIO(run("predict", "model", "data.csv").out))
+    assert (
+        0.7
+        < np.mean((predicted["quantile_0.1"] < data["y"]) & (data["y"] < predicted["quantile_0.9"]))
+        < 0.95
+    )
+    assert "pinball loss" in run("evaluate", "model", "data.csv", "--report", "page.html").out
+    assert "Residuals" in Page("page.html").texts
+    assert json.loads(run("info", "model", "--json").out)["quantiles"] == [0.1, 0.9]
+
+
+def test_one_model_serves_the_command_python_and_onnx(run, train):
+    frame = pd.DataFrame(sample())
+    frame["y"] = 2 + 8 * (frame["y"] == "up")
+    train(write(frame.to_dict("list")))
+    expected = list(map(int, run("predict", "model", "data.csv").predictions))
+    assert TabularClassifier.load("model").predict(frame.drop(columns="y")).tolist() == expected
+    inputs = json.loads(run("export", "model", "--json").out)["inputs"]
+    session = onnxruntime.InferenceSession("model.onnx")
+    assert (
+        session.run(["prediction"], {name: frame[name].to_numpy() for name in inputs})[0].tolist() == expected
+    )
+    lines = [" ".join(line.split()) for line in run("info", "model").out.splitlines()]
+    assert {"Classes: '2', '10'.", "colour category 'red', 'blue'"} <= set(lines)
+
+
 def test_an_output_never_overwrites_an_input(run, train):
     train(write(sample()))
     Path("link.csv").hardlink_to("data.csv")
@@ -202,6 +274,9 @@ def test_an_output_never_overwrites_an_input(run, train):
         ("train", "data.csv", "--target", "y", "--out", "link.csv"),
         ("predict", "model", "data.csv", "--out", "./data.csv"),
         ("predict", "model", "data.csv", "--out", "model"),
+        ("train", "data.csv", "--target", "y", "--report", "data.csv"),
+        ("evaluate", "model", "data.csv", "--report", "model"),
+        ("export", "model", "--out", "model"),
     ]:
         result = run(*arguments)
         assert result.code == 2
@@ -233,6 +308,9 @@ def test_a_failed_write_leaves_the_old_output(run, train, monkeypatch):
         (sample(), ["--column", "a=float"], 2, "is not NAME=KIND"),
         (sample(), ["--column", "y=ignore"], 1, "cannot be ignored"),
         (sample(), ["--out", "missing/model"], 2, "missing or read-only"),
+        (sample(), ["--out", "same", "--report", "./same"], 2, "the other output too"),
+        (sample(), ["--quantile", "50"], 2, "between 0 and 1"),
+        (sample(), ["--time-limit", "0"], 2, "above 0"),
         (sample(), ["--seed", "-1"], 2, "--seed"),
         (sample(y=["same"] * 200), [], 1, "same value in every row"),
         (sample(y=[""] * 200), [], 1, "is empty"),

@@ -272,3 +272,26 @@ def test_names_that_differ_only_in_case_stay_apart(read):
 
 def test_a_file_of_one_column_keeps_its_gaps_and_decimal_commas(read):
     assert values(read('x\n1,5\n""\n2,5\n', "x")["x"]) == [1.5, None, 2.5]
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+def test_a_long_column_is_held_as_numbers_and_a_late_slip_is_still_found(column, separator, mark):
+    numbers = (np.arange(9000) / 8).tolist()
+    cells = [*(str(number).replace(".", mark) for number in numbers), "NA"]
+    long = column(*cells, separator=separator)
+    assert long.values.dtype == np.float64
+    assert values(long) == [*numbers, None]
+    late = column(*cells, "tall", separator=separator)
+    assert values(late, Kind.NUMBER) == [*numbers, None, None]
+    with pytest.raises(TableError, match="'tall' on line 9003"):
+        interpret(late)
+
+
+def test_a_long_column_keeps_its_leading_zeros(column):
+    codes = [f"{number:05}" for number in range(9000)]
+    assert values(column(*codes), Kind.CODE) == codes
+
+
+def test_a_late_letter_of_cp1252(read):
+    table = read(("x,pet\n" + "1,cat\n" * 9000 + "2,Bär\n").encode("cp1252"))
+    assert (len(table), values(table["pet"])[-1]) == (9001, "bär")

@@ -15,7 +15,8 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
     classes = list(map(str, target.classes)) if isinstance(target, ClassTarget) else None
     quantiles = target.levels if isinstance(target, QuantileTarget) else None
     categories = {each.column: each.names for each in trained.features if isinstance(each, LabelFeature)}
-    weights = sum(weight.numel() for network in trained.networks for weight in network.parameters())
+    weights = sum(weight.numel() for weight in trained.ensemble.parameters())
+    networks = trained.ensemble.design.networks
     if as_json:
         columns = trained.columns.items()
         say_json(
@@ -27,7 +28,7 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
                 "columns": [
                     {"name": name, "kind": kind, "categories": categories.get(name)} for name, kind in columns
                 ],
-                "networks": len(trained.networks),
+                "networks": networks,
                 "weights": weights,
                 "format_version": FORMAT_VERSION,
             }
@@ -40,4 +41,4 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
         say(f"Quantiles: {', '.join(map(str, quantiles))}.")
     rows = [(name, kind, listed(categories.get(name, []))) for name, kind in trained.columns.items()]
     say_table([("column", "read as", "categories"), *rows])
-    say(f"{counted(len(trained.networks), 'network')}, with {counted(weights, 'weight')} in all.")
+    say(f"{counted(networks, 'network')}, with {counted(weights, 'weight')} in all.")

@@ -32,9 +32,9 @@ def render(
     data: Path,
     notes: Sequence[str],
     columns: Sequence[ColumnReport] = (),
-    histories: Sequence[History] = (),
+    history: History | None = None,
 ) -> bytes:
-    """`columns` and `histories` are there for a model that has just been trained."""
+    """`columns` and `history` are there for a model that has just been trained."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -56,7 +56,7 @@ def render(
         residuals=_residuals(assessment, target) if isinstance(target, MeanTarget) else None,
         importances=assessment.importances(),
         main_loss=METRICS[target.main_loss],
-        curves=_curves(histories, target.error_name) if histories else None,
+        curves=_curves(history, target.error_name) if history else None,
         columns=columns,
     )
     return page.encode(errors="backslashreplace")
@@ -88,18 +88,15 @@ def _residuals(assessment: Assessment, target: MeanTarget) -> str:
     return _embedded(plot)
 
 
-def _curves(histories: Sequence[History], error_name: str) -> str:
-    plot, (training, validation) = _two_panels()
-    for history in histories:
-        epochs, errors, best = (
-            np.arange(len(history.loss)) + 1,
-            history.metrics[ERROR],
-            history.best_epoch or 0,
-        )
-        training.plot(epochs, history.loss, linewidth=1.2)
-        validation.plot(epochs, errors, linewidth=1.2, marker="o", markevery=[best], markersize=5)
-    training.set(xlabel="epoch", ylabel="training loss")
-    validation.set(xlabel="epoch", ylabel=f"validation {error_name}")
+def _curves(history: History, error_name: str) -> str:
+    plot, (losses, errors) = _two_panels()
+    epochs = np.arange(len(history.loss)) + 1
+    losses.plot(epochs, history.loss, color="gray", label="training")
+    losses.plot(epochs, history.val_loss, color=_INK, label="validation")
+    losses.set(xlabel="epoch", ylabel="loss of one network")
+    losses.legend(frameon=False)
+    errors.plot(epochs, history.metrics[ERROR], color=_INK, marker="o", markevery=[history.best_epoch or 0])
+    errors.set(xlabel="epoch", ylabel=f"{error_name} of the ensemble")
     return _embedded(plot)
 
 

@@ -70,7 +70,7 @@ def train(
         answers, quantile, kinds=kinds, time_limit=time_limit, random_state=seed, verbose=verbose
     )
     estimator.fit_rows(Table([each for each in table.columns if each is not goal]), answers, training)
-    model = estimator.model_
+    model, history = estimator.model_, estimator.history_
     assessment = Assessment(model, encode(model.features, table, [], held_out), answers.values[held_out])
     result = {
         "target": goal.name,
@@ -80,7 +80,8 @@ def train(
         "columns": list(map(asdict, estimator.columns_)),
         "notes": notes,
         "rows": {"read": len(table), "training": len(training), "held_out": len(held_out)},
-        "epochs": [len(history.loss) for history in estimator.histories_],
+        "epochs": len(history.loss),
+        "best_epoch": (history.best_epoch or 0) + 1,
         "score": assessment.score,
         "baseline": assessment.baseline,
         "seed": seed,
@@ -89,7 +90,7 @@ def train(
 
     with ExitStack() as stack:  # the page replaces the old one only once the model has
         if report:
-            page = render(assessment, data, notes, estimator.columns_, estimator.histories_)
+            page = render(assessment, data, notes, estimator.columns_, history)
             stack.enter_context(atomic_write(report)).write_bytes(page)
         if out:
             estimator.save(out)
@@ -139,6 +140,9 @@ def _say_result(data: Path, result: dict[str, Any], assessment: Assessment) -> N
         say(f"Classes: {listed(result['classes'], 10)}.")
     say("--column NAME=KIND and --task override these choices.")
     say()
-    say(f"Trained {counted(len(result['epochs']), 'network')} on {counted(rows['training'], 'row')}.")
+    networks, epochs = assessment.model.ensemble.design.networks, counted(result["epochs"], "epoch")
+    say(
+        f"Trained {networks} networks on {rows['training']:,} rows for {epochs}; the best was {result['best_epoch']}."
+    )
     say(f"Score on {counted(rows['held_out'], 'held-out row')}:")
     say_table(score_table(assessment))

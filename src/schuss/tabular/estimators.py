@@ -18,13 +18,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
-from schuss.tabular import recipe
 from schuss.tabular.answers import Answers
-from schuss.tabular.ensemble import Effort, train_ensemble
 from schuss.tabular.export import export_model
 from schuss.tabular.features import fit_features
 from schuss.tabular.model import TableModel, encode
-from schuss.tabular.recipe import Rows
+from schuss.tabular.recipe import Labelled, Recipe
 from schuss.tabular.sources.frames import as_table
 from schuss.tabular.spellings import spell
 from schuss.tabular.table import Table
@@ -37,21 +35,21 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     Args:
         kinds: How to read some columns, by name: "number", "date", "category", "code" or "ignore".
-        folds: The number of cross-validation folds, and so of networks.
-        max_epochs: For each network. It stops earlier once its validation score no longer improves.
+        folds: The number of cross-validation folds, each with two networks.
+        max_epochs: Training stops earlier once the validation score no longer improves.
         time_limit: Seconds after which `fit` ends, with the epoch that it is in.
         verbose: Whether to show progress on standard error.
 
     Attributes:
         columns_: How each column was read.
-        histories_: The `History` of each network.
+        history_: The `History` of the training.
         model_: The preprocessing and the networks.
     """
 
     _: KW_ONLY
     kinds: Mapping[str, str] | None = None
     folds: int = 5
-    max_epochs: int = 200
+    max_epochs: int = 100
     time_limit: float | None = None
     random_state: int | np.random.RandomState | None = None
     verbose: bool = False
@@ -78,7 +76,10 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         began = time.monotonic()
         if (X_val is None) != (y_val is None):
             raise ValueError("A validation set needs both X_val and y_val.")
-        vars(self).pop("model_", None)
+        if (
+            self.__sklearn_is_fitted__()
+        ):  # a fit that fails must not leave it with the new columns and classes
+            delattr(self, "model_")
         table = as_table(X)
         validate_data(self, X, y, skip_check_array=True)
         answers = self._answers(table, y, None)
@@ -87,7 +88,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         validation = None
         if X_val is not None:
             other = self._table(X_val, [column.name for column in table.columns])
-            validation = other, self._answers(other, y_val, answers)
+            validation = Labelled(other, self._answers(other, y_val, answers).values)
         return self._fit(table, answers, np.arange(len(table)), validation, began)
 
     def fit_rows(self, table: Table, answers: Answers, rows: Array) -> Self:
@@ -100,22 +101,19 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         table: Table,
         answers: Answers,
         rows: Array,
-        validation: tuple[Table, Answers] | None,
+        validation: Labelled | None,
         began: float,
     ) -> Self:
         self._validate_params()
         target = self._target(answers, rows)
         reports, features = fit_features(table, self.kinds or {}, rows, answers.column)
-        training, unseen = Rows(encode(features, table, [], rows), target.encode(answers.values[rows])), None
-        if validation:
-            unseen = Rows(encode(features, validation[0], []), target.encode(validation[1].values))
-        effort = Effort(self.folds, self.max_epochs, began + (self.time_limit or math.inf))
+        deadline = began + (self.time_limit or math.inf)
+        recipe = Recipe(features, target, int(self.folds), self.max_epochs, deadline, bool(self.verbose))
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
-        design = recipe.design_for(features, target)
-        trained = train_ensemble(design, target, training, unseen, effort, random, bool(self.verbose))
-        self.columns_, self.histories_ = reports, trained.histories
+        trained = recipe.train(Labelled(table, answers.values), rows, validation, random)
+        self.columns_, self.history_ = reports, trained.history
         kinds = {report.name: report.kind for report in reports}
-        self.model_ = TableModel(kinds, features, trained.target, trained.networks)
+        self.model_ = TableModel(kinds, features, trained.target, trained.ensemble)
         return self
 
     def _answers(self, table: Table, y: Any, like: Answers | None) -> Answers:
@@ -255,7 +253,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         predictions = self._predictions(X)
-        return predictions if np.ndim(self.quantiles) else predictions[:, 0]
+        return predictions if np.asarray(self.quantiles).ndim else predictions[:, 0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², of the quantile nearest the median if there are several."""

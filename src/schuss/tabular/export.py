@@ -37,12 +37,12 @@ class _Whole(nn.Module):
         self._model = model
         # Inputs take the type of a model's first weight, and dates need double precision.
         self.precision = nn.Parameter(core.zeros((), dtype=core.float64))
-        self.networks = nn.ModuleList(model.networks)
+        self.ensemble = model.ensemble
 
     def forward(self, *columns: Tensor) -> Tensor:
         pairs = zip(self._model.features, columns, strict=True)
         x = core.stack([part for feature, column in pairs for part in feature.inputs(column)], dim=1)
-        return self._model.combine([network(x) for network in self.networks])
+        return self._model.combine(self.ensemble(core.stack([x] * self.ensemble.design.folds, dim=1)))
 
 
 def export_model(model: TableModel, path: StrPath) -> Signature:

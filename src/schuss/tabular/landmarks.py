@@ -1,6 +1,6 @@
 """Where a network should look closely: knots for its curves, and thresholds for its steps."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ def thresholds(x: Array, y: Array, random: np.random.Generator) -> dict[Threshol
     residuals = (
         y.astype(np.float64) if y.ndim == 2 else np.equal.outer(y, np.unique(y)[1:]).astype(np.float64)
     )
-    gains: dict[Threshold, float] = Counter()
+    gains: dict[Threshold, float] = defaultdict(float)
     size = min(max(500, _CELLS_PER_TREE // x.shape[1]), len(x) - len(x) // 5)
     for _ in range(_TREES if residuals.size else 0):
         rows = random.choice(len(x), size, replace=False)

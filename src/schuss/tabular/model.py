@@ -6,25 +6,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from schuss import core, files, nn
+from schuss import core, files
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
-from schuss.tabular.network import Design, Network
+from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.table import Kind, Table
 from schuss.tabular.targets import ClassTarget, MeanTarget, QuantileTarget, Target
 from schuss.train import predict
 
 FORMAT, FORMAT_VERSION = "table model", 1
 _TARGETS: dict[str, type[Target]] = {"class": ClassTarget, "mean": MeanTarget, "quantile": QuantileTarget}
-_BLOCK_ROWS = 1 << 16  # that are predicted at a time
+_BATCH_ROWS, _BLOCK_ROWS = 128, 8192
 
 
 def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Array | None = None) -> Array:
-    """The networks' inputs for some rows, or for all. `notes` learns of gaps and unknown values."""
-    x = np.empty((len(table if rows is None else rows), sum(each.width for each in features)), np.float32)
-    places = iter(x.T)
+    """The inputs for an array of row numbers, or for all. `notes` learns of gaps and unknown values."""
+    shape = (len(table),) if rows is None else rows.shape
+    x = np.empty((*shape, sum(each.width for each in features)), np.float32)
+    places = iter(np.moveaxis(x, -1, 0))
     for feature in features:
         values = feature.read(table[feature.column], notes)
         for part in feature.inputs(core.from_numpy(values if rows is None else values[rows])):
@@ -32,12 +33,16 @@ def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Ar
     return x
 
 
+def for_each_fold(rows: Array, folds: int) -> Array:
+    return np.repeat(rows[:, None], folds, axis=1)
+
+
 @dataclass(frozen=True)
 class TableModel:
     columns: dict[str, Kind]  # all that it was given, in their order
     features: list[Feature]  # in the order of the networks' inputs
     target: Target
-    networks: list[Network]
+    ensemble: Ensemble
 
     @property
     def needs(self) -> list[str]:
@@ -48,13 +53,23 @@ class TableModel:
         """A row as the target defines it for each row of encoded inputs."""
         predictions = np.empty((len(x), self.target.outputs))
         for start in range(0, len(x), _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
-            outputs = [core.from_numpy(predict(network, x[block])) for network in self.networks]
-            predictions[block] = self.combine(outputs).numpy()
+            block = x[start : start + _BLOCK_ROWS]
+            outputs = [
+                self._outputs(block[first : first + _BATCH_ROWS])
+                for first in range(0, len(block), _BATCH_ROWS)
+            ]
+            predictions[start : start + len(block)] = self.combine(
+                core.from_numpy(np.concatenate(outputs))
+            ).numpy()
         return predictions
 
-    def combine(self, outputs: Sequence[Tensor]) -> Tensor:
-        return self.target.decode(sum(outputs[1:], outputs[0]) / len(outputs))
+    def _outputs(self, x: Array) -> Array:
+        """Every batch has one size, so that a row's bits do not depend on how many come with it."""
+        batch = for_each_fold(np.resize(x, (_BATCH_ROWS, x.shape[1])), self.ensemble.design.folds)
+        return np.asarray(predict(self.ensemble, batch)[: len(x)])
+
+    def combine(self, outputs: Tensor) -> Tensor:
+        return self.target.decode(outputs.double().mean(dim=(1, 2)))
 
     def save(self, path: StrPath, settings: dict[str, Any]) -> None:
         """`settings` is JSON that `load` hands back."""
@@ -66,10 +81,9 @@ class TableModel:
             "features": list(map(asdict, self.features)),
             "predicts": next(name for name, kind in _TARGETS.items() if type(self.target) is kind),
             "target": asdict(self.target),
-            "design": asdict(self.networks[0].design),
-            "networks": len(self.networks),
+            "design": asdict(self.ensemble.design),
         }
-        files.save(nn.ModuleList(self.networks).state_dict(), path, metadata)
+        files.save(self.ensemble.state_dict(), path, metadata)
 
     @classmethod
     def load(cls, path: StrPath) -> tuple[Self, dict[str, Any]]:
@@ -94,10 +108,9 @@ class TableModel:
             )
             if (design.inputs, design.outputs) != (sum(each.width for each in features), target.outputs):
                 raise ValueError("the networks were made for other columns")
-            with core.random.using(core.Generator(0)):  # leaves the user's own random numbers alone
-                networks = [Network(design) for _ in range(metadata["networks"])]
-            nn.ModuleList(networks).load_state_dict(weights)
-            return cls(columns, features, target, networks), dict(metadata["settings"])
+            return cls(columns, features, target, Ensemble.holding(design, weights)), dict(
+                metadata["settings"]
+            )
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise files.FileFormatError(
                 f"{path} is damaged: its parts do not fit together ({error})."

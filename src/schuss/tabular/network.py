@@ -1,8 +1,13 @@
-"""The network for tables. A row of its input holds the numbers, and then the codes of the categories."""
+"""The networks for a table, side by side in one module: twins for each fold of a cross-validation.
+
+Axes are named f for folds, t for twins and r for rows. Twins share their embeddings.
+"""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Self
 
 import numpy as np
 
@@ -12,9 +17,12 @@ from schuss.ir.primitives import Array
 from schuss.nn import functional as F
 from schuss.tabular.features import BOUND, GAP
 
+TWINS = 2
+
 
 @dataclass(frozen=True)
 class Design:
+    folds: int
     numbers: int
     categories: list[int]  # how many codes each has
     outputs: int
@@ -28,89 +36,127 @@ class Design:
     def inputs(self) -> int:
         return self.numbers + len(self.categories)
 
+    @property
+    def networks(self) -> int:
+        return self.folds * TWINS
+
 
 class Curves(nn.Module):
     """A piecewise-linear embedding of each number, which starts as a straight line. A gap has its own."""
 
-    def __init__(self, numbers: int, pieces: int, width: int) -> None:
+    middles: Tensor
+    slopes: Tensor
+
+    def __init__(self, design: Design) -> None:
         super().__init__()
-        self.register_buffer("middles", core.zeros(numbers, pieces))
-        self.register_buffer("slopes", core.zeros(numbers, pieces))
-        self.line = nn.Parameter(core.randn(numbers, width) * math.sqrt(2 / width))
-        self.bends = nn.Parameter(core.zeros(numbers, pieces, width))
-        self.gap = nn.Parameter(core.zeros(numbers, width))
+        each = design.folds, 1, design.numbers
+        self.register_buffer("middles", core.zeros(*each, design.pieces))
+        self.register_buffer("slopes", core.zeros(*each, design.pieces))
+        self.line = nn.Parameter(core.randn(*each, design.embedding) * math.sqrt(2 / design.embedding))
+        self.gap = nn.Parameter(core.zeros(*each, design.embedding))
+        self.bends = nn.Parameter(core.zeros(design.folds, design.numbers, design.pieces, design.embedding))
 
-    def place(self, number: int, knots: Array) -> None:
+    def place(self, fold: int, number: int, knots: Array) -> None:
         """The pieces run between the knots. Any that are left over stay flat."""
-        pieces = slice(len(knots) - 1)
-        self.middles.numpy()[number, pieces] = (knots[1:] + knots[:-1]) / 2
-        self.slopes.numpy()[number, pieces] = 1 / np.diff(knots)
+        pieces = fold, 0, number, slice(len(knots) - 1)
+        self.middles.numpy()[pieces] = (knots[1:] + knots[:-1]) / 2
+        self.slopes.numpy()[pieces] = 1 / np.diff(knots)
 
-    def forward(self, values: Tensor, gaps: Tensor) -> Tensor:
-        values, gaps = values.unsqueeze(-1), gaps.unsqueeze(-1)
-        ramps = ((values - self.middles) * self.slopes).clamp(-0.5, 0.5)  # (rows, numbers, pieces)
-        return core.einsum("rnp,npw->rnw", ramps, self.bends) + values * self.line + gaps.float() * self.gap
+    def forward(self, numbers: Tensor) -> Tensor:
+        gaps = numbers.unsqueeze(-1) > (BOUND + GAP) / 2
+        values = core.where(gaps, 0.0, numbers.unsqueeze(-1))
+        ramps = ((values - self.middles) * self.slopes).clamp(-0.5, 0.5)
+        return (
+            core.einsum("frnp,fnpe->frne", ramps, self.bends) + values * self.line + gaps.float() * self.gap
+        )
 
 
 class Steps(nn.Module):
     """Whether some of the numbers are above their thresholds."""
 
-    def __init__(self, numbers: int, steps: int) -> None:
-        super().__init__()
-        self.register_buffer("choice", core.zeros(numbers, steps))
-        self.register_buffer("thresholds", core.zeros(steps))
-        self.gate = nn.Parameter(core.zeros(steps))
+    choice: Tensor
+    thresholds: Tensor
 
-    def place(self, step: int, number: int, threshold: float, height: float) -> None:
-        self.choice.numpy()[number, step] = 1
-        self.thresholds.numpy()[step] = threshold
-        self.gate.detach().numpy()[step] = height
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        self.register_buffer("choice", core.zeros(design.folds, design.numbers, design.steps))
+        self.register_buffer("thresholds", core.zeros(design.folds, 1, design.steps))
+        self.gate = nn.Parameter(core.zeros(design.folds, 1, design.steps))
+
+    def place(self, fold: int, step: int, number: int, threshold: float, height: float) -> None:
+        self.choice.numpy()[fold, number, step] = 1
+        self.thresholds.numpy()[fold, 0, step] = threshold
+        self.gate.detach().numpy()[fold, 0, step] = height
 
     def forward(self, numbers: Tensor) -> Tensor:
         return ((numbers @ self.choice > self.thresholds).float() - 0.5) * self.gate
 
 
 class Categories(nn.Module):
-    """One table of embeddings for all the categorical columns."""
+    """One table of embeddings for all the categorical columns of all the folds."""
 
-    def __init__(self, sizes: list[int], width: int) -> None:
+    starts: Tensor
+
+    def __init__(self, design: Design) -> None:
         super().__init__()
-        self.register_buffer("starts", core.tensor([0, *accumulate(sizes[:-1])]))
-        self.table = nn.Parameter(core.randn(sum(sizes), width) * 0.1)
+        *starts, size = accumulate(design.categories * design.folds, initial=0)
+        self.register_buffer("starts", core.tensor(starts).reshape(design.folds, 1, -1))
+        self.table = nn.Parameter(core.randn(size, design.embedding) * 0.1)
 
     def forward(self, codes: Tensor) -> Tensor:
         return F.embedding(codes.long() + self.starts, self.table)
 
 
-class Network(nn.Module):
-    """Embeds each input, scales it by a learned gate, and feeds a perceptron with these and the steps."""
+class Dense(nn.Module):
+    """A linear layer for each twin. Their input may be shared."""
+
+    def __init__(self, folds: int, inputs: int, outputs: int, deviation: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(core.randn(folds, TWINS, inputs, outputs) * deviation)
+        self.bias = nn.Parameter(core.zeros(folds, TWINS, 1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return core.einsum("fri,ftio->ftro" if x.ndim == 3 else "ftri,ftio->ftro", x, self.weight) + self.bias
+
+
+class Ensemble(nn.Module):
+    """Embeds each input, scales it by a learned gate, and feeds perceptrons with these and the steps.
+
+    It maps (rows, folds, inputs) to (rows, folds, twins, outputs). Numbers come before codes.
+    """
 
     def __init__(self, design: Design) -> None:
         super().__init__()
         self.design = design
-        width = design.inputs * design.embedding
+        folds, width, last = design.folds, design.inputs * design.embedding, design.hidden[-1]
         if design.numbers:
-            self.curves = Curves(design.numbers, design.pieces, design.embedding)
-            self.steps = Steps(design.numbers, design.steps)
+            self.curves, self.steps = Curves(design), Steps(design)
             width += design.steps
         if design.categories:
-            self.categories = Categories(design.categories, design.embedding)
-        self.gate = nn.Parameter(core.ones(design.inputs, 1))
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise([width, *design.hidden]))
-        self.head = nn.Linear(design.hidden[-1], design.outputs)
-        nn.init.normal_(self.layers[0].weight, std=0.7 / math.sqrt(design.inputs + 4))
-        self.head.weight.data.mul_(0.1)
+            self.categories = Categories(design)
+        self.gate = nn.Parameter(core.ones(folds, 1, design.inputs, 1))
+        first = Dense(folds, width, design.hidden[0], 0.7 / math.sqrt(design.inputs + 4))
+        others = (Dense(folds, *pair, 1 / math.sqrt(pair[0])) for pair in pairwise(design.hidden))
+        self.layers = nn.ModuleList([first, *others])
+        self.head = Dense(folds, last, design.outputs, 0.1 / math.sqrt(last))
+
+    @classmethod
+    def holding(cls, design: Design, weights: Mapping[str, Tensor]) -> Self:
+        with core.random.using(core.Generator(0)):  # leaves the user's own random numbers alone
+            ensemble = cls(design)
+        ensemble.load_state_dict(weights)
+        return ensemble
 
     def forward(self, x: Tensor) -> Tensor:
         design, embedded, steps = self.design, [], []
+        x = x.transpose(0, 1)
         if design.numbers:
-            numbers = x[:, : design.numbers]
-            gaps = numbers > (BOUND + GAP) / 2
-            embedded.append(self.curves(core.where(gaps, 0.0, numbers), gaps))
-            steps.append(self.steps(numbers))
+            embedded.append(self.curves(x[..., : design.numbers]))
+            steps.append(self.steps(x[..., : design.numbers]))
         if design.categories:
-            embedded.append(self.categories(x[:, design.numbers :]))
-        hidden = core.cat([(core.cat(embedded, 1) * self.gate).flatten(1), *steps], 1)
+            embedded.append(self.categories(x[..., design.numbers :]))
+        hidden = core.cat([(core.cat(embedded, 2) * self.gate).flatten(2), *steps], 2)
         for layer in self.layers:
-            hidden = F.dropout(F.relu(layer(hidden)), design.dropout, self.training)
-        return self.head(hidden)
+            hidden = F.dropout(F.silu(layer(hidden)), design.dropout, self.training)
+        outputs: Tensor = self.head(hidden)
+        return outputs.permute(2, 0, 1, 3)

@@ -1,110 +1,152 @@
-"""How one network for a table is sized, started and trained. The same numbers serve every table."""
+"""How the networks for a table are sized, started and trained. The same numbers serve every table."""
 
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from schuss import core, optim
+from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.tabular import landmarks
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
-from schuss.tabular.network import Design, Network
+from schuss.tabular.folds import deal
+from schuss.tabular.model import encode, for_each_fold
+from schuss.tabular.network import TWINS, Design, Ensemble
+from schuss.tabular.table import Table
 from schuss.tabular.targets import ERROR, Target
-from schuss.train import History, fit
+from schuss.train import History, fit, predict
 
-_RATE, _DECAY = 3e-3, 0.02
-_BEND_RATE, _GATE_RATE = 0.3 * _RATE, 3 * _RATE
-_BATCHES_PER_EPOCH, _LEAST_BATCH, _MOST_BATCH = 40, 32, 256
-_LEAST_BATCHES = 8  # in an epoch: a tiny table is gone through several times
-_AVERAGED_EPOCHS = 3
+_HIDDEN, _DROPOUT = [96, 96, 96], 0.05
+_PIECES, _STEPS, _STEP_HEIGHT = 16, 32, 0.6
+_RATE, _BEND_RATE, _GATE_RATE = 1e-2, 3e-3, 2e-2
+_DECAY, _BEND_DECAY = 0.05, 1e-9
+_AVERAGED_STEPS = 200
 _PATIENCE = 20
-_MOST_ROWS_SEEN = 4_000_000  # over all epochs
+_MOST_ROWS_SEEN = 2_000_000  # by each fold, over all epochs
 _SURVEYED_ROWS = 10_000  # for the landmarks
 
 
-class Rows(NamedTuple):
-    x: Array
-    y: Array
-
-    def take(self, rows: Array | slice) -> "Rows":
-        return Rows(self.x[rows], self.y[rows])
+class Labelled(NamedTuple):
+    table: Table
+    values: Array  # of the target, as in `Answers`
 
 
-def design_for(features: Sequence[Feature], target: Target) -> Design:
-    numbers = sum(each.width for each in features if isinstance(each, QuantityFeature))
-    categories = [len(each.names) + 1 for each in features if isinstance(each, LabelFeature)]
-    inputs = numbers + len(categories)
-    embedding = 8 if inputs <= 64 else 4 if inputs <= 256 else 2
-    return Design(
-        numbers, categories, target.outputs, embedding, pieces=24, steps=32, hidden=[128] * 3, dropout=0.1
-    )
+class Trained(NamedTuple):
+    ensemble: Ensemble
+    target: Target  # calibrated
+    history: History
 
 
-def whole_batches(rows: Array) -> tuple[Array, int]:
-    """The rows, with the first ones again to fill the last batch, and the size of a batch.
+@dataclass(frozen=True)
+class Recipe:
+    features: Sequence[Feature]
+    target: Target
+    folds: int
+    max_epochs: int
+    deadline: float  # on `time.monotonic`
+    progress: bool
 
-    A short batch would be one more program to compile.
-    """
-    size = 2 ** round(math.log2(len(rows) / _BATCHES_PER_EPOCH))
-    size = min(max(size, _LEAST_BATCH), _MOST_BATCH)
-    return np.resize(rows, size * max(math.ceil(len(rows) / size), _LEAST_BATCHES)), size
+    def train(
+        self, data: Labelled, rows: Array, validation: Labelled | None, random: np.random.Generator
+    ) -> Trained:
+        """With a `validation` set, every fold trains on all the `rows`."""
+        design, target = self._design(), self.target
+        folds = deal(data.values[rows], design.folds, design.inputs, validation is None, random)
+        x, y = self._encoded(data, rows[np.concatenate([folds.training, folds.validation])])
+        training, unseen = slice(len(folds.training)), slice(len(folds.training), None)
+        x_unseen, y_unseen = x[unseen], y[unseen]
+        if validation is not None:
+            encoded = self._encoded(validation, np.arange(len(validation.table)))
+            x_unseen, y_unseen = (for_each_fold(each, design.folds) for each in encoded)
+        with core.random.using(core.Generator(int(random.integers(2**63)))):
+            ensemble = _started(design, x[training][:_SURVEYED_ROWS], y[training][:_SURVEYED_ROWS], random)
+            history = self._fit(ensemble, x[training], y[training], (x_unseen, y_unseen), folds.batch_size)
+        outputs = predict(ensemble, x_unseen).mean(axis=2)
+        if validation is None:
+            target = target.calibrated(_joined(outputs), _joined(y_unseen))
+        else:
+            target = target.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
+        # Training chose the weights' layout, and so the order of sums. A copy predicts as a loaded one does.
+        return Trained(Ensemble.holding(design, ensemble.state_dict()), target, history)
+
+    def _design(self) -> Design:
+        numbers = sum(each.width for each in self.features if isinstance(each, QuantityFeature))
+        categories = [len(each.names) + 1 for each in self.features if isinstance(each, LabelFeature)]
+        inputs, outputs = numbers + len(categories), self.target.outputs
+        embedding = 8 if inputs <= 24 else 4 if inputs <= 128 else 2
+        return Design(self.folds, numbers, categories, outputs, embedding, _PIECES, _STEPS, _HIDDEN, _DROPOUT)
+
+    def _encoded(self, data: Labelled, rows: Array) -> tuple[Array, Array]:
+        return encode(self.features, data.table, [], rows), self.target.encode(data.values[rows])
+
+    def _fit(
+        self, ensemble: Ensemble, x: Array, y: Array, validation: tuple[Array, Array], batch_size: int
+    ) -> History:
+        """Ends with the running average of the weights as it was in the best epoch."""
+        return fit(
+            ensemble,
+            x,
+            y,
+            loss=partial(_loss, self.target),
+            optimizer=_optimizer(ensemble),
+            epochs=min(self.max_epochs, math.ceil(_MOST_ROWS_SEEN / len(x))),
+            batch_size=batch_size,
+            average=1 - 1 / min(_AVERAGED_STEPS, 3 * len(x) / batch_size),
+            validation=validation,
+            metrics={ERROR: partial(_ensemble_error, self.target)},
+            monitor=ERROR,
+            mode="min",
+            patience=_PATIENCE,
+            callbacks=lambda _: time.monotonic() > self.deadline,
+            progress=self.progress,
+        )
 
 
-def started(design: Design, training: Rows, random: np.random.Generator) -> Network:
-    """A new network whose knots and thresholds suit these rows, which are in random order."""
-    network, sample = Network(design), training.take(slice(_SURVEYED_ROWS))
-    if not design.numbers:
-        return network
-    for number in range(design.numbers):
-        network.curves.place(number, landmarks.knots(sample.x[:, number], design.pieces))
-    gains = landmarks.thresholds(*sample, random)
-    best = [split for split in gains if split.column < design.numbers][: design.steps]
-    for step, split in enumerate(best):
-        network.steps.place(step, *split, height=2 * math.sqrt(gains[split] / gains[best[0]]))
-    return network
+def _started(design: Design, x: Array, y: Array, random: np.random.Generator) -> Ensemble:
+    """New networks, each with the knots and thresholds that suit the rows of its own fold."""
+    ensemble = Ensemble(design)
+    for fold in range(design.folds if design.numbers else 0):
+        for number in range(design.numbers):
+            ensemble.curves.place(fold, number, landmarks.knots(x[:, fold, number], design.pieces))
+        gains = landmarks.thresholds(x[:, fold], y[:, fold], random)
+        best = [split for split in gains if split.column < design.numbers][: design.steps]
+        for step, split in enumerate(best):
+            ensemble.steps.place(fold, step, *split, _STEP_HEIGHT * math.sqrt(gains[split] / gains[best[0]]))
+    return ensemble
 
 
-def train(
-    network: Network,
-    target: Target,
-    training: Rows,
-    validation: Rows,
-    batch_size: int,
-    max_epochs: int,
-    after_epoch: Callable[[History], bool],
-) -> History:
-    """Leaves the network with the running average of its weights as it was in the best epoch."""
-
-    def error(outputs: core.Tensor, encoded: core.Tensor) -> float:
-        return target.error(outputs.numpy(), encoded.numpy())
-
-    return fit(
-        network,
-        *training,
-        loss=target.loss,
-        optimizer=_optimizer(network),
-        epochs=min(max_epochs, math.ceil(_MOST_ROWS_SEEN / len(training.x))),
-        batch_size=batch_size,
-        average=1 - 1 / (_AVERAGED_EPOCHS * min(len(training.x) / batch_size, 300)),
-        validation=validation,
-        metrics={ERROR: error},
-        monitor=ERROR,
-        mode="min",
-        patience=_PATIENCE,
-        callbacks=after_epoch,
-        progress=False,
-    )
-
-
-def _optimizer(network: Network) -> optim.Optimizer:
-    def named(*endings: str) -> list[core.Tensor]:
-        return [weight for name, weight in network.named_parameters() if name.endswith(endings)]
+def _optimizer(ensemble: Ensemble) -> optim.Optimizer:
+    def named(*endings: str) -> list[Tensor]:
+        return [weight for name, weight in ensemble.named_parameters() if name.endswith(endings)]
 
     groups = [
         {"params": named("weight", "bias", "line", "gap", "table"), "weight_decay": _DECAY},
-        {"params": named("bends"), "lr": _BEND_RATE},
+        {"params": named("bends"), "lr": _BEND_RATE, "weight_decay": _BEND_DECAY},
         {"params": named("gate"), "lr": _GATE_RATE},
     ]
     return optim.AdamW([each for each in groups if each["params"]], _RATE, (0.9, 0.99), weight_decay=0)
+
+
+def _loss(target: Target, outputs: Tensor, y: Tensor) -> Tensor:
+    """Each twin answers for itself, so that they stay different."""
+    return target.loss(outputs.flatten(0, 2), core.stack([y] * TWINS, dim=2).flatten(0, 2))
+
+
+def _ensemble_error(target: Target, outputs: Tensor, y: Tensor) -> float:
+    """The error of a large ensemble, from what one twin gains by the other.
+
+    A network soon starts to follow the noise, but the others cancel that, and the ensemble goes on improving.
+    The mean of two removes half of such error, so the mean of many removes twice as much.
+    """
+    twins, truth = target.guesses(outputs.flatten(0, 1)).numpy(), _joined(y.numpy())
+    alone = np.mean([target.error(twins[:, twin], truth) for twin in range(TWINS)])
+    return float(2 * target.error(twins.mean(axis=1), truth) - alone)
+
+
+def _joined(by_fold: Array) -> Array:
+    return by_fold.reshape(-1, *by_fold.shape[2:])

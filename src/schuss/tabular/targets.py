@@ -53,9 +53,12 @@ class ClassTarget:
     def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         return F.cross_entropy(outputs, encoded)
 
-    def error(self, outputs: Array, encoded: Array) -> float:
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return F.softmax(outputs, dim=-1)
+
+    def error(self, guesses: Array, encoded: Array) -> float:
         """The log loss would end training at the first confident mistakes, which calibration mends."""
-        misses = F.softmax(core.from_numpy(outputs), dim=1).numpy()
+        misses = guesses.copy()
         misses[np.arange(len(encoded)), encoded] -= 1
         return float(np.square(misses).sum(axis=1).mean())
 
@@ -72,7 +75,7 @@ class ClassTarget:
         return replace(self, temperature=float(np.exp(minimize_scalar(log_loss, bounds=(-2, 3)).x)))
 
     def decode(self, outputs: Tensor) -> Tensor:
-        return F.softmax(outputs.double() / self.temperature, dim=1)
+        return F.softmax(outputs / self.temperature, dim=1)
 
     def named(self, predictions: Array) -> dict[str, Array]:
         names, shown = np.array(list(map(str, self.classes)), object), predictions.astype(np.float32).T
@@ -99,7 +102,7 @@ class MeanTarget:
     task: ClassVar = Task.REGRESSION
     baseline_name: ClassVar[str] = "mean"
     main_loss: ClassVar[str] = "rmse"
-    error_name: ClassVar[str] = "squared error, standardised"
+    error_name: ClassVar[str] = "squared error"
 
     @classmethod
     def fit(cls, column: str, values: Array) -> "MeanTarget":
@@ -114,19 +117,22 @@ class MeanTarget:
         return [self.mean]
 
     def encode(self, values: Array) -> Array:
-        return ((values[:, None] - self.mean) / self.deviation).astype(np.float32)
+        return ((values[..., None] - self.mean) / self.deviation).astype(np.float32)
 
     def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         return F.mse_loss(outputs, encoded)
 
-    def error(self, outputs: Array, encoded: Array) -> float:
-        return float(self.loss(core.from_numpy(outputs), core.from_numpy(encoded)))
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def error(self, guesses: Array, encoded: Array) -> float:
+        return float(self.loss(core.from_numpy(guesses), core.from_numpy(encoded)))
 
     def calibrated(self, outputs: Array, encoded: Array) -> Self:
         return self
 
     def decode(self, outputs: Tensor) -> Tensor:
-        return outputs.double() * self.deviation + self.mean
+        return outputs * self.deviation + self.mean
 
     def central(self, predictions: Array) -> Array:
         """One number for each row."""
@@ -153,7 +159,7 @@ class QuantileTarget(MeanTarget):
 
     baseline_name: ClassVar = "quantiles"
     main_loss: ClassVar = "pinball"
-    error_name: ClassVar = "pinball loss, standardised"
+    error_name: ClassVar = "pinball loss"
 
     @classmethod
     def at_levels(cls, column: str, values: Array, levels: list[float]) -> Self:

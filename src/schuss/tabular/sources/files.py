@@ -42,8 +42,13 @@ def read_table(
 
 
 def _read_text(path: Path, expected: Sequence[str], conventions: Conventions) -> Table:
-    # The text is read more than once, and a pipe gives it only once.
-    opened = partial(path.open, "rb") if path.is_file() else partial(io.BytesIO, path.read_bytes())
+    piped = (
+        None if path.is_file() else path.read_bytes()
+    )  # it is read more than once, and a pipe gives it once
+
+    def opened() -> BinaryIO:
+        return path.open("rb") if piped is None else io.BytesIO(piped)
+
     with opened() as file:
         is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import narwhals.stable.v2 as nw
+import narwhals as nw
 import numpy as np
 from sklearn.utils import check_array
 
@@ -34,7 +34,9 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
         contents = list(map(_array, matrix.T))
     places = Places("row", range(rows))
     named = zip(names if names and len(names) == len(own) else own, contents, strict=True)
-    return Table([Column(name, *cells, places, _CONVENTIONS, kind) for name, (*cells, kind) in named])
+    return Table(
+        [Column(name, values, codes, places, _CONVENTIONS, kind) for name, (values, codes, kind) in named]
+    )
 
 
 def _series(series: "nw.Series[Any]") -> Contents:
