@@ -195,3 +195,29 @@ def test_a_transform_draws_anew_at_each_step_and_spares_validation(mlp, data, fi
     relabelled = history(transform=lambda x, y: (x, 0 * y)).loss[0]
     outputs = schuss.tensor(schuss.predict(mlp(), data[0]))
     assert relabelled == pytest.approx(F.cross_entropy(outputs, schuss.tensor(0 * data[1])).item())
+
+
+# Losses
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 1}, {}, {"sample_weight": np.ones(100)}])
+def test_class_weights_within_the_loss_count_the_same_in_any_batch(options, mlp, data, fit):
+    (x, y), model = data, mlp()
+    y, loss = np.append(y[:-5], [-100] * 5), nn.CrossEntropyLoss(weight=schuss.tensor([1.0, 2, 5]))
+    still = optim.SGD(model.parameters(), 0)
+    history = fit(model, x, y, loss=loss, optimizer=still, epochs=1, validation=(x, y), **options)
+    expected = loss(model(schuss.tensor(x)), schuss.tensor(y)).item()
+    assert (*history.loss, *history.val_loss) == pytest.approx((expected, expected), rel=1e-5)
+
+
+def test_a_loss_that_compares_every_row_with_every_other_is_refused(data, fit):
+    x, y, model = data[0][:32], data[0][:32, 0], nn.Linear(4, 1)
+    for loss in (lambda output, target: (output - target) ** 2, lambda output, y: (y - output).abs().mean()):
+        with pytest.raises(ValueError, match=r"shape \(32, 1\) against a target of shape \(32,\)"):
+            fit(model, x, y, loss=loss)
+
+    def ranking(output, target):
+        return F.softplus((output - output[:, 0]) * (target - target[:, None]).sign()).mean()
+
+    first, *_, last = fit(model, x, y, loss=ranking).loss
+    assert last < first

@@ -1,7 +1,7 @@
 """The user's data as arrays that a program can read, and the checks on it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -34,15 +34,6 @@ class Examples:
         rows = slice(start, stop) if self.subset is None else self.subset[start:stop]
         weights = None if self.weights is None else self.weights[rows]
         return type(self)(tuple(each[rows] for each in self.inputs), self.target[rows], weights)
-
-    def normalised(self) -> Self:
-        """With a mean weight of 1, so that a row's part in the loss does not depend on its batch."""
-        if self.weights is None:
-            return self
-        mean = (self.weights if self.subset is None else self.weights[self.subset]).mean()
-        if not mean > 0:
-            raise ValueError("Every training row, or every validation row, has a weight of zero.")
-        return replace(self, weights=self.weights / mean)
 
 
 def checked_examples(x: Any, y: Any, float_type: DType, prefix: str = "") -> Examples:

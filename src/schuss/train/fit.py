@@ -25,7 +25,7 @@ from schuss.train.scheduling import Schedule, scheduled
 from schuss.train.split import split
 from schuss.train.task import Loss, Task, Transform
 from schuss.train.validation import Monitor, Scorer
-from schuss.train.weighting import ClassWeight, class_weights, weighted
+from schuss.train.weighting import ClassWeight, class_weights, normalised, weighted
 
 _COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
 
@@ -219,4 +219,4 @@ def _data(
         training, held_out = split(training, float(validation), seed or 0, losses.is_classification(loss))
     elif validation is not None:
         raise TypeError("validation must be a share of the rows, (x, y) or (x, y, sample_weight).")
-    return training.normalised(), held_out and held_out.normalised()
+    return normalised(training, loss), held_out and normalised(held_out, loss)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from schuss import core
-from schuss.core import Tensor, tracing
+from schuss.core import Tensor, autograd, tracing
 from schuss.ir.primitives import DType
 from schuss.ir.storage import Storage
 from schuss.nn import Module, losses
@@ -100,6 +100,8 @@ def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -
     values = (loss if weights is None else _unreduced(loss, weights))(output, target)
     if not isinstance(values, Tensor):
         raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")
+    if isinstance(output, Tensor) and {output.shape, target.shape} == {(len(target),), (len(target), 1)}:
+        _refuse_all_pairs(values, output, target)
     if weights is None:
         return values.mean()
     if not values.ndim or values.numel() % weights.numel():
@@ -108,6 +110,19 @@ def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -
             f"shape {values.shape}. Leave the mean out of it, as reduction='none' does."
         )
     return (values.reshape(*weights.shape, -1) * weights.to(values.dtype).unsqueeze(-1)).mean()
+
+
+def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
+    """A column less a row broadcasts to a square, and a model trained on that learns only the mean."""
+    mixed = {(output.shape, True), (target.shape, False)}  # with whether each has a gradient
+    for record in set(autograd.history([values])) - set(autograd.history([output])):
+        result, *operands = (getattr(each, "shape", None) for each in record.saved or [None])
+        met = {(shape, parent is not None) for shape, parent in zip(operands, record.parents, strict=True)}
+        if len(target) > 1 and result == (len(target),) * 2 and mixed <= met:
+            raise ValueError(
+                f"The loss broadcasts an output of shape {output.shape} against a target of shape "
+                f"{target.shape}, which compares every row with every other. Give the two one shape."
+            )
 
 
 def _unreduced(loss: Loss, weights: Tensor) -> Loss:

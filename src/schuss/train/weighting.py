@@ -8,6 +8,7 @@ import numpy as np
 
 from schuss import core
 from schuss.ir.primitives import Array
+from schuss.nn import losses
 from schuss.train.data import Examples, as_rows, check_finite
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Array | str
@@ -28,6 +29,26 @@ def weighted(examples: Examples, sample_weight: Any, by_class: Mapping[int, floa
         table = np.array([by_class.get(label, 1.0) for label in classes.tolist()])
         weights = table[positions].reshape(len(examples.target), -1) * (1 if weights is None else weights)
     return replace(examples, weights=weights)
+
+
+def normalised(examples: Examples, loss: object) -> Examples:
+    """With a mean weight of 1, so that a row's part in the loss does not depend on its batch.
+
+    A built-in loss's own class weights count in that mean. Left to itself, it would divide by their sum in
+    each batch, and in a batch of one they would cancel.
+    """
+    weights, keywords = examples.weights, getattr(losses.builtin(loss), "keywords", {})
+    if weights is None and keywords.get("weight") is None:
+        return examples
+    averages = keywords.get("reduction", "mean") == "mean"
+    own = losses.label_weights(loss, examples.target) if averages else None
+    if weights is None and own is None:
+        return examples
+    weights = np.ones((len(examples.target), 1)) if weights is None else weights
+    combined = weights if own is None else weights * own.reshape(len(weights), -1)
+    if not (mean := combined[examples.rows()].mean()) > 0:
+        raise ValueError("Every training row, or every validation row, has a weight of zero.")
+    return replace(examples, weights=weights / mean)
 
 
 def class_weights(class_weight: ClassWeight | None, target: Array) -> dict[int, float] | None:
