@@ -78,6 +78,7 @@ m * 0.5
 
 REDUCTIONS = """
 a.sum()
+a.view_as(a.T) + a.T.reshape_as(a.T) + a.new_ones(3).expand_as(a.T) + a.new_zeros(1)
 lib.hstack([a, a[:, :1]]).sum(0) + lib.hstack([v, s])
 lib.vstack([a, v]).sum(1)
 a.new_full((2,), 3) + a.new_tensor([1, 2]) * lib.pi

@@ -75,3 +75,9 @@ def test_compiled_draws_are_the_eager_ones():
 
 def test_unseeded_generators_differ():
     assert len({schuss.Generator().state.item() for _ in range(5)}) == 5
+
+
+def test_a_saved_state_repeats_the_draws():
+    generator = schuss.Generator(0)
+    state, first = generator.get_state(), schuss.rand(4, generator=generator)
+    assert first.equal(schuss.rand(4, generator=generator.set_state(state)))

@@ -281,3 +281,23 @@ def test_only_the_cpu_is_a_device():
     for move in (model.to, model.weight.to, lambda name: schuss.zeros(2, device=name)):
         with pytest.raises(ValueError, match="CPU"):
             move("cuda")
+
+
+def test_a_buffer_that_forward_assigns_is_carried_from_step_to_step():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            before = self.mean
+            self.mean = (before + x.mean(0)) / 2
+            return super().forward(x - before)
+
+    model = Centred(2, 1)
+    model.register_buffer("mean", schuss.zeros(2))
+    eager, x, y = copy.deepcopy(model), schuss.randn(6, 2), schuss.randn(6)
+    optimizer = schuss.optim.SGD(eager.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(eager(x), y).backward()
+        optimizer.step()
+    options = {"optimizer": schuss.optim.SGD(model.parameters(), 0.1), "batch_size": None, "progress": False}
+    schuss.fit(model, x, y, loss=nn.MSELoss(), epochs=3, **options)
+    assert model.mean.allclose(eager.mean) and model.weight.allclose(eager.weight)

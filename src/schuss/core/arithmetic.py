@@ -34,7 +34,7 @@ def floating(x: Operand) -> Tensor:
 
 def _numeric(name: str, *operands: Operand) -> Sequence[Tensor]:
     tensors = unify(*operands)
-    if tensors[0].dtype.kind == "b":
+    if tensors[0].storage.dtype.kind == "b":
         raise TypeError(
             f"`{name}` is not defined for booleans. Use `~`, `^`, `&` and `|`, or `.float()` first."
         )
@@ -51,7 +51,7 @@ def _bitwise(op: Primitive, x: Operand, y: Operand) -> Tensor:
 def add(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
     """x + alpha·y"""
     x, y = unify(x, _scaled(y, alpha))
-    return apply(p.OR if x.dtype.kind == "b" else p.ADD, x, y)
+    return apply(p.OR if x.storage.dtype.kind == "b" else p.ADD, x, y)
 
 
 def sub(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
@@ -65,7 +65,7 @@ def _scaled(x: Operand, factor: Operand) -> Operand:
 
 def mul(x: Operand, y: Operand) -> Tensor:
     x, y = unify(x, y)
-    return apply(p.AND if x.dtype.kind == "b" else p.MUL, x, y)
+    return apply(p.AND if x.storage.dtype.kind == "b" else p.MUL, x, y)
 
 
 def div(x: Operand, y: Operand) -> Tensor:

@@ -78,16 +78,15 @@ def _apart(patches: list[Patch]) -> bool:
 def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
     """Undo the broadcasting and the change of type that `x` went through."""
     g = lift(gradient)
-    if g.shape != x.shape:
-        own = (1,) * (g.ndim - x.ndim) + x.shape
-        if len(own) != g.ndim or any(a not in (1, b) for a, b in zip(own, g.shape, strict=True)):
+    if g.storage.shape != x.storage.shape:
+        extra = g.ndim - x.ndim
+        own = (1,) * extra + x.shape
+        if extra < 0 or any(a not in (1, b) for a, b in zip(own, g.shape, strict=True)):
             raise ValueError(
                 f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} "
                 f"for an input of shape {x.shape}."
             )
-        axes = tuple(
-            axis for axis, length in enumerate(own) if length != g.shape[axis] or axis < g.ndim - x.ndim
-        )
+        axes = tuple(axis for axis, length in enumerate(g.shape) if length != own[axis] or axis < extra)
         g = view(apply(p.SUM, g, axes=axes), x.shape)
     return cast(g, x.dtype)
 

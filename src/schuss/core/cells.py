@@ -18,6 +18,7 @@ class Cell(Storage):
     """A storage that counts the writes to it. Tensors that `detach` relates share one."""
 
     root: "Cell | None" = None  # the cell that owns the elements, if this is a view
+    padded = False
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another cell's
     updated = False  # whether a program may write to it, which `writes` does not always count
@@ -25,7 +26,6 @@ class Cell(Storage):
 
     def __init__(self, array: Array) -> None:
         self.array = array
-        self.padded = False
         self.shape: Shape = array.shape
         self.dtype: DType = array.dtype
 
@@ -40,7 +40,7 @@ class View(Cell):
     root: Cell
 
     def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any], array: Array) -> None:
-        super().__init__(array)
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
         self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
 
     def chain(self) -> list["View"]:
@@ -60,7 +60,6 @@ class Mirror(View):
     def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any]) -> None:
         self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
         self.shape, self.dtype = op.infer(base, **attrs)
-        self.padded = False
         self._made: tuple[int, Array] | None = None
 
     @property

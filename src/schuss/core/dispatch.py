@@ -39,7 +39,11 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
             base = operands[0].storage
             cell = view_of(base, op, attrs) if trace is None else Mirror(base, op, attrs)
         elif trace is None:
-            cell = Cell(np.asarray(modes.quietly(op.run, *map(_array_of, operands), **attrs)))
+            if len(operands) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
+                values = modes.quietly(op.run, operands[0].storage.array, operands[1].storage.array)
+            else:
+                values = modes.quietly(op.run, *map(_array_of, operands), **attrs)
+            cell = Cell(values if type(values) is np.ndarray else np.asarray(values))
         else:
             nodes = [trace.read(x.storage) for x in operands]
             cell = trace.cell(nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs))
@@ -154,9 +158,9 @@ def lift(x: Any) -> Tensor:
 
 
 def as_type(value: Operand, dtype: DType) -> Tensor:
-    if isinstance(value, TensorBase) or not isinstance(value, NUMBERS):
-        return cast(lift(value), dtype)
-    return constant(value, dtype)
+    if isinstance(value, TensorBase):
+        return cast(value, dtype)
+    return constant(value, dtype) if isinstance(value, NUMBERS) else cast(lift(value), dtype)
 
 
 def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
@@ -169,8 +173,12 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
                     return operands
                 if dtype.kind == "f" and x.storage.shape and not y.storage.shape:
                     return x, cast(y, dtype)
-            elif (type(y) is float and dtype.kind == "f") or (type(y) is int and dtype.kind != "b"):
+            elif _adopts(y, dtype):
                 return x, constant(y, dtype)
+        elif (
+            isinstance(y, TensorBase.public) and (dtype := y.storage.dtype).kind == "f" and _adopts(x, dtype)
+        ):
+            return constant(x, dtype), y
     items: list[Any] = [x if isinstance(x, NUMBERS) else lift(x) for x in operands]
     says = [
         (x.dtype, 1 + bool(x.shape)) if isinstance(x, TensorBase) else (dtypes.of_number(x), 0) for x in items
@@ -179,6 +187,11 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
     if floating and dtype.kind != "f":
         dtype = dtypes.float32
     return [cast(x, dtype) if isinstance(x, TensorBase.public) else constant(x, dtype) for x in items]
+
+
+def _adopts(number: object, dtype: DType) -> bool:
+    """Whether a Python number takes the type of the tensor that it meets."""
+    return (type(number) is float and dtype.kind == "f") or (type(number) is int and dtype.kind != "b")
 
 
 def common_shape(*shapes: Shape) -> Shape:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, origin, wrap
-from schuss.core.cells import Cell, Mirror, Pending, View
+from schuss.core.cells import Cell, Mirror, View
 from schuss.core.dispatch import apply, as_type, clone, lift
 from schuss.core.modes import modes
 from schuss.core.shapes import expand, inverse, permute, view
+from schuss.core.tracing import is_traced
 from schuss.ir import primitives as p
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
             before = clone(x)  # for the gradient rule
             operands = [before if y is x else y for y in operands]
         result = function(*operands, **kwargs)
-        if result.dtype != x.dtype and dtypes.category(result.dtype) > dtypes.category(x.dtype):
+        if result.storage.dtype != x.storage.dtype and dtypes.category(result.dtype) > dtypes.category(
+            x.dtype
+        ):
             raise TypeError(
                 f"A result of type {result.dtype} cannot be stored in a tensor of type {x.dtype}."
             )
@@ -115,8 +118,7 @@ def _write(cell: Cell, value: Tensor) -> None:
 
 def replace_storage(x: Tensor, cell: Cell) -> None:
     """Make `x` stand for other elements."""
-    is_traced, was_traced = (isinstance(c.root or c, Pending) for c in (cell, x.storage))
-    if modes.trace is not None and is_traced and not was_traced:
+    if modes.trace is not None and is_traced(cell) and not is_traced(x.storage):
         modes.trace.rebind(x, cell)
     else:
         x.storage = cell

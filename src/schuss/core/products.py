@@ -71,15 +71,20 @@ def _factors(*operands: Operand) -> Sequence[Tensor]:
 def matmul(a: Operand, b: Operand) -> Tensor:
     """The product over the last axis of `a`. Vectors and batches follow PyTorch's rules."""
     a, b = _factors(a, b)
-    rows, columns = (_ROW,) * (a.ndim > 1), (_COLUMN,) * (b.ndim > 1)
-    left = (*_broadcast_labels(a.ndim - 2), *rows, _INNER)
-    right = (*_broadcast_labels(b.ndim - 2), _INNER, *columns)
-    fits = a.ndim and b.ndim and a.shape[-1] == b.shape[right.index(_INNER)]
-    lengths = _lengths([left, right], [a.shape, b.shape]) if fits else None
-    if lengths is None:
-        raise ValueError(f"Shapes {a.shape} and {b.shape} cannot be multiplied as matrices.")
-    out = (*_broadcast_labels(max(a.ndim, b.ndim) - 2), *rows, *columns)
+    left, right, out, lengths = _matrix_labels(a.shape, b.shape)
     return contract(*_drop_broadcast(a, left, lengths), *_drop_broadcast(b, right, lengths), out)
+
+
+@functools.lru_cache(maxsize=1024)
+def _matrix_labels(a: Shape, b: Shape) -> tuple[Shape, Shape, Shape, dict[int, int]]:
+    rows, columns = (_ROW,) * (len(a) > 1), (_COLUMN,) * (len(b) > 1)
+    left = (*_broadcast_labels(len(a) - 2), *rows, _INNER)
+    right = (*_broadcast_labels(len(b) - 2), _INNER, *columns)
+    fits = a and b and a[-1] == b[right.index(_INNER)]
+    lengths = _lengths([left, right], [a, b]) if fits else None
+    if lengths is None:
+        raise ValueError(f"Shapes {a} and {b} cannot be multiplied as matrices.")
+    return left, right, (*_broadcast_labels(max(len(a), len(b)) - 2), *rows, *columns), lengths
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

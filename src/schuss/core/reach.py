@@ -153,7 +153,7 @@ class Walk:
         if "__wrapped__" in own:
             self.reach(own["__wrapped__"], name)
             return
-        if isinstance(value, Watched) or not is_ours(kind.__module__):
+        if isinstance(value, Watched) or (hasattr(value, "__dict__") and not is_ours(kind.__module__)):
             self.probe(own.__len__, f"the attributes of {name}", watched=isinstance(value, Watched))
         self.namespaces.append((value, name, inside if is_ours(kind.__module__) else 0, set()))
 

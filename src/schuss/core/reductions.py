@@ -31,6 +31,8 @@ class Selection(NamedTuple):
 
 
 def _axes(x: Tensor, dim: Dims | None) -> Shape:
+    if type(dim) is int and x.ndim:
+        return (axis_of(x, dim),)
     return tuple(range(x.ndim)) if dim is None or dim in ((), []) else tuple(sorted(axes_of(x, dim)))
 
 

@@ -32,6 +32,7 @@ class CallTrace(Trace):
         super().__init__()
         self.stand_ins: list[tuple[Tensor, Node]] = []
         self.earlier: dict[Tensor, Tensor | None] = {}
+        self.assigned: dict[Tensor, Node] = {}
         self.arrays: dict[Cell, object] = {}
 
     def stand_in(self, x: Tensor) -> Tensor:
@@ -45,6 +46,12 @@ class CallTrace(Trace):
         gradient = super().earlier_grad(tensor)
         self.earlier[tensor] = None if gradient is None else self.stand_in(gradient.detach())
         return self.earlier[tensor]
+
+    def assign(self, tensor: Tensor, value: Node) -> None:
+        self.assigned[tensor] = value  # until `Replay.link` knows whether the old memory may be used
+
+    def carry(self, namespace: dict[str, Any], name: str, value: Tensor) -> None:
+        """The caller may hold the old tensor, so the assignment stands, as a change to Python state."""
 
     def borrow(self, cell: Cell) -> Cell:
         cell = super().borrow(cell)
@@ -127,9 +134,11 @@ class Replay:
         assert trace is not None
         self._assigned = [x.storage for x in trace.assigned]
         updated = {*trace.written, *self._assigned}
-        if not repeatable:
-            self._moved = [(moved, self._output(value)) for moved, value in trace.assigned.items()]
-            trace.assigned.clear()
+        for tensor, value in trace.assigned.items():
+            if repeatable:
+                trace.write(tensor.storage, value)
+            else:
+                self._moved.append((tensor, self._output(value)))
         self._escaped = [(cell, self._output(cell.node)) for cell in self.escaped()]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []

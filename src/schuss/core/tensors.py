@@ -28,10 +28,9 @@ from schuss.core import (
     shapes,
 )
 from schuss.core.base import DISCARDED, Operand, Record, TensorBase, origin
-from schuss.core.cells import Pending
 from schuss.core.inplace import in_place
 from schuss.core.modes import modes
-from schuss.core.tracing import refusal
+from schuss.core.tracing import is_traced, refusal
 from schuss.core.watched import clock
 from schuss.ir.primitives import Array
 
@@ -224,7 +223,7 @@ class Tensor(TensorBase):
         return repr(self)
 
     def __repr__(self) -> str:
-        if modes.trace is not None or isinstance(self.storage.root or self.storage, Pending):
+        if modes.trace is not None or is_traced(self.storage):
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self.storage.array, precision=4, separator=", ", prefix="tensor(")]
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.boolean):

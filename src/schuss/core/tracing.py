@@ -41,8 +41,8 @@ class Trace:
         self.written: dict[Cell, Node] = {}
         self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
         self.made: list[weakref.ref[Pending]] = []
-        self.assigned: dict[Tensor, Node] = {}  # to `.data`
         self._rebound: dict[Tensor, Cell] = {}
+        self._carried: list[tuple[dict[str, Any], str, Tensor]] = []
         self._borrowed: dict[int, Cell] = {}
 
     def __enter__(self) -> Self:
@@ -64,8 +64,6 @@ class Trace:
         graph = self.graph
         graph.outputs = [self.read(output.storage) for output in outputs]
         self._restore_storages()
-        for tensor, value in self.assigned.items():
-            self.write(tensor.storage, value)
         graph.updates = {
             old: new for cell, new in self.written.items() if (old := graph.state(cell)) is not new
         }
@@ -100,12 +98,15 @@ class Trace:
     def rebind(self, tensor: Tensor, cell: Cell) -> None:
         """`tensor.data = ...` with a traced value: the tensor's lasting storage receives it at the end."""
         old = self._rebound.setdefault(tensor, tensor.storage)
-        if old.root is not None or (old.shape, old.dtype) != (cell.shape, cell.dtype):
-            raise refusal(
-                "Assigning to `.data` of a view, or a value of another shape or type,",
-                "Do it before the compiled function is called.",
-            )
+        _check_replacement(old, cell, "Assigning to `.data`")
         tensor.storage = cell
+
+    def carry(self, namespace: dict[str, Any], name: str, value: Tensor) -> None:
+        """`namespace[name]` is about to become `value`. The tensor that it holds receives that at the end."""
+        old = namespace[name]
+        if is_traced(value.storage) and not is_traced(old.storage):
+            _check_replacement(old.storage, value.storage, f"Assigning to `{name}`")
+            self._carried.append((namespace, name, old))
 
     def grad_of(self, tensor: Tensor) -> Tensor | None:
         if tensor not in self.grads:
@@ -117,10 +118,20 @@ class Trace:
         with suspended():
             return tensor.grad
 
+    def assign(self, tensor: Tensor, value: Node) -> None:
+        """Settle a `rebind` or a `carry`."""
+        self.write(tensor.storage, value)
+
     def _restore_storages(self) -> None:
+        values = {}
         for tensor, old in self._rebound.items():
-            self.assigned[tensor], tensor.storage = self.read(tensor.storage), old
+            values[tensor], tensor.storage = self.read(tensor.storage), old
+        for namespace, name, kept in self._carried:
+            values[kept], namespace[name] = self.read(namespace[name].storage), kept
         self._rebound.clear()
+        self._carried.clear()
+        for tensor, value in values.items():
+            self.assign(tensor, value)
 
     def _refuse_overlaps(self) -> None:
         states = [cell for cell in self.graph.states if isinstance(cell, Cell)]
@@ -128,6 +139,18 @@ class Trace:
         for cell in self.written:
             others = states if cell.borrowed else borrowed
             refuse_overlap(cell.array, (other.array for other in others if other is not cell))
+
+
+def is_traced(cell: Cell) -> bool:
+    return isinstance(cell.root or cell, Pending)
+
+
+def _check_replacement(old: Cell, new: Cell, action: str) -> None:
+    if old.root is not None or (old.shape, old.dtype) != (new.shape, new.dtype):
+        raise refusal(
+            f"{action} in place of a view, or of a value of another shape or type,",
+            "Give it its lasting shape and type beforehand, with memory of its own.",
+        )
 
 
 def refuse_overlap(array: Array, others: Iterable[Array]) -> None:

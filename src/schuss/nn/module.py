@@ -84,6 +84,9 @@ class Module(core.Watched):
                 f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its place "
                 "would not be trained or saved. Wrap the value in nn.Parameter, or copy it in with copy_."
             )
+        is_buffer = name in self._buffers and isinstance(old, Tensor) and isinstance(value, Tensor)
+        if is_buffer and (trace := core.tracing.active()):
+            trace.carry(vars(self), name, value)
         super().__setattr__(name, value)
 
     def _register(self, name: str, member: object) -> None:
