@@ -172,6 +172,7 @@ def test_another_runs_checkpoint_is_refused_and_nothing_changes(problem, network
         (r"this has lr=0\.5", (model, x, y), {"optimizer": optim.AdamW(model.parameters(), 0.5)}),
         ("batch_size differs: it had 32, and this has 16", (model, x, y), {"batch_size": 16}),
         ("loss differs", (model, x, y), {"loss": F.nll_loss}),
+        ("loss differs.*smoothing=0.1", (model, x, y), {"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}),
     ]:
         with pytest.raises(CheckpointMismatchError, match=message):
             train(*arguments, **options, checkpoint=path)

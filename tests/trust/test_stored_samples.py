@@ -4,12 +4,15 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import schuss
 from schuss import files, nn, optim
 from schuss.files import weights
 from schuss.nn import functional as F
+from schuss.tabular import TabularClassifier
+from schuss.tabular import model as table_model
 from schuss.train import archive
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -44,3 +47,11 @@ def test_checkpoints(version, tmp_path):
     # The sample may come from another processor, so the last bits can differ.
     np.testing.assert_allclose(history.val_loss, unbroken.val_loss, rtol=1e-4)
     np.testing.assert_allclose(weight, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("version", range(1, table_model.FORMAT_VERSION + 1))
+def test_table_models(version):
+    """The sample has learned that a row is "big" if its size is above 50, whatever its colour."""
+    classifier = TabularClassifier.load(SAMPLES / f"table-model-{version}.safetensors")
+    rows = pd.DataFrame({"size": [5, 95, 10], "colour": ["red", "red", "blue"]})
+    assert classifier.predict(rows).tolist() == ["small", "big", "small"]

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,10 @@ def _difference(saved: str, own: str) -> str:
 
 
 def describe(setting: Any) -> str:
-    """A function goes by its name, and any other object by its class."""
-    if isinstance(setting, str | int | float | list | tuple | None) or hasattr(setting, "dtype"):
+    """A function goes by its name, and an object whose text may not show its settings by its class."""
+    if isinstance(setting, Module | partial | str | int | float | list | tuple | None) or hasattr(
+        setting, "dtype"
+    ):
         return _without_addresses(str(setting))
     return str(getattr(setting, "__name__", type(setting).__name__))
 

@@ -1,0 +1,91 @@
+"""Sharing a machine, a cache and a process with others, for a long time."""
+
+import gc
+import os
+import sys
+import weakref
+
+import joblib
+import numpy as np
+import pytest
+import torch
+
+import schuss
+from schuss import nn
+from schuss.compiler import loading, settings
+
+SQUARE = "import schuss; print(schuss.compile(lambda x: (x * x).sum())(schuss.ones(9)).item())"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs affinity")
+def test_the_default_thread_count_is_the_least_of_the_limits(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(settings, "Path", lambda *parts: tmp_path / parts[-1])
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = settings._usable_cores.__wrapped__
+    assert cores() == 8
+    (tmp_path / "cpu.max").write_text("250000 100000\n")
+    assert cores() == 3
+    for text, expected in {"2": 2, "2,1": 2, "64": 3, "0": 3, "many": 3}.items():
+        monkeypatch.setenv("OMP_NUM_THREADS", text)
+        assert cores() == expected
+
+
+def test_joblib_workers_and_pytorch_change_no_bit(problem, network, train, bits):
+    def run(model):
+        train(model, *problem, epochs=2, seed=0)
+        return bits(model)
+
+    expected = run(network())
+    assert (torch.ones(300, 300) @ torch.ones(300, 300)).eq(300).all()
+    assert joblib.Parallel(2)(joblib.delayed(run)(network()) for _ in range(2)) == [expected] * 2
+    assert run(network()) == expected
+
+
+def test_processes_race_on_an_empty_cache(python, tmp_path):
+    racers = [python(SQUARE, env={**os.environ, "SCHUSS_CACHE_DIR": str(tmp_path)}) for _ in range(3)]
+    assert [racer.communicate(timeout=300)[0] for racer in racers] == ["9.0\n"] * 3
+    assert len(list((tmp_path / "programs").iterdir())) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs pwd")
+@pytest.mark.parametrize("home", ["unwritable", "unknown"])
+def test_a_bad_home_does_no_harm(home, python, tmp_path):
+    kept = {
+        name: os.environ[name] for name in os.environ.keys() - {"HOME", "SCHUSS_CACHE_DIR", "XDG_CACHE_HOME"}
+    }
+    (tmp_path / "file").touch()  # not even root can make a folder in there
+    kept |= {"HOME": str(tmp_path / "file")} if home == "unwritable" else {}
+    without_account = "import pwd; pwd.getpwuid = {}.__getitem__; "
+    assert python(without_account + SQUARE, env=kept, cwd=tmp_path).communicate(timeout=300)[0] == "9.0\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_dropped_model_leaves_nothing_behind(problem, network, train):
+    def cycle():
+        train(model := network(), *problem, epochs=1, validation=problem)
+        return weakref.ref(model[0].weight.storage)
+
+    def objects_after(cycles):
+        storages = [cycle() for _ in range(cycles)]
+        gc.collect()
+        assert not any(storage() for storage in storages)
+        return len(gc.get_objects())
+
+    settled = objects_after(3)
+    assert objects_after(20) - settled < 20
+
+
+@pytest.mark.filterwarnings("ignore:The compiled .* is slow")
+def test_ever_new_lengths_compile_a_bounded_number_of_programs(monkeypatch):
+    monkeypatch.setattr("schuss.core.compiled._MOST_SHAPES", 3)
+    programs, load, model = [], loading.load, nn.Sequential(nn.Identity())
+    monkeypatch.setattr(loading, "load", lambda *arguments: programs.append(1) or load(*arguments))
+    for length in range(1, 100):
+        x = np.full((2, length), length, np.float32)
+        np.testing.assert_array_equal(schuss.predict(model, x), x)
+    assert len(programs) == 3
+    schuss.predict(
+        model, np.ones((20 * 512, 200), np.float32)
+    )  # shapes that keep coming are compiled after all
+    assert len(programs) == 4
