@@ -46,11 +46,11 @@ def guarded(array, at_end=True):
 class RandomGraph:
     """Without `fractions`, values are small whole numbers, so any order of summation gives one result."""
 
-    def __init__(self, seed, operations=14, fractions=False):
+    def __init__(self, seed, operations, dtypes=("f4", "f4", "f4", "f8", "i8", "i4"), specials=True, fractions=False):
         self.rng, self.fractions = np.random.default_rng(seed), fractions
         self.graph, self.arguments, self.nodes = Graph(), [], []
-        self.dtype = np.dtype(self.pick(["f4", "f4", "f4", "f8", *([] if fractions else ["i8", "i4"])]))
-        self.specials = self.dtype.kind == "f" and not fractions and self.chance(0.3)
+        self.dtype = np.dtype(self.pick(dtypes))
+        self.specials = specials and self.dtype.kind == "f" and self.chance(0.3)
         self.input(self.shape())
         makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
         makers += [self.make_binary] * 3 + [self.make_contraction] * 2 + [self.make_reduction]

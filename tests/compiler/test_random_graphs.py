@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from random_graphs import RandomGraph, guarded, interpret
 
+import schuss
 from schuss.compiler import Program, loading, settings
 from schuss.compiler.cpu import phases, shares, strips
 from schuss.compiler.cpu.pacing import Pacer
 from schuss.compiler.cpu.target import Target, host
+from schuss.core.dispatch import apply
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros
 
@@ -65,8 +67,34 @@ def test_compiled_agrees_with_numpy_over_several_steps(seed):
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):
         monkeypatch.setattr(Pacer, "run", lambda self, steps, run_steps: run_steps(steps, together))
-        case = RandomGraph(seed, operations=20, fractions=True)
+        case = RandomGraph(seed, operations=20, dtypes=["f4", "f8"], specials=False, fractions=True)
         results = compiled(case, seed, threads)(*case.arguments, repeat=2)
         return [array.tobytes() for array in results + case.contents()]
 
     assert run(1, True) == run(2, True) == run(5, True) == run(5, False)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_compiled_gradients_agree_with_eager(seed):
+    case = RandomGraph(seed, operations=10, dtypes=["f4", "f8"], specials=False)
+    graph, inputs = case.graph, case.contents()
+
+    def gradients(*tensors):
+        def total(*floats):
+            given = iter(floats)
+            values = {n: next(given) if n.dtype.kind == "f" else x for n, x in zip(graph.inputs, tensors, strict=True)}
+            for node in graph.live():
+                if node not in values:
+                    values[node] = apply(node.op, *(values[arg] for arg in node.args), **node.attrs)
+            return sum((values[node] * values[node]).sum() for node in graph.outputs)
+
+        floats = [x for x in tensors if x.dtype.kind == "f"]
+        return schuss.grad(total, argnums=tuple(range(len(floats))))(*floats)
+
+    tensors = list(map(schuss.from_numpy, inputs))
+    settings.set_num_threads(1 + seed % 3)
+    with settings.compiling_for(targets()[seed % 4]):
+        results = schuss.compile(gradients)(*tensors)
+    for ours, theirs in zip(results, gradients(*tensors), strict=True):
+        scale = np.abs(theirs.numpy()).max(initial=1)  # ties share a gradient, so these are not whole numbers
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-4 * scale)

@@ -42,7 +42,7 @@ class Type(NamedTuple):
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
 
-I8, I32, I64, POINTER = Type("i", 8), Type("i", 32), Type("i", 64), Type("p", 64)
+BOOL, I8, I32, I64, POINTER = Type("b", 1), Type("i", 8), Type("i", 32), Type("i", 64), Type("p", 64)
 
 
 @dataclass(eq=False, slots=True)

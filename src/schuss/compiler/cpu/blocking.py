@@ -78,7 +78,9 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
     return replace(
         nest,
         kernel=kernel.rewritten(exprs={total: expression(total.op, (term,), total.dtype, total.detail)}),
-        packer=Packer(depth, copy),
+        packer=Packer(
+            depth, copy, lasting=depth == 1 and panels * width >= columns.axis.extent and not vectors.lookups
+        ),
         panels=Panels(len(nest.levels) - 1, packed, panel_bytes),
         scratch_bytes=panels * panel_bytes,
     )

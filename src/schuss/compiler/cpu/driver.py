@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from schuss.compiler.cpu.loops import emit_routine
-from schuss.compiler.cpu.memory import plan_memory
+from schuss.compiler.cpu.memory import plan_arena
 from schuss.compiler.cpu.phases import Phase
 from schuss.compiler.cpu.planning import plan_nest
 from schuss.compiler.cpu.routines import Routines
@@ -17,10 +19,10 @@ from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.threads import emit_barrier
 from schuss.compiler.cpu.tiles import ceil_div, round_up
 from schuss.compiler.kernel import Buffer
-from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
+from schuss.compiler.llvm import BOOL, I32, I64, POINTER, Function, Module, Value
 from schuss.ir.storage import CACHE_LINE
 
-_MOST_OPTIMISED_CALLS = 64
+_MOST_OPTIMISED_CALLS = 64  # optimising more would take longer than compiling all that they call
 _MOST_INLINED_CYCLES = 2000  # a step this short is bound by latency, which calls and memory would add to
 
 
@@ -35,17 +37,13 @@ def emit_program(phases: list[Phase], threads: int, checks: int, target: Target)
 
     Without a pool, the caller takes every thread's share in turn.
 
-    The table holds the arena, then the inputs and outputs. The arena holds the record of failed checks, the
-    shared temporaries, and then for each thread its packed operands and its private temporaries.
+    The table holds the arena, then the inputs and outputs.
     """
     driver = _Driver(phases, threads, checks, target)
     with _denormals_flushed(driver.function, target):
         driver.emit_steps()
-    # Optimising a long list of calls would take longer than compiling all that they call.
-    driver.module.define(
-        driver.function, "run", "noinline optnone" * (len(driver.calls) > _MOST_OPTIMISED_CALLS)
-    )
-    return Emitted(driver.module, driver.arena_bytes, driver.inlined)
+    driver.module.define(driver.function, "run", "" if driver.optimised else "noinline optnone")
+    return Emitted(driver.module, driver.plan.shared_size + threads * driver.plan.own_size, driver.inlined)
 
 
 @contextmanager
@@ -72,35 +70,29 @@ class _Driver:
         self.phases, self.threads = phases, threads
         groups = [group for phase in phases for group in phase.groups]
         tasks = [task for group in groups for task in group.tasks]
-        self.inlined = (
-            sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
-            and len(tasks) <= _MOST_OPTIMISED_CALLS
-        )
-        routines = Routines(target)
-        self.calls = {(t.kernel, own): routines.call(t, own) for t in tasks for own in _extents(t)}
-        distinct = dict.fromkeys(call.routine for call in self.calls.values())
-        self.nests = {routine: plan_nest(routine, target) for routine in distinct}
-
-        self.private = {buffer: dimension for group in groups for buffer, dimension in group.private.items()}
-        record = round_up(8 * (1 + 2 * checks), CACHE_LINE)
-        packed = round_up(max((nest.scratch_bytes for nest in self.nests.values()), default=0), CACHE_LINE)
-        shared, self.first_own = plan_memory(
-            [self._temporaries(phase.tasks, False) for phase in phases], record
-        )
-        own, self.own_bytes = plan_memory([self._temporaries([task], True) for task in tasks], packed)
-        self.offsets, self.arena_bytes = shared | own, self.first_own + threads * self.own_bytes
-
+        self.optimised = len(tasks) <= _MOST_OPTIMISED_CALLS
+        self.inlined = self.optimised and sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
         self.module = Module()
+
+        routines = Routines(target)
+        self.calls = {
+            task.kernel: {own: routines.call(task, own) for own in _extents(task)} for task in tasks
+        }
+        distinct = dict.fromkeys(call.routine for calls in self.calls.values() for call in calls.values())
+        self.nests = {routine: plan_nest(routine, target) for routine in distinct}
         attributes = "alwaysinline" if self.inlined else "noinline"
         self.names = {r: emit_routine(self.module, r, nest, attributes) for r, nest in self.nests.items()}
         self.barrier = emit_barrier(self.module, threads, target) if threads > 1 else None
+
+        self.scratch = {
+            kernel: [_bytes(self.nests[call.routine].scratch_bytes) for call in calls.values()]
+            for kernel, calls in self.calls.items()
+        }
+        self.private = {buffer: dimension for group in groups for buffer, dimension in group.private.items()}
+        self.plan = plan_arena(phases, checks, self.scratch)
         self.function = Function(self.module, [POINTER, I64, I64, POINTER])
         self.table, self.repeats, self.caller, self.pool = self.function.parameters
         self.arena = self.table.load(POINTER)
-
-    def _temporaries(self, tasks: list[Task], private: bool) -> list[Buffer]:
-        buffers = (buffer for task in tasks for buffer, *_ in task.kernel.accesses if buffer.slot is None)
-        return [buffer for buffer in buffers if (buffer in self.private) == private]
 
     def emit_steps(self) -> None:
         function = self.function
@@ -117,11 +109,10 @@ class _Driver:
 
     def _emit_phase(self, phase: Phase) -> None:
         alone = self.pool.equals(Value(self.function, POINTER, "null"))
-        with self.function.loop(
-            alone.select(self.threads, self.caller.like(1)) if self.barrier else 1
-        ) as turn:
+        turns = alone.select(self.threads, self.caller.like(1)) if self.barrier else 1
+        with self.function.loop(turns) as turn:
             self.thread = self.caller + turn.index
-            self.own_memory = self.arena.offset(self.thread * self.own_bytes + self.first_own)
+            self.own_memory = self.arena.offset(self.thread * self.plan.own_size + self.plan.shared_size)
             for group in phase.groups:
                 if group.share:
                     self._emit_strips(group, group.share)
@@ -149,34 +140,38 @@ class _Driver:
             left = axis.extent - first
             with self.function.loop(((left < share).select(left, share) + (length - 1)) // length) as loop:
                 for task in group.tasks:
-                    self._emit_task(task, [loop.index * length + first])
+                    self._emit_task(task, [loop.index * length + first], loop.index)
 
-    def _emit_task(self, task: Task, starts: list[Value]) -> None:
-        for extents in _extents(task):
-            routine, places = self.calls[task.kernel, extents]
+    def _emit_task(self, task: Task, starts: list[Value], strip: Value | None = None) -> None:
+        for (extents, call), scratch in zip(
+            self.calls[task.kernel].items(), self.scratch[task.kernel], strict=True
+        ):
             with ExitStack() as conditions:
                 for start, (axis, share), extent in zip(starts, task.splits, extents, strict=True):
                     if axis.extent % share:
                         short = start + share > axis.extent
                         conditions.enter_context(self.function.when(short if extent < share else ~short))
-                pointers = [
-                    self._start(buffer, starts).offset(at * buffer.dtype.itemsize) for buffer, at in places
-                ]
-                self.function.call(self.names[routine], *starts, *pointers, self.own_memory, self.arena)
+                pointers = [self._start(b, starts).offset(at * b.dtype.itemsize) for b, at in call.pointers]
+                repeated = strip and extents[0] == task.splits[0].share
+                first = strip.equals(0) if strip and repeated else self.function.constant(BOOL, 1)
+                frame = self.arena, self.own_memory.offset(self.plan.own[scratch]), first
+                self.function.call(self.names[call.routine], *starts, *pointers, *frame)
 
     def _start(self, buffer: Buffer, starts: list[Value]) -> Value:
         if buffer.slot is not None:
             return self.table.offset(8 * (1 + buffer.slot)).load(POINTER)
         if buffer not in self.private:
-            return self.arena.offset(self.offsets[buffer])
+            return self.arena.offset(self.plan.shared[buffer])
         # The kernel indexes the whole buffer, so it gets the address at which that would begin.
         assert buffer.strides is not None
         stride = buffer.strides[self.private[buffer]] * buffer.dtype.itemsize
-        return self.own_memory.offset(self.offsets[buffer] - starts[0] * stride)
+        return self.own_memory.offset(self.plan.own[buffer] - starts[0] * stride)
 
 
-def _extents(task: Task) -> list[tuple[int, ...]]:
+def _bytes(size: int) -> Buffer:
+    return Buffer((size,), np.dtype(np.uint8), size=size)
+
+
+def _extents(task: Task) -> Iterator[tuple[int, ...]]:
     """Those that a share can have: along each split axis, the last share may be shorter."""
-    return list(
-        product(*(dict.fromkeys((share, axis.extent % share or share)) for axis, share in task.splits))
-    )
+    return product(*(dict.fromkeys((share, axis.extent % share or share)) for axis, share in task.splits))

@@ -1,5 +1,7 @@
 """Emits one routine as a function: the loops that cut it into blocks, down to single tiles."""
 
+from contextlib import nullcontext
+
 from schuss.compiler.cpu.epilogues import finish
 from schuss.compiler.cpu.nest import Level, Nest
 from schuss.compiler.cpu.points import Block, Frame, Point, Points
@@ -7,14 +9,16 @@ from schuss.compiler.cpu.reducing import reduce_tile
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.tiles import ceil_div, even_pieces
 from schuss.compiler.kernel import PARAMETER, POSITION, Axis, Expr
-from schuss.compiler.llvm import I64, POINTER, Function, Module
+from schuss.compiler.llvm import BOOL, I64, POINTER, Function, Module
 
 
 def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str) -> str:
     """Returns the function's name."""
-    function = Function(module, [I64] * routine.starts + [POINTER] * (routine.pointers + 2), noalias=True)
-    *bases, scratch, failures = function.parameters[routine.starts :]
-    frame = Frame(function, {}, scratch, failures)
+    function = Function(
+        module, [I64] * routine.starts + [POINTER] * (routine.pointers + 2) + [BOOL], noalias=True
+    )
+    *bases, failures, scratch, first_strip = function.parameters[routine.starts :]
+    frame = Frame(function, {}, failures, scratch, first_strip)
 
     kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
@@ -46,7 +50,8 @@ def _hoist_invariants(code: Points, exprs: list[Expr]) -> None:
 
 def _emit_levels(frame: Frame, nest: Nest, block: Block, depth: int = 0) -> None:
     if nest.packer and depth == nest.packer.depth:
-        _emit_levels(frame, nest.packer.nest, block)
+        with frame.function.when(frame.first_strip) if nest.packer.lasting else nullcontext():
+            _emit_levels(frame, nest.packer.nest, block)
     if depth == len(nest.levels):
         _emit_tile(Points(frame, nest, block))
         return

@@ -21,6 +21,7 @@ class Packer(NamedTuple):
 
     depth: int
     nest: "Nest"
+    lasting: bool  # it is made once a call, and is the same for every share
 
 
 class Panels(NamedTuple):

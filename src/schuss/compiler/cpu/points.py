@@ -50,8 +50,9 @@ class Frame:
 
     function: Function
     invariants: dict[Expr, Value]
-    scratch: Value
     failures: Value  # a flag for all the checks, then a flag and the refused value for each
+    scratch: Value
+    first_strip: Value  # if not, scratch memory is as the last call left it
 
 
 class Points:

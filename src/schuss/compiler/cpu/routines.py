@@ -16,7 +16,7 @@ _MOST_WAYS = 4
 
 
 class Routine(NamedTuple):
-    """Its function takes the share's starts, a pointer for each buffer, scratch memory and the failures.
+    """Its function takes the share's starts, a pointer for each buffer, and the rest of a `Frame`.
 
     Its loops are in the order of their strides, and its accesses are flat.
     """
