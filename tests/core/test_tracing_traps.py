@@ -165,6 +165,27 @@ def a_loop_over_an_iterator(wrap):
 
 
 @scenario
+def two_steps_whose_gradients_reach_each_other(wrap):
+    maker, critic = nn.Linear(3, 3), nn.Linear(3, 1)
+    both = nn.Sequential(maker, critic)
+    steps = [wrap(training_step(both, optim.SGD(part.parameters(), 0.01))) for part in (critic, maker)]
+    for _ in range(3):
+        yield from (step(X) for step in steps)
+    critic.zero_grad()
+    yield steps[1](X), critic.weight.grad
+
+
+@scenario
+def leaves_are_returned_as_leaves(wrap):
+    p = nn.Parameter(X.clone())
+    f = wrap(lambda x: (p, (x * 2).requires_grad_()))
+    for _ in range(3):
+        old, new = f(X)
+        (old * new).sum().backward()
+        yield p.grad, new.grad
+
+
+@scenario
 def nested_containers(wrap):
     Pair = collections.namedtuple("Pair", "a b")
     f = wrap(lambda pair, *, more: {"sum": [pair.a + more["x"][0], pair.b], "same": pair.a})
@@ -507,8 +528,9 @@ def test_a_gradient_that_was_never_stored_is_not_read():
     schuss.compile(training_step(model, optim.SGD(model.parameters(), 0.1)))(X)
     with pytest.raises(RuntimeError, match="never stored"):
         _ = model[0].weight.grad
+    model(X).sum().backward()
     with pytest.raises(RuntimeError, match="never stored"):
-        model(X).sum().backward()
+        optim.SGD(model.parameters()).step()
     model.zero_grad()
     assert model[0].weight.grad is None
 

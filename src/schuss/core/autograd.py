@@ -147,6 +147,10 @@ def _propagate(
         yield leaf, gradient.total()
 
 
+def _is_discarded(x: Tensor) -> bool:
+    return x._grad is DISCARDED if modes.trace is None else modes.trace.finds_discarded(x)
+
+
 def backward(
     output: Tensor,
     gradient: Operand | None = None,
@@ -161,7 +165,7 @@ def backward(
     with GradMode(create_graph):
         for source, g in _propagate([(output, gradient)], history([output]), None, retain):
             owner = (source.retained and source.retained()) if isinstance(source, Record) else source
-            if isinstance(owner, TensorBase):
+            if isinstance(owner, TensorBase) and not _is_discarded(owner):  # or else the sum is unknown too
                 earlier = owner.grad
                 owner.grad = clone(g) if earlier is None else earlier + g
 
@@ -206,8 +210,7 @@ class Function:
 
 def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
     for x in tensors:
-        discarded = modes.trace is None and x._grad is DISCARDED
-        x.grad = None if set_to_none or (not discarded and x.grad is None) else zeros_like(x)
+        x.grad = None if set_to_none or (not _is_discarded(x) and x.grad is None) else zeros_like(x)
 
 
 def grad(

@@ -80,8 +80,10 @@ class Replay:
         self._nodes: list[Node] = []
         self._moved: list[tuple[Tensor, int]] = []
         leaves, self._structure = trees.flatten(result)
-        self._leaves = [
-            _Output(self._output(trace.read(x.storage)), x.requires_grad) if isinstance(x, Tensor) else x
+        self._leaves = [  # a parameter is returned as itself, since its gradient is its own
+            _Output(self._output(trace.read(x.storage)), x.requires_grad)
+            if isinstance(x, Tensor) and not x._trainable
+            else x
             for x in leaves
         ]
         self._overwritten = [
@@ -116,7 +118,7 @@ class Replay:
     def unrepeatable(self) -> str | None:
         """Why running the program again would not do all that the function does."""
         assert self._trace is not None
-        if not all(isinstance(leaf, (_Output, *PLAIN)) for leaf in self._leaves):
+        if not all(isinstance(leaf, (_Output, Tensor, *PLAIN)) for leaf in self._leaves):
             return "returns an object that is not a tensor, number, tuple, list or dictionary"
         if not self._trace.written.keys().isdisjoint(self._trace.arrays):
             return "writes to a NumPy array"
@@ -132,6 +134,7 @@ class Replay:
         """
         trace = self._trace
         assert trace is not None
+        self._discarded = trace.discarded
         self._assigned = [x.storage for x in trace.assigned]
         updated = {*trace.written, *self._assigned}
         for tensor, value in trace.assigned.items():
@@ -163,6 +166,8 @@ class Replay:
     def fits(self) -> bool:
         """Whether assigned memory is still unshared, and gradients are present and absent as they were."""
         if self._assigned and any(cell.shared for cell in self._assigned):
+            return False
+        if self._discarded and any(x._grad is not DISCARDED for x in self._discarded):
             return False
         for x, present in self._needs:
             if (x._grad is not None) != present or x._grad is DISCARDED:

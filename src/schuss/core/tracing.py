@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.core.base import Record, wrap
+from schuss.core.base import DISCARDED, Record, wrap
 from schuss.core.cells import Cell, Pending, TraceError, View
 from schuss.core.dtypes import as_dtype
 from schuss.core.modes import modes
@@ -40,6 +40,7 @@ class Trace:
         self.records: list[Record] = []
         self.written: dict[Cell, Node] = {}
         self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
+        self.discarded: list[Tensor] = []
         self.made: list[weakref.ref[Pending]] = []
         self._rebound: dict[Tensor, Cell] = {}
         self._carried: list[tuple[dict[str, Any], str, Tensor]] = []
@@ -112,6 +113,12 @@ class Trace:
         if tensor not in self.grads:
             self.grads[tensor] = self.earlier_grad(tensor)
         return self.grads[tensor]
+
+    def finds_discarded(self, tensor: Tensor) -> bool:
+        """Whether the gradient is one that an earlier compiled step did not store."""
+        if found := tensor._grad is DISCARDED and tensor not in self.grads:
+            self.discarded.append(tensor)
+        return found
 
     def earlier_grad(self, tensor: Tensor) -> Tensor | None:
         """The gradient that `tensor` had before the trace."""
