@@ -46,7 +46,9 @@ def guarded(array, at_end=True):
 class RandomGraph:
     """Without `fractions`, values are small whole numbers, so any order of summation gives one result."""
 
-    def __init__(self, seed, operations, dtypes=("f4", "f4", "f4", "f8", "i8", "i4"), specials=True, fractions=False):
+    def __init__(
+        self, seed, operations, dtypes=("f4", "f4", "f4", "f8", "i8", "i4"), specials=True, fractions=False
+    ):
         self.rng, self.fractions = np.random.default_rng(seed), fractions
         self.graph, self.arguments, self.nodes = Graph(), [], []
         self.dtype = np.dtype(self.pick(dtypes))
@@ -100,7 +102,9 @@ class RandomGraph:
             node = self.graph.argument(shape, array.dtype)
         else:
             if shape and self.chance(0.3):  # someone else's memory, which stays where and how it is
-                array = self.pick([guarded(np.repeat(array, 2, -1))[..., ::-2], guarded(array.T).T, guarded(array)])
+                array = self.pick(
+                    [guarded(np.repeat(array, 2, -1))[..., ::-2], guarded(array.T).T, guarded(array)]
+                )
             node = self.graph.state(Storage(array))
         if values is None:
             self.nodes.append(node)

@@ -30,7 +30,9 @@ def compilations(monkeypatch, tmp_path):
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(loading, "_loaded", type(loading._loaded)())
     sources, compile_source = [], pipeline.compile_source
-    monkeypatch.setattr(pipeline, "compile_source", lambda *args: sources.append(args) or compile_source(*args))
+    monkeypatch.setattr(
+        pipeline, "compile_source", lambda *args: sources.append(args) or compile_source(*args)
+    )
     return sources
 
 
@@ -73,7 +75,7 @@ def test_state_moves_only_if_nobody_else_sees_its_memory(traced):
     free, watched = schuss.ones(5, 7), schuss.ones(5, 7)
     view = watched.numpy()
     reader = Program(traced(lambda: free * 2))
-    Program(traced(lambda: [free.add_(1), watched.add_(1)] and None))()
+    Program(traced(lambda: free.add_(1) + watched.add_(1)))()
     assert free.storage.padded
     assert (view == 2).all()
     assert (reader()[0] == 4).all()

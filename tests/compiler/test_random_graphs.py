@@ -82,7 +82,10 @@ def test_compiled_gradients_agree_with_eager(seed):
     def gradients(*tensors):
         def total(*floats):
             given = iter(floats)
-            values = {n: next(given) if n.dtype.kind == "f" else x for n, x in zip(graph.inputs, tensors, strict=True)}
+            values = {
+                n: next(given) if n.dtype.kind == "f" else x
+                for n, x in zip(graph.inputs, tensors, strict=True)
+            }
             for node in graph.live():
                 if node not in values:
                     values[node] = apply(node.op, *(values[arg] for arg in node.args), **node.attrs)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from schuss.ir.primitives import Shape
 
 MOST_BYTES = 256 << 20
+_UNUSABLE = OSError, RuntimeError  # the latter where the user has no home
 
 
 class Executable(NamedTuple):
@@ -32,7 +33,7 @@ def folder() -> Path:
 
 def read(key: object) -> Executable | None:
     """None if there is no such entry, or if it is damaged."""
-    with suppress(OSError):
+    with suppress(*_UNUSABLE):
         path = _path(key)
         digest, _, content = path.read_bytes().partition(b"\n")
         if digest == _digest(path, content) and _is_private(path.parent):
@@ -46,7 +47,7 @@ def read(key: object) -> Executable | None:
 def write(key: object, executable: Executable) -> None:
     """A cache that cannot be written costs only time."""
     content = json.dumps(executable[1:]).encode() + b"\n" + executable.code
-    with suppress(OSError):
+    with suppress(*_UNUSABLE):
         path = _path(key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

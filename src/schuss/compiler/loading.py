@@ -8,6 +8,7 @@ from collections import OrderedDict
 from copy import copy
 
 from schuss.compiler import cache
+from schuss.compiler.capacity import require_memory
 from schuss.compiler.cpu.jit import Library
 from schuss.compiler.cpu.pacing import Pacer
 from schuss.compiler.cpu.target import Target
@@ -55,8 +56,10 @@ class Code:
                 self._pacer.run(repeats, run_steps)
 
     def take_arena(self) -> Array:
-        spare = _spare_arenas.pop(self._entry, None)
-        return spare[1] if spare else aligned_zeros(self.executable.arena_bytes)
+        if spare := _spare_arenas.pop(self._entry, None):
+            return spare[1]
+        require_memory(self.executable.arena_bytes, "This step", "Use a smaller batch or a smaller model.")
+        return aligned_zeros(self.executable.arena_bytes)
 
     def give_back(self, arena: Array) -> None:
         if arena.size <= _LARGEST_SPARE_ARENA:
@@ -76,7 +79,6 @@ def load(source: Source, target: Target, threads: int) -> Code:
 
             executable = compile_source(source, target, threads)
             cache.write(key, executable)
-        _refuse_if_too_large(executable.arena_bytes)
         code = Code(executable)
     _remember(key, code)
     if moves := code.executable.moves:
@@ -87,15 +89,6 @@ def load(source: Source, target: Target, threads: int) -> Code:
         code.executable = code.executable._replace(moves=[])
         _remember((target, threads, source.layouts(), source.structure), code)
     return code
-
-
-def _refuse_if_too_large(size: int) -> None:
-    """The system would promise the memory, and end the process once it is used."""
-    if sys.platform != "win32" and size > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise MemoryError(
-            f"This step needs {size / 1e9:,.1f} GB for its intermediate values, and the machine has "
-            f"{total / 1e9:,.1f} GB. Use a smaller batch or a smaller model."
-        )
 
 
 def _remember(key: object, code: Code) -> None:

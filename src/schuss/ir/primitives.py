@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -192,21 +193,28 @@ def _contracted(a: Shaped, b: Shaped, *, left: Shape, right: Shape, out: Shape) 
     return tuple(lengths[label] for label in out), a.dtype
 
 
-def _contract(a: Array, b: Array, *, left: Shape, right: Shape, out: Shape) -> Array:
-    lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
+@lru_cache(maxsize=1024)
+def _as_matrices(a: Shape, b: Shape, left: Shape, right: Shape, out: Shape) -> list[tuple[Shape, Shape]]:
+    """An order of axes and a shape for each operand, as a stack of matrices, and for their product."""
+    lengths = dict(zip(left + right, a + b, strict=True))
     batch = [label for label in out if label in left and label in right]
     rows = [label for label in out if label not in right]
     columns = [label for label in out if label not in left]
     summed = [label for label in left if label not in out]
 
-    def matrices(x: Array, labels: Shape, *groups: list[int]) -> Array:
-        x = x.transpose([labels.index(label) for group in groups for label in group])
-        return x.reshape([math.prod([lengths[label] for label in group]) for group in groups])
+    def operand(labels: Shape, *groups: list[int]) -> tuple[Shape, Shape]:
+        order = tuple(labels.index(label) for group in groups for label in group)
+        return order, tuple(math.prod(lengths[label] for label in group) for group in groups)
 
-    product: Array = matrices(a, left, batch, rows, summed) @ matrices(b, right, batch, summed, columns)
-    order = batch + rows + columns
-    product = product.reshape([lengths[label] for label in order])
-    return product.transpose([order.index(label) for label in out])
+    product = batch + rows + columns
+    result = tuple(map(product.index, out)), tuple(lengths[label] for label in product)
+    return [operand(left, batch, rows, summed), operand(right, batch, summed, columns), result]
+
+
+def _contract(a: Array, b: Array, *, left: Shape, right: Shape, out: Shape) -> Array:
+    (a_order, a_shape), (b_order, b_shape), (order, shape) = _as_matrices(a.shape, b.shape, left, right, out)
+    product: Array = a.transpose(a_order).reshape(a_shape) @ b.transpose(b_order).reshape(b_shape)
+    return product.reshape(shape).transpose(order)
 
 
 SUM = _reduction("sum", np.add)

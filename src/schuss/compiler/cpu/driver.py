@@ -17,10 +17,9 @@ from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.strips import Group
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.threads import emit_barrier
-from schuss.compiler.cpu.tiles import ceil_div, round_up
+from schuss.compiler.cpu.tiles import ceil_div
 from schuss.compiler.kernel import Buffer
 from schuss.compiler.llvm import BOOL, I32, I64, POINTER, Function, Module, Value
-from schuss.ir.storage import CACHE_LINE
 
 _MOST_OPTIMISED_CALLS = 64  # optimising more would take longer than compiling all that they call
 _MOST_INLINED_CYCLES = 2000  # a step this short is bound by latency, which calls and memory would add to

@@ -25,7 +25,10 @@ def _parsed(text: str, machine: llvm.TargetMachine, optimise: bool) -> llvm.Modu
         options = llvm.PipelineTuningOptions(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        llvm.NewPassManager._dispose(passes)  # its own `close` frees nothing, and it holds 130 KB
+        passes.detach()
     return module
 
 
