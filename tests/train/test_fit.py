@@ -328,3 +328,18 @@ def test_bad_settings_are_refused_before_training(options, message, mlp, data, f
     with pytest.raises((ValueError, TypeError), match=message):
         fit(model, *data, **options)
     np.testing.assert_array_equal(weights(model), weights(mlp()))
+
+
+def test_a_python_counter_is_refused_only_if_the_result_depends_on_it(mlp, data, fit):
+    class Counting(nn.Module):
+        def __init__(self, warms_up):
+            super().__init__()
+            self.calls, self.warms_up = 0, warms_up
+
+        def forward(self, x):
+            self.calls += 1
+            return x * min(1, self.calls / 100) if self.warms_up else x
+
+    with pytest.raises(RuntimeError, match=r"changes `.*calls`.*buffer"):
+        fit(mlp(Counting(warms_up=True)), *data)
+    assert fit(mlp(Counting(warms_up=False)), *data, seed=0) == fit(mlp(), *data, seed=0)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,14 +67,21 @@ def test_python_threads_train_at_once_as_in_turn(trained, monkeypatch, eager_swi
     assert results[0] != results[2]
 
 
-def test_python_threads_predict_with_one_model(problem, network, eager_switching):
-    expected = schuss.predict(network(), problem[0])
-    for _ in range(10):
-        model = network()
-        with ThreadPoolExecutor(4) as pool:
-            results = list(pool.map(schuss.predict, [model] * 4, [problem[0]] * 4))
-        np.testing.assert_array_equal(results, [expected] * 4)
-        assert all(module.training for module in model.modules())
+def test_a_thread_that_predicts_does_not_end_anothers_evaluation_mode(problem, network):
+    class Slow(nn.Module):
+        def forward(self, x):
+            time.sleep(0.1)
+            return x
+
+    def predict_after(seconds):
+        time.sleep(seconds)
+        return schuss.predict(model, problem[0])
+
+    model = nn.Sequential(Slow(), network())
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(predict_after, [0, 0.05]))
+    np.testing.assert_array_equal(results, [schuss.predict(network(), problem[0])] * 2)
+    assert all(module.training for module in model.modules())
 
 
 def test_another_threads_random_numbers_are_not_blamed_on_the_model(problem, network, train, monkeypatch):

@@ -3,28 +3,31 @@
 import json
 import zlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from schuss import core, files
+from schuss import core
 from schuss.core import Tensor
-from schuss.files import FileFormatError
-from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
 
 FORMAT, FORMAT_VERSION = "checkpoint", 1
 
 
-def write(path: StrPath, tree: Any) -> None:
+def write(path: Path, tree: Any) -> None:
+    from schuss import files  # here, so that a run without a checkpoint starts sooner
+
     arrays: dict[str, Array] = {}
     encoded = _encoded(tree, "", arrays)
     header = {"format": FORMAT, "version": FORMAT_VERSION, "checksum": _seal(encoded, arrays)}
     files.save(arrays, path, {**header, "tree": encoded})
 
 
-def read(path: StrPath) -> Any:
-    header = files.load_metadata(path)
+def read(path: Path) -> Any:
+    from schuss.files import FileFormatError, load, load_metadata
+
+    header = load_metadata(path)
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise FileFormatError(f"{path} holds tensors, but is not a checkpoint. Choose another path.")
     if header.get("version") != FORMAT_VERSION:
@@ -32,7 +35,7 @@ def read(path: StrPath) -> Any:
             f"{path} is a checkpoint of version {header.get('version')}, from a newer schuss; this one reads "
             f"version {FORMAT_VERSION}. Upgrade schuss."
         )
-    arrays = {name: tensor.numpy() for name, tensor in files.load(path).items()}
+    arrays = {name: tensor.numpy() for name, tensor in load(path).items()}
     if header.get("checksum") != _seal(header.get("tree"), arrays):
         raise FileFormatError(f"{path} is damaged: it does not match its checksum. Delete it to start again.")
     return _decoded(header["tree"], arrays)

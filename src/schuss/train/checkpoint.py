@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from schuss.files.atomic import StrPath
 from schuss.nn import Module
 from schuss.optim import Optimizer
 from schuss.train import archive
@@ -24,7 +23,7 @@ class CheckpointMismatchError(ValueError):
 
 
 class Checkpoint:
-    def __init__(self, path: StrPath, identity: Mapping[str, str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], identity: Mapping[str, str]) -> None:
         """Only a run with the same `identity` may resume from the file, or replace it."""
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}.")

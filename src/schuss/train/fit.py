@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 from schuss import core
 from schuss.compiler.capacity import require_memory
 from schuss.core import tracing
-from schuss.files.atomic import StrPath
 from schuss.nn import Module, losses, options
 from schuss.nn.calling import check_model, float_type, in_mode
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
@@ -54,7 +54,7 @@ def fit(
     shuffle: bool = True,
     seed: int | None = None,
     callbacks: Callback | Sequence[Callback] | None = None,
-    checkpoint: StrPath | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     progress: bool = True,
 ) -> History:
     """Train `model` in place on compiled code, and return the record of the run.

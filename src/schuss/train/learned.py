@@ -15,7 +15,8 @@ from schuss.train.task import Task
 class Learned:
     def __init__(self, task: Task, method: Method) -> None:
         self._model, self._method = task.model, method
-        self._side_effects = task.side_effects()
+        graph = task.graph()
+        self._side_effects = [storage for storage, node in graph.states.items() if node in graph.updates]
         self._flags_at_start = self._flags()
 
     def state(self) -> State:

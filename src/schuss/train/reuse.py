@@ -1,6 +1,7 @@
 """Keeping a compiled step from one `fit` to the next, for as long as it stands for the same code."""
 
 from schuss import core
+from schuss.compiler.source import Source
 from schuss.core.cells import TraceError
 from schuss.core.guards import Guards
 from schuss.core.probes import identity
@@ -29,7 +30,12 @@ class Prepared:
                 "The model, the loss or the transform draws from NumPy's or Python's random numbers. It runs "
                 "once, to be compiled, so every step would get the same draw. Use schuss.rand or randn."
             )
-        self._repeatable = not (self._code.unrepeatable or self._code.changed(thorough=True))
+        if (change := self._code.changed(thorough=True)) and _computation(task) != _computation(task):
+            raise TraceError(
+                f"The model, the loss or the transform changes `{change}`, and computes something else each "
+                "time. It runs once, to be compiled, so that would stand still. Keep the value in a buffer."
+            )
+        self._repeatable = not (self._code.unrepeatable or change)
         self._settings = Guards({"optimizer": method.optimizer, "average": method.average})
 
     def holds(self, task: Task, method: Method) -> bool:
@@ -47,8 +53,13 @@ def _guards(task: Task) -> Guards:
 
 def _draws_at_random(task: Task) -> bool:
     guards = _guards(task)
-    task.side_effects()
+    task.graph()
     return guards.drew_at_random()
+
+
+def _computation(task: Task) -> object:
+    source = Source(task.graph())
+    return source.structure, source.constants.tobytes()
 
 
 def _parts(task: Task, method: Method) -> tuple[object, ...]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from schuss import core
 from schuss.core import Tensor, autograd, tracing
+from schuss.ir.graph import Graph
 from schuss.ir.primitives import DType
-from schuss.ir.storage import Storage
 from schuss.nn import Module, losses
 from schuss.nn.calling import float_type, input_types
 from schuss.train.data import Examples
@@ -77,13 +77,13 @@ class Task:
     def batch_loss(self, batch: Batch) -> Tensor:
         return mean_loss(self.loss, *self.forward(batch), batch.weights)
 
-    def side_effects(self) -> list[Storage]:
-        """What the model, the loss and the transform write to. It takes a trace, and no compiling."""
+    def graph(self) -> Graph:
+        """The loss of one batch, to look at rather than to run."""
         size, count = self.batching().size, len(self.examples.inputs)
         with tracing.Trace() as trace, core.enable_grad():
             data = [trace.argument((size, *each.shape[1:]), each.dtype) for each in self.examples.arrays()]
-            self.batch_loss(Batch(data[:count], data[count], next(iter(data[count + 1 :]), None)))
-        return list(trace.written)
+            weights = None if self.examples.weights is None else data[-1]
+            return trace.finish([self.batch_loss(Batch(data[:count], data[count], weights))])
 
     def sample(self, rows: int) -> Batch:
         """At most this many rows, spread evenly over the examples, to run eagerly."""
