@@ -9,27 +9,28 @@ from collections.abc import Callable
 from time import perf_counter
 
 _TRIAL_SECONDS = 0.002
-_SHORTEST_SPELL = 0.01
-_MOST_PATIENCE = 256  # a spell over what a trial loses
-_SLOWED = 1.4  # a spell ends early once its steps take this much longer than at its best
+_SAMPLE_SECONDS = 0.01
+# A spell lasts this many times what a trial of the other way loses. Being wrong alone costs more.
+_MOST_PATIENCE = {True: 1024, False: 128}
 
 
 class Pacer:
-    """Alternates long spells of the faster way with short trials of the other."""
+    """Alternates long spells of the faster way, together or alone, with short trials of the other."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._together, self._on_trial = True, False
-        self._pace = self._best = math.inf  # seconds a step in this spell: lately, and at best
-        self._left = math.inf  # seconds of this spell
-        self._patience = _MOST_PATIENCE
-        self._seconds, self._steps = 0.0, 0  # since the last judgement
+        self._pace = self._other_pace = math.inf  # seconds a step
+        self._patience = _MOST_PATIENCE[False]
+        self._left = 0.0  # seconds of this spell
+        self._seconds, self._steps = 0.0, 0  # of this sample
 
     def run(self, steps: int, run_steps: Callable[[int, bool], bool]) -> None:
         """`run_steps(count, together)` says whether to go on."""
         while steps:
-            seconds = _TRIAL_SECONDS if self._on_trial else _SHORTEST_SPELL
-            pace = self._seconds / self._steps if self._steps else self._pace
+            seconds = _TRIAL_SECONDS if self._on_trial else _SAMPLE_SECONDS
+            expected = self._other_pace if self._on_trial else self._pace
+            pace = self._seconds / self._steps if self._steps else expected
             count = min(steps, max(1, math.ceil((seconds - self._seconds) / pace)))
             start = perf_counter()
             if not run_steps(count, self._together != self._on_trial):
@@ -38,22 +39,24 @@ class Pacer:
             self._steps += count
             steps -= count
             if self._seconds >= seconds:
-                self._judge(self._seconds, self._seconds / self._steps)
+                judge = self._judge_trial if self._on_trial else self._judge_spell
+                judge(self._seconds / self._steps)
                 self._seconds, self._steps = 0.0, 0
 
-    def _judge(self, seconds: float, pace: float) -> None:
-        if self._on_trial:
-            self._on_trial = False
-            self._patience = min(4 * self._patience, _MOST_PATIENCE)
-            if pace < self._pace:
-                self._patience = 1  # it may have been a passing disturbance
-                self._together, self._pace, pace = not self._together, pace, self._pace
-            loss = max(_TRIAL_SECONDS, pace) * (1 - self._pace / pace)
-            self._left, self._best = self._patience * loss, self._pace
-            return
-        if self._left == math.inf:
-            # The longer a step, the longer it takes until a trial costs little in comparison.
-            self._left = self._patience * pace * (self._threads - 1)
-        self._pace, self._best = pace, min(self._best, pace)
-        self._left -= seconds
-        self._on_trial = self._left <= 0 or (self._together and pace > _SLOWED * self._best)
+    def _judge_spell(self, pace: float) -> None:
+        if self._other_pace == math.inf:
+            self._other_pace = pace * self._threads
+            self._left = self._patience * (self._other_pace - pace)
+        self._left -= self._seconds
+        # One slow sample is a passing disturbance.
+        self._on_trial = self._left <= 0 or min(pace, self._pace) > self._other_pace
+        self._pace = pace
+
+    def _judge_trial(self, pace: float) -> None:
+        self._on_trial, self._other_pace = False, pace
+        if pace < self._pace:
+            self._together, self._patience = not self._together, 1
+            self._pace, self._other_pace = pace, self._pace
+        else:
+            self._patience = min(4 * self._patience, _MOST_PATIENCE[self._together])
+        self._left = self._patience * max(_TRIAL_SECONDS, self._other_pace - self._pace)
