@@ -321,3 +321,12 @@ def test_adam_starts_afresh_once_its_state_is_cleared(wrap):
 def test_a_computed_tensor_is_refused():
     with pytest.raises(ValueError, match="leaf"):
         optim.SGD([schuss.ones(2, requires_grad=True) * 2])
+
+
+def test_a_parameter_slipped_into_a_group_is_refused():
+    first, second = (schuss.ones(2, requires_grad=True) for _ in range(2))
+    optimizer = optim.Adam([first])
+    optimizer.param_groups[0]["params"].append(second)
+    second.sum().backward()
+    with pytest.raises(ValueError, match="add_param_group"):
+        optimizer.step()

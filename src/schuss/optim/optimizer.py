@@ -142,6 +142,10 @@ class Optimizer(core.Watched):
 
     def count_step(self, group: ParamGroup, slopes: Sequence[Slope]) -> Tensor:
         """How many steps each of the group's parameters has taken, this one included."""
+        if len(group.steps) != len(group["params"]):
+            raise ValueError(
+                "A group's list of parameters has been changed. Use add_param_group for new ones."
+            )
         with tracing.suspended():
             for slope in slopes:
                 if not self.state.get(slope.weight):  # the user may have cleared it
