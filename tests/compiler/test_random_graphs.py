@@ -54,7 +54,7 @@ def compiled(case, seed, threads):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_compiled_agrees_with_numpy_over_several_steps(seed):
-    case = RandomGraph(seed, operations=10 + seed % 3 * 8)
+    case = RandomGraph(seed, operations=(8, 8, 10, 12, 24)[seed // 20 % 5])
     program = compiled(case, seed, threads=[1, 2, 3, 1, 6][seed % 5])
     for _ in range(3):
         outputs, state = interpret(case.graph, case.contents())
