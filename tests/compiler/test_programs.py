@@ -170,9 +170,11 @@ def test_the_disk_cache_serves_and_is_mended(compilations, traced):
 
 def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_path, traced):
     monkeypatch.setattr(cache, "MOST_BYTES", 4000)
+    cache.folder().mkdir(0o700)
+    (cache.folder() / "notes.txt").write_bytes(bytes(5000))
     for length in range(2, 10):
         Program(traced(lambda x: -x, whole_numbers(length)))
-    assert 0 < sum(entry.stat().st_size for entry in cache.folder().iterdir()) <= 4000
+    assert 5000 < sum(entry.stat().st_size for entry in cache.folder().iterdir()) <= 5000 + 4000
     (tmp_path / "file").touch()
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path / "file"))
     assert Program(traced(lambda x: x + 1, whole_numbers(1)))(np.ones(1, np.float32))[0] == 2

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from schuss.ir.primitives import Shape
 
 MOST_BYTES = 256 << 20
+_SUFFIX = ".schuss"  # no other file is ever deleted
 _UNUSABLE = OSError, RuntimeError  # the latter where the user has no home
 
 
@@ -50,7 +51,7 @@ def write(key: object, executable: Executable) -> None:
     with suppress(*_UNUSABLE):
         path = _path(key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_SUFFIX, delete=False) as file:
             file.write(_digest(path, content) + b"\n" + content)
         Path(file.name).replace(path)
         _evict(path.parent)
@@ -63,8 +64,8 @@ def _is_private(directory: Path) -> bool:
 
 
 def _evict(directory: Path) -> None:
-    total = 0
-    for entry in sorted(os.scandir(directory), key=lambda entry: -entry.stat().st_mtime):
+    entries, total = [entry for entry in os.scandir(directory) if entry.name.endswith(_SUFFIX)], 0
+    for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime):
         total += entry.stat().st_size
         if total > MOST_BYTES:
             Path(entry).unlink(missing_ok=True)
@@ -75,7 +76,7 @@ def _digest(path: Path, content: bytes) -> bytes:
 
 
 def _path(key: object) -> Path:
-    return folder() / hashlib.sha256(_compiler_version() + repr(key).encode()).hexdigest()
+    return folder() / (hashlib.sha256(_compiler_version() + repr(key).encode()).hexdigest() + _SUFFIX)
 
 
 @cache
