@@ -11,7 +11,10 @@ if _typing.TYPE_CHECKING:
     from schuss import nn, optim, transforms
     from schuss.files import export_onnx, load, save
     from schuss.nn.summary import summary
-    from schuss.train import DivergenceError, History, curvature, fit, layer_report, predict, to_dot
+    from schuss.train import DivergenceError, History, layer_report, to_dot
+    from schuss.train.curvature import curvature
+    from schuss.train.fit import fit
+    from schuss.train.predict import predict
 
 __all__ = ["get_num_threads", "nn", "optim", "set_num_threads", "transforms"]
 __all__ += ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "summary", "to_dot"]
