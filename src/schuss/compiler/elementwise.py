@@ -93,7 +93,12 @@ OPERATIONS: dict[Primitive, Callable[..., Value]] = {
 }
 
 # How a reduction takes in one more term.
-STEPS = {p.SUM: _add, p.PROD: operator.mul, p.MAX: OPERATIONS[p.MAXIMUM], p.MIN: OPERATIONS[p.MINIMUM]}
+STEPS: dict[Primitive, Callable[[Value, Value], Value]] = {
+    p.SUM: OPERATIONS[p.ADD],
+    p.PROD: OPERATIONS[p.MUL],
+    p.MAX: OPERATIONS[p.MAXIMUM],
+    p.MIN: OPERATIONS[p.MINIMUM],
+}
 
 
 def identity(reduction: Primitive, type: Type) -> float:

@@ -22,9 +22,8 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
     reducers: dict[Buffer, list[int]] = defaultdict(list)
     for me, kernel in enumerate(kernels):
         merged.append(kernel)
-        producers = [
-            writer for buffer in reads(kernel) + writes(kernel, own=True) for writer in writers[buffer]
-        ]
+        needed = reads(kernel) + writes(kernel, own=True)
+        producers = [writer for buffer in needed for writer in writers[buffer]]
         siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-_MOST_SIBLINGS:]]
         order.add(me, producers)
         for buffer in writes(kernel):
@@ -55,9 +54,9 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
     # Either `second` finishes each result of `first`, or they share all their loops.
     first_axes = first.free + first.reduced if second.reduced else first.free
     second_axes = second.free + second.reduced
-    if _size(first_axes) != _size(second_axes) or (
-        first.reduced and second.reduced and _size(first.free) != _size(second.free)
-    ):
+    if _size(first_axes) != _size(second_axes):
+        return None
+    if first.reduced and second.reduced and _size(first.free) != _size(second.free):
         return None
     for ours in [store.access for store in first.stores] + first.loads:
         for theirs in second.loads:
@@ -87,9 +86,8 @@ def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | N
         if any(low < 1 or high % low for low, high in pairwise(cuts)):
             return None
         kept = {(f, f * term.extent): term for term, f in indices[0].terms if isinstance(term, Axis)}
-        digits = {
-            low: kept.get((low, high)) or Axis(high // low) for low, high in reversed(list(pairwise(cuts)))
-        }
+        spans = reversed(list(pairwise(cuts)))
+        digits = {low: kept.get((low, high)) or Axis(high // low) for low, high in spans}
         for index, renaming in zip(indices, renamings, strict=True):
             covered = []
             for axis, factor in index.terms:
@@ -129,9 +127,7 @@ def _collides(store: Store, kernel: Kernel) -> bool:
 def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kernel]:
     needed, result = set(kept), []
     for kernel in reversed(kernels):
-        stores = tuple(
-            store for store in kernel.stores if kernel.checks or _matters(store.access.buffer, needed)
-        )
+        stores = tuple(s for s in kernel.stores if kernel.checks or _matters(s.access.buffer, needed))
         if stores:
             pruned = replace(kernel, stores=stores)
             result.append(pruned if pruned.reductions or not kernel.reduced else kernel)

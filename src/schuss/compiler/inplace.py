@@ -27,9 +27,8 @@ def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> lis
     checks = [number for number, kernel in enumerate(kernels) if kernel.checks]
     for old, new in updates.items():
         for writer in writers[new]:  # one, or none for an empty array
-            if _reads_only_what_it_writes(kernels[writer], old, new) and order.delay(
-                writer, readers[old] + checks
-            ):
+            pointwise = _reads_only_what_it_writes(kernels[writer], old, new)
+            if pointwise and order.delay(writer, readers[old] + checks):
                 new.inside = (old, Region((0,) * len(old.shape), (1,) * len(old.shape)))
             else:
                 order.add(len(kernels), [writer, *readers[old], *checks])

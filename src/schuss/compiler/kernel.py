@@ -130,6 +130,10 @@ class Access(NamedTuple):
         return min(math.prod(axis.extent for axis in self.axes), math.prod(self.buffer.shape))
 
     @property
+    def bytes(self) -> int:
+        return self.elements * self.buffer.dtype.itemsize
+
+    @property
     def lookups(self) -> list["Expr"]:
         return [expr for index in self.indices for expr, _ in index.lookups]
 

@@ -57,9 +57,8 @@ def overlap(kernel: Kernel, vector: Axis | None) -> Overlap:
         for index in store.access.indices:
             axes = sorted((term for term, _ in index.terms if isinstance(term, Axis)), key=worth_tiling)
             least, greatest = index.bounds
-            if len(axes) > 1 and (
-                store.add or math.prod(axis.extent for axis in axes) > greatest - least + 1
-            ):
+            crowded = math.prod(axis.extent for axis in axes) > greatest - least + 1
+            if len(axes) > 1 and (store.add or crowded):
                 serial.update(axes[:-1])
                 sliding.add(axes[-1])
     return Overlap([a for a in kernel.free if a in serial], [a for a in kernel.free if a in sliding - serial])

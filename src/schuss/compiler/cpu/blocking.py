@@ -56,9 +56,8 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
     axes = (*kernel.reduced, columns.axis)
     shape = (*(axis.extent for axis in kernel.reduced), width)
     panel = Buffer((math.prod(shape),), vectors.buffer.dtype, strides=(1,), padded=True)
-    packed = Access(
-        panel, (Index.sum(zip(map(Index.of, axes), dense_strides(shape), strict=True)),), flat=True
-    )
+    index = Index.sum(zip(map(Index.of, axes), dense_strides(shape), strict=True))
+    packed = Access(panel, (index,), flat=True)
     panel_bytes = math.prod(shape) * panel.dtype.itemsize
 
     def level(axis: Axis) -> Level:
@@ -75,12 +74,11 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
         rows={panel: width},
         panels=Panels(0, packed, panel_bytes),
     )
+    lasting = depth == 1 and panels * width >= columns.axis.extent and not vectors.lookups
     return replace(
         nest,
         kernel=kernel.rewritten(exprs={total: expression(total.op, (term,), total.dtype, total.detail)}),
-        packer=Packer(
-            depth, copy, lasting=depth == 1 and panels * width >= columns.axis.extent and not vectors.lookups
-        ),
+        packer=Packer(depth, copy, lasting),
         panels=Panels(len(nest.levels) - 1, packed, panel_bytes),
         scratch_bytes=panels * panel_bytes,
     )

@@ -142,9 +142,8 @@ class _Driver:
                     self._emit_task(task, [loop.index * length + first], loop.index)
 
     def _emit_task(self, task: Task, starts: list[Value], strip: Value | None = None) -> None:
-        for (extents, call), scratch in zip(
-            self.calls[task.kernel].items(), self.scratch[task.kernel], strict=True
-        ):
+        calls = self.calls[task.kernel].items()
+        for (extents, call), scratch in zip(calls, self.scratch[task.kernel], strict=True):
             with ExitStack() as conditions:
                 for start, (axis, share), extent in zip(starts, task.splits, extents, strict=True):
                     if axis.extent % share:

@@ -25,16 +25,15 @@ def plan_arena(phases: list[Phase], checks: int, scratch: Mapping[Kernel, list[B
     groups = [group for phase in phases for group in phase.groups]
     private = {buffer for group in groups for buffer in group.private}
 
-    def temporaries(task: Task) -> list[Buffer]:
-        return [access.buffer for access in task.kernel.accesses if access.buffer.slot is None]
+    def temporaries(tasks: list[Task], own: bool) -> list[Buffer]:
+        buffers = (access.buffer for task in tasks for access in task.kernel.accesses)
+        return [buffer for buffer in buffers if buffer.slot is None and (buffer in private) == own]
 
-    shared_uses = [
-        [b for task in phase.tasks for b in temporaries(task) if b not in private] for phase in phases
-    ]
+    shared_uses = [temporaries(phase.tasks, own=False) for phase in phases]
     own_uses = []
     for group in groups:
         packed = [buffer for task in group.tasks for buffer in scratch[task.kernel]]  # may serve every strip
-        own_uses += [packed + [b for b in temporaries(task) if b in private] for task in group.tasks]
+        own_uses += [packed + temporaries([task], own=True) for task in group.tasks]
     shared, shared_size = _first_fit(shared_uses, round_up(8 * (1 + 2 * checks), CACHE_LINE))
     own, own_size = _first_fit(own_uses, 0)
     return Arena(shared, own, shared_size, own_size)

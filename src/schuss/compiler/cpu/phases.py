@@ -31,7 +31,7 @@ def schedule(kernels: list[Vectorised], target: Target, most_threads: int) -> tu
     """The phases, and the number of threads that is worth using."""
     tasks = [Task.of(*kernel, (), target) for kernel in kernels]
     threads = max(1, min(most_threads, int(sum(task.cycles for task in tasks) / _LEAST_CYCLES_PER_THREAD)))
-    largest = max((a.elements * a.buffer.dtype.itemsize for t in tasks for a in t.kernel.accesses), default=0)
+    largest = max((access.bytes for task in tasks for access in task.kernel.accesses), default=0)
     # The axis along which threads could go without barriers is also the one to cut into strips.
     if threads > 1 or largest > target.l2_bytes / 2:
         tasks = share(kernels, target, max(2, threads))
@@ -58,9 +58,7 @@ def _rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int | 
     checked = 0
     for task in tasks:
         stored = {store.access for store in task.kernel.stores}
-        own = [
-            (access.buffer, owners(access, task.splits), access in stored) for access in task.kernel.accesses
-        ]
+        own = [(a.buffer, owners(a, task.splits), a in stored) for a in task.kernel.accesses]
         earliest = [
             number + (ours is None or ours != theirs)
             for buffer, ours, writes in own

@@ -9,22 +9,8 @@ from schuss.compiler.cpu.blocking import blocked
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import (
-    best_tile,
-    ceil_div,
-    inner_exprs,
-    lanes_of,
-    outer_exprs,
-    weight,
-)
-from schuss.compiler.kernel import (
-    LOAD,
-    POSITION,
-    Access,
-    Axis,
-    Index,
-    Kernel,
-)
+from schuss.compiler.cpu.tiles import best_tile, ceil_div, inner_exprs, lanes_of, outer_exprs, weight
+from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Index, Kernel
 
 _MOST_UNROLLED = 64  # instructions
 _MOST_UNROLLED_PRODUCTS = 40
@@ -64,16 +50,11 @@ def _coalesced(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> tuple
 def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Target) -> dict[Axis, int]:
     untiled = list(serial)
     if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
-        untiled += [
-            axis for axis in pair[1].axes if axis is not vector
-        ]  # it will be packed, a panel for a tile
+        untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
     if vector and not kernel.reduced and weight(outer_exprs(kernel)) <= _MOST_UNROLLED:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
-        across = [
-            index
-            for index in map(address, kernel.loads)
-            if vector in index.axes and index.factor(vector) != 1
-        ]
+        indices = [index for index in map(address, kernel.loads) if vector in index.axes]
+        across = [index for index in indices if index.factor(vector) != 1]
         for axis in kernel.free:
             if axis not in serial and any(index.factor(axis) == 1 for index in across):
                 return {vector: lanes_of(kernel, vector, target), axis: TRANSPOSED_TOGETHER}

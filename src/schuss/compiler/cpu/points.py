@@ -70,9 +70,8 @@ class Points:
         for offsets in product(*(self._offsets(axis, vector) for axis in axes)):
             at = dict(zip(axes, offsets, strict=True))
             if vector in at:
-                points.append(
-                    Point(at, vector, min(self.nest.lanes, self.block.extents[vector] - at[vector]))
-                )
+                width = min(self.nest.lanes, self.block.extents[vector] - at[vector])
+                points.append(Point(at, vector, width))
             else:
                 points.append(Point(at))
         return points
@@ -94,9 +93,8 @@ class Points:
             return self.frame.invariants[expr]
         key = _key(expr, point)
         if key not in self._values:
-            self._values[key] = self._computed(
-                expr, point if point.vector in expr.axes else Point(point.offsets)
-            )
+            own = point if point.vector in expr.axes else Point(point.offsets)
+            self._values[key] = self._computed(expr, own)
         return self._values[key]
 
     def widened(self, value: Value, lanes: int) -> Value:
@@ -113,7 +111,7 @@ class Points:
         for store, value, pointers in zip(stores, values, addresses, strict=True):
             row = self.nest.rows.get(store.access.buffer)
             roomy = row == point.width or (row and point.vector is self.nest.vector)
-            if len(pointers) > 1 or not self._contiguous(store.access, point):
+            if not self._contiguous(store.access, point):
                 pieces = [value.lane(lane) for lane in range(point.width)]
             else:
                 pieces = [value if roomy else resized(value, point.width)]
@@ -183,25 +181,22 @@ class Points:
             for lookup, factor in index.lookups:
                 if lookup not in self.frame.invariants:
                     pointer = pointer.offset(self.value(lookup, point).lane(lane) * (factor * size))
-            addresses.append(
-                pointer.offset((_distance(index, point) + lane * index.factor(point.vector)) * size)
-            )
+            distance = _distance(index, point) + lane * index.factor(point.vector)
+            addresses.append(pointer.offset(distance * size))
         return addresses
 
     def _load(self, expr: Expr, point: Point) -> Value:
         access, type, lanes = expr.detail, Type.of(expr.dtype), self._lanes(point)
         if self._contiguous(access, point):
             (pointer,) = self._addresses(access, point)
-            return resized(
-                _read(pointer, type.with_lanes(lanes if access.buffer.padded else point.width)), lanes
-            )
+            safe = lanes if access.buffer.padded else point.width
+            return resized(_read(pointer, type.with_lanes(safe)), lanes)
         along = self._transposable_axis(access, point)
         if along is None:
             return from_lanes([_read(pointer, type) for pointer in self._addresses(access, point)], lanes)
         first = point.offsets[along] // TRANSPOSED_TOGETHER * TRANSPOSED_TOGETHER
-        group = [
-            point._replace(offsets=point.offsets | {along: first + n}) for n in range(TRANSPOSED_TOGETHER)
-        ]
+        offsets = range(first, first + TRANSPOSED_TOGETHER)
+        group = [point._replace(offsets=point.offsets | {along: offset}) for offset in offsets]
         rows = [_read(pointer, type.with_lanes(len(group))) for pointer in self._addresses(access, group[0])]
         for member, column in zip(group, transposed(rows, lanes), strict=True):
             self.define(expr, member, column)

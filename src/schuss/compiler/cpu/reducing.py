@@ -3,7 +3,7 @@
 from functools import reduce
 
 from schuss.compiler.cpu.points import Point, Points
-from schuss.compiler.cpu.tiles import BUSY_ACCUMULATORS
+from schuss.compiler.cpu.tile_search import BUSY_ACCUMULATORS
 from schuss.compiler.elementwise import STEPS, identity
 from schuss.compiler.kernel import Axis, Expr
 from schuss.compiler.llvm import Type, Value

@@ -45,18 +45,19 @@ class Task(NamedTuple):
 
     def __str__(self) -> str:
         shares = ", ".join(f"{split.share} of {split.axis}" for split in self.splits) or "whole"
-        strides = ", ".join(
-            f"{buffer} {buffer.strides}" for buffer, *_ in self.kernel.accesses if buffer.shape
-        )
+        buffers = dict.fromkeys(access.buffer for access in self.kernel.accesses if access.buffer.shape)
+        strides = ", ".join(f"{buffer} {buffer.strides}" for buffer in buffers)
         return f"# vector {self.vector}; {shares}; {self.cycles:.0f} cycles; strides {strides}\n{self.kernel}"
 
 
 def share(kernels: list[Vectorised], target: Target, threads: int) -> list[Task]:
     written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
-    choices = (
-        [Task.of(*kernel, splits, target) for splits in _splittings(kernel, threads)] for kernel in kernels
-    )
-    return solve([[_option(task, written, threads) for task in tasks] for tasks in choices])[0]
+
+    def options(kernel: Vectorised) -> list[Option[Task]]:
+        tasks = (Task.of(*kernel, splits, target) for splits in _splittings(kernel, threads))
+        return [_option(task, written, threads) for task in tasks]
+
+    return solve(list(map(options, kernels)))[0]
 
 
 def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
@@ -100,7 +101,7 @@ def _option(task: Task, written: set[Buffer], threads: int) -> Option[Task]:
     for access in task.kernel.accesses:
         if access.buffer in written:
             part = math.prod(share / axis.extent for axis, share in task.splits if axis in access.axes)
-            foreign_bytes = access.elements * access.buffer.dtype.itemsize * part * (1 - 1 / threads)
+            foreign_bytes = access.bytes * part * (1 - 1 / threads)
             penalty = foreign_bytes * _CYCLES_PER_FOREIGN_BYTE
             if not access.buffer.state:
                 penalty = penalty / 2 if updates else penalty + _CYCLES_PER_BARRIER

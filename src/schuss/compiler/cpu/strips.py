@@ -10,7 +10,7 @@ from schuss.compiler.cpu.layout import set_strides
 from schuss.compiler.cpu.shares import Split, Task
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import ceil_div
-from schuss.compiler.kernel import Buffer, Index
+from schuss.compiler.kernel import Access, Axis, Buffer, Index
 
 # For each byte that comes from beyond the core's own cache.
 _CYCLES_SAVED = 0.08
@@ -61,15 +61,10 @@ def keep_private(groups: list[Group], target: Target) -> None:
     homes: dict[Buffer, tuple[int, int] | None] = {}  # the group and the dimension, if there is just one
     for number, group in enumerate(groups):
         for task in group.tasks:
-            for buffer, indices, _ in task.kernel.accesses:
-                axis = task.splits[0].axis if group.share and buffer.slot is None else None
-                along = [
-                    d
-                    for d, i in enumerate(indices)
-                    if axis and (i, buffer.shape[d]) == (Index.of(axis), axis.extent)
-                ]
-                home = (number, along[0]) if along else None
-                homes[buffer] = home if homes.get(buffer, home) == home else None
+            for access in task.kernel.accesses:
+                dimension = _strip_dimension(access, task.splits[0].axis) if group.share else None
+                home = None if dimension is None else (number, dimension)
+                homes[access.buffer] = home if homes.get(access.buffer, home) == home else None
     for buffer, home in homes.items():
         if home:
             group, dimension = groups[home[0]], home[1]
@@ -79,13 +74,19 @@ def keep_private(groups: list[Group], target: Target) -> None:
             set_strides(buffer, buffer.innermost, target)
 
 
+def _strip_dimension(access: Access, axis: Axis) -> int | None:
+    """Of a temporary, the dimension that `axis` alone runs over, whole."""
+    if access.buffer.slot is not None or Index.of(axis) not in access.indices:
+        return None
+    dimension = access.indices.index(Index.of(axis))
+    return dimension if access.buffer.shape[dimension] == axis.extent else None
+
+
 def _bytes(task: Task) -> tuple[float, int]:
     """That the task touches for each index of its split axis, and for all of them alike."""
-    axis = task.splits[0].axis
-    sizes = [(axis in a.axes, a.elements * a.buffer.dtype.itemsize) for a in task.kernel.accesses]
-    return sum(size for varies, size in sizes if varies) / axis.extent, sum(
-        s for varies, s in sizes if not varies
-    )
+    axis, accesses = task.splits[0].axis, task.kernel.accesses
+    varying = sum(access.bytes for access in accesses if axis in access.axes)
+    return varying / axis.extent, sum(access.bytes for access in accesses) - varying
 
 
 def _strip_length(tasks: list[Task], share: int, target: Target, alone: bool) -> int:
@@ -104,10 +105,8 @@ def _stripped(whole: Task, shared: Task, length: int, share: int, target: Target
     axis = shared.splits[0].axis
     if axis is shared.vector and length % target.lanes:
         return None
-    strip, strips = (
-        Task.of(shared.kernel, shared.vector, (Split(axis, length),), target),
-        ceil_div(share, length),
-    )
+    strip = Task.of(shared.kernel, shared.vector, (Split(axis, length),), target)
+    strips = ceil_div(share, length)
     each, fixed = _bytes(shared)
     added = strip.cycles * share / length - whole.cycles + fixed * (strips - 1) * _CYCLES_TO_REREAD
     return strip if added <= each * share * _CYCLES_SAVED else None

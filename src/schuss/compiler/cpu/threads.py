@@ -75,9 +75,8 @@ def emit_barrier(module: Module, threads: int, target: Target) -> str:
 
 
 def _run_job(pool: Value, thread: Value) -> None:
-    _call(
-        _word(pool, _ENTRY), _word(pool, _TABLE).load(POINTER), _word(pool, _REPEATS).load(I64), thread, pool
-    )
+    table, repeats = _word(pool, _TABLE).load(POINTER), _word(pool, _REPEATS).load(I64)
+    _call(_word(pool, _ENTRY), table, repeats, thread, pool)
 
 
 def emit_pool(target: Target) -> Module:
@@ -129,12 +128,11 @@ class Pool:
         self._serve = library.address("serve")
         self._launch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(library.address("launch"))
         self._lines, self._start = memory.view(np.int64).reshape(-1, CACHE_LINE // 8), memory.ctypes.data
-        system = (
-            ctypes.CDLL("kernel32").SwitchToThread
-            if sys.platform == "win32"
-            else ctypes.CDLL(None).sched_yield
-        )
-        functions = (system, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
+        if sys.platform == "win32":
+            give_way = ctypes.CDLL("kernel32").SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        functions = (give_way, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
         self._lines[0, [_YIELD, _SLEEP, _WAKE]] = [_address(function) for function in functions]
         self._workers = 0
         self.in_use = threading.Lock()
@@ -152,9 +150,7 @@ class Pool:
         self._lines[number + 1, [_STATE, _LOCK, _NUMBER, _POOL]] = _IDLE, lock, number, self._start
         start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
         if start(self._serve, self._start + (number + 1) * CACHE_LINE) == -1:
-            raise RuntimeError(
-                "The system refused to start another thread. Ask for fewer with `set_num_threads`."
-            )
+            raise RuntimeError("The system starts no more threads. Ask for fewer with `set_num_threads`.")
         self._workers = number
 
 
