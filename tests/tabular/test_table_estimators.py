@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import onnxruntime
@@ -17,6 +18,8 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import schuss
 from schuss.tabular import TabularClassifier, TabularRegressor, folds
+from schuss.tabular.columns import interpret
+from schuss.tabular.sources.frames import as_table
 
 QUICK = {"folds": 2, "max_epochs": 25, "random_state": 0}
 
@@ -227,12 +230,25 @@ def test_bad_input_is_refused(model, arguments, message):
         model.predict(X)
 
 
-@pytest.mark.parametrize(("rows", "inputs"), [(2, 1), (7, 1), (1003, 1), (1003, 10**6)])
-def test_folds_keep_their_validation_rows_unseen_and_train_on_every_row(rows, inputs):
+@pytest.mark.parametrize(("rows", "most"), [(2, 9), (7, 9), (1003, 9999), (1003, 201)])
+def test_folds_keep_their_validation_rows_unseen_and_train_on_every_row(rows, most):
     labels = np.arange(rows) % 3
-    dealt = folds.deal(labels, 5, inputs, True, np.random.default_rng(0))
+    dealt = folds.deal(labels, 5, most, True, np.random.default_rng(0))
     assert len(dealt.training) % dealt.batch_size == 0
     assert set(dealt.training.flat) == set(range(rows))
     for training, validation in zip(dealt.training.T, dealt.validation.T, strict=True):
         assert not set(training) & set(validation)
         assert np.ptp(np.bincount(labels[validation], minlength=3)) <= 2
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_rarer_types_keep_their_values_and_gaps(library):
+    cells = {
+        "moment": [datetime.datetime(1970, 1, 2, 6), None],
+        "day": [datetime.date(1970, 1, 3), None],
+        "wait": [datetime.timedelta(minutes=2), None],
+        "price": [Decimal("1.125"), None],
+        "count": [7, None],
+    }
+    read = [interpret(column)[1].values() for column in as_table(library.DataFrame(cells)).columns]
+    np.testing.assert_array_equal(read, [[value, np.nan] for value in (1.25, 2, 120, 1.125, 7)])

@@ -97,6 +97,8 @@ def _curves(history: History, error_name: str) -> str:
     losses.legend(frameon=False)
     errors.plot(epochs, history.metrics[ERROR], color=_INK, marker="o", markevery=[history.best_epoch or 0])
     errors.set(xlabel="epoch", ylabel=f"{error_name} of the ensemble")
+    for axes in (losses, errors):
+        axes.locator_params(axis="x", integer=True)
     return _embedded(plot)
 
 

@@ -141,8 +141,6 @@ def _say_result(data: Path, result: dict[str, Any], assessment: Assessment) -> N
     say("--column NAME=KIND and --task override these choices.")
     say()
     networks, epochs = assessment.model.ensemble.design.networks, counted(result["epochs"], "epoch")
-    say(
-        f"Trained {networks} networks on {rows['training']:,} rows for {epochs}; the best was {result['best_epoch']}."
-    )
+    say(f"Trained {networks} networks on {counted(rows['training'], 'row')} for {epochs}.")
     say(f"Score on {counted(rows['held_out'], 'held-out row')}:")
     say_table(score_table(assessment))

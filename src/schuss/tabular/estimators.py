@@ -37,7 +37,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         kinds: How to read some columns, by name: "number", "date", "category", "code" or "ignore".
         folds: The number of cross-validation folds, each with two networks.
         max_epochs: Training stops earlier once the validation score no longer improves.
-        time_limit: Seconds after which `fit` ends, with the epoch that it is in.
+        time_limit: Seconds within which `fit` ends, provided that they cover compiling and one epoch.
         verbose: Whether to show progress on standard error.
 
     Attributes:

@@ -18,7 +18,8 @@ from schuss.train import predict
 
 FORMAT, FORMAT_VERSION = "table model", 1
 _TARGETS: dict[str, type[Target]] = {"class": ClassTarget, "mean": MeanTarget, "quantile": QuantileTarget}
-_BATCH_ROWS, _BLOCK_ROWS = 128, 8192
+_BATCH_ROWS = 128
+_BLOCK_ROWS = 64 * _BATCH_ROWS  # whose outputs are combined at a time
 
 
 def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Array | None = None) -> Array:
@@ -53,14 +54,9 @@ class TableModel:
         """A row as the target defines it for each row of encoded inputs."""
         predictions = np.empty((len(x), self.target.outputs))
         for start in range(0, len(x), _BLOCK_ROWS):
-            block = x[start : start + _BLOCK_ROWS]
-            outputs = [
-                self._outputs(block[first : first + _BATCH_ROWS])
-                for first in range(0, len(block), _BATCH_ROWS)
-            ]
-            predictions[start : start + len(block)] = self.combine(
-                core.from_numpy(np.concatenate(outputs))
-            ).numpy()
+            firsts = range(start, min(start + _BLOCK_ROWS, len(x)), _BATCH_ROWS)
+            outputs = np.concatenate([self._outputs(x[first : first + _BATCH_ROWS]) for first in firsts])
+            predictions[start : start + _BLOCK_ROWS] = self.combine(core.from_numpy(outputs)).numpy()
         return predictions
 
     def _outputs(self, x: Array) -> Array:
@@ -102,15 +98,11 @@ class TableModel:
         try:
             columns = {name: Kind(kind) for name, kind in metadata["columns"].items()}
             features = [_feature(**fields) for fields in metadata["features"]]
-            target, design = (
-                _TARGETS[metadata["predicts"]](**metadata["target"]),
-                Design(**metadata["design"]),
-            )
+            target = _TARGETS[metadata["predicts"]](**metadata["target"])
+            design, settings = Design(**metadata["design"]), dict(metadata["settings"])
             if (design.inputs, design.outputs) != (sum(each.width for each in features), target.outputs):
                 raise ValueError("the networks were made for other columns")
-            return cls(columns, features, target, Ensemble.holding(design, weights)), dict(
-                metadata["settings"]
-            )
+            return cls(columns, features, target, Ensemble.holding(design, weights)), settings
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise files.FileFormatError(
                 f"{path} is damaged: its parts do not fit together ({error})."

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -24,10 +24,12 @@ from schuss.train import History, fit, predict
 _HIDDEN, _DROPOUT = [96, 96, 96], 0.05
 _PIECES, _STEPS, _STEP_HEIGHT = 16, 32, 0.6
 _RATE, _BEND_RATE, _GATE_RATE = 1e-2, 3e-3, 2e-2
-_DECAY, _BEND_DECAY = 0.05, 1e-9
+_DECAY = 0.05
 _AVERAGED_STEPS = 200
 _PATIENCE = 20
 _MOST_ROWS_SEEN = 2_000_000  # by each fold, over all epochs
+_MOST_CELLS = 1 << 25  # of inputs, in all the folds together
+_ROWS_PER_SECOND = 10_000  # of each fold: a third of what one core manages
 _SURVEYED_ROWS = 10_000  # for the landmarks
 
 
@@ -56,7 +58,9 @@ class Recipe:
     ) -> Trained:
         """With a `validation` set, every fold trains on all the `rows`."""
         design, target = self._design(), self.target
-        folds = deal(data.values[rows], design.folds, design.inputs, validation is None, random)
+        folds = deal(
+            data.values[rows], design.folds, self._most_rows(design, len(rows)), validation is None, random
+        )
         x, y = self._encoded(data, rows[np.concatenate([folds.training, folds.validation])])
         training, unseen = slice(len(folds.training)), slice(len(folds.training), None)
         x_unseen, y_unseen = x[unseen], y[unseen]
@@ -81,6 +85,11 @@ class Recipe:
         embedding = 8 if inputs <= 24 else 4 if inputs <= 128 else 2
         return Design(self.folds, numbers, categories, outputs, embedding, _PIECES, _STEPS, _HIDDEN, _DROPOUT)
 
+    def _most_rows(self, design: Design, rows: int) -> int:
+        """Each fold has a copy of its rows, so a large table is shared out. An epoch must fit in the time."""
+        in_memory = max(math.ceil(rows / design.folds), _MOST_CELLS // (design.folds * design.inputs))
+        return int(min(in_memory, max(1, self.deadline - time.monotonic()) * _ROWS_PER_SECOND))
+
     def _encoded(self, data: Labelled, rows: Array) -> tuple[Array, Array]:
         return encode(self.features, data.table, [], rows), self.target.encode(data.values[rows])
 
@@ -102,7 +111,7 @@ class Recipe:
             monitor=ERROR,
             mode="min",
             patience=_PATIENCE,
-            callbacks=lambda _: time.monotonic() > self.deadline,
+            callbacks=_timer(self.deadline),
             progress=self.progress,
         )
 
@@ -120,13 +129,24 @@ def _started(design: Design, x: Array, y: Array, random: np.random.Generator) ->
     return ensemble
 
 
+def _timer(deadline: float) -> Callable[[History], bool]:
+    """A callback that stops when another epoch like the last would end too late."""
+    ends: list[float] = []
+
+    def is_late(_: History) -> bool:
+        ends.append(time.monotonic())
+        return 2 * ends[-1] - ends[-2:][0] > deadline
+
+    return is_late
+
+
 def _optimizer(ensemble: Ensemble) -> optim.Optimizer:
     def named(*endings: str) -> list[Tensor]:
         return [weight for name, weight in ensemble.named_parameters() if name.endswith(endings)]
 
     groups = [
         {"params": named("weight", "bias", "line", "gap", "table"), "weight_decay": _DECAY},
-        {"params": named("bends"), "lr": _BEND_RATE, "weight_decay": _BEND_DECAY},
+        {"params": named("bends"), "lr": _BEND_RATE},
         {"params": named("gate"), "lr": _GATE_RATE},
     ]
     return optim.AdamW([each for each in groups if each["params"]], _RATE, (0.9, 0.99), weight_decay=0)
