@@ -32,7 +32,7 @@ def resnet(lib, width=32):
 
 
 if __name__ == "__main__":
-    args = fashion.parser(__doc__, epochs=6).parse_args()
+    args = fashion.parser(__doc__, epochs=4).parse_args()
     x, y = fashion.load(args.data, "train", args.images)
     score = fashion.accuracy_on(*fashion.load(args.data, "t10k", args.test_images))
     recipe = Recipe(args.epochs, batch_size=64, rate=4e-3, weight_decay=0.05, label_smoothing=0.1, flips=True)
