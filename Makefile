@@ -10,7 +10,7 @@ demo: $(VENV)/has-schuss
 	$(BIN)/schuss train examples/penguins.csv --target species --out model.safetensors
 
 test: $(VENV)/has-torch $(VENV)/has-extra-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/has-extra-lint
 	$(BIN)/ruff check .
