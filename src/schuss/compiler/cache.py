@@ -4,16 +4,19 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from schuss.ir.primitives import Shape
 
 MOST_BYTES = 256 << 20
 _SUFFIX = ".schuss"  # no other file is ever deleted
 _UNUSABLE = OSError, RuntimeError  # the latter where the user has no home
+
+Entry = TypeVar("Entry")  # a tuple of code, and of fields that JSON can hold
 
 
 class Executable(NamedTuple):
@@ -27,12 +30,14 @@ class Executable(NamedTuple):
 
 
 def folder() -> Path:
+    if chosen := os.environ.get("SCHUSS_CACHE_DIR"):
+        return Path(chosen, "programs")
     from platformdirs import user_cache_path
 
-    return Path(os.environ.get("SCHUSS_CACHE_DIR") or user_cache_path("schuss")) / "programs"
+    return user_cache_path("schuss") / "programs"
 
 
-def read(key: object) -> Executable | None:
+def read(key: object, kind: Callable[..., Entry]) -> Entry | None:
     """None if there is no such entry, or if it is damaged."""
     with suppress(*_UNUSABLE):
         path = _path(key)
@@ -41,13 +46,13 @@ def read(key: object) -> Executable | None:
             with suppress(OSError):
                 path.touch()  # the least recently used go first
             description, _, code = content.partition(b"\n")
-            return Executable(code, *json.loads(description))
+            return kind(code, *json.loads(description))
     return None
 
 
-def write(key: object, executable: Executable) -> None:
+def write(key: object, executable: tuple[Any, ...]) -> None:
     """A cache that cannot be written costs only time."""
-    content = json.dumps(executable[1:]).encode() + b"\n" + executable.code
+    content = json.dumps(executable[1:]).encode() + b"\n" + executable[0]
     with suppress(*_UNUSABLE):
         path = _path(key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

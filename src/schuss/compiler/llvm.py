@@ -193,8 +193,10 @@ class Value:
             size = self.function.constant(I64, size)
         return self.function.emit(POINTER, f"getelementptr i8, {self}, {size}")
 
-    def load(self, type: Type) -> "Value":
-        return self.function.emit(type, f"load {type}, {self}, align {type.bits // 8}")
+    def load(self, type: Type, aligned: bool = False) -> "Value":
+        """The address is a multiple of an element's size, or if `aligned` of the whole vector's."""
+        size = type.bits // 8 * (type.lanes if aligned else 1)
+        return self.function.emit(type, f"load {type}, {self}, align {size}")
 
     def store(self, value: "Value") -> None:
         self.function.write(f"store {value}, {self}, align {value.type.bits // 8}")
@@ -227,10 +229,10 @@ class Module:
             self.exported.add(name)
         return self.definitions.setdefault(text, name or f"f{len(self.definitions)}")
 
-    def text(self, attributes: str = "nounwind") -> str:
-        """`attributes` go on every function."""
+    def text(self, attributes: str = "nounwind", convention: str = "ccc") -> str:
+        """`attributes` go on every function, and the calling `convention` on those that are exported."""
         functions = [
-            f"define {'' if name in self.exported else 'internal '}void @{name}{text}"
+            f"define {convention if name in self.exported else 'internal'} void @{name}{text}"
             for text, name in self.definitions.items()
         ]
         return "\n".join([*self.declarations.values(), *functions, f"attributes #0 = {{ {attributes} }}"])

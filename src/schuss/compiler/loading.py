@@ -73,7 +73,7 @@ def load(source: Source, target: Target, threads: int) -> Code:
     key = target, threads, source.layouts(), source.structure
     code = _loaded.get(key)
     if code is None:
-        executable = cache.read(key)
+        executable = cache.read(key, cache.Executable)
         if executable is None:
             from schuss.compiler.pipeline import compile_source
 

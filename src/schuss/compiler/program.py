@@ -1,40 +1,36 @@
 """A graph as native code, bound to its state and ready to run."""
 
-import ctypes
 import threading
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import numpy as np
-
-from schuss.compiler import settings
 from schuss.compiler.source import Source
+from schuss.ir.devices import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array
-from schuss.ir.storage import Storage
+
+# Is told each pass's name, and given a function that prints what the pass made.
+Observer = Callable[[str, Callable[[], str]], None]
 
 
-def _address(array: Array) -> int:
-    """`array.ctypes.data`, at a fifth of the cost: NumPy's ABI puts it right after the object's header."""
-    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
+class Program(ABC):
+    """`Program(graph)` gives the subclass for `device`: by default the GPU, if any of the state is there."""
 
+    def __new__(cls, graph: Graph, device: str | None = None, precision: str = "float32") -> "Program":
+        if device == "cuda" or (device is None and any(on_cuda(state.array) for state in graph.states)):
+            from schuss.compiler.cuda.program import CudaProgram
 
-class Program:
-    def __init__(self, graph: Graph) -> None:
-        self._source = Source(graph)
-        self._target = settings.current_target()
-        # The table of pointers holds the arena, the inputs, the constants and the outputs.
-        inputs = len(graph.inputs)
-        self._argument_places = [1 + slot for slot in range(inputs) if slot not in self._source.storages]
-        self._outputs = [
-            (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
-        ]
-        self._table = (ctypes.c_int64 * (2 + inputs + len(graph.outputs)))()
-        self._table[1 + inputs] = _address(self._source.constants)
+            return super().__new__(CudaProgram)
+        from schuss.compiler.cpu.program import CpuProgram
+
+        return super().__new__(CpuProgram)
+
+    def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
+        self._source = Source(graph, precision)
         self._running = threading.Lock()
-        self._release: weakref.finalize[..., Program] | None = None
-        self._bind()
+        self._prepare()
 
+    @abstractmethod
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         """Run the graph `repeat` times, at least once, and return the last run's outputs as new arrays.
 
@@ -42,26 +38,10 @@ class Program:
         shapes and types. An updated input shares memory with no other. A run in which a check fails raises
         `IndexError` and updates nothing.
         """
-        if repeat < 1:
-            raise ValueError(f"A program runs at least once, not {repeat} times.")
-        with self._running:
-            _kept_alive = [storage.array for storage in self._unsettled]  # another thread may move them
-            if self._conditions != (Storage.moves, settings.get_num_threads()):
-                self._bind()
-            table, outputs = self._table, []
-            for place, argument in zip(self._argument_places, arguments, strict=True):
-                table[place] = _address(argument)
-            for place, shape, dtype in self._outputs:
-                outputs.append(np.empty(shape, dtype))
-                table[place] = _address(outputs[-1])
-            self._code.run(ctypes.addressof(table), repeat, self._failed)
-            if self._failed.value:
-                raise self._failure()
-            return outputs
 
     def explain(self, after: str = "schedule") -> str:
         """The program as text, after a pass: trace, simplify, lower, fuse, schedule, llvm or assembly."""
-        from schuss.compiler import loading, pipeline
+        from schuss.compiler import loading
 
         texts: dict[str, str] = {}
 
@@ -69,31 +49,26 @@ class Program:
             texts[name] = text() if name == after else ""
 
         with loading.lock:
-            pipeline.compile_source(self._source, self._target, settings.get_num_threads(), observe)
+            self._compile_again(observe)
         if after not in texts:
             raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")
         return texts[after]
 
-    def _bind(self) -> None:
-        from schuss.compiler import loading  # here, since LLVM takes longer to import than NumPy
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Find or compile the code."""
 
-        with loading.lock:
-            threads = settings.get_num_threads()
-            self._code = loading.load(self._source, self._target, threads)
-            if self._release:
-                self._release()
-            arena = self._code.take_arena()
-            self._release = weakref.finalize(self, self._code.give_back, arena)
-            self._table[0] = _address(arena)
-            self._failures = arena[: 8 * (1 + 2 * len(self._code.executable.checks))].view(np.int64)
-            self._failed = ctypes.c_int64.from_address(self._table[0])
-            for slot, storage in self._source.storages.items():
-                self._table[1 + slot] = _address(storage.array)
-            self._unsettled = [storage for storage in self._source.storages.values() if not storage.padded]
-            self._conditions = Storage.moves, threads
+    @abstractmethod
+    def _compile_again(self, observe: Observer) -> None: ...
 
-    def _failure(self) -> IndexError:
-        record = self._failures.tolist()
-        self._failures[:] = 0
-        number = record[1::2].index(1)
-        return IndexError(self._code.executable.checks[number].format(record[2 + 2 * number]))
+
+def too_few_repeats(repeat: int) -> ValueError:
+    return ValueError(f"A program runs at least once, not {repeat} times.")
+
+
+def failure(record: Array, messages: list[str]) -> IndexError:
+    """Reads and clears a record: a flag for all the checks, then a flag and the refused value for each."""
+    words = record.tolist()
+    record[:] = 0
+    number = words[1::2].index(1)
+    return IndexError(messages[number].format(words[2 + 2 * number]))

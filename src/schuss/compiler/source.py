@@ -33,14 +33,15 @@ class Layout(NamedTuple):
 class Source:
     """Graphs that differ only in their floating-point constants have the same `structure`, and share code."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, precision: str = "float32") -> None:
+        self.graph, self.precision = graph, precision
         self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
         nodes = graph.live()
         self._lifted = {node: n for n, node in enumerate(filter(_is_data, nodes))}
         self.constants = np.array([node.attrs["value"] for node in self._lifted], _FLOAT64)
         numbers = {node: n for n, node in enumerate(nodes)}
         self.structure = (
+            precision,
             tuple((node.shape, node.dtype) for node in graph.inputs),
             tuple((node.op, *[numbers[arg] for arg in node.args], *self._attributes(node)) for node in nodes),
             tuple(numbers[node] for node in graph.results()),
