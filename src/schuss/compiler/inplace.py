@@ -3,9 +3,8 @@
 from collections import defaultdict
 
 from schuss.compiler.dependences import Dependences, reads, writes
-from schuss.compiler.kernel import Access, Buffer, Kernel, Store, load, within
+from schuss.compiler.kernel import Access, Buffer, Kernel, Store, load
 from schuss.compiler.lower import build_kernel
-from schuss.ir.primitives import Region
 
 
 def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
@@ -25,11 +24,14 @@ def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> lis
             writers[buffer].append(number)
 
     checks = [number for number, kernel in enumerate(kernels) if kernel.checks]
+    for last_exchange in [number for number in checks if kernels[number].exchange][-1:]:
+        for check in checks:  # it is the last chance to tell the other ranks of a failure
+            order.delay(last_exchange, [check])
     for old, new in updates.items():
         for writer in writers[new]:  # one, or none for an empty array
             pointwise = _reads_only_what_it_writes(kernels[writer], old, new)
             if pointwise and order.delay(writer, readers[old] + checks):
-                new.inside = (old, Region((0,) * len(old.shape), (1,) * len(old.shape)))
+                new.inside = (old, lambda at: at)
             else:
                 order.add(len(kernels), [writer, *readers[old], *checks])
                 kernels.append(_copy(new, old))
@@ -48,5 +50,5 @@ def _copy(source: Buffer, target: Buffer) -> Kernel:
 def _resolved(access: Access) -> Access:
     if not access.buffer.inside:
         return access
-    holder, region = access.buffer.inside
-    return Access(holder, within(region, access.indices))
+    holder, where = access.buffer.inside
+    return Access(holder, where(access.indices))

@@ -101,7 +101,8 @@ class Buffer:
     padded: bool = False  # rows end on whole vectors, and a load may run past the last element
     state: bool = False  # an input that the program updates
     bordered: bool = False  # has elements that no kernel writes, which must stay zero
-    inside: tuple["Buffer", Region] | None = None  # it has no memory of its own, only a block of another's
+    # It has no memory of its own, only some of another's. The function turns an index into one into that.
+    inside: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None
     size: int = 0  # in elements, padding included
     number: int = field(default_factory=_numbers.__next__)
 
@@ -148,6 +149,9 @@ def _source(name: str) -> Primitive:
 LOAD = _source("load")  # its detail is an Access
 POSITION = _source("position")  # its detail is an Index
 PARAMETER = _source("parameter")  # its detail numbers an integer that the kernel's caller supplies
+# A kernel's only work: it sums a whole buffer over the ranks, in place. Its operands are the first elements
+# of that buffer and of MPI's handles, and its detail numbers the check that fails if another rank's has.
+EXCHANGE = _source("exchange")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -241,7 +245,11 @@ class Kernel:
 
     @cached_property
     def checks(self) -> bool:
-        return any(expr.op is p.CHECK for expr in self.exprs)
+        return any(expr.op in (p.CHECK, EXCHANGE) for expr in self.exprs)
+
+    @property
+    def exchange(self) -> Expr | None:
+        return self.stores[0].value if self.stores[0].value.op is EXCHANGE else None
 
     @cached_property
     def inner_stores(self) -> list[Store]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from schuss.compiler.boundaries import stored_nodes
@@ -16,6 +16,7 @@ from schuss.compiler.indexing import (
     through_windows,
 )
 from schuss.compiler.kernel import (
+    EXCHANGE,
     POSITION,
     Access,
     Axis,
@@ -31,6 +32,7 @@ from schuss.compiler.kernel import (
     within,
 )
 from schuss.ir import primitives as p
+from schuss.ir.collectives import FAILED_ELSEWHERE, RANK_SUM
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Kind, Primitive, Region, Shape
 
@@ -81,6 +83,7 @@ class _Lowering:
         self.buffers = dict(zip(graph.inputs, inputs, strict=True))
         self.kernels: list[Kernel] = []
         self.checks: list[str] = []
+        self._turn = Buffer((), p.INT64)  # every exchange writes it, which keeps them in order
         self.value = cache(self._value)
         self._flat_copy = cache(self._make_flat_copy)
 
@@ -94,6 +97,8 @@ class _Lowering:
             self._place(node, buffer)
         elif node.op in (p.FOLD, p.SCATTER):
             self._accumulate(node, buffer)
+        elif node.op is RANK_SUM:
+            self._exchange(node, buffer)
         elif node.op is p.CONTRACT:
             self._contract(node, buffer)
         elif node.op.kind is Kind.REDUCTION:
@@ -150,10 +155,25 @@ class _Lowering:
 
     def _place_part(self, part: Node, buffer: Buffer, region: Region) -> None:
         own = self.buffers.get(part)
-        if own and own.slot is None and not own.inside and part.op is not p.PLACE:
-            own.inside = (buffer, region)  # its kernel writes it here in the first place
+        if own and own.slot is None and not own.inside and part.op not in (p.PLACE, RANK_SUM):
+            own.inside = (buffer, partial(within, region))  # its kernel writes it here in the first place
         else:
-            self.copy(part, buffer, lambda at: within(region, at))
+            self.copy(part, buffer, partial(within, region))
+
+    def _exchange(self, node: Node, message: Buffer) -> None:
+        """Fusion has each part's producer write it straight into the message."""
+        start = 0
+        for part in node.args[1:]:
+            self.copy(
+                part, Buffer(part.shape, part.dtype, inside=(message, partial(_laid, part.shape, start)))
+            )
+            start += math.prod(part.shape)
+        message.shape = (start + 1,)
+        first = Access(message, (Index(),))
+        operands = load(first), self.value(node.args[0], (Index(),))
+        exchange = expression(EXCHANGE, operands, node.dtype, len(self.checks))
+        self.checks.append(FAILED_ELSEWHERE)
+        self.kernels.append(Kernel((), (), (Store(first, exchange), Store(Access(self._turn, ()), exchange))))
 
     def _accumulate(self, node: Node, buffer: Buffer) -> None:
         def body(at: Indices, _: Indices) -> Store:
@@ -190,6 +210,11 @@ class _Lowering:
             return Store(Access(buffer, at), _reduction(p.SUM, expression(p.MUL, factors, node.dtype), over))
 
         self._add(node.shape, tuple(summed.values()), body, product=True)
+
+
+def _laid(shape: Shape, start: int, at: Indices) -> Indices:
+    """The index into a flat array that holds one of `shape` from `start` on."""
+    return (Index.sum([(flattened(at, shape), 1)], start),)
 
 
 def _reduction(op: Primitive, term: Expr, over: Indices) -> Expr:

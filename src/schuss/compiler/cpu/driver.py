@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schuss.compiler.cpu.exchanges import emit_exchange
 from schuss.compiler.cpu.loops import emit_routine
 from schuss.compiler.cpu.memory import plan_arena
 from schuss.compiler.cpu.phases import Phase
@@ -18,7 +19,7 @@ from schuss.compiler.cpu.strips import Group
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.threads import emit_barrier
 from schuss.compiler.cpu.tiles import ceil_div
-from schuss.compiler.kernel import Buffer
+from schuss.compiler.kernel import Buffer, Expr
 from schuss.compiler.llvm import BOOL, I32, I64, POINTER, Function, Module, Value
 
 _MOST_OPTIMISED_CALLS = 64  # optimising more would take longer than compiling all that they call
@@ -75,7 +76,8 @@ class _Driver:
 
         routines = Routines(target)
         self.calls = {
-            task.kernel: {own: routines.call(task, own) for own in _extents(task)} for task in tasks
+            task.kernel: {own: routines.call(task, own) for own in _extents(task) if not task.kernel.exchange}
+            for task in tasks
         }
         distinct = dict.fromkeys(call.routine for calls in self.calls.values() for call in calls.values())
         self.nests = {routine: plan_nest(routine, target) for routine in distinct}
@@ -115,6 +117,8 @@ class _Driver:
             for group in phase.groups:
                 if group.share:
                     self._emit_strips(group, group.share)
+                elif exchange := group.tasks[0].kernel.exchange:
+                    self._emit_exchange(exchange)
                 else:
                     self._emit_share(group.tasks[0])
         if self.barrier:
@@ -125,6 +129,11 @@ class _Driver:
     def _first_threads(self, count: int) -> Iterator[None]:
         with self.function.when(self.thread < count) if count < self.threads else nullcontext():
             yield
+
+    def _emit_exchange(self, exchange: Expr) -> None:
+        with self._first_threads(1):  # which is the one that Python called, together or alone
+            message, handles = (self._start(operand.detail.buffer, []) for operand in exchange.args)
+            emit_exchange(exchange, message, handles, self.arena)
 
     def _emit_share(self, task: Task) -> None:
         parts = [split.parts for split in task.splits]

@@ -51,7 +51,8 @@ def schedule(kernels: list[Vectorised], target: Target, most_threads: int) -> tu
 def _rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int | None]:
     """Each task joins the first round in which it needs nothing from another thread.
 
-    State is updated only after every check. The second result is the round that follows the last one.
+    State is updated, and other ranks are told, only after the checks so far. The second result is the round
+    that follows the last check.
     """
     rounds: dict[int, list[Task]] = defaultdict(list)
     uses: dict[Buffer, list[tuple[int, Label, bool]]] = defaultdict(list)  # round, owners, whether it writes
@@ -66,7 +67,7 @@ def _rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int | 
             if writes or they_write
         ]
         updates = any(access.buffer.state for access in stored)
-        number = max([checked if updates or in_order else 0, *earliest])
+        number = max([checked if updates or in_order or task.kernel.exchange else 0, *earliest])
         rounds[number].append(task)
         checked = max(checked, number + 1 if task.kernel.checks else 0)
         for buffer, ours, writes in own:

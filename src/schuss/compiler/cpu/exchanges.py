@@ -1,0 +1,28 @@
+"""Emits the call to MPI with which a step sums a message over the ranks."""
+
+from schuss.compiler.kernel import Expr
+from schuss.compiler.llvm import I32, I64, POINTER, Type, Value
+from schuss.ir.collectives import ALLREDUCE, COMMUNICATOR, DTYPES, FIRST_TYPE, IN_PLACE, OPERATION
+
+
+def emit_exchange(exchange: Expr, message: Value, handles: Value, failures: Value) -> None:
+    """The message's last element spreads word of a failed check, so that all ranks stop at the same step."""
+    function = message.function
+    (length,) = exchange.args[0].detail.buffer.shape
+
+    def handle(word: int, type: Type = I64) -> Value:
+        return handles.offset(8 * word).load(type)
+
+    last = message.offset((length - 1) * exchange.dtype.itemsize)
+    zero = function.constant(Type.of(exchange.dtype), 0)
+    passed = failures.load(I64).equals(0)
+    last.store(passed.select(zero, 1))
+
+    kind = handle(FIRST_TYPE + DTYPES.index(exchange.dtype))
+    data = handle(IN_PLACE, POINTER), message, function.constant(I32, length), kind
+    arguments = ", ".join(map(str, (*data, handle(OPERATION), handle(COMMUNICATOR))))
+    function.emit(I32, f"call i32 {handle(ALLREDUCE, POINTER).name}({arguments})")
+
+    with function.when(passed & (last.load(zero.type) > 0)):
+        for word in (0, 1 + 2 * exchange.detail):
+            failures.offset(8 * word).store(function.constant(I64, 1))

@@ -1,0 +1,54 @@
+"""The primitive through which the ranks of an MPI job, each running a graph of its own, add up arrays.
+
+One use of it is one `MPI_Allreduce`. The message is the operands' elements in C order, whatever their layout
+in memory, and then one more: the number of ranks whose step has failed a check.
+"""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from schuss.ir.primitives import INT64, Array, Kind, Primitive, Shaped, Spec
+
+DTYPES = (np.dtype(np.float32), np.dtype(np.float64), INT64)
+MOST_ELEMENTS = 2**31 - 2  # MPI counts them in a C int
+FAILED_ELSEWHERE = "An index was out of range on another rank, whose own error says which."
+
+# The words of `handles`. MPI's name for each of `DTYPES` follows the last.
+ALLREDUCE, COMMUNICATOR, OPERATION, IN_PLACE, FIRST_TYPE = range(5)
+
+
+def handles(comm: Any) -> Array:
+    """What native code needs to sum over an mpi4py communicator.
+
+    They differ from run to run, so they are data. MPICH's are ints and Open MPI's are pointers: every 64-bit
+    calling convention passes either as the low bits of one word.
+    """
+    from mpi4py import MPI
+
+    allreduce = ctypes.cast(ctypes.CDLL(MPI.__file__).MPI_Allreduce, ctypes.c_void_p).value
+    types = [MPI.Datatype.fromcode(dtype.char).handle for dtype in DTYPES]
+    words = [allreduce, comm.handle, MPI.SUM.handle, int(MPI.IN_PLACE) % 2**64, *types]
+    return np.array(words, np.uint64).view(INT64)
+
+
+def _sum_over_ranks(handles: Array, *parts: Array) -> Array:
+    from mpi4py import MPI
+
+    message = np.concatenate([*parts, np.zeros(1, parts[0].dtype)], axis=None)
+    comm = MPI.Comm.fromhandle(int(handles.view(np.uint64)[COMMUNICATOR]))
+    comm.Allreduce(MPI.IN_PLACE, message)
+    if message[-1]:
+        raise IndexError(FAILED_ELSEWHERE)
+    return message[:-1]
+
+
+def _joined(handles: Shaped, *parts: Shaped) -> Spec:
+    return (sum(math.prod(part.shape) for part in parts),), parts[0].dtype
+
+
+# The operands after `handles`, of one type and none of them empty, laid end to end and summed over the ranks.
+# The other ranks wait for each use, so a graph keeps them all, even equal or unread ones, and in their order.
+RANK_SUM = Primitive("rank_sum", Kind.REDUCTION, _sum_over_ranks, _joined)
