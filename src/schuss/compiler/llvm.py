@@ -15,7 +15,7 @@ from schuss.ir.primitives import DType
 
 
 class Type(NamedTuple):
-    """`kind` is NumPy's: `f`, `i`, `u` or `b`; or `p` for a pointer. One lane is a scalar."""
+    """`kind` is NumPy's: `f`, `i`, `u` or `b`; or `B`, bfloat16; or `p`, a pointer. One lane is a scalar."""
 
     kind: str
     bits: int
@@ -38,7 +38,7 @@ class Type(NamedTuple):
         if self.kind == "f":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]
         else:
-            element = "ptr" if self.kind == "p" else f"i{self.bits}"
+            element = {"p": "ptr", "B": "bfloat"}.get(self.kind, f"i{self.bits}")
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
 

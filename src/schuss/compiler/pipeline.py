@@ -5,6 +5,7 @@ from schuss.compiler.cpu import jit
 from schuss.compiler.cpu.chunks import chunk_long_reductions
 from schuss.compiler.cpu.driver import emit_program
 from schuss.compiler.cpu.layout import lay_out
+from schuss.compiler.cpu.pairing import in_bfloat16
 from schuss.compiler.cpu.phases import schedule
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.front import listed, to_kernels
@@ -17,6 +18,8 @@ def compile_source(
     source: Source, target: Target, most_threads: int, observe: Observer = lambda name, text: None
 ) -> Executable:
     kernels, movable, checks = to_kernels(source, source.layouts(), simplify, observe)
+    if source.precision == "bfloat16" and target.fast_bfloat16:
+        kernels = in_bfloat16(kernels, target)
     vectorised = chunk_long_reductions(lay_out(kernels, target), target)
     phases, threads = schedule(vectorised, target, most_threads)
     observe("schedule", lambda: listed(phases))

@@ -65,7 +65,7 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
         return Level(axis, together, together)
 
     (total,) = kernel.reductions
-    term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype)
+    term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype, total.args[0].detail)
     copy = Nest(
         Kernel(axes, (), (Store(packed, load(vectors)),)),
         nest.vector,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from schuss.compiler.cpu.addresses import address, operands, overlap
+from schuss.compiler.cpu.bfloat16 import PAIR
 from schuss.compiler.cpu.labelling import Option, Wish, solve
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import best_tile, inner_exprs, round_up
@@ -76,6 +77,9 @@ def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wis
             rows = [axis for axis in kernel.free if axis not in vectors.axes]
             yield _contiguous(access, kernel.reduced, access.elements * _ACROSS_ROWS)
             yield _contiguous(access, [*kernel.reduced, *rows], kernel.points / target.lanes * _LINE_EACH)
+        elif vector in access.axes and access not in stored and kernel.stores[0].value.op is PAIR:
+            step = max(index.factor(vector) for index in access.indices)
+            yield _contiguous(access, [vector], access.elements * _GATHERED, step)
         elif vector in access.axes:
             if access == vectors:
                 penalty = math.prod(axis.extent for axis in access.axes) * _TRANSPOSED
@@ -88,15 +92,15 @@ def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wis
             yield _contiguous(access, [vector], penalty)
 
 
-def _contiguous(access: Access, axes: Sequence[Axis], penalty: float) -> Wish:
-    """A wish that `access` steps through adjacent elements along one of `axes`."""
+def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Wish:
+    """A wish that `access` takes every element, or every `step`th, along one of `axes`."""
     axes = [axis for axis in axes if not any(axis in lookup.axes for lookup in access.lookups)]
     if access.buffer.strides is not None:
-        met = any(address(access).factor(axis) == 1 for axis in axes)
+        met = any(address(access).factor(axis) == step for axis in axes)
         return Wish(access.buffer, (), 0 if met else penalty)
     dimensions = []
     for axis in axes:
         factors = [index.factor(axis) for index in access.indices]
-        if sum(map(abs, factors)) == sum(factors) == 1:
-            dimensions.append(factors.index(1))
+        if sum(map(abs, factors)) == sum(factors) == step and step in factors:
+            dimensions.append(factors.index(step))
     return Wish(access.buffer, dimensions, penalty)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
+from schuss.compiler.cpu.bfloat16 import DOT, PAIR, add_dot, pair
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Nest
 from schuss.compiler.cpu.vectors import from_lanes, resized, transposed
 from schuss.compiler.elementwise import OPERATIONS, cast
@@ -144,7 +145,10 @@ class Points:
         if expr.op is p.CHECK:
             return self._checked(args[0], *expr.detail)
         lanes = max(arg.type.lanes for arg in args)
-        return OPERATIONS[expr.op](*(self.widened(arg, lanes) for arg in args))
+        args = [self.widened(arg, lanes) for arg in args]
+        if expr.op is DOT:
+            return add_dot(self.function.constant(type.with_lanes(lanes), 0), args[0], args[1], expr.detail)
+        return pair(*args) if expr.op is PAIR else OPERATIONS[expr.op](*args)
 
     def _checked(self, value: Value, low: int, high: int, number: int) -> Value:
         """A refused value becomes `low`, so that whatever runs before the program stops stays in bounds."""
@@ -168,9 +172,9 @@ class Points:
             result += self.widened(cast(self.value(lookup, point) * factor, whole), self._lanes(point))
         return cast(result, type)
 
-    def _contiguous(self, access: Access, point: Point) -> bool:
+    def _contiguous(self, access: Access, point: Point, step: int = 1) -> bool:
         looked_up = any(point.vector in lookup.axes for lookup in access.lookups)
-        return point.vector is None or (access.indices[0].factor(point.vector) == 1 and not looked_up)
+        return point.vector is None or (access.indices[0].factor(point.vector) == step and not looked_up)
 
     def _addresses(self, access: Access, point: Point) -> list[Value]:
         """One for a contiguous vector, and otherwise one for each lane."""
@@ -191,6 +195,9 @@ class Points:
             (pointer,) = self._addresses(access, point)
             safe = lanes if access.buffer.padded else point.width
             return resized(_read(pointer, type.with_lanes(safe)), lanes)
+        if self._contiguous(access, point, step=2) and point.width >= TRANSPOSED_TOGETHER:
+            (pointer,) = self._addresses(access, Point(point.offsets))
+            return resized(_read_every_other(pointer, type.with_lanes(point.width)), lanes)
         along = self._transposable_axis(access, point)
         if along is None:
             return from_lanes([_read(pointer, type) for pointer in self._addresses(access, point)], lanes)
@@ -222,3 +229,10 @@ def _distance(index: Index, point: Point) -> int:
 
 def _read(pointer: Value, type: Type) -> Value:
     return cast(pointer.load(I8.with_lanes(type.lanes)), type) if type.kind == "b" else pointer.load(type)
+
+
+def _read_every_other(pointer: Value, type: Type) -> Value:
+    """Two reads overlap by one element, so that the second ends on the last one that is wanted."""
+    lanes, size = type.lanes, max(1, type.bits // 8)
+    first, second = _read(pointer, type), _read(pointer.offset((lanes - 1) * size), type)
+    return first.shuffle([at + (at >= lanes) for at in range(0, 2 * lanes, 2)], second)

@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+from schuss.compiler.cpu.bfloat16 import DOT, add_dot
 from schuss.compiler.cpu.points import Point, Points
 from schuss.compiler.cpu.tile_search import BUSY_ACCUMULATORS
 from schuss.compiler.elementwise import STEPS, identity
@@ -70,9 +71,9 @@ def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
 
 def _with_term(code: Points, reduction: Expr, point: Point, total: Value) -> Value:
     (term,), lanes = reduction.args, code.nest.lanes
-    if reduction.op is p.SUM and term.op is p.MUL and total.type.kind == "f":
+    if reduction.op is p.SUM and term.op in (p.MUL, DOT) and total.type.kind == "f":
         x, y = (code.widened(code.value(factor, point), lanes) for factor in term.args)
-        return x.fma(y, total)
+        return add_dot(total, x, y, term.detail) if term.op is DOT else x.fma(y, total)
     return STEPS[reduction.op](total, code.widened(code.value(term, point), lanes))
 
 

@@ -26,6 +26,14 @@ class Target:
         return Target(triple, cpu, features, vector_bytes=16, registers=registers, l2_bytes=512 * KIB)
 
     @property
+    def fast_bfloat16(self) -> bool:
+        """Intel and Apple have the instruction too, but run it slower than two multiply-adds."""
+        enabled = self.features.split(",")
+        if self.x86:
+            return "+avx512bf16" in enabled and "+sse4a" in enabled  # the second is AMD's alone
+        return "+bf16" in enabled and "apple" not in self.cpu
+
+    @property
     def x86(self) -> bool:
         return self.triple.startswith("x86")
 
