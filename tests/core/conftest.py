@@ -8,7 +8,7 @@ from schuss.ir import primitives as p
 class Interpreter:
     """A graph's NumPy meaning, with `Program`'s interface."""
 
-    def __init__(self, graph):
+    def __init__(self, graph, device):
         self.graph = graph
 
     def __call__(self, *arguments):

@@ -39,8 +39,8 @@ def test_double_converts_floats_in_place():
     before = list(net.parameters())
     assert all(a is b for a, b in zip(before, net.double().parameters(), strict=True))
     assert {value.dtype.name for value in net.state_dict().values()} == {"float64", "int64"}
-    with pytest.raises(ValueError, match="cuda"):
-        net.to("cuda")
+    with pytest.raises(ValueError, match="mps"):
+        net.to("mps")
 
 
 @pytest.mark.parametrize("copied", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -274,13 +274,6 @@ def test_padding_by_nothing_gives_a_copy():
     nn.functional.pad(x, (0, 0)).add_(1)
     nn.functional.pad(x, (0, -1)).add_(1)
     assert not x.any()
-
-
-def test_only_the_cpu_is_a_device():
-    model = nn.Linear(2, 2).to(schuss.device("cuda" if schuss.cuda.is_available() else "cpu"))
-    for move in (model.to, model.weight.to, lambda name: schuss.zeros(2, device=name)):
-        with pytest.raises(ValueError, match="CPU"):
-            move("cuda")
 
 
 def test_a_buffer_that_forward_assigns_is_carried_from_step_to_step():

@@ -151,6 +151,7 @@ from schuss.core.shapes import (
 from schuss.core.shapes import expand as broadcast_to
 from schuss.core.tensors import Tensor, is_tensor
 from schuss.core.watched import Watched
+from schuss.ir.devices import DeviceError
 
 # PyTorch's other names for the same things.
 clip = clamp
@@ -164,6 +165,7 @@ long = int64
 mm = bmm = matmul
 
 __all__ = [
+    "DeviceError",
     "Generator",
     "SlowCompileWarning",
     "Tensor",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
 from schuss.core.creation import ones_like, zeros_like
-from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift
+from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift, move
 from schuss.core.gradients import RULES, Patch
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, view
@@ -76,7 +76,7 @@ def _apart(patches: list[Patch]) -> bool:
 
 
 def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
-    """Undo the broadcasting and the change of type that `x` went through."""
+    """Undo the broadcasting and the changes of type and device that `x` went through."""
     g = lift(gradient)
     if g.storage.shape != x.storage.shape:
         extra = g.ndim - x.ndim
@@ -88,7 +88,7 @@ def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
             )
         axes = tuple(axis for axis, length in enumerate(g.shape) if length != own[axis] or axis < extra)
         g = view(apply(p.SUM, g, axes=axes), x.shape)
-    return cast(g, x.dtype)
+    return move(cast(g, x.dtype), x.device)
 
 
 def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
@@ -104,7 +104,7 @@ def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
                 "Take the sum or mean, or pass the gradient of this tensor."
             )
         return ones_like(output)
-    return expand(as_type(gradient, output.dtype), output.shape)
+    return expand(move(as_type(gradient, output.dtype), output.device), output.shape)
 
 
 def _propagate(

@@ -41,6 +41,10 @@ class TensorBase:
         return self.storage.dtype
 
     @property
+    def device(self) -> str:
+        return self.storage.device
+
+    @property
     def ndim(self) -> int:
         return len(self.storage.shape)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from schuss.ir import primitives as p
+from schuss.ir.devices import on_cuda
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Array, DType, Primitive, Shape
 from schuss.ir.storage import Storage
@@ -18,6 +19,7 @@ class Cell(Storage):
     """A storage that counts the writes to it. Tensors that `detach` relates share one."""
 
     root: "Cell | None" = None  # the cell that owns the elements, if this is a view
+    device = "cpu"
     padded = False
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another cell's
@@ -28,6 +30,8 @@ class Cell(Storage):
         self.array = array
         self.shape: Shape = array.shape
         self.dtype: DType = array.dtype
+        if type(array) is not np.ndarray and on_cuda(array):
+            self.device = "cuda"
 
     @property
     def version(self) -> int:
@@ -40,7 +44,7 @@ class View(Cell):
     root: Cell
 
     def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any], array: Array) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.array, self.shape, self.dtype, self.device = array, array.shape, array.dtype, base.device
         self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
 
     def chain(self) -> list["View"]:
@@ -60,6 +64,7 @@ class Mirror(View):
     def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any]) -> None:
         self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
         self.shape, self.dtype = op.infer(base, **attrs)
+        self.device = base.device
         self._made: tuple[int, Array] | None = None
 
     @property
@@ -83,10 +88,10 @@ def view_of(base: Cell, op: Primitive, attrs: dict[str, Any]) -> View:
 
 
 class Pending(Cell):
-    """The value of a node. It has no array until the graph has run."""
+    """The value of a node. It has no array until the graph has run. `device` is where it would be eagerly."""
 
-    def __init__(self, graph: Graph, node: Node) -> None:
-        self.graph, self.node = graph, node
+    def __init__(self, graph: Graph, node: Node, device: str) -> None:
+        self.graph, self.node, self.device = graph, node, device
         self.shape, self.dtype = node.shape, node.dtype
 
     @property
@@ -107,7 +112,7 @@ class Overwritten(Cell):
     """Stands for a saved value that has since been changed. Only a rule that reads it fails."""
 
     def __init__(self, cell: Cell, operation: str) -> None:
-        self.shape, self.dtype, self.operation = cell.shape, cell.dtype, operation
+        self.shape, self.dtype, self.device, self.operation = cell.shape, cell.dtype, cell.device, operation
 
     @property
     def array(self) -> Array:  # type: ignore[override]

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeVar
 
-import numpy as np
-
 from schuss.core import trees
 from schuss.core.base import origin
 from schuss.core.cells import TraceError
@@ -23,6 +21,7 @@ from schuss.core.probes import identity
 from schuss.core.replay import CallTrace, Replay
 from schuss.core.tensors import Tensor
 from schuss.core.watched import Watched
+from schuss.ir.devices import is_array
 from schuss.ir.primitives import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,7 +54,7 @@ class _Listener:
 
 def _is_data(leaf: Any) -> bool:
     """Whether an argument is fed to the program. A parameter is not: its gradient and updates are its own."""
-    return not leaf._trainable if isinstance(leaf, Tensor) else isinstance(leaf, np.ndarray)
+    return not leaf._trainable if isinstance(leaf, Tensor) else is_array(leaf)
 
 
 def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> None:
@@ -64,7 +63,7 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> N
         if _is_data(argument):
             x = argument if type(argument) is Tensor else lift(argument)
             data.append(x)
-            key.append((x.storage.shape, x.storage.dtype, origin(x) is None))
+            key.append((x.storage.shape, x.storage.dtype, x.storage.device, origin(x) is None))
             continue
         leaves, structure = trees.flatten(argument)
         if structure is None:

@@ -13,10 +13,11 @@ from schuss.core import devices, dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.cells import Cell
-from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, lift
+from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, lift, move
 from schuss.core.modes import modes
 from schuss.core.shapes import Dims, broadcast_tensors, expand, integers, stack, view, with_length
 from schuss.ir import primitives as p
+from schuss.ir.devices import is_array
 from schuss.ir.primitives import DType, Shape
 
 if TYPE_CHECKING:
@@ -48,18 +49,19 @@ class Leaf(TypedDict, total=False):
 
 
 def leaf(x: Tensor, device: str | None = None, requires_grad: bool = False) -> Tensor:
-    devices.device(device)
+    if device is not None:
+        x = move(x, devices.device(device))
     return x.requires_grad_() if requires_grad else x
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
-    """A copy of `data`. Arrays and tensors keep their type; Python floats become float32."""
-    if isinstance(data, TensorBase | np.ndarray):
+    """A copy of `data`. Arrays and tensors keep their type and device; Python floats become float32."""
+    if isinstance(data, TensorBase) or is_array(data):
         source = detach(lift(data))
     elif isinstance(data, NUMBERS):
         own = dtypes.holding(data.dtype) if isinstance(data, np.generic) else dtypes.of_number(data)
         source = constant(data, dtype_or(dtype, own))
-    elif modes.trace is not None and _holds_tensors(data):
+    elif _holds_tensors(data):
         source = stack([tensor(item, dtype) for item in data])
     else:
         array = np.array(data)
@@ -70,7 +72,10 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
 
 
 def _holds_tensors(data: Any) -> bool:
-    return isinstance(data, TensorBase) or (isinstance(data, list | tuple) and any(map(_holds_tensors, data)))
+    """Whether it holds any that NumPy cannot read."""
+    if isinstance(data, TensorBase):
+        return modes.trace is not None or data.device == "cuda"
+    return isinstance(data, list | tuple) and any(map(_holds_tensors, data))
 
 
 def _holds_python_floats(data: Any) -> bool:
@@ -81,18 +86,18 @@ def _holds_python_floats(data: Any) -> bool:
 
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """Like `tensor`, but shares the memory and history of `data` where it can."""
-    devices.device(device)
-    if isinstance(data, TensorBase | np.ndarray):
+    if isinstance(data, TensorBase) or is_array(data):
         result = lift(data)
-        return cast(result, dtype_or(dtype, result.dtype))
-    return tensor(data, dtype)
+        return leaf(cast(result, dtype_or(dtype, result.dtype)), device)
+    return tensor(data, dtype, device=device)
 
 
 def full(
     size: Dims, fill_value: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
-    value, shape = tensor(fill_value, dtype), shape_of(size)
-    require_room(shape, value.dtype)
+    value, shape = tensor(fill_value, dtype, device=options.get("device")), shape_of(size)
+    if value.device == "cpu":
+        require_room(shape, value.dtype)
     return leaf(clone(expand(value, shape)), **options)
 
 
@@ -107,6 +112,7 @@ def ones(*size: Dims, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
 def full_like(
     x: Tensor, fill_value: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
+    options["device"] = options.get("device") or x.device
     return full(x.shape, fill_value, dtype=dtype_or(dtype, x.dtype), **options)
 
 

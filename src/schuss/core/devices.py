@@ -1,14 +1,32 @@
-"""Where tensors live, which is the CPU. PyTorch programs name it, and ask whether there is another place."""
+"""The names of the places where tensors live: "cpu" and "cuda"."""
 
 from types import SimpleNamespace
 
-cuda = SimpleNamespace(is_available=lambda: False)
+from schuss.ir.devices import DeviceError, cupy
+
+
+def _is_available() -> bool:
+    """Whether CuPy, NVIDIA's driver and a GPU are all there."""
+    try:
+        cupy()
+    except DeviceError:
+        return False
+    return True
+
+
+cuda = SimpleNamespace(is_available=_is_available)
 
 
 def device(name: str | None = None) -> str:
-    if name not in (None, "cpu"):
-        raise ValueError(f"Tensors live on the CPU, not on {name!r}.")
-    return "cpu"
+    """The device of this name. Raises `DeviceError` if it cannot be used."""
+    if name in (None, "cpu"):
+        return "cpu"
+    if name not in ("cuda", "cuda:0"):
+        raise ValueError(
+            f"The devices are 'cpu' and 'cuda', not {name!r}. CUDA_VISIBLE_DEVICES picks among GPUs."
+        )
+    cupy()
+    return "cuda"
 
 
 def names_device(value: object) -> bool:

@@ -14,6 +14,7 @@ from schuss.core.base import CustomOp, Operand, Record, TensorBase, origin, wrap
 from schuss.core.cells import Cell, Mirror, view_of
 from schuss.core.modes import modes, no_grad
 from schuss.ir import primitives as p
+from schuss.ir.devices import explaining_memory, is_array, on_cuda, to_cuda, to_host
 from schuss.ir.primitives import Array, DType, Kind, Primitive, Shape
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ COPY = Primitive("copy", Kind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shap
 
 _VIEW = Kind.VIEW
 _array_of = operator.attrgetter("storage.array")
+_device_of = operator.attrgetter("storage.device")
 
 
 def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
@@ -38,15 +40,19 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
         if op.kind is _VIEW:
             base = operands[0].storage
             cell = view_of(base, op, attrs) if trace is None else Mirror(base, op, attrs)
-        elif trace is None:
+        elif trace is not None:
+            nodes = [trace.read(x.storage) for x in operands]
+            node = nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs)
+            cell = trace.cell(node, "cuda" if "cuda" in map(_device_of, operands) else "cpu")
+        elif "cuda" in map(_device_of, operands):
+            with explaining_memory():
+                cell = Cell(modes.quietly(op.run, *map(to_cuda, map(_array_of, operands)), **attrs))
+        else:
             if len(operands) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
                 values = modes.quietly(op.run, operands[0].storage.array, operands[1].storage.array)
             else:
                 values = modes.quietly(op.run, *map(_array_of, operands), **attrs)
             cell = Cell(values if type(values) is np.ndarray else np.asarray(values))
-        else:
-            nodes = [trace.read(x.storage) for x in operands]
-            cell = trace.cell(nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs))
     except ValueError:
         if op.kind is Kind.ELEMENTWISE:  # checked only now, since shapes nearly always fit
             common_shape(*(x.shape for x in operands))
@@ -122,6 +128,21 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.storage.dtype == dtype else apply(p.CAST, x, dtype=dtype)
 
 
+def move(x: Tensor, device: str) -> Tensor:
+    return x if x.storage.device == device else _moved(x, device)
+
+
+@custom_gradient(lambda g, y, x, device: g)  # the backward pass brings each gradient to its tensor's device
+def _moved(x: Tensor, device: str) -> Tensor:
+    if (trace := modes.trace) is not None:
+        return wrap(trace.cell(trace.read(x.storage), device))
+    return wrap(Cell(placed(x.storage.array, device)))
+
+
+def placed(array: Array, device: str) -> Array:
+    return to_cuda(array) if device == "cuda" else to_host(array)
+
+
 def constant(value: Any, dtype: DType) -> Tensor:
     if modes.trace is None:
         return wrap(Cell(modes.quietly(np.array, value, dtype)))
@@ -129,21 +150,25 @@ def constant(value: Any, dtype: DType) -> Tensor:
 
 
 def from_numpy(array: Array) -> Tensor:
-    """A tensor that shares the array's memory."""
-    if not isinstance(array, np.ndarray):
+    """A tensor that shares the array's memory. A CuPy array gives a tensor on the GPU."""
+    if not is_array(array):
         raise TypeError(f"`from_numpy` takes a NumPy array, not {type(array).__name__}. Use `tensor`.")
     if not is_shareable(array):
         raise TypeError(
-            f"A tensor cannot share the memory of {'an' if array.flags.aligned else 'an unaligned'} array "
+            f"A tensor cannot share the memory of {'an' if _is_aligned(array) else 'an unaligned'} array "
             f"of type {array.dtype}. Use `tensor`, which converts a copy."
         )
-    cell = Cell(np.asarray(array))
+    cell = Cell(np.asarray(array) if isinstance(array, np.ndarray) else array)
     cell.borrowed = cell.shared = True
     return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
 
 
 def is_shareable(array: Array) -> bool:
-    return array.dtype in dtypes.SUPPORTED and array.flags.aligned
+    return array.dtype in dtypes.SUPPORTED and _is_aligned(array)
+
+
+def _is_aligned(array: Array) -> bool:
+    return on_cuda(array) or array.flags.aligned
 
 
 def lift(x: Any) -> Tensor:
@@ -152,7 +177,7 @@ def lift(x: Any) -> Tensor:
         return x
     if isinstance(x, NUMBERS):
         return constant(x, dtypes.of_number(x))
-    if isinstance(x, np.ndarray):
+    if is_array(x):
         return from_numpy(x if is_shareable(x) else x.astype(dtypes.holding(x.dtype)))
     raise TypeError(f"Expected a tensor, a NumPy array or a number, but got {type(x).__name__}.")
 

@@ -9,11 +9,12 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, origin, wrap
 from schuss.core.cells import Cell, Mirror, View
-from schuss.core.dispatch import apply, as_type, clone, lift
+from schuss.core.dispatch import apply, as_type, clone, lift, move
 from schuss.core.modes import modes
 from schuss.core.shapes import expand, inverse, permute, view
 from schuss.core.tracing import is_traced
 from schuss.ir import primitives as p
+from schuss.ir.devices import assign, beside
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -32,7 +33,7 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
     if not modes.grad or (origin(x) is None and origin(value) is None):
         _write(cell, value)
         return x
-    whole, value = x, clone(value)
+    whole, value = x, clone(move(value, cell.device))
     while whole._viewed is not None and not whole._trainable:
         assert isinstance(whole.storage, View)
         value = _embedded(whole._viewed, whole.storage, value)
@@ -57,7 +58,8 @@ def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor) -> bool:
     ):
         return False
     _check_writable(cell)
-    cell.array[tuple(index.storage.array for index in indices)] = value.storage.array
+    values, *places = (beside(each.storage.array, cell.array) for each in (value, *indices))
+    p.put(cell.array, tuple(places), values)
     (cell.root or cell).writes += 1
     return True
 
@@ -87,7 +89,7 @@ def _check_writable(cell: Cell) -> None:
     if isinstance(cell, View) and any(step.op in (p.BROADCAST, p.UNFOLD) for step in cell.chain()):
         raise RuntimeError("An expanded or unfolded tensor repeats its elements. Write to a `clone()` of it.")
     root = cell.root or cell
-    if root.borrowed and not root.array.flags.writeable:
+    if root.borrowed and root.device == "cpu" and not root.array.flags.writeable:
         raise RuntimeError("This tensor shares the memory of a read-only array. Write to a `clone()` of it.")
 
 
@@ -110,7 +112,7 @@ def _write(cell: Cell, value: Tensor) -> None:
         value = _embedded(wrap(cell.base), cell, value)
         cell = cell.base
     if trace is None:
-        cell.array[...] = value.storage.array
+        assign(cell.array, value.storage.array)
     else:
         trace.write(cell, trace.read(value.storage))
     (cell.root or cell).writes += 1

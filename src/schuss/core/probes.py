@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from schuss.core.base import TensorBase
+from schuss.ir.devices import to_host
 from schuss.ir.primitives import Array
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
@@ -32,6 +33,7 @@ def identity(value: Any) -> Any:
 
 
 def fingerprint(array: Array) -> object:
+    array = to_host(array)
     small = array.nbytes <= _LARGEST_COPIED or array.dtype.hasobject
     contents = array.tobytes() if small else zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
     return layout(array), contents

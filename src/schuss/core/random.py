@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.core import dtypes
+from schuss.core import devices, dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.cells import Cell
 from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
-from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift, unify
+from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift, move, unify
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
 from schuss.core.shapes import Dims, broadcast_tensors, view
@@ -104,14 +104,16 @@ def _hashed(index: Tensor, key: tuple[Tensor, Tensor]) -> Tensor:
     return x ^ (x >> 15)
 
 
-def _draw(shape: Shape, words: int, finish: Callable[..., Tensor], generator: Generator | None) -> Tensor:
+def _draw(
+    shape: Shape, words: int, finish: Callable[..., Tensor], generator: Generator | None, device: str = "cpu"
+) -> Tensor:
     """`finish` makes each element from `words` independent 32-bit words."""
     size = math.prod(shape)
     if size > 2**32:
         raise ValueError(f"One draw has at most 2³² elements, but shape {shape} has {size}.")
     keys = [(generator or current())._next_key() for _ in range(words)]
-    if modes.trace is not None or size <= _EAGER_BLOCK:
-        index = view(apply(p.ARANGE, length=size, dtype=dtypes.uint32), shape)
+    if modes.trace is not None or size <= _EAGER_BLOCK or device == "cuda":
+        index = view(move(apply(p.ARANGE, length=size, dtype=dtypes.uint32), device), shape)
         return finish(*(_hashed(index, key) for key in keys))
     for start in range(0, size, _EAGER_BLOCK):
         index = apply(p.ARANGE, length=min(_EAGER_BLOCK, size - start), dtype=dtypes.uint32) + start
@@ -141,23 +143,26 @@ def _words_in(dtype: DType) -> int:
     return dtype.itemsize // 4
 
 
-def bits(shape: Dims, *, generator: Generator | None = None) -> Tensor:
+def bits(shape: Dims, *, generator: Generator | None = None, device: str = "cpu") -> Tensor:
     """Uniform uint32 values."""
-    return _draw(shape_of(shape), 1, lambda word: word, generator)
+    return _draw(shape_of(shape), 1, lambda word: word, generator, devices.device(device))
 
 
-def keep_mask(shape: Dims, probability: Operand, *, generator: Generator | None = None) -> Tensor:
+def keep_mask(
+    shape: Dims, probability: Operand, *, generator: Generator | None = None, device: str = "cpu"
+) -> Tensor:
     """Booleans that are true with the given probability, to within 2⁻³¹."""
     if isinstance(probability, NUMBERS) and not 0 <= probability <= 1:
         raise ValueError(f"A probability lies between 0 and 1, unlike {probability}.")
     # The bound is computed from a float, so that another probability is data to the same program.
     share = constant(probability, dtypes.float64) if isinstance(probability, NUMBERS) else lift(probability)
     bound = cast(cast(cast(share, dtypes.float64).clamp(0, 1) * 2.0**31, dtypes.int64), dtypes.uint32)
-    return (bits(shape, generator=generator) >> 1) < bound
+    return (bits(shape, generator=generator, device=device) >> 1) < bound
 
 
 def bernoulli(probabilities: Tensor, *, generator: Generator | None = None) -> Tensor:
-    return cast(keep_mask(probabilities.shape, probabilities, generator=generator), probabilities.dtype)
+    kept = keep_mask(probabilities.shape, probabilities, generator=generator, device=probabilities.device)
+    return cast(kept, probabilities.dtype)
 
 
 def rand(
@@ -181,11 +186,11 @@ def randn(
 
 
 def rand_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
-    return rand(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype))
+    return rand(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype), device=x.device)
 
 
 def randn_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
-    return randn(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype))
+    return randn(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype), device=x.device)
 
 
 def normal(

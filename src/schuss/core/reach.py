@@ -23,6 +23,7 @@ from schuss.core.bytecode import Mentions, is_builtin, is_ours, is_users, is_use
 from schuss.core.dispatch import is_shareable
 from schuss.core.probes import PLAIN, Probes, fingerprint, layout
 from schuss.core.watched import Watched
+from schuss.ir.devices import is_array
 from schuss.ir.primitives import Array
 
 _MISSING = object()
@@ -82,7 +83,7 @@ class Walk:
         return (self.watched if watched else self.always).add(read, name)
 
     def reach(self, value: Any, name: str, inside: int = 0) -> None:
-        if isinstance(value, np.ndarray):
+        if is_array(value):
             self.arrays.append((value, name))
         elif not isinstance(value, PLAIN) and value is not _MISSING:
             key = id(value), 0 if isinstance(value, Watched | TensorBase) else min(inside, 2)

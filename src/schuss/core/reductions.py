@@ -213,17 +213,17 @@ def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     """A stable order, in which NaN is largest. Compiled, it compares every pair along `dim`."""
     x, axis = detach(x), axis_of(x, dim)
     if not x.ndim:
-        return full((), 0)
+        return full((), 0, device=x.device)
     length = x.shape[axis]
     if descending:
         return length - 1 - argsort(x.flip(axis), axis).flip(axis)
     if modes.trace is None:
-        return wrap(Cell(np.argsort(x.storage.array, axis, stable=True)))
+        return wrap(Cell(np.argsort(x.storage.array, axis, kind="stable")))
     index = positions(x.shape, axis)
     own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
     earlier = unsqueeze(index, axis) < unsqueeze(index, axis + 1)
     ranks = sum(where(earlier, (other <= own) | isnan(own), ~((own <= other) | isnan(other))), axis + 1)
-    return scatter(full(x.shape, 0), axis, ranks, expand(index, x.shape))
+    return scatter(full(x.shape, 0, device=x.device), axis, ranks, expand(index, x.shape))
 
 
 def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Selection:

@@ -4,17 +4,17 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from schuss.compiler import Program
 from schuss.core import trees
 from schuss.core.base import DISCARDED, Record, wrap
 from schuss.core.cells import Cell, Pending, TraceError
+from schuss.core.dispatch import placed
 from schuss.core.modes import no_grad
 from schuss.core.probes import PLAIN, fingerprint
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
 from schuss.core.watched import clock
+from schuss.ir.devices import is_array, on_cuda
 from schuss.ir.graph import Node
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
@@ -36,7 +36,7 @@ class CallTrace(Trace):
         self.arrays: dict[Cell, object] = {}
 
     def stand_in(self, x: Tensor) -> Tensor:
-        traced = self.argument(x.shape, x.dtype)
+        traced = self.argument(x.shape, x.dtype, x.device)
         self.stand_ins.append((traced, self.read(traced.storage)))
         if x.requires_grad:
             traced._record = Record.dead_end(_CUT_OFF)
@@ -78,23 +78,29 @@ class Replay:
     def __init__(self, trace: CallTrace, result: Any, arguments: int) -> None:
         self._trace: CallTrace | None = trace
         self._nodes: list[Node] = []
+        self._devices: list[str] = []  # where each output belongs
         self._moved: list[tuple[Tensor, int]] = []
         leaves, self._structure = trees.flatten(result)
         self._leaves = [  # a parameter is returned as itself, since its gradient is its own
-            _Output(self._output(trace.read(x.storage)), x.requires_grad)
+            _Output(self._output(trace.read(x.storage), x.device), x.requires_grad)
             if isinstance(x, Tensor) and not x._trainable
             else x
             for x in leaves
         ]
         self._overwritten = [
-            (place, self._output(node))
+            (place, self._output(node, x.device))
             for place, (x, given) in enumerate(trace.stand_ins)
             if (node := trace.read(x.storage)) is not given
         ]
         places = {x: place for place, (x, _) in enumerate(trace.stand_ins[:arguments])}
         self._made_trainable = [place for x, place in places.items() if x._trainable]
         self._changed_grads = [
-            (places.get(x, weakref.ref(x)), None if g is None else trace.read(g.storage), x in trace.earlier)
+            (
+                places.get(x, weakref.ref(x)),
+                None if g is None else trace.read(g.storage),
+                x.device,
+                x in trace.earlier,
+            )
             for x, g in trace.grads.items()
             if x not in trace.earlier or g is not trace.earlier[x]
         ]
@@ -107,7 +113,8 @@ class Replay:
         trace.earlier.clear()
         trace.grads.clear()
 
-    def _output(self, node: Node) -> int:
+    def _output(self, node: Node, device: str) -> int:
+        self._devices.append(device)
         self._nodes.append(node)
         return len(self._nodes) - 1
 
@@ -141,25 +148,26 @@ class Replay:
             if repeatable:
                 trace.write(tensor.storage, value)
             else:
-                self._moved.append((tensor, self._output(value)))
-        self._escaped = [(cell, self._output(cell.node)) for cell in self.escaped()]
+                self._moved.append((tensor, self._output(value, tensor.device)))
+        self._escaped = [(cell, self._output(cell.node, cell.device)) for cell in self.escaped()]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []
         self._stored: list[tuple[Tensor | int, int]] = []
-        for owner, node, was_read in self._changed_grads:
+        for owner, node, device, was_read in self._changed_grads:
             target = owner if isinstance(owner, int) else owner()
             if target is None:
                 continue
             if isinstance(target, Tensor) and node and not was_read and target.storage in updated:
                 self._unstored.append((target, DISCARDED))
             elif node is not None:
-                self._stored.append((target, self._output(node)))
+                self._stored.append((target, self._output(node, device)))
             elif isinstance(target, Tensor):
                 self._unstored.append((target, None))
         graph = trace.finish()
         graph.outputs = self._nodes
         self._states, self._written = list(graph.states), list(trace.written)
-        self._program = Program(graph)
+        self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
+        self._program = Program(graph, "cuda" if self._on_cuda else "cpu")
         self._owners: tuple[int, set[int]] = -1, set()
         self._trace = None
 
@@ -181,6 +189,8 @@ class Replay:
         if self._written or self._overwritten:
             self._refuse_aliases(arrays)
         outputs = self._program(*[array if array.flags.c_contiguous else array.copy() for array in arrays])
+        if self._on_cuda:
+            outputs = list(map(placed, outputs, self._devices))
 
         for cell in self._written:
             cell.writes += 1
@@ -210,7 +220,7 @@ class Replay:
             self._owners = Storage.moves, {id(_owner(cell.array)) for cell in self._written}
         for array in arrays:
             owner = _owner(array)
-            if id(owner) in self._owners[1] or type(owner) is not np.ndarray or owner.base is not None:
+            if id(owner) in self._owners[1] or not is_array(owner) or owner.base is not None:
                 refuse_overlap(array, _arrays(self._written))
         for place, _ in self._overwritten:
             refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])

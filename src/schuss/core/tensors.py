@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import copy
 import math
 import operator
 import weakref
@@ -27,12 +28,13 @@ from schuss.core import (
     reductions,
     shapes,
 )
-from schuss.core.base import DISCARDED, Operand, Record, TensorBase, origin
+from schuss.core.base import DISCARDED, Operand, Record, TensorBase, origin, wrap
 from schuss.core.inplace import in_place
 from schuss.core.modes import modes
 from schuss.core.tracing import is_traced, refusal
 from schuss.core.watched import clock
-from schuss.ir.primitives import Array
+from schuss.ir.devices import to_host
+from schuss.ir.primitives import Array, DType
 
 
 def _reflected(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
@@ -47,6 +49,25 @@ def _comparison(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Ten
         return function(x, y) if comparable else NotImplemented
 
     return method
+
+
+def destination(
+    target: DTypeLike | Tensor | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    non_blocking: bool = False,
+) -> tuple[str | None, DType | None]:
+    """The device and the type that the arguments of `to` ask for. `non_blocking` is a hint, and unused."""
+    if isinstance(target, Tensor):
+        return target.device, target.dtype
+    if devices.names_device(target):
+        device = str(target)
+    elif target is not None:
+        dtype = target
+    return None if device is None else devices.device(device), None if dtype is None else dtypes.as_dtype(
+        dtype
+    )
 
 
 class Tensor(TensorBase):
@@ -151,29 +172,30 @@ class Tensor(TensorBase):
             inplace.replace_storage(self, cell)
             clock.ticks += 1
 
-    def convert_(self, dtype: DTypeLike) -> Self:
-        """Change the type of a leaf, and of its gradient, in place."""
-        self.data = self.detach().to(dtype)
+    def convert_(self, *args: Any, **kwargs: Any) -> Self:
+        """`to`, in place, for a leaf and its gradient."""
+        if (converted := wrap(self.storage).to(*args, **kwargs)).storage is not self.storage:
+            self.data = converted
         if isinstance(self._grad, Tensor):
-            self._grad = self._grad.to(dtype)
+            self._grad = self._grad.to(self)
         return self
 
-    def to(
-        self, target: DTypeLike | Tensor | None = None, dtype: DTypeLike | None = None, *, device: Any = None
-    ) -> Tensor:
-        """This tensor in another type, or in that of another tensor. The only device is "cpu"."""
-        if devices.names_device(target):
-            device = target
-        elif target is not None:
-            dtype = target.dtype if isinstance(target, Tensor) else target
-        devices.device(device)
-        return dispatch.cast(self, creation.dtype_or(dtype, self.dtype))
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """This tensor on a device, in a type, or both, or with those of another tensor."""
+        device, dtype = destination(*args, **kwargs)
+        return dispatch.move(dispatch.cast(self, creation.dtype_or(dtype, self.dtype)), device or self.device)
 
-    device = "cpu"
     type = type_as = to
 
-    def cpu(self) -> Self:
-        return self
+    def cpu(self) -> Tensor:
+        return self.to("cpu")
+
+    def cuda(self) -> Tensor:
+        return self.to("cuda")
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        return self.device == "cuda"
 
     def is_floating_point(self) -> builtins.bool:
         return self.dtype.kind == "f"
@@ -183,15 +205,17 @@ class Tensor(TensorBase):
     def _values(self, action: str, advice: str = "Return the tensor, and read it after the call.") -> Array:
         if modes.trace is not None:
             raise refusal(action, advice)
-        return self.storage.array
+        return to_host(self.storage.array)
 
     def _single(self, action: str, *advice: str) -> Any:
         if self.numel() != 1:
             raise ValueError(f"{action} needs one element, but the shape is {self.shape}.")
         return self._values(action, *advice).item()
 
-    def numpy(self) -> Array:
-        """The elements, in memory that is shared with this tensor."""
+    def numpy(self, *, force: builtins.bool = False) -> Array:
+        """The elements, in memory that is shared with this tensor. With `force`, a GPU's are copied."""
+        if self.is_cuda and not force and modes.trace is None:
+            raise TypeError("NumPy cannot share the memory of a tensor on the GPU. Call `.cpu()` first.")
         return self.detach()._values("Turning a tensor into a NumPy array").view()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: builtins.bool | None = None) -> Array:
@@ -225,7 +249,9 @@ class Tensor(TensorBase):
     def __repr__(self) -> str:
         if modes.trace is not None or is_traced(self.storage):
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        parts = [np.array2string(self.storage.array, precision=4, separator=", ", prefix="tensor(")]
+        parts = [np.array2string(self._values("Printing"), precision=4, separator=", ", prefix="tensor(")]
+        if self.is_cuda:
+            parts.append("device='cuda'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.boolean):
             parts.append(f"dtype={self.dtype}")
         if self.requires_grad:
@@ -233,12 +259,18 @@ class Tensor(TensorBase):
         return f"tensor({', '.join(parts)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle or a deep copy has the values, but neither history nor gradient."""
+        """A pickle has the values, but neither history nor gradient. It opens on the CPU."""
         values = self._values("Pickling or deep-copying a tensor")
         return {**self._extras(), "storage": values, "_trainable": self.requires_grad}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, storage=creation.tensor(state["storage"]).storage)
+
+    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        """Like a pickle, but on the same device."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin.convert_(self.device)
 
     # Shape
 
@@ -402,16 +434,16 @@ class Tensor(TensorBase):
     mm = bmm = products.matmul
 
     def new_zeros(self, *size: shapes.Dims) -> Tensor:
-        return creation.zeros(*size, dtype=self.dtype)
+        return creation.zeros(*size, dtype=self.dtype, device=self.device)
 
     def new_ones(self, *size: shapes.Dims) -> Tensor:
-        return creation.ones(*size, dtype=self.dtype)
+        return creation.ones(*size, dtype=self.dtype, device=self.device)
 
     def new_full(self, size: shapes.Dims, fill_value: Operand) -> Tensor:
-        return creation.full(size, fill_value, dtype=self.dtype)
+        return creation.full(size, fill_value, dtype=self.dtype, device=self.device)
 
     def new_tensor(self, data: Any) -> Tensor:
-        return creation.tensor(data, self.dtype)
+        return creation.tensor(data, self.dtype, device=self.device)
 
     # In place
 

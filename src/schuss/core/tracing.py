@@ -16,6 +16,7 @@ from schuss.core.base import DISCARDED, Record, wrap
 from schuss.core.cells import Cell, Pending, TraceError, View
 from schuss.core.dtypes import as_dtype
 from schuss.core.modes import modes
+from schuss.ir.devices import overlap
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Array
 
@@ -37,6 +38,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.graph = Graph()
+        self.uses_cuda = False  # whether an argument or a result is on the GPU
         self.records: list[Record] = []
         self.written: dict[Cell, Node] = {}
         self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
@@ -57,9 +59,9 @@ class Trace:
         self.records.clear()
         self._restore_storages()
 
-    def argument(self, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
+    def argument(self, shape: Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Tensor:
         """A tensor that each call of the program supplies."""
-        return wrap(self.cell(self.graph.argument(tuple(shape), as_dtype(dtype))))
+        return wrap(self.cell(self.graph.argument(tuple(shape), as_dtype(dtype)), device))
 
     def finish(self, outputs: Iterable[Tensor] = ()) -> Graph:
         graph = self.graph
@@ -71,8 +73,9 @@ class Trace:
         self._refuse_overlaps()
         return graph
 
-    def cell(self, node: Node) -> Pending:
-        cell = Pending(self.graph, node)
+    def cell(self, node: Node, device: str = "cpu") -> Pending:
+        cell = Pending(self.graph, node, device)
+        self.uses_cuda |= device == "cuda"
         self.made.append(weakref.ref(cell))
         return cell
 
@@ -153,15 +156,15 @@ def is_traced(cell: Cell) -> bool:
 
 
 def _check_replacement(old: Cell, new: Cell, action: str) -> None:
-    if old.root is not None or (old.shape, old.dtype) != (new.shape, new.dtype):
+    if old.root is not None or (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         raise refusal(
-            f"{action} in place of a view, or of a value of another shape or type,",
-            "Give it its lasting shape and type beforehand, with memory of its own.",
+            f"{action} in place of a view, or of a value of another shape, type or device,",
+            "Give it its lasting shape, type and device beforehand, with memory of its own.",
         )
 
 
 def refuse_overlap(array: Array, others: Iterable[Array]) -> None:
-    if any(np.shares_memory(array, other) for other in others):
+    if any(overlap(array, other) for other in others):
         raise TraceError(
             f"The compiled function reaches memory of shape {array.shape} both as a tensor that it writes "
             "to and through an argument or a NumPy array, and cannot keep the two in step. "

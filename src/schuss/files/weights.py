@@ -11,6 +11,7 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath, atomic_write
+from schuss.ir.devices import to_host
 from schuss.ir.primitives import Array
 
 FORMAT_VERSION = 1
@@ -51,7 +52,7 @@ def load_metadata(path: StrPath) -> Any:
 def _contiguous(name: str, value: Tensor | Array) -> Array:
     if not isinstance(name, str) or name == "__metadata__":
         raise ValueError(f"Cannot save under the name {name!r}: names are strings other than '__metadata__'.")
-    array = np.asarray(value.detach().numpy() if isinstance(value, Tensor) else value, order="C")
+    array = np.asarray(value.numpy(force=True) if isinstance(value, Tensor) else to_host(value), order="C")
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"Cannot save {name!r}: it is a {type(value).__name__} that does not hold plain numbers. "

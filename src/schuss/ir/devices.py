@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +54,10 @@ def on_cuda(array: object) -> bool:
     return package is not None and isinstance(array, package.ndarray)
 
 
+def is_array(value: object) -> TypeGuard[Array]:
+    return isinstance(value, np.ndarray) or on_cuda(value)
+
+
 def library(array: Array) -> Any:
     """NumPy or CuPy, whichever holds `array`."""
     return cupy() if on_cuda(array) else np
@@ -78,6 +82,19 @@ def to_host(array: Any) -> Array:
 def beside(array: Array, other: Array) -> Array:
     """`array`, or a copy of it, where `other` is."""
     return to_cuda(array) if on_cuda(other) else to_host(array)
+
+
+def overlap(array: Array, other: Array) -> bool:
+    if on_cuda(array) != on_cuda(other):
+        return False
+    return bool(np.may_share_memory(array, other) and np.shares_memory(array, other))
+
+
+def assign(target: Array, source: Array) -> None:
+    """`target[...] = source`, wherever each is."""
+    if on_cuda(target) and on_cuda(source) and np.may_share_memory(target, source):
+        source = source.copy()  # unlike NumPy, CuPy may read what it has just overwritten
+    target[...] = beside(source, target)
 
 
 @contextmanager

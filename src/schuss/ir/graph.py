@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from schuss.ir import primitives as p
+from schuss.ir.collectives import RANK_SUM
 from schuss.ir.primitives import DType, Kind, Primitive, Shape
 from schuss.ir.storage import Storage
 
@@ -65,7 +66,9 @@ class Graph:
         if op.kind is Kind.ELEMENTWISE and any(arg.shape != args[0].shape for arg in args):
             shape, _ = op.infer(*args, **attrs)
             args = tuple(self.broadcast(arg, shape) for arg in args)
-        key = (op, args, *attrs.items())
+        key: tuple[object, ...] = (op, args, *attrs.items())
+        if op is RANK_SUM:  # never merged with an earlier one, since the other ranks wait for each
+            key += (len(self.nodes),)
         return self._known.get(key) or self._add(key, op, args, attrs)
 
     def broadcast(self, node: Node, shape: Shape) -> Node:
@@ -78,9 +81,9 @@ class Graph:
         return [*self.outputs, *self.updates.values()]
 
     def live(self) -> list[Node]:
-        """The nodes that matter, in order. A check matters even if nothing reads its value."""
-        checks = [node for node in self.nodes if node.op is p.CHECK]
-        return ancestors(self.nodes, [*self.results(), *checks])
+        """The nodes that matter, in order. So do checks and sums over ranks whose values nothing reads."""
+        effects = [node for node in self.nodes if node.op in (p.CHECK, RANK_SUM)]
+        return ancestors(self.nodes, [*self.results(), *effects])
 
     def _add(
         self, key: tuple[object, ...], op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any]

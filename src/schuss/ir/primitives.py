@@ -1,6 +1,7 @@
 """The primitives: each has a NumPy meaning and a rule for its result's shape and type.
 
 Callers bring valid operands. Type promotion, negative axes and error messages belong to the layer above.
+Operands that are all on the GPU run the same code, since NumPy hands its functions over to CuPy.
 """
 
 import math
@@ -11,10 +12,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from schuss.ir.devices import Array as Array
+from schuss.ir.devices import library, on_cuda, to_host
+
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Spec = tuple[Shape, DType]
@@ -101,6 +102,7 @@ def _erf(x: Array) -> Any:
 
 def _check(x: Array, *, low: int, high: int, message: str) -> Array:
     if x.size and (x.min() < low or x.max() >= high):
+        x = to_host(x)
         raise IndexError(message.format(x[(x < low) | (x >= high)][0]))
     return x.copy()
 
@@ -160,7 +162,8 @@ def _unfold(x: Array, *, windows: tuple[Window, ...]) -> Array:
     for window in windows:
         strides[window.axis] *= window.step
         strides.append(x.strides[window.axis] * window.dilation)
-    return as_strided(x, _windowed(x, windows=windows)[0], strides)
+    windowed: Array = library(x).lib.stride_tricks.as_strided(x, _windowed(x, windows=windows)[0], strides)
+    return windowed
 
 
 RESHAPE = Primitive("reshape", Kind.VIEW, lambda x, *, shape: x.reshape(shape), _given_shape)
@@ -179,13 +182,13 @@ UNFOLD = Primitive("unfold", Kind.VIEW, _unfold, _windowed)
 # Reductions
 
 
-def _reduction(name: str, operation: np.ufunc) -> Primitive:
+def _reduction(name: str, run: Callable[..., Any]) -> Primitive:
     """`axes` is sorted, and they leave the shape."""
 
     def infer(x: Shaped, *, axes: Shape) -> Spec:
         return tuple(length for axis, length in enumerate(x.shape) if axis not in axes), x.dtype
 
-    return Primitive(name, Kind.REDUCTION, lambda x, *, axes: operation.reduce(x, axes, x.dtype), infer)
+    return Primitive(name, Kind.REDUCTION, run, infer)
 
 
 def _contracted(a: Shaped, b: Shaped, *, left: Shape, right: Shape, out: Shape) -> Spec:
@@ -217,10 +220,10 @@ def _contract(a: Array, b: Array, *, left: Shape, right: Shape, out: Shape) -> A
     return product.reshape(shape).transpose(order)
 
 
-SUM = _reduction("sum", np.add)
-PROD = _reduction("prod", np.multiply)
-MAX = _reduction("max", np.maximum)
-MIN = _reduction("min", np.minimum)
+SUM = _reduction("sum", lambda x, *, axes: x.sum(axes, x.dtype))
+PROD = _reduction("prod", lambda x, *, axes: x.prod(axes, x.dtype))
+MAX = _reduction("max", lambda x, *, axes: x.max(axes))
+MIN = _reduction("min", lambda x, *, axes: x.min(axes))
 # An einsum of two operands. `left`, `right` and `out` label the axes with integers. A label stands in at
 # least two of them, at most once in each, and has one length throughout.
 CONTRACT = Primitive("contract", Kind.REDUCTION, _contract, _contracted)
@@ -230,14 +233,14 @@ CONTRACT = Primitive("contract", Kind.REDUCTION, _contract, _contracted)
 
 
 def _place(*parts: Array, regions: tuple[Region, ...], shape: Shape) -> Array:
-    result = np.zeros(shape, parts[0].dtype)
+    result: Array = library(parts[0]).zeros(shape, parts[0].dtype)
     for part, region in zip(parts, regions, strict=True):
         result[region.slices(part.shape)] = part
     return result
 
 
 def _fold(x: Array, *, windows: tuple[Window, ...], shape: Shape) -> Array:
-    result = np.zeros(shape, x.dtype)
+    result: Array = library(x).zeros(shape, x.dtype)
     target = _unfold(result, windows=windows)
     for tap in np.ndindex(*(window.size for window in windows)):  # within one tap, no element repeats
         target[..., *tap] += x[..., *tap]
@@ -248,13 +251,25 @@ def _gathered(x: Shaped, *indices: Shaped) -> Spec:
     return indices[0].shape + x.shape[len(indices) :], x.dtype
 
 
+def put(target: Array, indices: tuple[Array, ...], values: Array) -> None:
+    """`target[indices] = values`. Where an index repeats, the last value stays."""
+    if on_cuda(target):  # there any one of them would, so all of them become the last
+        cupy, count = library(target), indices[0].size
+        last = cupy.zeros(target.shape[: len(indices)], np.uint64)
+        cupy.maximum.at(last, indices, cupy.arange(count, dtype=np.uint64).reshape(indices[0].shape))
+        values = values.reshape(count, *target.shape[len(indices) :])[last[indices].astype(INT64)]
+    target[indices] = values
+
+
 def _scatter(x: Array, *indices: Array, shape: Shape, add: bool) -> Array:
-    result = np.zeros(shape, x.dtype)
+    # A GPU cannot add every type of integer atomically. Sums that wrap around serve for all.
+    dtype = np.uint64 if add and on_cuda(x) and x.dtype.kind != "f" else x.dtype
+    result: Array = library(x).zeros(shape, dtype)
     if add:
-        np.add.at(result, indices, x)
+        library(x).add.at(result, indices, x.astype(dtype, copy=False))
     else:
-        result[indices] = x
-    return result
+        put(result, indices, x)
+    return result.astype(x.dtype, copy=False)
 
 
 # Zeros of `shape`, with each operand written to its own region: padding, joining, and SLICE's transpose.

@@ -17,7 +17,7 @@ def aligned_zeros(size: int) -> Array:
 
 
 class Storage:
-    """Holds one array, in native byte order and aligned to its element type, with any strides.
+    """Holds one array of NumPy's or CuPy's: in native byte order, aligned to its type, with any strides.
 
     The first program that updates a storage may move it, once, into the padded layout that its kernels
     want. So read `array` afresh each time, write into it, and never replace it. Whoever keeps the array or

@@ -23,6 +23,12 @@ def float_type(model: Module) -> DType:
     return next((tensor.dtype for tensor in tensors if tensor.dtype.kind == "f"), core.float32)
 
 
+def device_of(model: Module) -> str:
+    """A model runs on the GPU if any of its tensors is there."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
+
+
 @contextmanager
 def in_mode(model: Module, training: bool) -> Iterator[None]:
     """Set the mode for a block. Each module gets its own flag back afterwards."""

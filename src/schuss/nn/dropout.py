@@ -10,7 +10,7 @@ from schuss.nn.module import Module
 def _drop(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
     if options.share("dropout", "p", p) == 0 or not training:
         return input
-    kept = core.random.keep_mask(mask_shape, 1 - p)
+    kept = core.random.keep_mask(mask_shape, 1 - p, device=input.device)
     output = core.where(kept, input * (1 / (1 - p) if p < 1 else 0.0), 0)
     return input.copy_(output) if inplace else output
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.tensors import destination
 from schuss.ir.primitives import Array
 from schuss.nn.state import LoadReport, load_state
 
@@ -203,18 +204,19 @@ class Module(core.Watched):
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Convert the floating-point parameters and buffers in place. The arguments are `Tensor.to`'s."""
-        for old in (core.float32, core.float64):
-            new = core.zeros(0, dtype=old).to(*args, **kwargs).dtype
-            if new.kind != "f":
-                raise ValueError(f"A module converts to float32 or float64, not {new}.")
-            for tensor in (*self.parameters(), *self.buffers()):
-                if tensor.dtype == old != new:
-                    tensor.convert_(new)
+        """`Tensor.to` for the parameters and buffers, in place. Only floats change their type."""
+        device, dtype = destination(*args, **kwargs)
+        if dtype is not None and dtype.kind != "f":
+            raise ValueError(f"A module converts to float32 or float64, not {dtype}.")
+        for tensor in (*self.parameters(), *self.buffers()):
+            tensor.convert_(device=device, dtype=dtype if tensor.is_floating_point() else None)
         return self
 
     def cpu(self) -> Self:
-        return self
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
 
     def double(self) -> Self:
         return self.to(np.float64)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from schuss import core
-from schuss.core import Tensor
+from schuss.core import Tensor, tracing
 
 
 class WeightAverage(core.Watched):
@@ -26,6 +26,8 @@ class WeightAverage(core.Watched):
         with core.no_grad():
             share = 1 / self.mass.mul_(self.decay).add_(1)
             for average, weight in zip(self.averages, self.params, strict=True):
+                with tracing.suspended():
+                    average.convert_(weight.device)
                 average.add_((weight - average) * share)
 
     def apply(self) -> None:

@@ -132,12 +132,15 @@ class Optimizer(core.Watched):
     # State
 
     def slot(self, weight: Tensor, name: str, like: Tensor | None = None) -> Tensor:
-        """The lasting tensor `state[weight][name]`. It starts as zeros like `like`, or like the weight."""
+        """The lasting tensor `state[weight][name]`. It starts as zeros like `like`, or like the weight.
+
+        It follows the weight to another device.
+        """
         like, state = weight if like is None else like, self.state[weight]
-        if name not in state or state[name].dtype != like.dtype:
+        if name not in state or state[name].dtype != like.dtype or state[name].device != weight.device:
             with tracing.suspended():
-                known = state[name] if name in state else core.zeros(like.shape)
-                state[name] = known.to(like.dtype)
+                known = state[name] if name in state else core.zeros(like.shape, device=weight.device)
+                state[name] = known.to(weight.device, like.dtype)
         return state[name]
 
     def count_step(self, group: ParamGroup, slopes: Sequence[Slope]) -> Tensor:

@@ -42,7 +42,7 @@ def square_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 def flattened(tensors: Sequence[Tensor]) -> Array:
     """All their elements as one float64 vector."""
-    return np.concatenate([tensor.detach().numpy().ravel() for tensor in tensors], dtype=np.float64)
+    return np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors], dtype=np.float64)
 
 
 def unflatten_into(tensors: Sequence[Tensor], vector: Array) -> None:

@@ -1,5 +1,6 @@
 """A model's outputs for any number of rows."""
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -10,41 +11,47 @@ import numpy as np
 
 from schuss import core
 from schuss.core import trees
+from schuss.ir.devices import to_cuda
 from schuss.ir.primitives import Array
 from schuss.nn import Module
-from schuss.nn.calling import check_model, evaluate
+from schuss.nn.calling import check_model, device_of, evaluate
 from schuss.train.data import as_inputs
 
-_CHUNKS = (512, 128, 32, 8, 2)  # with 1 for a lone row, these are all the batch sizes that get compiled
-_CHUNK_ELEMENTS = 1 << 18
+# With 1 for a lone row, these are all the batch sizes that get compiled.
+_CHUNKS = {"cpu": (512, 128, 32, 8, 2), "cuda": (8192, 2048, 512, 128, 32, 8, 2)}
+_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 21}
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
 
 
-def predict(model: Module, x: Any) -> Any:
+def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     """The model's output for each row of `x` as a NumPy array, in evaluation mode and without gradients.
 
     `x` is an array, or a tuple with one for each of the model's arguments. A model that returns a tuple or a
-    dictionary of tensors gives the same of arrays.
+    dictionary of tensors gives the same of arrays. It runs on `device`, by default its own, and is not moved.
     """
     check_model(model)
+    inputs, home = as_inputs(x), device_of(model)
+    device = core.device(device or home)
+    if (home, device) == ("cuda", "cpu"):
+        model = copy.deepcopy(model).cpu()
     forward = _forward(model)
     # A trace sets the model's mode and puts it back, which must not happen in the midst of another thread's.
     with vars(forward).setdefault("turn", threading.RLock()):
-        return _in_chunks(forward, as_inputs(x))
+        return _in_chunks(forward, inputs, device)
 
 
-def _in_chunks(forward: Callable[..., Any], inputs: Sequence[Array]) -> Any:
+def _in_chunks(forward: Callable[..., Any], inputs: Sequence[Array], device: str) -> Any:
     rows = len(inputs[0])
-    size = 1 if rows == 1 else _chunk_size(inputs)
+    size = 1 if rows == 1 else _chunk_size(inputs, device)
     if rows == size:
-        arrays, structure = _outputs(forward, inputs)
+        arrays, structure = _outputs(forward, inputs, device)
         return trees.unflatten(structure, arrays)
     if not rows:  # the shapes still have to come from somewhere
         inputs = tuple(np.zeros((size, *each.shape[1:]), each.dtype) for each in inputs)
     results: list[Array] = []
     for start in range(0, max(rows, 1), size):
         start = max(0, min(start, rows - size))  # the last chunk overlaps the one before
-        arrays, structure = _outputs(forward, [each[start : start + size] for each in inputs])
+        arrays, structure = _outputs(forward, [each[start : start + size] for each in inputs], device)
         results = results or [_room(array, size, rows) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
             first = start * len(array) // size
@@ -52,9 +59,11 @@ def _in_chunks(forward: Callable[..., Any], inputs: Sequence[Array]) -> Any:
     return trees.unflatten(structure, results)
 
 
-def _outputs(forward: Callable[..., Any], inputs: Sequence[Array]) -> tuple[list[Array], trees.Structure]:
-    outputs, structure = trees.flatten(forward(*inputs))
-    return [output.numpy() for output in outputs], structure
+def _outputs(
+    forward: Callable[..., Any], inputs: Sequence[Array], device: str
+) -> tuple[list[Array], trees.Structure]:
+    outputs, structure = trees.flatten(forward(*(map(to_cuda, inputs) if device == "cuda" else inputs)))
+    return [output.numpy(force=True) for output in outputs], structure
 
 
 def _forward(model: Module) -> Callable[..., Any]:
@@ -68,12 +77,12 @@ def _forward(model: Module) -> Callable[..., Any]:
     return compiled
 
 
-def _chunk_size(inputs: Sequence[Array]) -> int:
+def _chunk_size(inputs: Sequence[Array], device: str) -> int:
     width = sum(
         math.prod(each.shape[1:]) * (_EMBEDDED_WIDTH if each.dtype.kind == "i" else 1) for each in inputs
     )
-    most = min(len(inputs[0]), _CHUNK_ELEMENTS // max(width, 1))
-    return next((size for size in _CHUNKS if size <= most), _CHUNKS[-1])
+    most = min(len(inputs[0]), _CHUNK_ELEMENTS[device] // max(width, 1))
+    return next((size for size in _CHUNKS[device] if size <= most), 2)
 
 
 def _room(output: Array, size: int, rows: int) -> Array:

@@ -14,6 +14,7 @@ from schuss.core import Tensor, tracing, trees
 from schuss.files.atomic import StrPath, atomic_write
 from schuss.files.onnx.draft import Draft, ExportError, Step
 from schuss.files.onnx.translate import translate
+from schuss.ir.devices import to_host
 from schuss.ir.graph import Node, ancestors
 from schuss.ir.primitives import Array
 from schuss.nn import Module
@@ -85,7 +86,7 @@ def _translation(model: Module, inputs: Sequence[Tensor], batch: int | None) -> 
     keys = {tensor.storage: key for key, tensor in model.state_dict().items()}
     for storage, node in graph.states.items():
         name = f"model.{keys[storage]}" if storage in keys else None
-        draft.names[node] = draft.constant(storage.array, node.dtype, name)
+        draft.names[node] = draft.constant(to_host(storage.array), node.dtype, name)
     for node in ancestors(graph.nodes, graph.outputs):
         if node not in draft.names:
             draft.names[node] = translate(draft, node)

@@ -209,7 +209,8 @@ def label_weights(loss: object, labels: Array) -> Array | None:
     if table is None:
         return None if counted.all() else counted.astype(np.float64)
     # A label out of range is left for the loss to report.
-    return np.where(counted, np.asarray(table, np.float64).take(labels.astype(np.int64), mode="clip"), 0)
+    table = core.as_tensor(table, core.float64).numpy(force=True)
+    return np.where(counted, table.take(labels.astype(np.int64), mode="clip"), 0)
 
 
 class CrossEntropyLoss(Loss):

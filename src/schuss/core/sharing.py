@@ -1,0 +1,44 @@
+"""What tensor code needs to know when it sees only one rank's share of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from schuss.core.ranks import Ranks
+    from schuss.core.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank that gets no row of a batch still computes one, which counts for nothing."""
+
+    ranks: Ranks
+    rows: int  # that this rank computes
+    first: Tensor  # the place of the first of them in the batch
+    total: Tensor  # the rows of the whole batch
+    fraction: Tensor  # the part of those that is this rank's, in float64
+
+    def mean(self, *means: Tensor) -> list[Tensor]:
+        """Means over the whole batch, from means over this rank's rows."""
+        return self.ranks.sum(each * self.fraction.to(each.dtype) for each in means)
+
+
+_current: ContextVar[Share | None] = ContextVar("share", default=None)
+
+
+def current() -> Share | None:
+    return _current.get()
+
+
+@contextmanager
+def within(share: Share | None) -> Iterator[None]:
+    token = _current.set(share)
+    try:
+        yield
+    finally:
+        _current.reset(token)
