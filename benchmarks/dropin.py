@@ -26,7 +26,7 @@ from sklearn import compose, impute, model_selection, preprocessing
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
-from measure import HANDICAPS
+from harness import HANDICAPS
 
 OURS, THEIRS = "schuss.sklearn", "sklearn.neural_network"
 

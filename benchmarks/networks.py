@@ -1,91 +1,81 @@
-"""The workloads' models and loss, written once for any library with PyTorch's names."""
+"""A workload's model, optimiser and loss, for any library with PyTorch's names."""
 
-from itertools import pairwise
+from functools import cache
 from types import ModuleType
 from typing import Any
 
+from designs import Layer
 from workloads import MOMENTUM, RATE, Workload
 
 
 def network(lib: ModuleType, workload: Workload) -> Any:
-    build = {"mlp": mlp, "lenet": lenet, "resnet": resnet, "transformer": transformer}[workload.kind]
-    return build(lib, *workload.dims)
+    model = lib.nn.Sequential(*(build(lib, layer) for layer in workload.design.layers))
+    return model.double() if workload.design.dtype == "float64" else model
 
 
 def optimizer(lib: ModuleType, workload: Workload, model: Any, **options: Any) -> Any:
-    if workload.online:
-        return lib.optim.SGD(model.parameters(), RATE, MOMENTUM, **options)
-    return lib.optim.Adam(model.parameters(), RATE, **options)
+    if workload.optimizer == "SGD":
+        options["momentum"] = MOMENTUM
+    return getattr(lib.optim, workload.optimizer)(model.parameters(), RATE, **options)
+
+
+def loss(lib: ModuleType, workload: Workload) -> Any:
+    if workload.design.per_token:
+        return lambda logits, labels: cross_entropy(lib, logits, labels)
+    return getattr(lib.nn.functional, workload.design.loss)
 
 
 def cross_entropy(lib: ModuleType, logits: Any, labels: Any) -> Any:
     return lib.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def mlp(lib: ModuleType, *widths: int) -> Any:
-    nn = lib.nn
-    layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
-
-
-def lenet(lib: ModuleType, side: int, first: int, second: int) -> Any:
-    nn, last_side = lib.nn, ((side - 4) // 2 - 4) // 2
-    return nn.Sequential(
-        *(nn.Conv2d(1, first, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(first, second, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        nn.Flatten(),
-        *mlp(lib, second * last_side**2, 120, 84, 10),
+def build(lib: ModuleType, layer: Layer) -> Any:
+    module = own_modules(lib).get(layer.name) or getattr(lib.nn, layer.name)
+    return module(
+        *(build(lib, arg) if isinstance(arg, Layer) else arg for arg in layer.args), **layer.options
     )
 
 
-def resnet(lib: ModuleType, _side: int, channels: int) -> Any:
+@cache
+def own_modules(lib: ModuleType) -> dict[str, type]:
     nn = lib.nn
 
-    class Block(nn.Module):
-        def __init__(self, c: int) -> None:
-            super().__init__()
-            self.body = nn.Sequential(
-                *(nn.Conv2d(c, c, 3, padding=1, bias=False), nn.BatchNorm2d(c), nn.ReLU()),
-                *(nn.Conv2d(c, c, 3, padding=1, bias=False), nn.BatchNorm2d(c)),
-            )
-
+    class Skip(nn.Sequential):
         def forward(self, x: Any) -> Any:
-            return nn.functional.relu(x + self.body(x))
+            return x + super().forward(x)
 
-    return nn.Sequential(
-        *(nn.Conv2d(3, channels, 3, padding=1), nn.ReLU(), Block(channels)),
-        *(nn.Conv2d(channels, 2 * channels, 3, stride=2, padding=1), nn.ReLU(), Block(2 * channels)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * channels, 10)),
-    )
-
-
-def transformer(lib: ModuleType, vocabulary: int, length: int, width: int, heads: int, depth: int) -> Any:
-    nn = lib.nn
-
-    class Embed(nn.Module):
-        def __init__(self) -> None:
+    class Positions(nn.Module):
+        def __init__(self, length: int, width: int) -> None:
             super().__init__()
-            self.token = nn.Embedding(vocabulary, width)
             self.position = nn.Parameter(lib.zeros(length, width))
 
-        def forward(self, tokens: Any) -> Any:
-            return self.token(tokens) + self.position
+        def forward(self, x: Any) -> Any:
+            return x + self.position
 
-    class Layer(nn.Module):
-        def __init__(self) -> None:
+    class Attention(nn.Module):
+        def __init__(self, width: int, heads: int, causal: bool) -> None:
             super().__init__()
-            self.norm = nn.LayerNorm(width)
+            self.heads, self.causal = heads, causal
             self.qkv = nn.Linear(width, 3 * width)
             self.out = nn.Linear(width, width)
-            self.feed_forward = nn.Sequential(
-                nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
-            )
 
         def forward(self, x: Any) -> Any:
-            q, k, v = self.qkv(self.norm(x)).reshape(len(x), length, 3, heads, -1).permute(2, 0, 3, 1, 4)
-            mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-            x = x + self.out(mixed.transpose(1, 2).reshape(x.shape))
-            return x + self.feed_forward(x)
+            q, k, v = self.qkv(x).reshape(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+            return self.out(mixed.transpose(1, 2).reshape(x.shape))
 
-    layers = [Layer() for _ in range(depth)]
-    return nn.Sequential(Embed(), *layers, nn.LayerNorm(width), nn.Linear(width, vocabulary))
+    class MeanOfTokens(nn.Module):
+        def forward(self, x: Any) -> Any:
+            return x.mean(1)
+
+    class Laplacian(nn.Sequential):
+        def forward(self, x: Any) -> Any:
+            x = x.detach().requires_grad_()
+
+            def derivative(values: Any) -> Any:
+                return lib.autograd.grad(values.sum(), x, create_graph=True)[0]
+
+            slope = derivative(super().forward(x))
+            return sum(derivative(slope[:, axis])[:, axis, None] for axis in range(x.shape[1]))
+
+    return {module.__name__: module for module in (Skip, Positions, Attention, MeanOfTokens, Laplacian)}

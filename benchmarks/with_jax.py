@@ -1,6 +1,10 @@
-"""The workloads in JAX with Optax. Modes: `jit` compiles one step, `scan` and `unroll` the whole epoch."""
+"""The workloads in JAX with Optax. Modes: `jit` compiles one step, `scan` and `unroll` the whole epoch.
 
-from itertools import count
+On a GPU, `scan-graph` and `unroll-graph` run the loop inside one CUDA graph, and `flat-graph` lays all of its
+steps out in one. They need the flags that gpu.py sets.
+"""
+
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,110 +13,83 @@ import numpy as np
 import optax
 from jax import Array
 
+from jax_layers import Network, Params
 from workloads import MOMENTUM, RATE, Trainer, Workload
 
-Params = dict[int, Array]
+LOSSES = {
+    "cross_entropy": optax.softmax_cross_entropy_with_integer_labels,
+    "binary_cross_entropy_with_logits": optax.sigmoid_binary_cross_entropy,
+    "mse_loss": optax.squared_error,
+    "huber_loss": optax.huber_loss,
+}
+OPTIMIZERS = {
+    "SGD": partial(optax.sgd, momentum=MOMENTUM),
+    "Adam": optax.adam,
+    "AdamW": optax.adamw,
+    "RMSprop": optax.rmsprop,
+}
+UNROLLING = {"scan": 1, "unroll": 4, "flat": 1}
 
 
-class Network:
-    """One forward pass. It creates whatever is missing from `params`, so a first pass also initialises."""
+def prepare(workload: Workload, mode: str, device: str = "cpu", precision: str = "float32") -> Trainer:
+    design = workload.design
+    jax.config.update("jax_enable_x64", design.dtype == "float64")
+    if device == "cuda":
+        jax.config.update("jax_default_matmul_precision", "highest")  # the default is TF32
+    if mode.endswith("graph") and workload.convolutional:
+        jax.lax.conv(*[jnp.ones((1, 1, 2, 2))] * 2, (1, 1), "SAME")  # cuDNN cannot start inside a capture
+    working = precision if precision == "bfloat16" else design.dtype
 
-    def __init__(self, params: Params) -> None:
-        self.params, self.numbers = params, count()
-
-    def param(self, *shape: int, std: float = 0.0, mean: float = 0.0) -> Array:
-        number = next(self.numbers)
-        if number not in self.params:
-            self.params[number] = np.random.default_rng(number).normal(mean, std, shape).astype(np.float32)
-        return self.params[number]
-
-    def dense(self, x: Array, width: int) -> Array:
-        rows = x.reshape(-1, x.shape[-1])  # XLA's CPU products are much faster in two dimensions
-        weight = self.param(x.shape[-1], width, std=x.shape[-1] ** -0.5)
-        return (rows @ weight + self.param(width)).reshape(*x.shape[:-1], width)
-
-    def conv(
-        self, x: Array, c: int, size: int, pad: str = "SAME", stride: int = 1, bias: bool = True
-    ) -> Array:
-        kernel = self.param(size, size, x.shape[-1], c, std=(size * size * x.shape[-1]) ** -0.5)
-        layout = ("NHWC", "HWIO", "NHWC")
-        x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), pad, dimension_numbers=layout)
-        return x + self.param(c) if bias else x
-
-    def norm(self, x: Array, axis: int | tuple[int, ...]) -> Array:
-        return jax.nn.standardize(x, axis) * self.param(x.shape[-1], mean=1.0) + self.param(x.shape[-1])
-
-    def block(self, x: Array) -> Array:
-        hidden = jax.nn.relu(self.norm(self.conv(x, x.shape[-1], 3, bias=False), (0, 1, 2)))
-        return jax.nn.relu(x + self.norm(self.conv(hidden, x.shape[-1], 3, bias=False), (0, 1, 2)))
-
-    def mlp(self, x: Array, _inputs: int, *widths: int) -> Array:
-        for width in widths[:-1]:
-            x = jax.nn.relu(self.dense(x, width))
-        return self.dense(x, widths[-1])
-
-    def lenet(self, x: Array, _side: int, *stages: int) -> Array:
-        for channels in stages:
-            x = jax.nn.relu(self.conv(x, channels, 5, "VALID"))
-            half = x.shape[1] // 2
-            x = x[:, : 2 * half, : 2 * half].reshape(len(x), half, 2, half, 2, channels).max((2, 4))
-        x = x.reshape(len(x), -1)
-        return self.mlp(x, x.shape[1], 120, 84, 10)
-
-    def resnet(self, x: Array, _side: int, channels: int) -> Array:
-        x = self.block(jax.nn.relu(self.conv(x, channels, 3)))
-        x = self.block(jax.nn.relu(self.conv(x, 2 * channels, 3, stride=2)))
-        return self.dense(x.mean((1, 2)), 10)
-
-    def transformer(
-        self, x: Array, vocabulary: int, length: int, width: int, heads: int, depth: int
-    ) -> Array:
-        x = jnp.asarray(self.param(vocabulary, width, std=1.0))[x] + self.param(length, width)
-        for _ in range(depth):
-            qkv = self.dense(self.norm(x, -1), 3 * width)
-            q, k, v = qkv.reshape(len(x), length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
-            scores = jnp.where(np.tri(length, dtype=bool), q @ k.mT * (width // heads) ** -0.5, -1e30)
-            x += self.dense((jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(x.shape), width)
-            x += self.dense(jax.nn.gelu(self.dense(self.norm(x, -1), 4 * width)), width)
-        return self.dense(self.norm(x, -1), vocabulary)
-
-
-def prepare(workload: Workload, mode: str) -> Trainer:
-    def forward(params: Params, xb: Array) -> Array:
-        return getattr(Network(params), workload.kind)(xb, *workload.dims)
+    def forward(params: Params, key: Array, xb: Array) -> Array:
+        xb = xb if design.vocabulary else xb.astype(working)
+        return Network(params, key, working)(xb, design.layers).astype(design.dtype)
 
     x, y = workload.data()
-    x, y = jnp.asarray(x.transpose(0, 2, 3, 1) if x.ndim == 4 else x), jnp.asarray(y)
+    x, y = jnp.asarray(np.moveaxis(x, 1, -1)), jnp.asarray(y)
     params: Params = {}
-    jax.eval_shape(lambda xb: forward(params, xb), x[: workload.batch])
-    optimizer = optax.sgd(RATE, MOMENTUM) if workload.online else optax.adam(RATE)
-    state = jax.device_put((params, optimizer.init(params)))
+    key = jax.random.key(0)
+    jax.eval_shape(lambda xb: forward(params, key, xb), jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype))
+    params = {number: value.astype(design.dtype) for number, value in params.items()}
+    optimizer = OPTIMIZERS[workload.optimizer](RATE)
+    draws = "Dropout" in repr(design.layers)
+    loss = np.zeros((), design.dtype)
+    state = jax.device_put((params, jax.jit(optimizer.init)(params), key if draws else None, loss))
 
-    def step(state: Any, rows: Array, x: Array, y: Array) -> tuple[Any, Array]:
+    def step(state: Any, rows: Array, x: Array, y: Array) -> Any:
+        params, slots, key, _ = state
+        key, drawn = jax.random.split(key) if draws else (None, None)
+
         def loss_of(params: Params) -> Array:
-            return optax.softmax_cross_entropy_with_integer_labels(forward(params, x[rows]), y[rows]).mean()
+            return LOSSES[design.loss](forward(params, drawn, x[rows]), y[rows]).mean()
 
-        params, slots = state
         loss, grads = jax.value_and_grad(loss_of)(params)
-        updates, slots = optimizer.update(grads, slots)
-        return (optax.apply_updates(params, updates), slots), loss
+        updates, slots = optimizer.update(grads, slots, params)
+        return optax.apply_updates(params, updates), slots, key, loss
 
-    def scan(state: Any, batches: Array, x: Array, y: Array) -> tuple[Any, Array]:
-        unroll = {"scan": 1, "unroll": 4}[mode]
-        return jax.lax.scan(lambda state, rows: step(state, rows, x, y), state, batches, unroll=unroll)
+    def scan(state: Any, batches: Array, x: Array, y: Array) -> Any:
+        def body(state: Any, rows: Array) -> tuple[Any, None]:
+            return step(state, rows, x, y), None
+
+        return jax.lax.scan(body, state, batches, unroll=UNROLLING[mode.removesuffix("-graph")])[0]
 
     run_step = jax.jit(step, donate_argnums=0)
-    run = run_step if mode == "jit" else jax.jit(scan, donate_argnums=0)
+    run = run_step if mode == "jit" else jax.jit(scan, donate_argnums=0, compiler_options=graph_options(mode))
 
     def train(epochs: int) -> float:
         nonlocal state
         for _ in range(epochs):
-            order = np.random.permutation(len(x))
+            order = np.random.permutation(len(x)).astype(np.int32)
             batches = order[workload.rest :].reshape(-1, workload.batch)
             for rows in batches if mode == "jit" else [batches]:
-                state, loss = run(state, rows, x, y)
+                state = run(state, rows, x, y)
             if workload.rest:
-                state, loss = run_step(state, order[: workload.rest], x, y)
-        return float(np.ravel(loss)[-1])
+                state = run_step(state, order[: workload.rest], x, y)
+        return float(state[-1])
 
     return train
+
+
+def graph_options(mode: str) -> dict[str, Any]:
+    if not mode.endswith("graph"):
+        return {}
+    return {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_command_buffer_unroll_loops": mode == "flat-graph"}

@@ -1,4 +1,4 @@
-"""The workloads in schuss. Modes: `fit`, `step` (a loop of one's own, compiled) and `eager`."""
+"""The workloads in schuss. Modes: `fit`, `step` (a loop of one's own, compiled), `eager` and `predict`."""
 
 from functools import partial
 
@@ -6,16 +6,24 @@ import numpy as np
 
 import networks
 import schuss
-from workloads import Trainer, Workload
+from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.settings import compiling_for
+from workloads import Trainer, Workload, predictor
 
 
-def prepare(workload: Workload, mode: str) -> Trainer:
-    (x, y), model = workload.data(), networks.network(schuss, workload)
-    optimizer, loss_of = networks.optimizer(schuss, workload, model), partial(networks.cross_entropy, schuss)
+def prepare(workload: Workload, mode: str, isa: str = "", **placement: str) -> Trainer:
+    """`placement` is the `device` and the `precision` for `fit`. `isa="avx2"` holds it to those vectors."""
+    model = networks.network(schuss, workload)
+    if mode == "predict":
+        return predictor(workload, partial(schuss.predict, model))
+    x, y = workload.data()
+    optimizer, loss_of = networks.optimizer(schuss, workload, model), networks.loss(schuss, workload)
+    target = Target.describe(host().triple, "haswell", "+avx2,+fma") if isa == "avx2" else host()
 
     def fit(epochs: int) -> float:
         settings = {"optimizer": optimizer, "epochs": epochs, "batch_size": workload.batch}
-        return schuss.fit(model, x, y, loss=loss_of, progress=False, **settings).loss[-1]
+        with compiling_for(target):
+            return schuss.fit(model, x, y, loss=loss_of, progress=False, **settings, **placement).loss[-1]
 
     def step(xb: schuss.Tensor, yb: schuss.Tensor) -> schuss.Tensor:
         optimizer.zero_grad()
@@ -31,7 +39,7 @@ def prepare(workload: Workload, mode: str) -> Trainer:
             order = np.random.permutation(len(x))
             for start in range(0, len(x), workload.batch):
                 rows = order[start : start + workload.batch]
-                loss = run(schuss.from_numpy(x[rows]), schuss.from_numpy(y[rows]))
+                loss = run(schuss.from_numpy(x.take(rows, 0)), schuss.from_numpy(y.take(rows, 0)))
         return loss.item()
 
     return {"fit": fit, "step": loop, "eager": loop}[mode]

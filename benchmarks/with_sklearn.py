@@ -10,7 +10,7 @@ def prepare(workload: Workload, mode: str) -> Trainer:
     x, y = workload.data()
     model = MLPClassifier(
         workload.dims[1:-1],
-        solver="sgd" if workload.online else "adam",
+        solver=workload.optimizer.lower(),
         batch_size=workload.batch,
         learning_rate_init=RATE,
         momentum=MOMENTUM,

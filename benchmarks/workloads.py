@@ -1,51 +1,70 @@
-"""The training jobs on which speed is compared: float32, shuffled rows, fresh batches."""
+"""The jobs on which speed is compared: a network, its data and its batch size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-Trainer = Callable[[int], float]  # trains for a number of epochs, and returns a recent loss
+import architectures
+import designs
+
+Trainer = Callable[[int], float]  # runs for a number of epochs, and returns a recent loss or output
 
 RATE, MOMENTUM = 1e-3, 0.9
+
+KINDS: dict[str, Callable[..., designs.Design]] = {
+    "mlp": designs.mlp,
+    "lenet": designs.lenet,
+    "resnet": designs.resnet,
+    "transformer": designs.transformer,
+    "poisson": designs.poisson,
+    "random": lambda seed, number: architectures.draw(seed, number)[0],
+}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`dims` depends on `kind`.
-
-    mlp          layer widths; ReLU between layers
-    lenet        (side, c1, c2): two stages of 5x5 convolution, ReLU and 2x2 max pooling, then 120-84-10
-    resnet       (side, c): 3x3 stem, block(c), 3x3 stride-2 convolution to 2c, block(2c), mean, 10
-    transformer  (vocabulary, length, width, heads, layers): pre-norm, causal, learned positions
-
-    The loss is cross-entropy. The optimiser is Adam, or at batch size 1 descent with momentum.
-    """
-
     kind: str
-    dims: tuple[int, ...]
+    dims: tuple[int, ...]  # the arguments of `KINDS[kind]`
     batch: int
     full_batches: int  # in an epoch
     rest: int = 0  # the rows of a short last batch
+
+    @cached_property
+    def design(self) -> designs.Design:
+        return KINDS[self.kind](*self.dims)
 
     @property
     def steps(self) -> int:
         return self.full_batches + bool(self.rest)
 
     @property
-    def online(self) -> bool:
-        return self.batch == 1
+    def optimizer(self) -> str:
+        return self.design.optimizer or ("SGD" if self.batch == 1 else "Adam")
+
+    @property
+    def convolutional(self) -> bool:
+        return len(self.design.row) > 1
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        random, rows = np.random.default_rng(0), self.batch * self.full_batches + self.rest
-        if self.kind == "transformer":
-            tokens = random.integers(self.dims[0], size=(rows, self.dims[1] + 1))
+        design, random = self.design, np.random.default_rng(0)
+        rows = self.batch * self.full_batches + self.rest
+        if design.per_token:
+            tokens = random.integers(design.vocabulary, size=(rows, design.row[0] + 1))
             return tokens[:, :-1].copy(), tokens[:, 1:].copy()
-        size = self.dims[0]
-        shape = {"mlp": (size,), "lenet": (1, size, size), "resnet": (3, size, size)}[self.kind]
-        x = random.standard_normal((rows, *shape), dtype=np.float32)
-        classes = self.dims[-1] if self.kind == "mlp" else 10
-        return x, (x.reshape(rows, -1) @ random.standard_normal((x[0].size, classes))).argmax(1)
+        if design.vocabulary:
+            x = random.integers(design.vocabulary, size=(rows, *design.row))
+            features = random.standard_normal(design.vocabulary, dtype=design.dtype)[x]
+        else:
+            x = random.standard_normal((rows, *design.row), dtype=design.dtype)
+            features = x.reshape(rows, -1)
+        scores = features @ random.standard_normal((x[0].size, design.outputs), dtype=design.dtype)
+        if design.loss == "cross_entropy":
+            return x, scores.argmax(1)
+        if design.loss == "binary_cross_entropy_with_logits":
+            return x, (scores > 0).astype(design.dtype)
+        return x, scores / x[0].size ** 0.5
 
 
 WORKLOADS = {
@@ -82,8 +101,31 @@ AWKWARD = {
 
 
 def parse(text: str) -> Workload:
-    """A name from above, or `KIND:DIM,DIM,...:BATCH:FULL_BATCHES[:REST]`."""
+    """A name from above, `random/SEED/NUMBER`, or `KIND:DIM,DIM,...:BATCH:FULL_BATCHES[:REST]`."""
     if named := WORKLOADS.get(text) or AWKWARD.get(text):
         return named
+    if text == "physics":
+        return Workload("poisson", (2, 32, 32, 32), 128, 32)
+    if text.startswith("random/"):
+        seed, number = map(int, text.split("/")[1:])
+        return Workload("random", (seed, number), *architectures.draw(seed, number)[1:])
     kind, dims, *sizes = text.split(":")
     return Workload(kind, tuple(map(int, dims.split(","))), *map(int, sizes))
+
+
+def with_neighbours(names: list[str]) -> list[str]:
+    """Each name, followed by its awkward neighbours."""
+    return [name for base in names for name in [base, *AWKWARD] if base in (name, name.split("/")[0])]
+
+
+def predictor(workload: Workload, predict: Callable[[np.ndarray], np.ndarray]) -> Trainer:
+    """Calls `predict` on each of the workload's batches."""
+    batches = np.array_split(workload.data()[0], workload.steps)
+
+    def run(epochs: int) -> float:
+        for _ in range(epochs):
+            for batch in batches:
+                output = predict(batch)
+        return float(output.flat[-1])
+
+    return run

@@ -1,7 +1,6 @@
 """The examples and the benchmark run, at tiny sizes."""
 
 import gzip
-import json
 import re
 import subprocess
 import sys
@@ -38,7 +37,7 @@ def test_the_image_example_learns_from_files_in_its_format(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark sets the CPU affinity")
-def test_a_benchmark_trial_gives_its_figures():
-    figures = json.loads(run("benchmarks/trial.py", "schuss:fit", "mlp:5,7,3:4:10:3", 1))
-    assert figures.keys() == {"first_s", "step_us", "peak_mb"}
-    assert min(figures.values()) > 0
+def test_the_benchmark_prints_a_lead():
+    options = "--suite", "row", "--peers", "numpy:predict", "--rounds", 1
+    shown = run("benchmarks/measure.py", *options, "mlp:5,7,3:1:10")
+    assert re.search(r"\| Geometric mean [| ]+ \d+\.\d\dx", shown)
