@@ -50,7 +50,7 @@ class RandomGraph:
         self, seed, operations, dtypes=("f4", "f4", "f4", "f8", "i8", "i4"), specials=True, fractions=False
     ):
         self.rng, self.fractions = np.random.default_rng(seed), fractions
-        self.graph, self.arguments, self.nodes = Graph(), [], []
+        self.graph, self.arguments, self.nodes, self.finite = Graph(), [], [], set()
         self.dtype = np.dtype(self.pick(dtypes))
         self.specials = specials and self.dtype.kind == "f" and self.chance(0.3)
         self.input(self.shape())
@@ -64,7 +64,8 @@ class RandomGraph:
         for old in self.graph.states.values():
             fitting = [node for node in self.nodes if (node.shape, node.dtype) == (old.shape, old.dtype)]
             if fitting and self.chance(0.7):
-                self.graph.updates[old] = self.pick(fitting[-3:])
+                new = self.pick(fitting[-3:])
+                self.graph.updates[old] = self.made_finite(new) if old in self.finite else new
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -106,6 +107,8 @@ class RandomGraph:
                     [guarded(np.repeat(array, 2, -1))[..., ::-2], guarded(array.T).T, guarded(array)]
                 )
             node = self.graph.state(Storage(array))
+        if finite and self.specials:
+            self.finite.add(node)
         if values is None:
             self.nodes.append(node)
         return node
@@ -124,6 +127,9 @@ class RandomGraph:
 
     def tamed(self, x):
         return self.apply(p.MINIMUM, self.apply(p.MAXIMUM, x, self.constant(-7)), self.constant(9))
+
+    def made_finite(self, x):
+        return self.apply(p.WHERE, self.apply(p.EQUAL, x, x), self.tamed(x), self.constant(1))
 
     def make_binary(self, x):
         op = self.pick([p.ADD, p.ADD, p.SUB, p.MUL, p.MAXIMUM, p.MINIMUM])

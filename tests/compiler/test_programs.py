@@ -106,6 +106,15 @@ def test_denormals_are_flushed_inside_and_only_there(traced):
     assert (x * np.float32(1e-10)).all()
 
 
+def test_an_infinite_weight_meets_the_padding_of_a_convolutions_input_gradient():
+    """The one known departure from eager: like the forward pass, it multiplies zeros beyond the edge."""
+    weight = schuss.tensor([[[1.0, 2.0, np.inf]]])
+    gradient = schuss.grad(lambda x: schuss.nn.functional.conv1d(x, weight).sum())
+    x = schuss.ones(1, 1, 12)
+    np.testing.assert_array_equal(gradient(x)[0, 0], [1, 3] + [np.inf] * 10)
+    np.testing.assert_array_equal(schuss.compile(gradient)(x)[0, 0], [np.nan] * 2 + [np.inf] * 10)
+
+
 def test_a_step_too_large_for_memory_is_refused_with_its_size(traced):
     x = np.empty(2_000_000, np.float32)
 

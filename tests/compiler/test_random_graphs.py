@@ -1,6 +1,6 @@
 """Compiled programs against NumPy, on every vector width and with odd numbers of threads.
 
-`FUZZ_SEEDS=20000 pytest tests/compiler/test_random_graphs.py` runs more of them.
+`FUZZ_SEEDS=20000 pytest tests/compiler/test_random_graphs.py` runs more of them, and `FUZZ_FIRST` skips some.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from schuss.core.dispatch import apply
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", "120"))
+FIRST, SEEDS = int(os.environ.get("FUZZ_FIRST", "0")), int(os.environ.get("FUZZ_SEEDS", "120"))
 
 
 def targets():
@@ -52,7 +52,7 @@ def compiled(case, seed, threads):
         return Program(case.graph)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", range(FIRST, SEEDS))
 def test_compiled_agrees_with_numpy_over_several_steps(seed):
     case = RandomGraph(seed, operations=(8, 8, 10, 12, 24)[seed // 20 % 5])
     program = compiled(case, seed, threads=[1, 2, 3, 1, 6][seed % 5])
@@ -63,7 +63,7 @@ def test_compiled_agrees_with_numpy_over_several_steps(seed):
             np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 6))
+@pytest.mark.parametrize("seed", range(FIRST // 6, SEEDS // 6))
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):
         monkeypatch.setattr(Pacer, "run", lambda self, steps, run_steps: run_steps(steps, together))
@@ -74,7 +74,7 @@ def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     assert run(1, True) == run(2, True) == run(5, True) == run(5, False)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.parametrize("seed", range(FIRST // 4, SEEDS // 4))
 def test_compiled_gradients_agree_with_eager(seed):
     case = RandomGraph(seed, operations=10, dtypes=["f4", "f8"], specials=False)
     graph, inputs = case.graph, case.contents()

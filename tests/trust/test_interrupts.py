@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from schuss import optim
-from schuss.compiler import Program
+from schuss.compiler.cpu.program import CpuProgram
 from schuss.train import sweep
 
 
 @pytest.fixture
 def interrupt(monkeypatch):
     """Python raises KeyboardInterrupt as native code returns. This does so after its n-th run from now."""
-    run, left = Program.__call__, [0]
+    run, left = CpuProgram.__call__, [0]
 
     def counted(*arguments, **options):
         outputs = run(*arguments, **options)
@@ -24,7 +24,7 @@ def interrupt(monkeypatch):
         left[0] = runs
         return pytest.raises(KeyboardInterrupt)
 
-    monkeypatch.setattr(Program, "__call__", counted)
+    monkeypatch.setattr(CpuProgram, "__call__", counted)
     monkeypatch.setattr(sweep, "_SLICE_SECONDS", 0)
     return after
 

@@ -22,7 +22,12 @@ def test_the_default_thread_count_is_the_least_of_the_limits(monkeypatch, tmp_pa
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
     monkeypatch.setattr(settings, "Path", lambda *parts: tmp_path / parts[-1])
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    cores = settings._usable_cores.__wrapped__
+    monkeypatch.setattr(settings, "_threads", None)
+    monkeypatch.setattr(settings, "_usable_cores", settings._usable_cores.__wrapped__)
+    cores = settings.get_num_threads
+    for processes, expected in {3: 2, 9: 1}.items():
+        with settings.sharing_cores(processes):
+            assert cores() == expected
     assert cores() == 8
     (tmp_path / "cpu.max").write_text("250000 100000\n")
     assert cores() == 3

@@ -3,17 +3,21 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from schuss.compiler.cpu.target import Target, host
+
+T = TypeVar("T")
 
 MOST_THREADS = 1024
 
 _threads: int | None = None
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
+_processes = ContextVar("processes", default=1)
 
 
 def set_num_threads(count: int) -> None:
@@ -28,18 +32,24 @@ def set_num_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """By default, the cores that affinity, the cgroup's quota and `OMP_NUM_THREADS` leave to this process."""
-    return _threads or _usable_cores()
+    return _threads or _usable_cores(_processes.get())
+
+
+def sharing_cores(processes: int) -> AbstractContextManager[None]:
+    """Within, the default number of threads leaves an equal part of the cores to each of `processes`."""
+    return _holding(_processes, processes)
 
 
 @cache
-def _usable_cores() -> int:
+def _usable_cores(processes: int) -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    with suppress(KeyError, ValueError):
-        limits.append(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2 and v1
         with suppress(OSError, ValueError):
             quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
             limits.append(math.ceil(int(quota) / int(period)))
+    limits = [max(1, cores // processes) for cores in limits if cores > 0]
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     return min(MOST_THREADS, *(limit for limit in limits if limit > 0))
 
 
@@ -47,11 +57,15 @@ def current_target() -> Target:
     return _target.get() or host()
 
 
-@contextmanager
-def compiling_for(target: Target) -> Iterator[None]:
+def compiling_for(target: Target) -> AbstractContextManager[None]:
     """Programs made within use `target`, whose instructions this processor must have."""
-    token = _target.set(target)
+    return _holding(_target, target)
+
+
+@contextmanager
+def _holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _target.reset(token)
+        variable.reset(token)

@@ -1,14 +1,29 @@
 """From LLVM IR to machine code, and from machine code to addresses in this process."""
 
+from typing import Protocol
+
 import llvmlite.binding as llvm
 
-from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.cpu.target import host
 
 # Nothing may call into a C library: no `memset` for a loop of zeros, no `__chkstk` for a large frame.
 ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm"'
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+class Processor(Protocol):
+    """As LLVM names it."""
+
+    @property
+    def triple(self) -> str: ...
+
+    @property
+    def cpu(self) -> str: ...
+
+    @property
+    def features(self) -> str: ...
+
+
+def _machine(target: Processor) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = target.triple + "-elf" * ("windows" in target.triple)  # the only format that LLVM can load there
@@ -32,13 +47,13 @@ def _parsed(text: str, machine: llvm.TargetMachine, optimise: bool) -> llvm.Modu
     return module
 
 
-def machine_code(text: str, target: Target, optimise: bool = False) -> bytes:
+def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
     """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
     machine = _machine(target)
     return bytes(machine.emit_object(_parsed(text, machine, optimise)))
 
 
-def assembly(text: str, target: Target, optimise: bool = False) -> str:
+def assembly(text: str, target: Processor, optimise: bool = False) -> str:
     machine = _machine(target)
     return str(machine.emit_assembly(_parsed(text, machine, optimise)))
 

@@ -1,9 +1,9 @@
-"""Places the temporaries in one arena, where those that are never alive together share memory."""
+"""Lays out a program's arena: the temporaries that threads share, and those that each has to itself."""
 
-from bisect import insort
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from schuss.compiler.arena import first_fit
 from schuss.compiler.cpu.phases import Phase
 from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.tiles import round_up
@@ -34,31 +34,11 @@ def plan_arena(phases: list[Phase], checks: int, scratch: Mapping[Kernel, list[B
     for group in groups:
         packed = [buffer for task in group.tasks for buffer in scratch[task.kernel]]  # may serve every strip
         own_uses += [packed + temporaries([task], own=True) for task in group.tasks]
-    shared, shared_size = _first_fit(shared_uses, round_up(8 * (1 + 2 * checks), CACHE_LINE))
-    own, own_size = _first_fit(own_uses, 0)
+    shared, shared_size = first_fit(shared_uses, round_up(8 * (1 + 2 * checks), CACHE_LINE), _room)
+    own, own_size = first_fit(own_uses, 0, _room)
     return Arena(shared, own, shared_size, own_size)
 
 
-def _first_fit(uses: Sequence[Iterable[Buffer]], start: int) -> tuple[dict[Buffer, int], int]:
-    """From the buffers in use at each moment: each one's offset, from `start` on, and the end."""
-    lifetimes: dict[Buffer, tuple[int, int]] = {}
-    for time, buffers in enumerate(uses):
-        for buffer in buffers:
-            # A border's zeros are never written, so they must never be overwritten.
-            born = lifetimes.get(buffer, (time,))[0]
-            lifetimes[buffer] = (0, len(uses)) if buffer.bordered else (born, time)
-
-    offsets, end = {}, start
-    taken: list[tuple[int, int, int]] = []  # first byte, end, last use
-    for buffer, (born, dies) in sorted(lifetimes.items(), key=lambda item: item[1][0]):
-        # An odd number of lines keeps equal buffers from lying whole pages apart, where loads wait on stores.
-        size = round_up(buffer.size * buffer.dtype.itemsize, CACHE_LINE) | CACHE_LINE
-        taken = [block for block in taken if block[2] >= born]
-        offset = start
-        for first, after, _ in taken:
-            if offset + size <= first:
-                break
-            offset = after
-        insort(taken, (offset, offset + size, dies))
-        offsets[buffer], end = offset, max(end, offset + size)
-    return offsets, end
+def _room(buffer: Buffer) -> int:
+    """An odd number of lines keeps equal buffers from lying whole pages apart, where loads wait on stores."""
+    return round_up(buffer.size * buffer.dtype.itemsize, CACHE_LINE) | CACHE_LINE
