@@ -12,6 +12,7 @@ from schuss.compiler.cpu.exchanges import emit_exchange
 from schuss.compiler.cpu.loops import emit_routine
 from schuss.compiler.cpu.memory import plan_arena
 from schuss.compiler.cpu.phases import Phase
+from schuss.compiler.cpu.pieces import call_any_piece
 from schuss.compiler.cpu.planning import plan_nest
 from schuss.compiler.cpu.routines import Routines
 from schuss.compiler.cpu.shares import Task
@@ -123,7 +124,7 @@ class _Driver:
                     self._emit_share(group.tasks[0])
         if self.barrier:
             with self.function.when(~alone):
-                self.function.call(self.barrier, self.pool)
+                call_any_piece(self.function, self.barrier, self.pool)
 
     @contextmanager
     def _first_threads(self, count: int) -> Iterator[None]:
@@ -162,7 +163,7 @@ class _Driver:
                 repeated = strip and extents[0] == task.splits[0].share
                 first = strip.equals(0) if strip and repeated else self.function.constant(BOOL, 1)
                 frame = self.arena, self.own_memory.offset(self.plan.own[scratch]), first
-                self.function.call(self.names[call.routine], *starts, *pointers, *frame)
+                call_any_piece(self.function, self.names[call.routine], *starts, *pointers, *frame)
 
     def _start(self, buffer: Buffer, starts: list[Value]) -> Value:
         if buffer.slot is not None:

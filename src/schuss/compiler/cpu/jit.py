@@ -1,8 +1,10 @@
 """From LLVM IR to machine code, and from machine code to addresses in this process."""
 
+import ctypes
 from typing import Protocol
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from schuss.compiler.cpu.target import host
 
@@ -50,7 +52,15 @@ def _parsed(text: str, machine: llvm.TargetMachine, optimise: bool) -> llvm.Modu
 def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
     """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
     machine = _machine(target)
-    return bytes(machine.emit_object(_parsed(text, machine, optimise)))
+    module = _parsed(text, machine, optimise)
+    # `emit_object`, without llvmlite's global lock: no other thread has this context or this machine.
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def assembly(text: str, target: Processor, optimise: bool = False) -> str:
@@ -59,13 +69,14 @@ def assembly(text: str, target: Processor, optimise: bool = False) -> str:
 
 
 class Library:
-    """Machine code loaded into this process, for as long as this object lives."""
+    """Object files linked and loaded into this process, for as long as this object lives."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, *objects: bytes) -> None:
         # llvmlite's memory manager keeps code and constants together, as the small code model needs.
         empty = llvm.parse_assembly("", llvm.create_context())
         self._engine = llvm.create_mcjit_compiler(empty, _machine(host()), use_lmm=True)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
