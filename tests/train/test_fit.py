@@ -257,9 +257,9 @@ def test_callbacks_can_stop_the_run_or_change_it(mlp, data, fit, weights):
 def test_ctrl_c_stops_a_long_epoch_and_the_model_trains_on(mlp, data, fit, monkeypatch):
     model, run, shares = mlp(), sweep.Sweep.run, []
 
-    def interrupted(self, order, batches):
-        run(self, order, batches)
-        shares.append(batches.stop / len(self))
+    def interrupted(self, block):
+        run(self, block)
+        shares.append(self.progress(block))
         raise KeyboardInterrupt  # Python can notice one only between two runs
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -27,6 +27,15 @@ class Share:
         """Means over the whole batch, from means over this rank's rows."""
         return self.ranks.sum(each * self.fraction.to(each.dtype) for each in means)
 
+    def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole batch's mean and variance, from this rank's, in one message.
+
+        The squares are in float64, so that a large mean does not drown the variance.
+        """
+        own = mean.double()
+        whole, square = self.mean(own, variance.double() + own * own)
+        return whole.to(mean.dtype), (square - whole * whole).clamp(min=0).to(mean.dtype)
+
 
 _current: ContextVar[Share | None] = ContextVar("share", default=None)
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor
+from schuss.core import Tensor, dtypes
+from schuss.ir.devices import is_array, to_host
 from schuss.ir.primitives import Array
+from schuss.train.data import chunks
 
 FORMAT, FORMAT_VERSION = "checkpoint", 1
 
@@ -42,9 +44,11 @@ def read(path: Path) -> Any:
 
 
 def checksum(arrays: Iterable[Array], start: int = 0) -> int:
+    """The same wherever the arrays lie, and however they are laid out."""
     for array in arrays:
-        start = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), start)
-        start = zlib.crc32(np.ascontiguousarray(array).data, start)
+        start = zlib.crc32(f"{dtypes.holding(array.dtype).str}{array.shape}".encode(), start)
+        for _, chunk in chunks(np.atleast_1d(array)):
+            start = zlib.crc32(chunk.data, start)
     return start
 
 
@@ -59,8 +63,10 @@ def _encoded(tree: Any, path: str, arrays: dict[str, Array]) -> Any:
         return _encoded(value, f"{path}/{key}" if path else str(key), arrays)
 
     match tree:
-        case Tensor() | np.ndarray():
-            arrays[path] = np.asarray(tree.detach().numpy() if isinstance(tree, Tensor) else tree, order="C")
+        case _ if isinstance(tree, Tensor) or is_array(tree):
+            arrays[path] = np.asarray(
+                tree.numpy(force=True) if isinstance(tree, Tensor) else to_host(tree), order="C"
+            )
             return {"tensor" if isinstance(tree, Tensor) else "array": path}
         case dict():
             return {"dict": [[key, child(key, value)] for key, value in tree.items()]}

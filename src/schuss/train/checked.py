@@ -10,10 +10,11 @@ from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.nn.calling import float_type
 from schuss.optim.parts import square_norm
+from schuss.train.accumulation import steps_for
 from schuss.train.method import Method
 from schuss.train.objective import Objective
 from schuss.train.snapshot import Snapshot
-from schuss.train.steps import Report, Steps, Workspace
+from schuss.train.steps import Report, Workspace
 from schuss.train.task import Task
 
 _ENOUGH = 0.1  # the share of the decrease that the gradient promises, which a step must deliver
@@ -31,7 +32,7 @@ class CheckedSteps:
         self._method, self._disturbed = method, disturbed
         self._rounding = 4 * float(np.finfo(float_type(task.model)).eps)
         self._square_norm, self._promise = (core.zeros((), dtype=core.float64) for _ in range(2))
-        self._steps = Steps(task, method, Workspace(method), self._measured_update)
+        self._steps = steps_for(task, method, Workspace(task, method), self._measured_update)
         self._objective = Objective(task)
         self._start = Snapshot(self._steps.sweep.changes)
         self._side_effects = Snapshot(self._objective.side_effects)
@@ -87,7 +88,7 @@ class CheckedSteps:
 
     def _guess_rate(self, order: Array, value: float) -> None:
         """The rate at which the tangent reaches zero. It suits any scale of data, and errs high."""
-        self._steps.rehearse(order, range(1), None)
+        self._steps.epoch(order, lambda share: None)
         square = self._square_norm.item()
         self._start.restore()
         guess = abs(value) / square if square else 1

@@ -9,7 +9,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.nn import Module, options
-from schuss.nn.calling import check_model, float_type, in_mode
+from schuss.nn.calling import check_model, device_of, float_type, in_mode
 from schuss.optim.parts import flattened, unflatten_into
 from schuss.train.data import checked_examples
 from schuss.train.objective import Objective, gradients
@@ -27,8 +27,8 @@ def curvature(model: Module, x: Any, y: Any, *, loss: Loss, batch_size: int = 25
     from scipy.sparse.linalg import LinearOperator, eigsh
 
     check_model(model)
-    examples = checked_examples(x, y, float_type(model))
-    task = Task(model, loss, examples, options.count("curvature", "batch_size", batch_size))
+    device, size = device_of(model), options.count("curvature", "batch_size", batch_size)
+    task = Task(model, loss, checked_examples(x, y, float_type(model), device=device), size, device=device)
     with in_mode(model, training=False):
         hessian = _Hessian(task)
     if hessian.size <= _FEW_WEIGHTS:

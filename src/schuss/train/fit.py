@@ -1,45 +1,57 @@
 """`fit`: check the arguments, and put the parts of a run together."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from numbers import Real
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from schuss import core
 from schuss.compiler.capacity import require_memory
 from schuss.core import tracing
-from schuss.nn import Module, losses, options
-from schuss.nn.calling import check_model, float_type, in_mode
+from schuss.nn import Module, options
+from schuss.nn.calling import check_model, device_of, float_type, in_mode
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
-from schuss.train.checkpoint import Checkpoint, describe, describe_data, describe_model, describe_optimizer
-from schuss.train.data import Examples, checked_examples
+from schuss.train import identity
+from schuss.train.checkpoint import Checkpoint
+from schuss.train.data import is_mapped
 from schuss.train.history import History
+from schuss.train.intake import Intake
 from schuss.train.loop import Callback, Loop, Stopping
 from schuss.train.method import Method
 from schuss.train.metrics import Metrics, by_name
-from schuss.train.order import Order
+from schuss.train.order import Order, ShardOrder
 from schuss.train.reuse import seeded
 from schuss.train.scheduling import Schedule, scheduled
-from schuss.train.split import split
+from schuss.train.sources import Source
 from schuss.train.task import Loss, Task, Transform
+from schuss.train.team import Team, joined
 from schuss.train.validation import Monitor, Scorer
-from schuss.train.weighting import ClassWeight, class_weights, normalised, weighted
+from schuss.train.weighting import ClassWeight
 
 _COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
+
+
+class _Unstated(int):
+    """A default that can be told from the same number given by the user."""
+
+
+_USUAL_BATCH = _Unstated(32)
 
 
 def fit(
     model: Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     loss: Loss,
     optimizer: Optimizer | None = None,
     epochs: int = 10,
-    batch_size: int | None = 32,
-    validation: float | Sequence[Any] | None = None,
+    batch_size: int | None = _USUAL_BATCH,
+    accumulate: int | str = 1,
+    validation: Any = None,
     patience: int | None = None,
     metrics: Metrics | None = None,
     monitor: str | None = None,
@@ -56,17 +68,22 @@ def fit(
     callbacks: Callback | Sequence[Callback] | None = None,
     checkpoint: str | PathLike[str] | None = None,
     progress: bool = True,
+    device: str | None = None,
+    precision: str = "float32",
+    comm: Any = None,
+    sharded: bool = False,
 ) -> History:
     """Train `model` in place on compiled code, and return the record of the run.
 
     Args:
         x: Rows of inputs: an array, tensor, list or dataframe, or a tuple with one for each of the model's
-            arguments.
+            arguments. Without `y`, anything that gives batches `(x, y)` each time it is iterated.
         y: Their targets.
         loss: A function of (output, target) that gives the batch's mean, or one value per row.
         optimizer: AdamW by default. With the same one, a second `fit` carries on.
         batch_size: None is the full batch, and 1 is on-line learning.
-        validation: `(x, y)`, `(x, y, sample_weight)`, or the share of rows to hold out.
+        accumulate: Update once for this many batches, or once an "epoch", from their mean gradient.
+        validation: `(x, y)`, `(x, y, sample_weight)`, a source of batches, or the share of rows to hold out.
         patience: Stop after this many epochs without a better score, and end with the best weights.
         metrics: "accuracy", "mae", "rmse" or functions of (output, target), in a list or by name in a dict.
         monitor: The score that decides the best epoch: "val_loss" by default, or a metric's name.
@@ -84,47 +101,50 @@ def fit(
         checkpoint: A file that is written as training goes. If it exists, the run resumes from it, and ends
             after `epochs` in all.
         progress: Whether to report on standard error.
+        device: "cpu" or "cuda". The model and the optimiser move there, and stay. By default, where it is.
+        precision: With "bfloat16" the step's products use that type. Sums and weights stay float32.
+        comm: An mpi4py communicator, whose ranks all make this call and share each batch.
+        sharded: Whether each rank brings rows of its own, rather than all the same ones.
 
     Raises:
         DivergenceError: The loss or the weights stopped being finite. The last good weights are restored.
         CheckpointMismatchError: The checkpoint is from another model, other data or other settings.
     """
-    _check_call(model, loss, transform)
-    named_metrics = by_name(metrics)
-    watched = Monitor.checked(monitor, mode, named_metrics, validates=validation is not None)
-    stopping = _stopping(epochs, watched, patience, tol, callbacks, validates=validation is not None)
-    method = _method(model, optimizer, clip_norm, average, schedule, watched)
-    training, held_out = _data(model, x, y, loss, validation, sample_weight, class_weight, seed)
-    size = len(training) if batch_size is None else options.count("fit", "batch_size", batch_size)
-    task = Task(model, loss, training, size, transform)
-    scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
-    file = None
-    if checkpoint is not None:
-        settings: dict[str, Any] = {
-            "loss": loss,
-            "batch_size": size,
-            "schedule": schedule,
-            "transform": transform,
-        }
-        settings |= {"clip_norm": clip_norm, "average": method.average and method.average.decay}
-        settings |= {"shuffle": shuffle, "seed": seed, "list of metrics": list(named_metrics)}
-        file = Checkpoint(checkpoint, _identity(task, held_out, method, stopping, settings))
     with ExitStack() as stack:
+        team = stack.enter_context(joined(comm, sharded))
+        _check_call(model, loss, transform)
+        device, seed = _device(model, device, team), team.first(seed)
+        named_metrics = by_name(metrics)
+        watched = Monitor.checked(monitor, mode, named_metrics, validates=validation is not None)
+        stopping = _stopping(epochs, watched, patience, tol, callbacks, validates=validation is not None)
+        method = _method(model, optimizer, clip_norm, average, schedule, watched)
+        method = replace(method, accumulate=_period(accumulate, method))
+        method = replace(method, precision=_precision(precision, model, method))
+        intake = Intake(model, loss, device, team, seed or 0)
+        training, held_out = intake.data(x, y, validation, sample_weight, class_weight)
+        source, examples = (training, training.first) if isinstance(training, Source) else (None, training)
+        size = _batch_size(batch_size, sum(team.by_shard(len(examples))), source)
+        task = Task(model, loss, examples, size, transform, source, device, team)
+        _move(task, method)
         if optimizer is None:  # nobody can use its step again
             stack.callback(method.optimizer.cache.entries.clear)
         if seed is not None:
             stack.enter_context(core.random.using(seeded(method, seed)))
         stack.enter_context(in_mode(model, training=True))
+        settings = {"schedule": schedule, "shuffle": shuffle, "seed": seed}
+        run = identity.Run(
+            task, held_out, method, stopping, {**settings, "list of metrics": list(named_metrics)}
+        )
+        if team.size > 1:
+            run.require_same_on_all_ranks()
+        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), team)
+        scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
         method = stack.enter_context(scheduled(method, schedule, task, epochs))
-        shuffles = shuffle and size < len(training)
-        order = Order(training.rows(), int(core.random.bits(())) if shuffles else None)
-        return Loop(task, method, order, scorer, stopping, file).run(progress)
+        return Loop(task, method, _order(task, shuffle), scorer, stopping, file).run(progress)
 
 
 def _check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
     check_model(model)
-    sizes = [each.numel() * each.dtype.itemsize for each in model.parameters()]
-    require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(
             f"loss must be a function of (output, target), such as F.cross_entropy or nn.MSELoss(), "
@@ -134,6 +154,25 @@ def _check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
         raise TypeError(f"transform must be a function of a batch, not {transform!r}.")
     if tracing.active():
         raise tracing.refusal("`fit`", "It compiles its own step: call it from plain Python.")
+
+
+def _device(model: Module, name: str | None, team: Team) -> str:
+    device = core.device(name or device_of(model))
+    if device == "cuda" and team.size > 1:
+        raise ValueError('Ranks train on the CPU only. Leave out either comm or device="cuda".')
+    if device == "cpu":
+        sizes = [each.numel() * each.dtype.itemsize for each in model.parameters()]
+        require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
+    return device
+
+
+def _move(task: Task, method: Method) -> None:
+    if task.device == device_of(task.model) == "cpu":
+        return
+    for part in task.model, task.loss, task.transform:
+        if isinstance(part, Module):
+            part.to(task.device)
+    method.move(task.device)
 
 
 def _stopping(
@@ -179,44 +218,42 @@ def _method(
     return Method(optimizer, clip_norm, average)
 
 
-def _identity(
-    task: Task, held_out: Examples | None, method: Method, stopping: Stopping, settings: dict[str, Any]
-) -> dict[str, str]:
-    """All that must be the same in a run that resumes. How long it goes on may change."""
-    drifts = settings["schedule"] is not None or bool(stopping.callbacks)
-    return {
-        "model": describe_model(task.model),
-        "training data": describe_data(task.examples),
-        "validation data": describe_data(held_out),
-        "optimiser": describe_optimizer(method.optimizer, drifts),
-        "monitor": f"the {stopping.monitor.mode} of {stopping.monitor.name}",
-        "patience": "none" if stopping.patience is None else "one",
-        "tol": "none" if stopping.tol is None else "one",
-        **{name: describe(value) for name, value in settings.items()},
-    }
+def _period(accumulate: int | str, method: Method) -> int:
+    if accumulate == 1:
+        return 1
+    if isinstance(method.optimizer, LBFGS):
+        raise ValueError("LBFGS always adds up the gradient over all batches, so it takes no accumulate.")
+    if isinstance(accumulate, str):
+        options.require(
+            accumulate == "epoch", "fit", "accumulate", 'a number of batches or "epoch"', accumulate
+        )
+        return sys.maxsize
+    return options.count("fit", "accumulate", accumulate)
 
 
-def _data(
-    model: Module,
-    x: Any,
-    y: Any,
-    loss: Loss,
-    validation: float | Sequence[Any] | None,
-    sample_weight: Any,
-    class_weight: ClassWeight | None,
-    seed: int | None,
-) -> tuple[Examples, Examples | None]:
-    """The training rows, and the validation rows if there are any."""
-    training, held_out = checked_examples(x, y, float_type(model)), None
-    by_class = class_weights(class_weight, training.target)
-    training = weighted(training, sample_weight, by_class)
-    if isinstance(validation, tuple | list) and len(validation) in (2, 3):
-        held_x, held_y, held_weights = (*validation, None)[:3]
-        held_out = checked_examples(held_x, held_y, float_type(model), prefix="validation ")
-        held_out = weighted(held_out, held_weights, by_class)
-    elif isinstance(validation, Real):
-        # Not from the global generator: a second `fit` must not validate on rows that the first trained on.
-        training, held_out = split(training, float(validation), seed or 0, losses.is_classification(loss))
-    elif validation is not None:
-        raise TypeError("validation must be a share of the rows, (x, y) or (x, y, sample_weight).")
-    return normalised(training, loss), held_out and normalised(held_out, loss)
+def _precision(precision: str, model: Module, method: Method) -> str:
+    if options.choice("fit", "precision", precision, ("float32", "bfloat16")) == "float32":
+        return precision
+    if isinstance(method.optimizer, LBFGS):
+        raise ValueError('The line search of LBFGS needs exact losses, so it takes no precision="bfloat16".')
+    if float_type(model) != core.float32:
+        raise ValueError('precision="bfloat16" is for float32 weights. Call model.float() first.')
+    return precision
+
+
+def _batch_size(batch_size: int | None, rows: int, source: Source | None) -> int:
+    if source is not None and batch_size is not _USUAL_BATCH:
+        raise ValueError(
+            'A source makes its own batches, so leave out batch_size. The full batch is accumulate="epoch".'
+        )
+    return rows if source or batch_size is None else int(options.count("fit", "batch_size", batch_size))
+
+
+def _order(task: Task, shuffle: bool) -> Order:
+    examples, team = task.examples, task.team
+    if not shuffle or task.batch_size >= sum(task.shards):  # which holds for a source, too
+        return Order(examples.rows(), None)
+    seed = team.first(int(core.random.bits(())))
+    if team.sharded:
+        return ShardOrder(examples.rows(), seed, team.rank)
+    return Order(examples.rows(), seed, frugal=any(map(is_mapped, examples.inputs)))

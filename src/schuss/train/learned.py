@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.devices import assign
 from schuss.ir.storage import Storage
 from schuss.train.checkpoint import CheckpointMismatchError, State
 from schuss.train.method import Method
 from schuss.train.task import Task
+from schuss.train.team import Team
 
 
 class Learned:
@@ -45,7 +45,7 @@ class Learned:
             )
         optimizer.load_state_dict(state["optimizer"])
         for name, storage in storages.items():
-            np.copyto(storage.array, state["tensors"][name])
+            assign(storage.array, state["tensors"][name])
         for group, numbers in zip(optimizer.param_groups, state["settings"], strict=True):
             group.awaits_rate = False  # the first epoch chose it
             for name, number in numbers.items():
@@ -56,6 +56,12 @@ class Learned:
             module._frozen = not state["trainable"].get(name, not module._frozen)
         for name, weight in self._model.named_parameters():
             weight.requires_grad_(state["trainable"].get(name, weight.requires_grad))
+
+    def align(self, team: Team) -> None:
+        """Give every rank the weights, moments and random state of the first."""
+        storages = {name: storage for storage, name in self.names().items()}
+        team.require_same({"optimiser's state": "\n".join(sorted(storages))})
+        team.copy_from_first(storages[name] for name in sorted(storages))
 
     def names(self) -> Mapping[Storage, str]:
         """For all that a snapshot may hold, but for a step's scratch values."""

@@ -9,6 +9,7 @@ import numpy as np
 from schuss import core
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
+from schuss.train.accumulation import steps_for
 from schuss.train.checked import CheckedSteps
 from schuss.train.checkpoint import Checkpoint, State
 from schuss.train.divergence import DivergenceError, LastGood
@@ -54,11 +55,10 @@ class Loop:
         self._task, self._method, self._scorer, self._stopping = task, method, scorer, stopping
         self.order, self.history = order, History()
         self.best: Snapshot | None = None
-        self._checkpoint, saved = checkpoint, None
-        if checkpoint is not None:
-            self._learned = Learned(task, method)
-            if saved := checkpoint.read():
-                self._learned.restore(saved)
+        self._checkpoint, self._team = checkpoint, task.team
+        self._disturbed = task.team.any(bool(stopping.callbacks))
+        saved = self._start()
+        self._untrained = method.untrained
         self._compile()  # before anything is copied, since it may lay the weights out anew
         if scorer is not None:
             scorer.prepare()
@@ -66,6 +66,17 @@ class Loop:
         self._last_good = LastGood(self._weights)
         if saved:
             self._resume(saved)
+
+    def _start(self) -> State | None:
+        """Take up rank 0's state, and then the checkpoint's, if there is one."""
+        if self._checkpoint is None and self._team.size == 1:
+            return None
+        self._learned = Learned(self._task, self._method)
+        self._learned.align(self._team)
+        if self._checkpoint is None or (saved := self._checkpoint.read()) is None:
+            return None
+        self._learned.restore(saved)
+        return saved
 
     def _compile(self) -> None:
         task = self._task
@@ -80,19 +91,18 @@ class Loop:
         if isinstance(method.optimizer, LBFGS):
             return QuasiNewton(task, method.optimizer)
         if method.checks_steps(task):
-            return CheckedSteps(task, method, disturbed=bool(self._stopping.callbacks))
-        steps = Steps(task, method, self._prepared.workspace)
+            return CheckedSteps(task, method, self._disturbed)
+        steps = steps_for(task, method, self._prepared.workspace)
         return TunedSteps(steps, method, self._stopping.epochs) if method.auto else steps
 
     def run(self, progress: bool) -> History:
-        history, rewind, untrained = self.history, self._method.rewinding(), self._method.untrained
-        resumed = len(history.loss)
+        history, rewind, resumed = self.history, self._method.rewinding(), len(self.history.loss)
         try:
-            with progress_display(history, self._stopping.epochs, progress) as show:
+            with progress_display(history, self._stopping.epochs, progress and self._team.leads) as show:
                 history.stop_reason = self._reason_not_to_start()
                 while history.stop_reason is None:
                     history.stop_reason = self._epoch(show)
-            if history.stop_reason == "diverged" or not self._last_good.start.stayed_finite():
+            if history.stop_reason == "diverged" or not self._stayed_finite():
                 raise self._divergence()
             if self._checkpoint is not None and len(history.loss) > resumed:
                 self._checkpoint.write(self._state)
@@ -100,7 +110,7 @@ class Loop:
             if not history.loss:  # a label out of range shows only once its batch comes up
                 self._last_good.start.restore()
                 rewind()
-                if untrained:  # any other keeps its moments: a copy would be a cost to every run
+                if self._untrained:  # any other keeps its moments: a copy would be a cost to every run
                     self._method.forget()
             raise
         finally:
@@ -116,6 +126,8 @@ class Loop:
         if not math.isfinite(loss):
             return "diverged"
         self._last_good.after_epoch(loss)
+        if self._team.size > 1:  # a layer of the user's may have kept statistics of this rank's rows
+            self._team.copy_from_first(buffer.storage for buffer in self._task.model.buffers())
         score = self._record(loss)
         self._method.end_epoch(score)
         show(0)
@@ -142,10 +154,13 @@ class Loop:
         scores = history.scores()[monitor.name]
         if monitor.improves(scores[-1], None if history.best_epoch is None else scores[history.best_epoch]):
             history.best_epoch = len(scores) - 1
-            if self._stopping.patience is not None and self._last_good.start.stayed_finite():
+            if self._stopping.patience is not None and self._stayed_finite():
                 with self._method.averaged():
                     self.best = Snapshot(self._weights)
         return scores[-1]
+
+    def _stayed_finite(self) -> bool:
+        return not self._team.any(not self._last_good.start.stayed_finite())
 
     def _gradient_norm(self, objective: Objective) -> float:
         objective.peek()
@@ -155,7 +170,7 @@ class Loop:
 
     def _callbacks_say_stop(self) -> bool:
         answers = [callback(self.history) for callback in self._stopping.callbacks]
-        return any(answer is True or answer is np.True_ for answer in answers)
+        return self._team.any(any(answer is True or answer is np.True_ for answer in answers))
 
     def _reason_to_stop(self) -> str | None:
         history, stopping = self.history, self._stopping
@@ -180,7 +195,7 @@ class Loop:
         """Before the callbacks, so that a resumed run can call them to set their own variables again."""
         if self._checkpoint is None or not self._checkpoint.due or self._reason_to_stop():
             return
-        if self._last_good.start.stayed_finite():
+        if self._stayed_finite():
             self._checkpoint.write(self._state)
 
     def _state(self) -> State:
@@ -210,11 +225,12 @@ class Loop:
         epoch = len(history.loss) - (history.stop_reason != "diverged")
         history.stop_reason = "diverged"
         self._last_good.restore()
+        self._team.copy_from_first(weight.storage for weight in self._weights)  # each copied at its own times
         method.forget()
         rate, suggestion = method.rates()[0], None
         if isinstance(steps := self._trainer, Steps):
             done = method.step_schedule.last_epoch if method.step_schedule else 0
-            taken = (epoch + 1) * len(steps.sweep)
+            taken = (epoch + 1) * len(steps)
             trials = Trials(steps, method, self.order.next(), range(-min(done, taken), 0))
             if factor := trials.stable_factor(min(max(taken, 30), 300)):
                 suggestion = float(f"{rate * factor:.2g}")

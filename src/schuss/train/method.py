@@ -18,6 +18,12 @@ class Method:
     clip_norm: float | None = None
     average: WeightAverage | None = None
     schedule: LRScheduler | ReduceLROnPlateau | None = None
+    accumulate: int = 1  # batches for each update
+    precision: str = "float32"
+
+    def steps(self, task: Task) -> int:
+        """The updates in an epoch."""
+        return -(-task.batches() // self.accumulate)
 
     def update(self) -> None:
         if self.clip_norm is not None:
@@ -35,6 +41,16 @@ class Method:
         self.optimizer.reset()
         if self.average is not None:
             self.average.reset()
+
+    def move(self, device: str) -> None:
+        """The optimiser's weights, and all that it keeps for each."""
+        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+        for tensor in (
+            *self.optimizer.parameters(),
+            *moments,
+            *(self.average.averages if self.average else ()),
+        ):
+            tensor.convert_(device)
 
     @property
     def untrained(self) -> bool:
@@ -63,7 +79,7 @@ class Method:
     def checks_steps(self, task: Task) -> bool:
         """Whether an automatic rate comes from checking each step, rather than from trial runs."""
         all_auto = all(group.auto for group in self.optimizer.param_groups)
-        return self.follows_gradient and all_auto and self.schedule is None and task.batching().total == 1
+        return self.follows_gradient and all_auto and self.schedule is None and self.steps(task) == 1
 
     def rates(self) -> list[float]:
         """Each group's rate, before any schedule."""

@@ -29,6 +29,7 @@ class Objective:
         self.weights = [weight for weight in weights if weight.requires_grad]
         self.derivatives = [core.zeros_like(weight) for weight in self.weights]
         self._task, self._derive, self._rows = task, derive, task.examples.rows()
+        self._expected_rows = 1 if task.source else sum(task.shards)  # a source's are known only afterwards
         self._loss = core.zeros((), dtype=core.float64)
         self._sums = [self._loss, *self.derivatives]
         self._sweep = Sweep(task, self._add)
@@ -36,15 +37,23 @@ class Objective:
         self.side_effects = self._sweep.changes - {total.storage for total in self._sums}
 
     def _add(self, batch: Batch) -> None:
-        loss, share = self._task.batch_loss(batch), batch.size / len(self._rows)
+        loss, share = self._task.batch_loss(batch), batch.size / self._expected_rows
         for total, part in zip(self._sums, [loss.double(), *self._derive(loss, self.weights)], strict=True):
             total.add_(part.detach() * share)
 
     def evaluate(self) -> float:
         for total in self._sums:
             total.zero_()
-        for batches in self._sweep.slices(range(len(self._sweep))):
-            self._sweep.run(self._rows, batches)
+        rows = 0
+        for block in self._sweep.slices(self._rows):
+            self._sweep.run(block)
+            rows += block.rows
+        if (ranks := self._task.team.ranks) is not None:
+            for total, everyones in zip(self._sums, ranks.sum(self._sums), strict=True):
+                total.copy_(everyones)
+        if rows != self._expected_rows:
+            for total in self._sums:
+                total.mul_(self._expected_rows / rows)
         return float(self._loss)
 
     @contextmanager

@@ -6,19 +6,24 @@ import numpy as np
 
 from schuss.ir.primitives import Array
 
-_FEW_ROWS = 256
+_FEW_ROWS, _MANY_ROWS = 256, 1 << 20
 
 
 class Order:
     """`rows` as they are, or, given a seed, in a new random order each time."""
 
-    def __init__(self, rows: Array, seed: int | None) -> None:
-        self._rows = rows
+    def __init__(self, rows: Array, seed: int | None, frugal: bool = False) -> None:
+        """`frugal` shuffles very many rows in place, which is slower but takes a quarter of the memory."""
+        self._in_place = frugal and len(rows) > _MANY_ROWS and seed is not None
+        self._rows = rows.copy() if self._in_place else rows
         self._random = None if seed is None else np.random.default_rng(seed)
         self._mixer: Array | None = None
 
     def next(self) -> Array:
         if self._random is None:
+            return self._rows
+        if self._in_place:
+            self._random.shuffle(self._rows)
             return self._rows
         if len(self._rows) <= _FEW_ROWS:
             return self._random.permutation(self._rows)
@@ -38,4 +43,21 @@ class Order:
     def resume(self, state: dict[str, Any]) -> None:
         if self._random is not None:
             self._random.bit_generator.state = state["random"]
-            self._rows, self._mixer = state["rows"], state["mixer"]
+            self._rows, self._mixer = state["rows"].copy(), state["mixer"]
+
+
+class ShardOrder(Order):
+    """One rank's own rows. The state names none of them, so a run may resume with other shards."""
+
+    def __init__(self, rows: Array, seed: int, rank: int) -> None:
+        self._rows, self._seed, self._rank, self._turn = rows, seed, rank, 0
+
+    def next(self) -> Array:
+        self._turn += 1
+        return np.random.default_rng([self._seed, self._rank, self._turn]).permutation(self._rows)
+
+    def state(self) -> dict[str, Any]:
+        return {"seed": self._seed, "turn": self._turn}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self._seed, self._turn = state["seed"], state["turn"]

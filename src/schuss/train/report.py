@@ -99,7 +99,7 @@ class _Watcher:
             self._unit_axis = 1
         elif isinstance(module, nn.Linear | nn.Embedding):
             self._unit_axis = -1
-        values = output.detach().numpy().astype(np.float64)
+        values = output.numpy(force=True).astype(np.float64)
         units = np.moveaxis(values, self._unit_axis, 0) if values.ndim > 1 else values.reshape(1, -1)
         with np.errstate(all="ignore"):
             dead, variance = np.mean(np.ptp(units.reshape(len(units), -1), axis=1) == 0), values.var()

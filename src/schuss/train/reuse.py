@@ -16,7 +16,7 @@ class Prepared:
     """A workspace for the step, and the conditions under which its programs are right. It holds no data."""
 
     def __init__(self, task: Task, method: Method) -> None:
-        self.workspace = Workspace(method)
+        self.workspace = Workspace(task, method)
         self._parts = _parts(task, method)
         self._code = _guards(task)
         self._settings: Guards | None = None
@@ -30,7 +30,7 @@ class Prepared:
                 "The model, the loss or the transform draws from NumPy's or Python's random numbers. It runs "
                 "once, to be compiled, so every step would get the same draw. Use schuss.rand or randn."
             )
-        if (change := self._code.changed(thorough=True)) and _computation(task) != _computation(task):
+        if (change := self._code.changed(thorough=True)) and computation(task) != computation(task):
             raise TraceError(
                 f"The model, the loss or the transform changes `{change}`, and computes something else each "
                 "time. It runs once, to be compiled, so that would stand still. Keep the value in a buffer."
@@ -57,7 +57,7 @@ def _draws_at_random(task: Task) -> bool:
     return guards.drew_at_random()
 
 
-def _computation(task: Task) -> object:
+def computation(task: Task) -> object:
     source = Source(task.graph())
     return source.structure, source.constants.tobytes()
 
@@ -65,7 +65,8 @@ def _computation(task: Task) -> object:
 def _parts(task: Task, method: Method) -> tuple[object, ...]:
     driven = tuple(method.step_schedule.driven) if method.step_schedule else ()
     code = task.model, task.loss, task.transform, core.random.current()
-    return *code, method.optimizer, method.clip_norm, method.average, driven
+    place = task.device, task.team.ranks, method.precision
+    return *code, *place, method.optimizer, method.clip_norm, method.average, method.accumulate > 1, driven
 
 
 def prepared(task: Task, method: Method) -> Prepared:

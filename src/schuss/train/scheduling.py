@@ -42,7 +42,7 @@ def scheduled(method: Method, schedule: Schedule | None, task: Task, epochs: int
     else:
         momenta = {group: group.numbers[name].item() for group in groups if (name := group.momentum_name)}
         cycles = len(momenta) == len(groups) and all(momenta.values())
-        made = _spanning(method, schedule, max(1, epochs * task.batching().total), cycles)
+        made = _spanning(method, schedule, max(1, epochs * method.steps(task)), cycles)
         try:
             yield replace(method, schedule=made)
         finally:

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 from schuss.core import Tensor
+from schuss.ir.devices import assign, on_cuda, to_host
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
-from schuss.train.data import first_not_finite
+from schuss.train.data import first_not_finite, surely_finite
 
 Names = Mapping[Storage, str]
 
@@ -22,11 +23,11 @@ class Snapshot:
 
     def retake(self) -> None:
         for storage, copy in self._copies.items():
-            np.copyto(copy, storage.array)
+            copy[...] = storage.array
 
     def restore(self) -> None:
         for storage, copy in self._copies.items():
-            np.copyto(storage.array, copy)
+            storage.array[...] = copy
 
     @contextmanager
     def restored_on_interrupt(self) -> Iterator[None]:
@@ -44,13 +45,22 @@ class Snapshot:
         """Take what `by_name` gave in place of the present copies."""
         for storage, copy in self._copies.items():
             if (name := names.get(storage, "")) in arrays:
-                np.copyto(copy, arrays[name])
+                assign(copy, arrays[name])
         return self
 
     def stayed_finite(self) -> bool:
         """Whether the state has gained no NaN or infinity. A mask may have held some all along."""
+        doubtful = self._copies
+        if on_gpu := [storage.array for storage in doubtful if on_cuda(storage.array) and _floats(storage)]:
+            joined = np.concatenate([array.ravel() for array in on_gpu])  # so that the host waits once
+            if surely_finite(joined, joined.dtype):
+                doubtful = {storage: copy for storage, copy in doubtful.items() if not on_cuda(copy)}
         return all(
             first_not_finite(np.atleast_1d(storage.array), copy.dtype) is None
-            or np.array_equal(storage.array, copy, equal_nan=True)
-            for storage, copy in self._copies.items()
+            or np.array_equal(to_host(storage.array), to_host(copy), equal_nan=True)
+            for storage, copy in doubtful.items()
         )
+
+
+def _floats(storage: Storage) -> bool:
+    return storage.array.dtype.kind == "f"

@@ -1,16 +1,18 @@
 """The training step, and an epoch of them."""
 
 import math
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Protocol, Self
 
 import numpy as np
 
 from schuss import core
+from schuss.compiler import Program
 from schuss.core import Tensor, tracing
 from schuss.core.cells import Pending
 from schuss.ir.primitives import Array
 from schuss.optim.lr_scheduler import LRScheduler
+from schuss.train.feed import Block
 from schuss.train.method import Method
 from schuss.train.sweep import Programs, Sweep
 from schuss.train.task import Batch, Task
@@ -26,14 +28,18 @@ class Trainer(Protocol):
 
 
 class Workspace:
-    """The step's programs, and the tensors through which they talk to Python."""
+    """The step's programs, and the tensors through which they talk to Python and to each other."""
 
-    def __init__(self, method: Method) -> None:
-        self.programs = Programs()
-        self.total = core.zeros((), dtype=core.float64)  # of the loss, over rows
+    def __init__(self, task: Task, method: Method) -> None:
+        self.programs = Programs(task, method.precision)
+        self.total = core.zeros((), dtype=core.float64)  # of the loss, over this rank's rows
         if schedule := method.step_schedule:
             self.plan = core.zeros(_PLANNED_STEPS, len(schedule.driven), dtype=core.float64)
             self.place_in_plan = core.zeros((), dtype=core.int64)
+        if method.accumulate > 1:
+            self.gradients: dict[Tensor, Tensor] = {}  # by weight, summed over rows
+            self.rows = core.zeros((), dtype=core.float64)
+            self.update: Program | None = None
 
 
 class Steps:
@@ -46,76 +52,131 @@ class Steps:
         self._schedule = method.step_schedule
         self.sweep = Sweep(task, self._step, space.programs)
 
+    def __len__(self) -> int:
+        """The updates in an epoch."""
+        return self._method.steps(self.task)
+
+    # The code that is compiled
+
     def _step(self, batch: Batch) -> None:
-        optimizer = self._method.optimizer
+        self._backward(batch)
+        self._descend()
+
+    def _backward(self, batch: Batch) -> None:
+        self._zero_grad()
+        loss = self.task.batch_loss(batch)
+        if loss.requires_grad:
+            loss.backward()
+        if not self._weights_with_gradients():
+            raise ValueError(
+                "The loss depends on none of the optimiser's parameters, so nothing would be trained. "
+                "Are they all frozen, or do they belong to another model?"
+            )
+        self._space.total.add_(loss.detach().double() * batch.size)
+
+    def _descend(self) -> None:
         if self._schedule is not None:
             values = core.take_rows(self._space.plan, self._space.place_in_plan)
             for column, (group, name) in enumerate(self._schedule.driven):
                 group.set_number(name, values[column])
             self._space.place_in_plan.add_(1)
-        self.task.model.zero_grad()
-        optimizer.zero_grad()
-        loss = self.task.batch_loss(batch)
-        if loss.requires_grad:
-            loss.backward()
-        if not any(weight.grad is not None for weight in optimizer.parameters()):
-            raise ValueError(
-                "The loss depends on none of the optimiser's parameters, so nothing would be trained. "
-                "Are they all frozen, or do they belong to another model?"
-            )
+        if (ranks := self.task.team.ranks) is not None:
+            gradients = self._weights_with_gradients()
+            for weight, total in zip(gradients, ranks.sum(gradients.values()), strict=True):
+                weight.grad = total
         self._update()
-        self._space.total.add_(loss.detach().double() * batch.size)
-        if not all(map(_lasts, (value for state in optimizer.state.values() for value in state.values()))):
+        states = self._method.optimizer.state.values()
+        if not all(_lasts(value) for state in states for value in state.values()):
             raise tracing.refusal(
                 "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
             )
 
+    def _zero_grad(self) -> None:
+        self.task.model.zero_grad()
+        self._method.optimizer.zero_grad()
+
+    def _weights_with_gradients(self) -> dict[Tensor, Tensor]:
+        return {each: grad for each in self._method.optimizer.parameters() if (grad := each.grad) is not None}
+
+    # Running it
+
     def epoch(self, order: Array, report: Report) -> float:
-        self._space.total.storage.array[...] = 0
-        schedule, count = self._schedule, len(self.sweep)
-        for batches in self.sweep.slices(range(count), _PLANNED_STEPS if schedule else None):
+        self._begin()
+        schedule, rows = self._schedule, 0
+        for block in self._blocks(order, None):
             if schedule is None:
-                self.sweep.run(order, batches)
+                self._run(block)
             else:
-                self._run_scheduled(order, batches, schedule)
-            if not math.isfinite(total := float(self._space.total)):
+                self._run_scheduled(block, schedule)
+            rows += block.rows
+            if self._hopeless():
                 break
-            report(batches.stop / count)
-        return total / len(order)
+            report(self.sweep.progress(block))
+        return self._mean_loss(rows)
+
+    def repeatable(self, order: Array) -> tuple[Self, Array]:
+        """Steps and an order that `rehearse` can take. Of a source, they hold the first batches."""
+        if self.task.source is None:
+            return self, order
+        task = self.task.held(self.task.source)
+        return type(self)(task, self._method, self._space, self._update), task.examples.rows()
 
     def rehearse(self, order: Array, steps: range, plan: Array | None) -> float:
         """The mean loss over these steps, which go round `order` again and again.
 
         Row `k` of `plan` stands in for the schedule at step `k`, so the schedule itself does not move.
         """
-        self._space.total.storage.array[...] = rows = 0
-        count = len(self.sweep)
+        self._begin()
+        count, rows = len(self), 0
         for lap in range(steps.start - steps.start % count, steps.stop, count):
-            whole = range(max(steps.start - lap, 0), min(steps.stop - lap, count))
-            for batches in self.sweep.slices(whole, _PLANNED_STEPS):
+            for block in self._blocks(order, range(max(steps.start - lap, 0), min(steps.stop - lap, count))):
                 if plan is None:
-                    self.sweep.run(order, batches)
+                    self._run(block)
                 else:
-                    self._run_planned(order, batches, plan[lap + batches.start : lap + batches.stop])
-                if not math.isfinite(float(self._space.total)):
+                    taken = self._updates(block)
+                    self._run_planned(block, plan[lap + taken.start : lap + taken.stop])
+                if self._hopeless():
                     return math.inf
-                rows += self.sweep.rows(batches)
-        return float(self._space.total) / rows
+                rows += block.rows
+        return self._mean_loss(rows)
 
-    def _run_scheduled(self, order: Array, batches: range, schedule: LRScheduler) -> None:
-        plan, start = schedule.table(np.arange(len(batches))), schedule.last_epoch
+    def _begin(self) -> None:
+        self._space.total.storage.array[...] = 0
+
+    def _blocks(self, order: Array, steps: range | None) -> Iterator[Block]:
+        return self.sweep.slices(order, steps, _PLANNED_STEPS if self._schedule else None)
+
+    def _updates(self, block: Block) -> range:
+        """The numbers of the epoch's updates that running this block makes."""
+        return block.batches
+
+    def _run(self, block: Block) -> None:
+        self.sweep.run(block)
+
+    def _hopeless(self) -> bool:
+        """Ranks look at different moments, so they all go on to the end."""
+        return not math.isfinite(self._space.total.storage.array) and self.task.team.size == 1
+
+    def _mean_loss(self, rows: int) -> float:
+        return self.task.team.sum(float(self._space.total.storage.array)) / rows
+
+    def _run_scheduled(self, block: Block, schedule: LRScheduler) -> None:
+        if not (count := len(self._updates(block))):
+            self._run(block)
+            return
+        plan, start = schedule.table(np.arange(count)), schedule.last_epoch
         self._space.place_in_plan.storage.array[...] = 0
         try:
-            self._run_planned(order, batches, plan)
-            schedule.advance(len(batches))
+            self._run_planned(block, plan)
+            schedule.advance(count)
         except KeyboardInterrupt:  # it nearly always arrives with the steps taken and not yet counted
             schedule.advance(start + int(self._space.place_in_plan) - schedule.last_epoch)
             raise
 
-    def _run_planned(self, order: Array, batches: range, plan: Array) -> None:
+    def _run_planned(self, block: Block, plan: Array) -> None:
         self._space.plan.storage.array[: len(plan)] = plan
         self._space.place_in_plan.storage.array[...] = 0
-        self.sweep.run(order, batches)
+        self._run(block)
 
 
 def _lasts(state: object) -> bool:

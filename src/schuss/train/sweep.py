@@ -1,91 +1,115 @@
 """Running tensor code on one batch after another without returning to Python."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 from schuss import core
 from schuss.compiler import Program
-from schuss.core import tracing
-from schuss.ir.graph import ANY_LENGTH
+from schuss.core import Tensor, tracing
+from schuss.core.sharing import Share
+from schuss.ir.graph import ANY_LENGTH, Graph
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
-from schuss.train.data import Examples
+from schuss.train.data import Form
+from schuss.train.feed import Block, feed_for
 from schuss.train.task import Batch, Task
 
 Body = Callable[[Batch], None]
 
 _SLICE_SECONDS = 0.05  # how long native code runs before Python may notice Ctrl-C and show progress
-_MOST_FORMS = 8
+_MOST_KINDS = 16
 
 
 class Programs:
-    """One piece of tensor code, compiled for each form of batch that it has met."""
+    """One piece of tensor code, compiled for each kind of batch that it has met."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: Task, precision: str = "float32") -> None:
+        self._device, self._precision, self._ranks = task.device, precision, task.team.ranks
         self.cursor = core.zeros((), dtype=core.int64)
+        # For ranks, the stride and the portion. As data, so that sharing out rows needs few programs.
+        self.place = core.zeros(4, dtype=core.int64)
         self.changes: set[Storage] = set()  # all that they write to, but for the cursor
-        self._by_form: dict[object, Program] = {}
+        self._by_kind: OrderedDict[object, Program] = OrderedDict()
 
-    def get(self, body: Body, examples: Examples, size: int, gathers: bool) -> Program:
-        specs = tuple((array.shape[1:], array.dtype) for array in examples.arrays())
-        form = size, gathers, len(examples.inputs), specs
-        program = self._by_form.pop(form, None) or self._compile(body, examples, size, gathers)
-        self._by_form = dict([*self._by_form.items(), (form, program)][-_MOST_FORMS:])
+    def get(self, body: Body, form: Form, size: int, gathers: bool) -> Program:
+        kind = form, size, gathers
+        if (program := self._by_kind.get(kind)) is None:
+            program = self._by_kind[kind] = self._compile(body, *kind)
+            if len(self._by_kind) > _MOST_KINDS:
+                self._by_kind.popitem(last=False)
+        self._by_kind.move_to_end(kind)
         return program
 
-    def _compile(self, body: Body, examples: Examples, size: int, gathers: bool) -> Program:
+    def _compile(self, body: Body, form: Form, size: int, gathers: bool) -> Program:
         with tracing.Trace() as trace, core.enable_grad():
             length = ANY_LENGTH if gathers else size
-            data = [trace.argument((length, *array.shape[1:]), array.dtype) for array in examples.arrays()]
+            data = [trace.argument((length, *shape), dtype) for shape, dtype in form.specs]
+            stride, share = self._sharing(size)
             if gathers:
                 order = trace.argument((ANY_LENGTH,), core.int64)
                 rows = core.take_rows(order, self.cursor + core.arange(size))
                 data = [core.take_rows(array, rows) for array in data]
-                self.cursor.add_(size)
-            weights = None if examples.weights is None else data.pop()
-            body(Batch(data[:-1], data[-1], weights))
+                self.cursor.add_(stride)
+            body(Batch.of(data, form, share))
             graph = trace.finish()
+        return self.program(graph)
+
+    def _sharing(self, size: int) -> tuple[int | Tensor, Share | None]:
+        if self._ranks is None:
+            return size, None
+        stride, first, own, total = self.place.unbind()
+        return stride, Share(self._ranks, size, first, total, own.double() / total)
+
+    def program(self, graph: Graph) -> Program:
         written = {storage for storage, node in graph.states.items() if node in graph.updates}
         self.changes |= written - {self.cursor.storage}
-        return Program(graph)
+        return Program(graph, self._device, self._precision)
 
 
 class Sweep:
     """`body`, compiled for the task's batches. It keeps its results by writing to tensors in place.
 
-    The program gathers a batch's rows itself, from `order` at a cursor that it advances.
+    The program gathers a batch's rows itself, from a block's order at a cursor that it advances.
     """
 
     def __init__(self, task: Task, body: Body, programs: Programs | None = None) -> None:
-        examples, batching, programs = task.examples, task.batching(), programs or Programs()
-        self._size, self._whole, last = batching
-        self._count, self._rows, self._arrays = batching.total, len(examples), examples.arrays()
-        self._gathers = self._count > 1 or examples.subset is not None
-        self._main = programs.get(body, examples, self._size, self._gathers)
-        self._last = programs.get(body, examples, last, self._gathers) if last else None
-        self._cursor, self.changes = programs.cursor, programs.changes
+        self._body, self._programs, self._feed = body, programs or Programs(task), feed_for(task)
+        for kind in self._feed.kinds():
+            self._programs.get(body, *kind)
+        self.changes = self._programs.changes
+        self._shared = task.team.ranks is not None
         self._pace = 1
 
-    def __len__(self) -> int:
-        return self._count
+    def progress(self, block: Block) -> float:
+        """The share of the epoch that is done after this block, if that is known."""
+        length = self._feed.expected_length
+        return min(block.batches.stop / length, 1) if length else 0
 
-    def rows(self, batches: range) -> int:
-        stop = self._rows if batches.stop == self._count else batches.stop * self._size
-        return stop - batches.start * self._size
+    def run(self, block: Block) -> None:
+        form, arrays, order, (batches, start, stride, portion) = block
+        programs = self._programs
+        program = programs.get(self._body, form, portion.computed, order is not None)
+        if self._shared:
+            programs.place.storage.array[...] = stride, *portion
+        if order is None:
+            program(*arrays)
+        else:
+            programs.cursor.storage.array[...] = start
+            program(*arrays, order, repeat=len(batches))
 
-    def run(self, order: Array, batches: range) -> None:
-        arguments = [*self._arrays, order] if self._gathers else self._arrays
-        self._cursor.storage.array[...] = batches.start * self._size
-        if (repeat := min(batches.stop, self._whole) - batches.start) > 0:
-            self._main(*arguments, repeat=repeat)
-        if self._last is not None and batches.stop > self._whole:
-            self._last(*arguments)
-
-    def slices(self, whole: range, longest: int | None = None) -> Iterator[range]:
-        """These batches, in runs that take the caller about `_SLICE_SECONDS` each."""
-        start, stop = whole.start, whole.stop
-        while start < stop:
-            batches, began = range(start, min(stop, start + self._pace)), time.perf_counter()
-            yield batches
-            pace = int(len(batches) * _SLICE_SECONDS / max(time.perf_counter() - began, 1e-6))
-            start, self._pace = batches.stop, max(1, min(pace, longest or pace))
+    def slices(
+        self, order: Array, wanted: range | None = None, longest: int | None = None
+    ) -> Iterator[Block]:
+        """The epoch's batches, or those wanted, in runs that take the caller about `_SLICE_SECONDS` each."""
+        for block in self._feed.blocks(order, wanted):
+            batches = block.batches
+            if len(batches) == 1:
+                yield block
+                continue
+            start = batches.start
+            while start < batches.stop:
+                stop, began = min(batches.stop, start + self._pace), time.perf_counter()
+                yield block if stop - start == len(batches) else block.part(start, stop)
+                pace = int((stop - start) * _SLICE_SECONDS / max(time.perf_counter() - began, 1e-6))
+                start, self._pace = stop, max(1, min(pace, longest or pace))

@@ -3,20 +3,26 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from schuss import core
-from schuss.core import Tensor, autograd, tracing
+from schuss.core import Tensor, autograd, sharing, tracing
+from schuss.ir.devices import on_cuda
 from schuss.ir.graph import Graph
-from schuss.ir.primitives import DType
+from schuss.ir.primitives import Array, DType
 from schuss.nn import Module, losses
 from schuss.nn.calling import float_type, input_types
-from schuss.train.data import Examples
+from schuss.train.batching import Batching
+from schuss.train.data import Examples, Form, is_readable, uploaded
+from schuss.train.sources import Source
+from schuss.train.team import ALONE, Team
 
 Loss = Callable[[Any, Tensor], Tensor]
 Transform = Callable[..., Any]
+
+_HELD_BYTES = 32 << 20  # of a source's first batches, for trial runs
 
 
 class Batch(NamedTuple):
@@ -24,43 +30,61 @@ class Batch(NamedTuple):
 
     inputs: Sequence[Tensor]
     target: Tensor
-    weights: Tensor | None
+    weights: Tensor | None = None
+    share: sharing.Share | None = None  # if other ranks have the rest of the batch
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], form: Form, share: sharing.Share | None = None) -> Self:
+        target, *weights = tensors[form.inputs :]
+        return cls(tensors[: form.inputs], target, weights[0] if weights else None, share)
 
     @property
-    def size(self) -> int:
-        return len(self.target)
-
-
-class Batching(NamedTuple):
-    size: int
-    whole: int  # how many batches have that size
-    last: int  # the size of one more batch, or 0
-
-    @property
-    def total(self) -> int:
-        return self.whole + bool(self.last)
+    def size(self) -> int | Tensor:
+        """On all ranks together."""
+        return len(self.target) if self.share is None else self.share.total
 
 
 @dataclass(frozen=True)
 class Task:
+    """With a `source`, `examples` is its first batch, and only shows what the others are like."""
+
     model: Module
     loss: Loss
     examples: Examples
     batch_size: int
     transform: Transform | None = None
+    source: Source | None = None
+    device: str = "cpu"
+    team: Team = ALONE
+
+    @cached_property
+    def shards(self) -> list[int]:
+        """How many rows each distinct part of the data has."""
+        return self.team.by_shard(len(self.examples))
 
     def batching(self) -> Batching:
-        """A last batch that is too small for the model joins the one before."""
-        rows, least = len(self.examples), self.model.min_batch
-        if (size := min(self.batch_size, rows)) < least:
-            raise ValueError(
-                f"The model needs batches of at least {least} rows to train, as batch norm does, "
-                f"but these would have {size}."
-            )
-        whole, last = divmod(rows, size)
-        if not 0 < last < least:
-            return Batching(size, whole, last)
-        return Batching(size, whole - 1, size + last) if whole > 1 else Batching(rows, 1, 0)
+        return Batching.of(sum(self.shards), self.batch_size, self.model.min_batch)
+
+    def batches(self) -> int:
+        """How many an epoch has."""
+        return self.batching().total if self.source is None else self._source_length
+
+    @cached_property
+    def _source_length(self) -> int:
+        return max(self.team.by_shard(self.source.length if self.source else 0))
+
+    @cached_property
+    def resident(self) -> list[Array] | None:
+        """The arrays where a program reads them in place, or None if they must be streamed."""
+        arrays = self.examples.arrays()
+        if self.device == "cuda":
+            return list(map(uploaded, arrays)) if on_cuda(arrays[0]) else None
+        return arrays if all(map(is_readable, arrays)) else None
+
+    def held(self, source: Source) -> Self:
+        """The same task on the first batches of its source, held in memory."""
+        rows = source.beginning(_HELD_BYTES)
+        return replace(self, examples=rows, batch_size=sum(self.shards), source=None)
 
     @cached_property
     def _types(self) -> list[DType]:
@@ -75,21 +99,30 @@ class Task:
         return self.model(*inputs), target
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        return mean_loss(self.loss, *self.forward(batch), batch.weights)
+        """The batch's mean loss, or this rank's term of it."""
+        with sharing.within(share := batch.share):
+            loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
+        if share is None:
+            return loss
+        sums = batch.weights is None and loss_options(self.loss).get("reduction") == "sum"
+        return loss * (share.fraction.sign() if sums else share.fraction).to(loss.dtype)
 
     def graph(self) -> Graph:
-        """The loss of one batch, to look at rather than to run."""
-        size, count = self.batching().size, len(self.examples.inputs)
+        """The loss of one whole batch, to look at rather than to run."""
+        size, form = self.batching().size, self.examples.form()
         with tracing.Trace() as trace, core.enable_grad():
-            data = [trace.argument((size, *each.shape[1:]), each.dtype) for each in self.examples.arrays()]
-            weights = None if self.examples.weights is None else data[-1]
-            return trace.finish([self.batch_loss(Batch(data[:count], data[count], weights))])
+            data = [trace.argument((size, *shape), dtype) for shape, dtype in form.specs]
+            return trace.finish([self.batch_loss(Batch.of(data, form))])
 
     def sample(self, rows: int) -> Batch:
         """At most this many rows, spread evenly over the examples, to run eagerly."""
-        chosen = self.examples.rows()[:: math.ceil(len(self.examples) / rows)]
-        inputs = [core.from_numpy(each[chosen]) for each in self.examples.inputs]
-        return Batch(inputs, core.from_numpy(self.examples.target[chosen]), None)
+        chosen = self.examples.take(self.examples.rows()[:: math.ceil(len(self.examples) / rows)])
+        return Batch(list(map(core.from_numpy, chosen.inputs)), core.from_numpy(chosen.target))
+
+
+def loss_options(loss: object) -> dict[str, Any]:
+    """The keywords with which a built-in loss is called. A user's own has none that are known."""
+    return getattr(losses.builtin(loss), "keywords", {})
 
 
 def as_target(target: Tensor, floats: DType) -> Tensor:

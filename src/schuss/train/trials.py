@@ -21,10 +21,11 @@ class Trials:
 
     def __init__(self, steps: Steps, method: Method, order: Array, span: range) -> None:
         """A trial is a miniature of the steps `span`, counted from now, with all of their schedule."""
-        self._steps, self._method, self._order, self._span = steps, method, order, span
+        self._steps, self._order = steps.repeatable(order)
+        self._method, self._span = method, span
         self._groups = method.optimizer.param_groups
         self._start = Snapshot([*steps.sweep.changes, *(group.numbers["lr"] for group in self._groups)])
-        self._sample = steps.task.sample(_SAMPLE_ROWS)
+        self._sample = self._steps.task.sample(_SAMPLE_ROWS)
         self._distinct_at_start = self._distinct_outputs()
 
     def loss(self, factors: Sequence[float], length: int) -> float:
@@ -51,8 +52,8 @@ class Trials:
         """A high rate can kill every unit. The loss then looks calm, but all rows get the same output."""
         task = self._steps.task
         with in_mode(task.model, training=False), core.no_grad(), core.random.using(core.Generator(0)):
-            output = trees.flatten(task.forward(self._sample))[0][0].detach().numpy()
-        return len({row.tobytes() for row in np.atleast_1d(output)})
+            output = trees.flatten(task.forward(self._sample))[0][0].numpy(force=True)
+        return sum(task.team.everyone(len({row.tobytes() for row in np.atleast_1d(output)})))
 
     def stable_factor(self, length: int) -> float | None:
         """A factor below 1 on every rate: lower until the loss holds, then while that clearly helps."""

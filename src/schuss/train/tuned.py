@@ -25,7 +25,7 @@ class TunedSteps:
     """An epoch that blows up all the same is taken back, and run again at a third of the rate."""
 
     def __init__(self, steps: Steps, method: Method, epochs: int) -> None:
-        self._steps, self._method, self._length = steps, method, epochs * len(steps.sweep)
+        self._steps, self._method, self._length = steps, method, epochs * len(steps)
         self._last_good = LastGood(self._steps.sweep.changes, every_epoch=True)
         self._usual: float | None = None  # the loss that the run began with
 

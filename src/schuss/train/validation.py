@@ -1,7 +1,8 @@
 """Scoring the model between epochs, and deciding which epoch was best."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,10 +12,12 @@ from schuss import core
 from schuss.core import trees
 from schuss.ir.primitives import Array
 from schuss.nn.calling import float_type
+from schuss.train.batching import Portion
 from schuss.train.data import Examples
 from schuss.train.history import History
 from schuss.train.metrics import MODES, Metric
 from schuss.train.predict import predict
+from schuss.train.sources import Source
 from schuss.train.task import Task, as_target, mean_loss
 
 _BLOCK_ELEMENTS = 1 << 22  # of inputs and outputs, held at one time
@@ -24,10 +27,11 @@ _FEWEST_ROWS = 512  # in a block: enough for `predict` to use its largest chunk
 class Scorer:
     """Scores what `predict` gives, so that scoring the model again repeats the logged value."""
 
-    def __init__(self, task: Task, held_out: Examples | None, metrics: Mapping[str, Metric]) -> None:
+    def __init__(self, task: Task, held_out: Examples | Source | None, metrics: Mapping[str, Metric]) -> None:
         """Without held-out rows, the metrics are measured on the training rows."""
         self._model, self._loss, self._metrics = task.model, task.loss, metrics
-        self._examples, self._validates = held_out or task.examples, held_out is not None
+        self._data, self._validates = held_out or task.source or task.examples, held_out is not None
+        self._team, self._device = task.team, task.device
         self._float_type = float_type(task.model)
         self._block = _FEWEST_ROWS
 
@@ -40,31 +44,44 @@ class Scorer:
 
     def _scores(self) -> tuple[float, dict[str, float]]:
         """The loss and the metrics. A metric sees all the rows at once, as one such as AUC must."""
-        total, block, kept = 0.0, self._block, []
+        total, rows, kept = 0.0, 0, []
         with core.no_grad():
-            for start in range(0, len(self._examples), block):
-                part = self._examples.part(start, start + block)
-                outputs, structure = trees.flatten(predict(self._model, part.inputs))
+            for part in self._parts():
+                outputs = self._outputs(part)[0]
                 weights = None if part.weights is None else core.from_numpy(part.weights)
-                loss = mean_loss(self._loss, *self._tensors(structure, outputs, part.target), weights)
-                total += float(loss) * len(part)
+                loss = mean_loss(self._loss, *self._tensors(outputs, part.target), weights)
+                total, rows = total + float(loss) * len(part), rows + len(part)
                 kept += [(*outputs, part.target)] if self._metrics else []
             scores = {}
-            if kept:
-                *outputs, target = map(np.concatenate, zip(*kept, strict=True))
-                arguments = self._tensors(structure, outputs, target)
+            if self._metrics:
+                everything = itertools.chain.from_iterable(self._team.everyone(kept))
+                *outputs, target = map(np.concatenate, zip(*everything, strict=True))
+                arguments = self._tensors(outputs, target)
                 scores = {name: float(metric(*arguments)) for name, metric in self._metrics.items()}
-        return total / len(self._examples), scores
+        return self._team.sum(total) / self._team.sum(rows), self._team.first(scores)
 
-    def _tensors(self, structure: trees.Structure, outputs: list[Array], target: Array) -> tuple[Any, Any]:
-        output = trees.unflatten(structure, map(core.from_numpy, outputs))
+    def _parts(self) -> Iterator[Examples]:
+        """This rank's rows."""
+        rank, ranks = (0, 1) if self._team.sharded else (self._team.rank, self._team.size)
+        if isinstance(data := self._data, Source):
+            return itertools.islice(itertools.chain.from_iterable(data.groups()), rank, None, ranks)
+        first, own, _ = Portion.even(len(data), rank, ranks)
+        starts = range(first, first + own, self._block)
+        return (data.part(start, min(start + self._block, first + own)) for start in starts)
+
+    def _outputs(self, part: Examples) -> tuple[list[Array], trees.Structure]:
+        return trees.flatten(predict(self._model, part.inputs, device=self._device))
+
+    def _tensors(self, outputs: list[Array], target: Array) -> tuple[Any, Any]:
+        output = trees.unflatten(self._structure, map(core.from_numpy, outputs))
         return output, as_target(core.from_numpy(target), self._float_type)
 
     def prepare(self) -> None:
         """Try the model on some rows: a wrong shape shows before training, and the output's size is known."""
-        sample = self._examples.part(0, _FEWEST_ROWS)
-        arrays = [*sample.inputs, *trees.flatten(predict(self._model, sample.inputs))[0]]
-        self._block = max(_FEWEST_ROWS, _BLOCK_ELEMENTS * len(sample) // sum(each.size for each in arrays))
+        sample = (self._data.first if isinstance(self._data, Source) else self._data).part(0, _FEWEST_ROWS)
+        outputs, self._structure = self._outputs(sample)
+        elements = sum(each.size for each in (*sample.inputs, *outputs))
+        self._block = max(_FEWEST_ROWS, _BLOCK_ELEMENTS * len(sample) // elements)
 
 
 @dataclass(frozen=True)

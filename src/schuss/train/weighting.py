@@ -1,5 +1,6 @@
 """Sample and class weights, as one array."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from schuss import core
+from schuss.ir.devices import to_host
 from schuss.ir.primitives import Array
 from schuss.nn import losses
 from schuss.train.data import Examples, as_rows, check_finite
+from schuss.train.task import loss_options
+from schuss.train.team import Team
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Array | str
 
@@ -31,13 +35,13 @@ def weighted(examples: Examples, sample_weight: Any, by_class: Mapping[int, floa
     return replace(examples, weights=weights)
 
 
-def normalised(examples: Examples, loss: object) -> Examples:
+def normalised(examples: Examples, loss: object, team: Team) -> Examples:
     """With a mean weight of 1, so that a row's part in the loss does not depend on its batch.
 
     A built-in loss's own class weights count in that mean. Left to itself, it would divide by their sum in
     each batch, and in a batch of one they would cancel.
     """
-    weights, keywords = examples.weights, getattr(losses.builtin(loss), "keywords", {})
+    weights, keywords = examples.weights, loss_options(loss)
     if weights is None and keywords.get("weight") is None:
         return examples
     averages = keywords.get("reduction", "mean") == "mean"
@@ -46,12 +50,14 @@ def normalised(examples: Examples, loss: object) -> Examples:
         return examples
     weights = np.ones((len(examples.target), 1)) if weights is None else weights
     combined = weights if own is None else weights * own.reshape(len(weights), -1)
-    if not (mean := combined[examples.rows()].mean()) > 0:
+    counted = combined[examples.rows()]
+    total, count = np.sum(team.by_shard((counted.sum(), counted.size)), 0)
+    if not (mean := total / count) > 0:
         raise ValueError("Every training row, or every validation row, has a weight of zero.")
     return replace(examples, weights=weights / mean)
 
 
-def class_weights(class_weight: ClassWeight | None, target: Array) -> dict[int, float] | None:
+def class_weights(class_weight: ClassWeight | None, target: Array, team: Team) -> dict[int, float] | None:
     """The weight of each label. One that is not listed weighs 1."""
     if class_weight is None:
         return None
@@ -59,7 +65,9 @@ def class_weights(class_weight: ClassWeight | None, target: Array) -> dict[int, 
     if isinstance(class_weight, str):
         if class_weight != "balanced":
             raise ValueError(f"class_weight is a mapping, a sequence or 'balanced', not {class_weight!r}.")
-        return dict(zip(classes.tolist(), (counts.mean() / counts).tolist(), strict=True))
+        own = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
+        sizes = sum(team.by_shard(own), Counter[int]())
+        return {label: sizes.total() / len(sizes) / size for label, size in sizes.items()}
     if isinstance(class_weight, Mapping):
         weights = _checked(list(class_weight.values()), "class_weight")
         if strangers := [label for label in class_weight if not isinstance(label, int | float | np.number)]:
@@ -72,7 +80,7 @@ def class_weights(class_weight: ClassWeight | None, target: Array) -> dict[int, 
 
 
 def _checked(given: Any, name: str) -> Array:
-    weights = as_rows(given, name).astype(np.float64, copy=False)
+    weights = to_host(as_rows(given, name)).astype(np.float64, copy=False)
     check_finite(weights, name, core.float64)
     if len(negative := np.argwhere(weights < 0)):
         raise ValueError(f"{name} is negative at row {negative[0, 0]}. A weight is at least 0.")

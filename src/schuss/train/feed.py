@@ -1,0 +1,158 @@
+"""Bringing an epoch's rows to where a program can read them, one block of batches after another."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schuss.ir.devices import cupy, explaining_memory, to_cuda
+from schuss.ir.primitives import Array
+from schuss.train.batching import Portion, Stretch, from_common_rows, from_shards, require_rows
+from schuss.train.data import Examples, Form
+from schuss.train.sources import Source, read_ahead
+from schuss.train.task import Task
+
+_BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 32 << 20}  # for a GPU, enough to hide the cost of a call
+_LONG_ORDER = 1 << 17  # rows. A shorter order goes to the GPU with each call, beside the cursor
+
+
+class Block(NamedTuple):
+    """Batches that one call of one program can run. Without an order, the arrays are the one batch."""
+
+    form: Form
+    arrays: Sequence[Array]
+    order: Array | None
+    stretch: Stretch
+
+    @property
+    def batches(self) -> range:
+        """Their numbers in the epoch."""
+        return self.stretch.batches
+
+    @property
+    def rows(self) -> int:
+        """On all ranks together."""
+        return len(self.stretch.batches) * self.stretch.portion.total
+
+    def part(self, start: int, stop: int) -> "Block":
+        return Block(self.form, self.arrays, self.order, self.stretch.part(range(start, stop)))
+
+
+def feed_for(task: Task) -> "RowFeed | SourceFeed":
+    return RowFeed(task) if task.source is None else SourceFeed(task, task.source)
+
+
+class RowFeed:
+    """Arrays. A program gathers from them in place if it can, and otherwise gets copies of a few batches."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._form = task, task.examples.form()
+        team, batching = task.team, task.batching()
+        self._stretches = list(
+            from_shards(batching, team.rank, task.shards)
+            if team.sharded
+            else from_common_rows(batching, team.rank, team.size)
+        )
+        self.expected_length = batching.total
+        whole = batching.total == team.size == 1 and task.examples.subset is None
+        self._gathers = not whole or task.resident is None
+        self._stage = _Stage(task.device)
+
+    def kinds(self) -> list[tuple[Form, int, bool]]:
+        """What to compile before the first step: the form, the rows, and whether they are gathered."""
+        return [(self._form, each.portion.computed, self._gathers) for each in self._stretches]
+
+    def blocks(self, order: Array, wanted: range | None) -> Iterator[Block]:
+        stretches = self._stretches if wanted is None else _within(self._stretches, wanted)
+        if (arrays := self._task.resident) is None:
+            copies = itertools.chain.from_iterable(read_ahead(self._copies(order, stretches), 2))
+            return (self._stage.block(*each) for each in copies)
+        if self._task.device == "cuda" and len(order) > _LONG_ORDER:
+            order = to_cuda(order)
+        return iter([Block(self._form, arrays, order if self._gathers else None, each) for each in stretches])
+
+    def _copies(self, order: Array, stretches: list[Stretch]) -> Iterator[tuple[Examples, range, Portion]]:
+        examples = self._task.examples
+        most_rows = _BLOCK_BYTES[self._task.device] * len(examples.target) // max(examples.nbytes, 1)
+        for stretch in stretches:
+            size = stretch.portion.computed
+            most = max(1, most_rows // size)
+            for skipped in range(0, len(stretch.batches), most):
+                part = stretch.part(stretch.batches[skipped : skipped + most])
+                starts = part.start + part.stride * np.arange(len(part.batches))
+                rows = order[np.add.outer(starts, np.arange(size)).ravel()]
+                yield examples.take(rows), part.batches, part.portion
+
+
+def _within(stretches: Sequence[Stretch], wanted: range) -> list[Stretch]:
+    return [
+        each.part(common)
+        for each in stretches
+        if (common := range(max(each.batches.start, wanted.start), min(each.batches.stop, wanted.stop)))
+    ]
+
+
+class SourceFeed:
+    """A source's batches, in its own order. Those that are ready and alike go into one block."""
+
+    def __init__(self, task: Task, source: Source) -> None:
+        self._task, self._source, self._least = task, source, task.model.min_batch
+        self.expected_length, self._stage = source.stated_length, _Stage(task.device)
+
+    def kinds(self) -> list[tuple[Form, int, bool]]:
+        """The rest are compiled as they come."""
+        first, team = self._source.first, self._task.team
+        if not team.sharded:
+            require_rows(len(first), self._least)
+        size = len(first) if team.sharded else Portion.even(len(first), team.rank, team.size).computed
+        return [(first.form(), size, True)]
+
+    def blocks(self, order: Array, wanted: range | None) -> Iterator[Block]:
+        """Always a whole pass."""
+        done = 0
+        for rows, count, portion in self._own() if self._task.team.sharded else self._common():
+            require_rows(portion.total, self._least)
+            yield self._stage.block(rows, range(done, done + count), portion)
+            done += count
+
+    def _common(self) -> Iterator[tuple[Examples, int, Portion]]:
+        team = self._task.team
+        for ready in self._source.groups(self._least):
+            for (size, _), alike in itertools.groupby(ready, lambda batch: (len(batch), batch.form())):
+                portion = Portion.even(size, team.rank, team.size)
+                parts = [batch.part(portion.first, portion.first + portion.computed) for batch in alike]
+                yield Examples.joined(parts), len(parts), portion
+
+    def _own(self) -> Iterator[tuple[Examples, int, Portion]]:
+        """A rank whose source has ended keeps the others company."""
+        team, batches = self._task.team, itertools.chain.from_iterable(self._source.groups(self._least))
+        while True:
+            batch = next(batches, None)
+            if not any(sizes := team.everyone(len(batch or ()))):
+                return
+            yield batch or self._source.first.part(0, 1), 1, Portion.among(sizes, team.rank)
+
+
+class _Stage:
+    """Where streamed rows lie while they are used. A GPU's program is bound to addresses, so these last."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._buffers: dict[object, Any] = {}
+
+    def block(self, rows: Examples, batches: range, portion: Portion) -> Block:
+        """The rows are in order already. They are gathered all the same, so one program serves any data."""
+        arrays = rows.arrays()
+        if self._device == "cuda":
+            arrays = list(itertools.starmap(self._uploaded, enumerate(arrays)))
+        return Block(rows.form(), arrays, rows.rows(), Stretch(batches, 0, portion.computed, portion))
+
+    def _uploaded(self, slot: int, array: Array) -> Any:
+        key = slot, array.dtype
+        if key not in self._buffers or self._buffers[key].size < array.size:
+            with explaining_memory():
+                self._buffers[key] = cupy().empty(2 * array.size, array.dtype)
+        place = self._buffers[key][: array.size].reshape(array.shape)
+        place.set(array)
+        return place
