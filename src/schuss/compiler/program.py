@@ -1,7 +1,6 @@
 """A graph as native code, bound to its state and ready to run."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from schuss.compiler.source import Source
@@ -13,7 +12,7 @@ from schuss.ir.primitives import Array
 Observer = Callable[[str, Callable[[], str]], None]
 
 
-class Program(ABC):
+class Program:
     """`Program(graph)` gives the subclass for `device`: by default the GPU, if any of the state is there."""
 
     def __new__(cls, graph: Graph, device: str | None = None, precision: str = "float32") -> "Program":
@@ -30,7 +29,6 @@ class Program(ABC):
         self._running = threading.Lock()
         self._prepare()
 
-    @abstractmethod
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         """Run the graph `repeat` times, at least once, and return the last run's outputs as new arrays.
 
@@ -38,6 +36,7 @@ class Program(ABC):
         shapes and types. An updated input shares memory with no other. A run in which a check fails raises
         `IndexError` and updates nothing.
         """
+        raise NotImplementedError
 
     def explain(self, after: str = "schedule") -> str:
         """The program as text, after a pass: trace, simplify, lower, fuse, schedule, llvm or assembly."""
@@ -54,12 +53,12 @@ class Program(ABC):
             raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")
         return texts[after]
 
-    @abstractmethod
     def _prepare(self) -> None:
         """Find or compile the code."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _compile_again(self, observe: Observer) -> None: ...
+    def _compile_again(self, observe: Observer) -> None:
+        raise NotImplementedError
 
 
 def too_few_repeats(repeat: int) -> ValueError:

@@ -1,0 +1,37 @@
+"""A compiled step, in the form that the cache keeps."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# Besides the slots of the inputs, the constants and the outputs.
+ARENA, FAILURES = -1, -2
+WORKSPACE_BYTES = 32 << 20  # for cuBLAS, which would otherwise allocate while the graph runs
+
+
+class Matmul(NamedTuple):
+    """`count` products `c = a @ b`, of an `m` by `k` and a `k` by `n` matrix, in cuBLAS's terms.
+
+    So a matrix's columns are contiguous, or its rows if it is `transposed`, and those lie `pitch` apart.
+    """
+
+    itemsize: int
+    count: int
+    m: int
+    n: int
+    k: int
+    transposed: tuple[bool, ...]  # these three have entries for a, b and c
+    pitches: tuple[int, ...]
+    strides: tuple[int, ...]  # from one product to the next
+
+
+class Call(NamedTuple):
+    function: str | None  # None for cuBLAS
+    sizes: Sequence[Any]  # the number of blocks, or the fields of a `Matmul`
+    pointers: list[tuple[int, int]]  # each is so many bytes into a slot
+
+
+class Executable(NamedTuple):
+    code: bytes  # PTX
+    arena_bytes: int
+    calls: list[Call]
+    checks: list[str]

@@ -1,0 +1,31 @@
+"""What the generator needs to know of a GPU."""
+
+from typing import NamedTuple
+
+BLOCK = 256  # threads, in every kernel, so that any kernels can share a launch
+WARP = 32
+SHARED_BYTES = 48 << 10
+VECTOR_BYTES = 16  # the widest load. Every buffer starts on a multiple of it.
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for an H100
+    processors: int
+
+    @property
+    def triple(self) -> str:
+        return "nvptx64-nvidia-cuda"
+
+    @property
+    def cpu(self) -> str:
+        """The driver translates PTX for any later GPU too."""
+        return f"sm_{max(known for known in (50, 70, 80, 90) if known <= self.capability)}"
+
+    @property
+    def features(self) -> str:
+        return "+ptx80"
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether a launch can be set up while the one before it still runs."""
+        return self.capability >= 90

@@ -1,0 +1,62 @@
+"""The passes for a GPU, in order."""
+
+from schuss.compiler.arena import first_fit
+from schuss.compiler.cpu import jit
+from schuss.compiler.cuda.chunks import in_chunks
+from schuss.compiler.cuda.entries import ATTRIBUTES, emit_launch
+from schuss.compiler.cuda.executable import ARENA, FAILURES, Call, Executable
+from schuss.compiler.cuda.gpu import Gpu
+from schuss.compiler.cuda.launches import Launch, schedule
+from schuss.compiler.cuda.matmuls import as_matmul, with_library_calls
+from schuss.compiler.cuda.nests import normalise
+from schuss.compiler.cuda.rewrites import simplify_for_gpu
+from schuss.compiler.front import listed, to_kernels
+from schuss.compiler.kernel import Buffer
+from schuss.compiler.llvm import Module
+from schuss.compiler.program import Observer
+from schuss.compiler.source import Source
+
+_ALIGNMENT = 256  # bytes, as cuBLAS likes
+
+
+def compile_source(source: Source, gpu: Gpu, observe: Observer = lambda name, text: None) -> Executable:
+    dense = [None] * len(source.graph.inputs)
+    kernels, _, checks = to_kernels(source, dense, simplify_for_gpu, observe)
+    if any(kernel.exchange for kernel in kernels):
+        raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
+    kernels = [part for kernel in normalise(kernels) for part in with_library_calls(kernel)]
+    kernels = [
+        part for kernel in kernels for part in ([kernel] if as_matmul(kernel) else in_chunks(kernel, gpu))
+    ]
+    launches = schedule(kernels, gpu)
+    observe("schedule", lambda: listed(launches))
+
+    uses = [[buffer for buffer in launch.buffers if buffer.slot is None] for launch in launches]
+    offsets, arena_bytes = first_fit(uses, 0, _room)
+    module = Module()
+    calls = [_call(module, launch, offsets, bool(checks), gpu) for launch in launches]
+    text = module.text(ATTRIBUTES, "ptx_kernel")
+    observe("llvm", lambda: text)
+    code = assemble(text, gpu)
+    observe("assembly", code.decode)
+    return Executable(code, arena_bytes, calls, checks)
+
+
+def assemble(text: str, gpu: Gpu) -> bytes:
+    return jit.assembly(text, gpu, optimise=True).encode()
+
+
+def _room(buffer: Buffer) -> int:
+    return -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _call(module: Module, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu) -> Call:
+    def pointer(buffer: Buffer, elements: int = 0) -> tuple[int, int]:
+        slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
+        return slot, start + elements * buffer.dtype.itemsize
+
+    if found := as_matmul(launch.kernels[0]):
+        matmul, accesses = found
+        return Call(None, matmul, [pointer(access.buffer, access.indices[0].constant) for access in accesses])
+    name, blocks = emit_launch(module, launch, has_checks, gpu)
+    return Call(name, [blocks], [(FAILURES, 0), *map(pointer, launch.buffers)])

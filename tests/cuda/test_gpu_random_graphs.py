@@ -1,0 +1,55 @@
+"""Programs for the GPU against NumPy. `FUZZ_SEEDS=2000` runs more of them."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from random_graphs import RandomGraph, interpret
+
+from schuss.compiler import Program
+from schuss.compiler.cuda import chunks, costs, launches, matmuls, search
+from schuss.ir.devices import to_cuda, to_host
+
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
+
+
+@pytest.fixture
+def whims(monkeypatch):
+    """Costs at random and low thresholds bring every mapping, chain, chunk and library call to small arrays."""
+
+    def cost(mapping):
+        draw = random.Random(hash((mapping.threads, mapping.tiles))).random
+        return costs.Cost(0, (1 + draw()) * 100 / mapping.blocks**0.8)
+
+    def install():
+        monkeypatch.setattr(search, "cost", cost)
+        monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 2)
+        monkeypatch.setattr(chunks, "LAUNCH", -1000)
+        monkeypatch.setattr(launches, "LAUNCH", 1e5)
+        monkeypatch.setattr(matmuls, "_LEAST_MULTIPLICATIONS", 100)
+        monkeypatch.setattr(matmuls, "_SHORTEST_SIDE", 2)
+        search.best_plan.cache_clear()
+
+    yield install
+    search.best_plan.cache_clear()
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed):
+    if seed % 3:
+        whims()
+    case = RandomGraph(seed, operations=(8, 10, 12, 20)[seed // 10 % 4])
+    graph, contents = case.graph, case.contents()
+    arguments = [to_cuda(array) if seed % 2 else array for array in case.arguments]
+    for storage in list(graph.states)[seed % 2 :: 1 + seed % 4 // 2]:
+        storage.array = to_cuda(storage.array.copy())
+    program = Program(graph, "cuda")
+    for repeat in (1, 2):
+        for _ in range(repeat):
+            outputs, contents = interpret(graph, contents)
+        results = program(*arguments, repeat=repeat)
+        results += [storage.array for storage in graph.states]
+        expected = outputs + [contents[node.attrs["slot"]] for node in graph.states.values()]
+        for ours, theirs in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(to_host(ours), theirs, strict=True)
