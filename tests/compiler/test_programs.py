@@ -153,6 +153,19 @@ def test_a_forked_child_runs_and_compiles():
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
 
 
+def test_a_thread_that_outlives_the_main_one_compiles():
+    script = """
+        import threading, schuss
+        def late():
+            threading.main_thread().join()
+            print(schuss.compile(lambda x: x * x - x)(schuss.tensor(5)).item())
+        threading.Thread(target=late).start()
+    """
+    assert (
+        subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], timeout=120).strip() == b"20"
+    )
+
+
 def test_other_floats_are_data(compilations, traced):
     x = whole_numbers(10)
     for rate in (0.5, 0.25, 3.0):

@@ -1,9 +1,16 @@
 """Ctrl-C, wherever it lands, leaves a model that trains on."""
 
+import os
+import signal
+import sys
+import threading
+
 import numpy as np
 import pytest
 
+import schuss
 from schuss import optim
+from schuss.compiler.cpu import jit
 from schuss.compiler.cpu.program import CpuProgram
 from schuss.train import sweep
 
@@ -27,6 +34,31 @@ def interrupt(monkeypatch):
     monkeypatch.setattr(CpuProgram, "__call__", counted)
     monkeypatch.setattr(sweep, "_SLICE_SECONDS", 0)
     return after
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_nothing_waits_for_llvm(monkeypatch, request):
+    machine_code, caught, waits = jit.machine_code, threading.Event(), []
+
+    def deaf(*arguments):
+        """Like native code, it goes on whatever happens."""
+        try:
+            os.kill(os.getpid(), signal.SIGINT)
+            caught.wait(20)
+        finally:
+            waits.append("over")
+        return machine_code(*arguments)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+    monkeypatch.setattr(jit, "machine_code", deaf)
+    doubled, x = schuss.compile(lambda x: x + x), schuss.ones(3, 1, 7)
+    with pytest.raises(KeyboardInterrupt):
+        doubled(x)
+    assert not waits
+    caught.set()
+    monkeypatch.undo()
+    assert doubled(x).sum().item() == 42
 
 
 def test_the_schedule_keeps_step_with_the_optimiser(problem, network, train, interrupt):

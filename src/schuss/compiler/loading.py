@@ -36,11 +36,7 @@ class Code:
 
     def __init__(self, executable: cache.Executable) -> None:
         self.executable = executable
-        self._library = (
-            Library(*marshal.loads(executable.code))
-            if executable.code[:4] != b"\x7fELF"
-            else Library(executable.code)
-        )
+        self._library = Library(*marshal.loads(executable.code))
         self._entry = self._library.address("run")
         self._run_alone = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
         self._pacer = Pacer(executable.threads) if executable.threads > 1 else None

@@ -7,6 +7,7 @@ from schuss.compiler.cpu.driver import emit_program
 from schuss.compiler.cpu.layout import lay_out
 from schuss.compiler.cpu.pairing import in_bfloat16
 from schuss.compiler.cpu.phases import schedule
+from schuss.compiler.cpu.pieces import compile_in_pieces
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.front import listed, to_kernels
 from schuss.compiler.program import Observer
@@ -24,9 +25,9 @@ def compile_source(
     phases, threads = schedule(vectorised, target, most_threads)
     observe("schedule", lambda: listed(phases))
     module, arena_bytes, inlined = emit_program(phases, threads, len(checks), target)
-    text = module.text(jit.ATTRIBUTES)
-    observe("llvm", lambda: text)
-    observe("assembly", lambda: jit.assembly(text, target, inlined))
+    observe("llvm", lambda: module.text(jit.ATTRIBUTES))
+    observe("assembly", lambda: jit.assembly(module.text(jit.ATTRIBUTES), target, inlined))
 
+    code = compile_in_pieces(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
-    return Executable(jit.machine_code(text, target, inlined), arena_bytes, threads, moves, checks)
+    return Executable(code, arena_bytes, threads, moves, checks)
