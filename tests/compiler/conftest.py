@@ -1,9 +1,16 @@
+import os
+
+import emulator
 import numpy as np
 import pytest
+from random_graphs import guarded
 
 import schuss
-from schuss.compiler import settings
+from schuss.compiler import loading, settings
+from schuss.compiler.cpu import phases, program, shares, strips
 from schuss.core import tracing
+from schuss.ir import storage
+from schuss.ir.storage import aligned_zeros
 from schuss.nn import functional as F
 
 
@@ -12,6 +19,25 @@ def threads(monkeypatch):
     """`set_num_threads`, for this test alone."""
     monkeypatch.setattr(settings, "_threads", None)
     return schuss.set_num_threads
+
+
+@pytest.fixture
+def threads_and_strips_at_any_size(monkeypatch):
+    monkeypatch.setattr(phases, "_LEAST_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(shares, "_CYCLES_PER_BARRIER", 1)
+    monkeypatch.setattr(strips, "_CYCLES_SAVED", 100)
+    for module in (loading, storage):
+        monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))
+    monkeypatch.setattr(settings, "_threads", None)
+
+
+@pytest.fixture(autouse="EMULATE_NEON" in os.environ)
+def on_neon(monkeypatch):
+    """Programs run under qemu. They are for `emulator.NEON`, or for the target of `compiling_for`."""
+    if not emulator.AVAILABLE:
+        pytest.skip("needs Debian's qemu-user and binutils-aarch64-linux-gnu")
+    monkeypatch.setattr(settings, "host", lambda: emulator.NEON)
+    monkeypatch.setattr(program, "CpuProgram", emulator.EmulatedProgram)
 
 
 @pytest.fixture

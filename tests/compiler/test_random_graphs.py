@@ -8,18 +8,17 @@ import os
 
 import numpy as np
 import pytest
-from random_graphs import RandomGraph, guarded, interpret
+from random_graphs import RandomGraph, interpret
 
 import schuss
-from schuss.compiler import Program, loading, settings
-from schuss.compiler.cpu import phases, shares, strips
+from schuss.compiler import Program, settings
 from schuss.compiler.cpu.pacing import Pacer
-from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.cpu.target import Target
 from schuss.core.dispatch import apply
-from schuss.ir import storage
-from schuss.ir.storage import aligned_zeros
 
 FIRST, SEEDS = int(os.environ.get("FUZZ_FIRST", "0")), int(os.environ.get("FUZZ_SEEDS", "120"))
+
+pytestmark = pytest.mark.usefixtures("threads_and_strips_at_any_size")
 
 
 def targets():
@@ -27,23 +26,16 @@ def targets():
 
     Tiny caches bring blocking, packing and strips to small arrays.
     """
-    avx2 = Target.describe(host().triple, "haswell", "+avx2,+fma") if "+avx2" in host().features else host()
+    host = settings.current_target()
+    if not host.x86:
+        return [host, *(dataclasses.replace(host, l2_bytes=size) for size in (4096, 8192, 2048))]
+    avx2 = Target.describe(host.triple, "haswell", "+avx2,+fma") if "+avx2" in host.features else host
     return [
-        host(),
+        host,
         dataclasses.replace(avx2, l2_bytes=4096),
-        dataclasses.replace(host(), vector_bytes=64, registers=32, l2_bytes=8192),
-        dataclasses.replace(host(), vector_bytes=16, registers=32, l2_bytes=2048),
+        dataclasses.replace(host, vector_bytes=64, registers=32, l2_bytes=8192),
+        dataclasses.replace(host, vector_bytes=16, registers=32, l2_bytes=2048),
     ]
-
-
-@pytest.fixture(autouse=True)
-def threads_and_strips_at_any_size(monkeypatch):
-    monkeypatch.setattr(phases, "_LEAST_CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(shares, "_CYCLES_PER_BARRIER", 1)
-    monkeypatch.setattr(strips, "_CYCLES_SAVED", 100)
-    for module in (loading, storage):
-        monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))
-    monkeypatch.setattr(settings, "_threads", None)
 
 
 def compiled(case, seed, threads):
