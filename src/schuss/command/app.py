@@ -14,8 +14,11 @@ from schuss.command.predict import predict
 from schuss.command.terminal import warn
 from schuss.command.train import train
 from schuss.files import FileFormatError
+from schuss.ir.devices import DeviceError
 from schuss.tabular import TableError
 from schuss.train import DivergenceError
+
+_EXPLAINED = (TableError, FileFormatError, DivergenceError, DeviceError, MemoryError, OSError, ImportError)
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -41,11 +44,11 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 0 on success, 1 if a file cannot be used, and 2 if the arguments are wrong."""
+    """Exits with 0 on success, 1 if a file or the GPU cannot be used, and 2 if the arguments are wrong."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="schuss")
-    except (TableError, FileFormatError, DivergenceError, OSError, ImportError) as error:
+    except _EXPLAINED as error:
         warn(f"Error: {error}")
         sys.exit(1)

@@ -4,11 +4,11 @@ import sys
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from schuss import tabular
+from schuss import core, tabular
 from schuss.command import options
 from schuss.command.report import render
 from schuss.command.scores import score_table
@@ -50,6 +50,12 @@ def train(
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Decides the split and the training.")
     ] = 0,
+    device: Annotated[
+        Literal["cpu", "cuda"], typer.Option(help="Where to train. The model then runs on any machine.")
+    ] = "cpu",
+    precision: Annotated[
+        Literal["float32", "bfloat16"], typer.Option(help="The type of the products in training.")
+    ] = "float32",
     progress: Annotated[
         bool | None, typer.Option(help="Report on standard error. By default, if that is a terminal.")
     ] = None,
@@ -59,6 +65,7 @@ def train(
     asked = dict(map(_parse_kind, column or []))
     _check_settings(task, quantile, time_limit)
     options.check_outputs(data, out=out, report=report)
+    core.device(device)  # a missing GPU is reported before a large table is read
     table = read_table(data, [target], Conventions(decimal, dates), sheet)
     kinds = {table[name].name: kind for name, kind in asked.items()}
     goal, notes = table[target], table.notes
@@ -66,9 +73,8 @@ def train(
     training, held_out = hold_out(answers, seed)
 
     verbose = sys.stderr.isatty() if progress is None else progress
-    estimator = _estimator(
-        answers, quantile, kinds=kinds, time_limit=time_limit, random_state=seed, verbose=verbose
-    )
+    settings = {"kinds": kinds, "time_limit": time_limit, "random_state": seed, "verbose": verbose}
+    estimator = _estimator(answers, quantile, **settings, device=device, precision=precision)
     estimator.fit_rows(Table([each for each in table.columns if each is not goal]), answers, training)
     model, history = estimator.model_, estimator.history_
     assessment = Assessment(model, encode(model.features, table, [], held_out), answers.values[held_out])

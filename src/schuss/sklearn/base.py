@@ -78,6 +78,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     max_fun: int = 15000
     dropout: float = 0.0
     precision: str = "auto"
+    device: str = "cpu"
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "hidden_layer_sizes": ["array-like", _COUNT],
@@ -85,7 +86,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         "solver": [StrOptions({"adam", "sgd", "lbfgs"})],
         "batch_size": [StrOptions({"auto"}), _COUNT],
         "learning_rate": [StrOptions({"constant", "invscaling", "adaptive"})],
-        "precision": [StrOptions({"auto", "float32", "float64"})],
+        "precision": [StrOptions({"auto", "bfloat16", "float32", "float64"})],
+        "device": [StrOptions({"cpu", "cuda"})],
         "momentum": [Interval(Real, 0, 1, closed="both")],
         "n_iter_no_change": [_COUNT, Options(Real, {math.inf})],
         "random_state": ["random_state"],
@@ -232,7 +234,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     def _float_type(self, rows: Rows, batch_size: int) -> DType:
         """float32's rounding is far below both the size of Adam's steps and the noise of mini-batches."""
         if self.precision != "auto":
-            return np.dtype(self.precision)
+            return np.dtype(np.float64 if self.precision == "float64" else np.float32)
         noisy = self.solver == "adam" and rows.size > batch_size
         return np.dtype(np.float32 if noisy and rows.largest() <= _FLOAT32_LIMIT else rows.x.dtype)
 

@@ -26,8 +26,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     Args:
         dropout: The share of each hidden layer's units that a training step leaves out.
         class_weight: A weight for each label, or "balanced". It multiplies the sample weights.
-        precision: The arithmetic of training, "float32" or "float64". "auto" is the type of `X`, except that
-            Adam on mini-batches uses float32. Attributes and predictions always have the type of `X`.
+        precision: The arithmetic of training: "float32", "float64", or "bfloat16" for the products of a
+            float32 model. "auto" is the type of `X`, except that Adam on mini-batches uses float32.
+            Attributes and predictions always have the type of `X`.
+        device: Where to train: "cpu" or "cuda". The fitted attributes are NumPy arrays, and predicting
+            needs no GPU.
     """
 
     class_weight: Mapping[Any, float] | str | None = field(default=None, kw_only=True)

@@ -93,12 +93,12 @@ class Network(nn.Module):
         return rows + (self.alpha * (0.5 / len(rows))).to(rows.dtype) * squares
 
     def weights(self) -> Weights:
-        """Views of the parameters' memory."""
-        return Weights(*([each.detach().numpy() for each in part] for part in (self.coefs, self.intercepts)))
+        """Views of the parameters' memory, or copies if that is on the GPU."""
+        return Weights(*([each.numpy(force=True) for each in part] for part in (self.coefs, self.intercepts)))
 
     def load(self, weights: Weights) -> None:
-        for own, given in zip(itertools.chain(*self.weights()), itertools.chain(*weights), strict=True):
-            own[...] = given
+        for own, given in zip([*self.coefs, *self.intercepts], itertools.chain(*weights), strict=True):
+            own.detach().copy_(core.as_tensor(given))
 
 
 def _propagate(

@@ -28,8 +28,8 @@ class _LossFirst:
 class MLPRegressor(RegressorMixin, BaseMLP, _LossFirst):  # type: ignore[misc]
     """`sklearn.neural_network.MLPRegressor`, trained on compiled code.
 
-    It has the same parameters, methods and fitted attributes, and `dropout` and `precision` besides, as
-    `MLPClassifier` describes them.
+    It has the same parameters, methods and fitted attributes, and `dropout`, `precision` and `device`
+    besides, as `MLPClassifier` describes them.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {

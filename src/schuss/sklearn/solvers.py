@@ -61,6 +61,7 @@ class Solver:
         present = self._settings if carry_on else group  # a rate that has been lowered stays so
         group.update({name: value for name, value in settings.items() if value != present[name]})
         self._settings = settings
+        self._device, self._precision = mlp.device, "bfloat16" if mlp.precision == "bfloat16" else "float32"
 
     @property
     def rate(self) -> float:
@@ -93,5 +94,7 @@ class Solver:
             batch_size=batch_size,
             shuffle=shuffle,
             progress=False,
+            device=self._device,
+            precision=self._precision,
             **options,
         )

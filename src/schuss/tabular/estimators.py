@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
-from sklearn.utils._param_validation import Interval
+from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -39,6 +39,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         max_epochs: Training stops earlier once the validation score no longer improves.
         time_limit: Seconds within which `fit` ends, provided that they cover compiling and one epoch.
         verbose: Whether to show progress on standard error.
+        device: Where to train: "cpu" or "cuda". The fitted model lives on the CPU, and predicts there.
+        precision: The type of the products in training: "float32" or "bfloat16".
 
     Attributes:
         columns_: How each column was read.
@@ -53,6 +55,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     time_limit: float | None = None
     random_state: int | np.random.RandomState | None = None
     verbose: bool = False
+    device: str = "cpu"
+    precision: str = "float32"
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "kinds": [Mapping, None],
@@ -61,6 +65,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         "time_limit": [Interval(Real, 0, None, closed="right"), None],
         "random_state": ["random_state"],
         "verbose": ["verbose"],
+        "device": [StrOptions({"cpu", "cuda"})],
+        "precision": [StrOptions({"bfloat16", "float32"})],
     }
 
     def __sklearn_tags__(self) -> Any:
@@ -76,9 +82,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         began = time.monotonic()
         if (X_val is None) != (y_val is None):
             raise ValueError("A validation set needs both X_val and y_val.")
-        if (
-            self.__sklearn_is_fitted__()
-        ):  # a fit that fails must not leave it with the new columns and classes
+        # A fit that fails must not leave the old model with the new columns and classes.
+        if self.__sklearn_is_fitted__():
             delattr(self, "model_")
         table = as_table(X)
         validate_data(self, X, y, skip_check_array=True)
@@ -108,7 +113,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         target = self._target(answers, rows)
         reports, features = fit_features(table, self.kinds or {}, rows, answers.column)
         deadline = began + (self.time_limit or math.inf)
-        recipe = Recipe(features, target, int(self.folds), self.max_epochs, deadline, bool(self.verbose))
+        limits = int(self.folds), self.max_epochs, deadline
+        recipe = Recipe(features, target, *limits, bool(self.verbose), self.device, self.precision)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         trained = recipe.train(Labelled(table, answers.values), rows, validation, random)
         self.columns_, self.history_ = reports, trained.history
@@ -157,6 +163,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         """Write one safetensors file with the preprocessing and the weights: no rows, and no pickle."""
         check_is_fitted(self)
         parameters = {name: _as_json(value) for name, value in self.get_params().items()}
+        del parameters["device"]  # it belongs to the machine, not to the model
         self.model_.save(path, {"parameters": parameters, "named": hasattr(self, "feature_names_in_")})
 
     @classmethod

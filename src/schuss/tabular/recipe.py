@@ -52,6 +52,8 @@ class Recipe:
     max_epochs: int
     deadline: float  # on `time.monotonic`
     progress: bool
+    device: str
+    precision: str
 
     def train(
         self, data: Labelled, rows: Array, validation: Labelled | None, random: np.random.Generator
@@ -75,7 +77,8 @@ class Recipe:
             target = target.calibrated(_joined(outputs), _joined(y_unseen))
         else:
             target = target.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
-        # Training chose the weights' layout, and so the order of sums. A copy predicts as a loaded one does.
+        # Training chose the weights' device and layout, and so the order of sums. A copy is on the CPU, and
+        # predicts as a loaded one does.
         return Trained(Ensemble.holding(design, ensemble.state_dict()), target, history)
 
     def _design(self) -> Design:
@@ -113,6 +116,8 @@ class Recipe:
             patience=_PATIENCE,
             callbacks=_timer(self.deadline),
             progress=self.progress,
+            device=self.device,
+            precision=self.precision,
         )
 
 
