@@ -1,6 +1,7 @@
 """The examples and the benchmark run, at tiny sizes."""
 
 import gzip
+import os
 import re
 import subprocess
 import sys
@@ -34,6 +35,26 @@ def test_the_image_example_learns_from_files_in_its_format(tmp_path):
         (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
         (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
     assert "test accuracy 100.00%" in run("examples/fashion_mlp.py", "--data", tmp_path)
+
+
+LOOPBACK_ONLY = """
+import sys
+
+def refuse_other_hosts(event, arguments):
+    if event in ("socket.bind", "socket.connect") and isinstance(address := arguments[1], tuple):
+        if address[0] not in ("127.0.0.1", "::1"):
+            raise SystemExit(f"{event} to {address}")
+
+sys.addaudithook(refuse_other_hosts)
+"""
+
+
+def test_a_search_runs_on_a_dask_cluster_that_stays_on_loopback(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(LOOPBACK_ONLY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    shown = run("examples/dask_search.py")
+    assert int(re.search(r"2 workers ran (\d+) tasks", shown)[1]) > 1
+    assert float(re.search(r"accuracy is (\S+)%", shown)[1]) > 92
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark sets the CPU affinity")
