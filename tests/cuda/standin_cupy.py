@@ -215,8 +215,14 @@ add, maximum = _atomic(np.add), _atomic(np.maximum)
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_on_device(np.lib.stride_tricks.as_strided)))
 cuda = SimpleNamespace(
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
-    runtime=SimpleNamespace(getDeviceCount=lambda: 1, CUDARuntimeError=CUDARuntimeError),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 1, memGetInfo=lambda: (MEMORY, MEMORY), CUDARuntimeError=CUDARuntimeError
+    ),
 )
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(free_bytes=lambda: 0)
 
 
 def __getattr__(name):

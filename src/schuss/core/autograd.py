@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -9,11 +10,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
-from schuss.core.creation import ones_like, zeros_like
+from schuss.core.creation import zeros_like
 from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift, move
 from schuss.core.gradients import RULES, Patch
 from schuss.core.modes import GradMode, modes
-from schuss.core.shapes import expand, view
+from schuss.core.shapes import expand, reshaped
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
 
@@ -48,11 +49,8 @@ class _Sum:
         self.dense: Tensor | None = None
         self.patches: list[Patch] = []
 
-    def add(self, part: Tensor | Patch) -> None:
-        if isinstance(part, Patch):
-            self.patches.append(part)
-        else:
-            self.dense = part if self.dense is None else self.dense + part
+    def add(self, part: Tensor) -> None:
+        self.dense = part if self.dense is None else self.dense + part
 
     def total(self) -> Tensor:
         if self.patches:
@@ -77,18 +75,28 @@ def _apart(patches: list[Patch]) -> bool:
 
 def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
     """Undo the broadcasting and the changes of type and device that `x` went through."""
-    g = lift(gradient)
-    if g.storage.shape != x.storage.shape:
-        extra = g.ndim - x.ndim
-        own = (1,) * extra + x.shape
-        if extra < 0 or any(a not in (1, b) for a, b in zip(own, g.shape, strict=True)):
+    g, cell = lift(gradient), x.storage
+    if g.storage.shape != cell.shape:
+        axes = _broadcast_axes(cell.shape, g.storage.shape)
+        if axes is None:
             raise ValueError(
                 f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} "
                 f"for an input of shape {x.shape}."
             )
-        axes = tuple(axis for axis, length in enumerate(g.shape) if length != own[axis] or axis < extra)
-        g = view(apply(p.SUM, g, axes=axes), x.shape)
-    return move(cast(g, x.dtype), x.device)
+        g = reshaped(apply(p.SUM, g, axes=axes), cell.shape)
+    if g.storage.dtype != cell.dtype or g.storage.device != cell.device:
+        g = move(cast(g, cell.dtype), cell.device)
+    return g
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_axes(shape: Shape, wider: Shape) -> Shape | None:
+    """The axes of `wider` along which `shape` is repeated, if it broadcasts to it."""
+    extra = len(wider) - len(shape)
+    own = (1,) * extra + shape
+    if extra < 0 or any(a not in (1, b) for a, b in zip(own, wider, strict=True)):
+        return None
+    return tuple(axis for axis, length in enumerate(wider) if length != own[axis] or axis < extra)
 
 
 def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
@@ -103,7 +111,7 @@ def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
                 f"A gradient needs a scalar to start from, but the shape is {output.shape}. "
                 "Take the sum or mean, or pass the gradient of this tensor."
             )
-        return ones_like(output)
+        gradient = 1
     return expand(move(as_type(gradient, output.dtype), output.device), output.shape)
 
 
@@ -138,9 +146,12 @@ def _propagate(
             if parent is None or part is None or (needed is not None and parent not in needed):
                 continue
             if parent not in sums:
-                sums[parent] = _Sum(x.shape)
+                sums[parent] = _Sum(x.storage.shape)
             part = part() if callable(part) else part
-            sums[parent].add(part if isinstance(part, Patch) else _fitted(part, x, record))
+            if type(part) is Patch:
+                sums[parent].patches.append(part)
+            else:
+                sums[parent].add(_fitted(part, x, record))
         if not retain_graph:
             record.release(_FREED)
     for leaf, gradient in sums.items():

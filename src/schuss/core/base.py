@@ -21,6 +21,9 @@ Origin: TypeAlias = "Record | Tensor"  # where a gradient goes: on through a rec
 # The `.grad` of a parameter whose gradient a compiled step used without storing it.
 DISCARDED = object()
 
+_new = object.__new__
+_serials = itertools.count()
+
 
 class TensorBase:
     public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
@@ -54,7 +57,7 @@ class TensorBase:
 
 
 def wrap(cell: Cell, record: Record | None = None) -> Tensor:
-    tensor = object.__new__(TensorBase.public)
+    tensor = _new(TensorBase.public)
     tensor.storage = cell
     if record is not None:
         tensor._record = record
@@ -81,15 +84,10 @@ class CustomOp:
         self.name, self.rule = name, rule
 
 
-_COMPILED = CustomOp("compiled", NotImplemented)
-
-
 class Record:
     """One operation in the history of a tensor: `op` made `output` from `inputs` and `attrs`."""
 
     __slots__ = ("attrs", "lost", "op", "parents", "retained", "saved", "serial", "versions")
-
-    _serials = itertools.count()
 
     def __init__(
         self,
@@ -101,21 +99,13 @@ class Record:
     ) -> None:
         """`operands` are cells, but for a custom operation's arguments that are not tensors."""
         self.op, self.attrs, self.parents = op, attrs, parents
-        self.serial = next(Record._serials)  # later than every parent's
+        self.serial = next(_serials)  # later than every parent's
         self.saved = [result, *operands]
-        self.versions = [(c.root or c).writes if isinstance(c, Cell) else 0 for c in self.saved]
+        self.versions = [(c.root or c).writes if isinstance(c, Cell) else None for c in self.saved]
         self.retained: weakref.ref[Tensor] | None = None
         self.lost: str | None = None
         if modes.trace is not None:
             modes.trace.records.append(self)
-
-    @classmethod
-    def dead_end(cls, reason: str) -> Record:
-        """The history of a tensor that depends on parameters in a way that was not kept."""
-        record = object.__new__(cls)
-        record.op, record.serial, record.retained = _COMPILED, next(cls._serials), None
-        record.release(reason)
-        return record
 
     @property
     def output(self) -> Tensor:
@@ -132,7 +122,7 @@ class Record:
             raise RuntimeError(self.lost)
         values = []
         for cell, version, source in zip(self.saved, self.versions, (self, *self.parents), strict=True):
-            if not isinstance(cell, Cell):
+            if version is None:
                 values.append(cell)
             elif (cell.root or cell).writes != version:
                 values.append(wrap(Overwritten(cell, self.op.name)))
@@ -148,3 +138,12 @@ class Record:
 
     def __repr__(self) -> str:
         return f"<{self.op.name}>"
+
+
+class DeadEnd(Record):
+    """The history of a tensor that depends on parameters in a way that was not kept."""
+
+    op, parents, retained = CustomOp("compiled", NotImplemented), (), None
+
+    def __init__(self, reason: str) -> None:
+        self.serial, self.lost = next(_serials), reason

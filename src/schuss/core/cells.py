@@ -44,8 +44,9 @@ class View(Cell):
     root: Cell
 
     def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any], array: Array) -> None:
-        self.array, self.shape, self.dtype, self.device = array, array.shape, array.dtype, base.device
-        self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.root, self.base, self.device = base.root or base, base, base.device
+        self.op, self.attrs = op, attrs
 
     def chain(self) -> list["View"]:
         """The views that lead from the root to this one."""

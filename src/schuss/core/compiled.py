@@ -60,10 +60,11 @@ def _is_data(leaf: Any) -> bool:
 def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> None:
     """Add to `key` what the program depends on, and to `data` what it is fed."""
     for argument in arguments:
-        if _is_data(argument):
+        if (type(argument) is Tensor and not argument._trainable) or _is_data(argument):
             x = argument if type(argument) is Tensor else lift(argument)
+            cell = x.storage
             data.append(x)
-            key.append((x.storage.shape, x.storage.dtype, x.storage.device, origin(x) is None))
+            key += cell.shape, cell.dtype, cell.device, origin(x) is None
             continue
         leaves, structure = trees.flatten(argument)
         if structure is None:
@@ -73,19 +74,21 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> N
             _describe(leaves, key, data)
 
 
-class _Dispatcher:
+class Dispatcher:
     """The programs of one function, each with the conditions under which it stands for the function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__)
         self.variants: dict[tuple[Any, ...], list[tuple[Guards, Replay]]] = {}
+        self.latest: tuple[Guards, Replay] | None = None  # what the last call found ready, if anything
         self.traces = self.traces_in_a_row = 0
         self.warned = False
         self.shapes: set[tuple[Shape, ...]] = set()
         self.newcomer: tuple[tuple[Shape, ...], int] = (), 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.latest = None
         if modes.trace is not None or modes.differentiating:
             return self.function(*args, **kwargs)
         key: list[Any] = [modes.grad, modes.generator]
@@ -97,11 +100,12 @@ class _Dispatcher:
         signature = tuple(key)
 
         reason = "is called with other shapes or Python values"
-        for guards, replay in self.variants.get(signature, ()):
+        for variant in self.variants.get(signature, ()):
+            guards, replay = variant
             if (change := guards.changed()) is not None:
                 reason = f"depends on `{change}`, which changes"
             elif replay.fits():
-                self.traces_in_a_row, self.newcomer = 0, ((), 0)
+                self.latest, self.traces_in_a_row, self.newcomer = variant, 0, ((), 0)
                 return replay(data)
         if self.admits(tuple(x.shape for x in data)):
             return self.trace(signature, args, kwargs, reason)(data)
@@ -191,7 +195,7 @@ class Compiled:
     __slots__ = ("__dict__", "__weakref__", "_dispatcher")
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        object.__setattr__(self, "_dispatcher", _Dispatcher(function))
+        object.__setattr__(self, "_dispatcher", Dispatcher(function))
         vars(self)["__wrapped__"] = function
         if inspect.isroutine(function):
             vars(self).update((name, getattr(function, name, None)) for name in functools.WRAPPER_ASSIGNMENTS)

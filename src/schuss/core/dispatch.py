@@ -12,7 +12,7 @@ import numpy as np
 from schuss.core import dtypes
 from schuss.core.base import CustomOp, Operand, Record, TensorBase, origin, wrap
 from schuss.core.cells import Cell, Mirror, view_of
-from schuss.core.modes import modes, no_grad
+from schuss.core.modes import modes
 from schuss.ir import primitives as p
 from schuss.ir.devices import explaining_memory, is_array, on_cuda, to_cuda, to_host
 from schuss.ir.primitives import Array, DType, Kind, Primitive, Shape
@@ -28,41 +28,42 @@ NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 COPY = Primitive("copy", Kind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
 
 _VIEW = Kind.VIEW
-_array_of = operator.attrgetter("storage.array")
-_device_of = operator.attrgetter("storage.device")
+_array_of = operator.attrgetter("array")
 
 
 def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
     """Apply a primitive to valid operands, and record it if the result requires a gradient."""
-    trace = modes.trace
+    trace, cells, device = modes.trace, [], "cpu"
+    for x in operands:
+        cells.append(x.storage)
+        if x.storage.device != "cpu":
+            device = "cuda"
     cell: Cell
     try:
         if op.kind is _VIEW:
-            base = operands[0].storage
-            cell = view_of(base, op, attrs) if trace is None else Mirror(base, op, attrs)
+            cell = view_of(cells[0], op, attrs) if trace is None else Mirror(cells[0], op, attrs)
         elif trace is not None:
-            nodes = [trace.read(x.storage) for x in operands]
-            node = nodes[0] if op is COPY else trace.graph.apply(op, *nodes, **attrs)
-            cell = trace.cell(node, "cuda" if "cuda" in map(_device_of, operands) else "cpu")
-        elif "cuda" in map(_device_of, operands):
-            with explaining_memory():
-                cell = Cell(modes.quietly(op.run, *map(to_cuda, map(_array_of, operands)), **attrs))
-        else:
-            if len(operands) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
-                values = modes.quietly(op.run, operands[0].storage.array, operands[1].storage.array)
+            nodes = map(trace.read, cells)
+            cell = trace.cell(next(nodes) if op is COPY else trace.graph.apply(op, *nodes, **attrs), device)
+        elif device == "cpu":
+            if len(cells) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
+                values = modes.quietly(op.run, cells[0].array, cells[1].array)
             else:
-                values = modes.quietly(op.run, *map(_array_of, operands), **attrs)
+                values = modes.quietly(op.run, *map(_array_of, cells), **attrs)
             cell = Cell(values if type(values) is np.ndarray else np.asarray(values))
+        else:
+            with explaining_memory():
+                cell = Cell(op.run(*map(to_cuda, map(_array_of, cells)), **attrs))
     except ValueError:
         if op.kind is Kind.ELEMENTWISE:  # checked only now, since shapes nearly always fit
-            common_shape(*(x.shape for x in operands))
+            common_shape(*[each.shape for each in cells])
         raise
     result = wrap(cell)
     if modes.grad and cell.dtype.kind == "f":
         parents = list(map(origin, operands))
         for parent in parents:
             if parent is not None:
-                result._record = Record(op, attrs, [x.storage for x in operands], parents, cell)
+                result._record = Record(op, attrs, cells, parents, cell)
                 break
         if cell.root is not None:
             result._viewed, result._viewed_version = operands[0], cell.root.writes
@@ -94,22 +95,35 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[P, Tensor]],
             for name, value in kwargs.items():
                 if isinstance(value, TensorBase.public) and origin(value) is not None:
                     raise TypeError(f"`{op.name}` gives no gradient to a keyword: pass `{name}` by position.")
-            with no_grad():
+            modes.grad = False
+            try:
                 result = function(*args, **kwargs)
+            finally:
+                modes.grad = True
             if not isinstance(result, TensorBase):
                 raise TypeError(f"`{op.name}` must return one tensor, not {type(result).__name__}.")
-            parents = [origin(x) if isinstance(x, TensorBase.public) else None for x in args]
-            if result.dtype.kind != "f" or all(parent is None for parent in parents):
-                return result
-            operands = [x.storage if isinstance(x, TensorBase) else x for x in args]
-            cell = result.storage
-            if any((x.root or x) is (cell.root or cell) for x in operands if isinstance(x, Cell)):
-                cell = clone(wrap(cell)).storage  # or a write to the result would bypass the input's history
-            return wrap(cell, Record(op, kwargs, operands, parents, cell))
+            return _recorded(result, op, args, kwargs)
 
         return call
 
     return decorate
+
+
+def _recorded(result: Tensor, op: CustomOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    cell, operands, parents, is_input = result.storage, [], [], False
+    for x in args:
+        if isinstance(x, TensorBase.public):
+            operands.append(x.storage)
+            parents.append(origin(x))
+            is_input |= (x.storage.root or x.storage) is (cell.root or cell)
+        else:
+            operands.append(x)
+            parents.append(None)
+    if cell.dtype.kind != "f" or all(parent is None for parent in parents):
+        return result
+    if is_input:  # a write to the result would bypass the input's history
+        cell = clone(wrap(cell)).storage
+    return wrap(cell, Record(op, kwargs, operands, parents, cell))
 
 
 def clone(x: Tensor) -> Tensor:
@@ -151,6 +165,14 @@ def constant(value: Any, dtype: DType) -> Tensor:
 
 def from_numpy(array: Array) -> Tensor:
     """A tensor that shares the array's memory. A CuPy array gives a tensor on the GPU."""
+    if type(array) is not np.ndarray or array.dtype not in dtypes.SUPPORTED or not array.flags.aligned:
+        array = _unusual(array)
+    cell = Cell(array)
+    cell.borrowed = cell.shared = True
+    return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
+
+
+def _unusual(array: object) -> Array:
     if not is_array(array):
         raise TypeError(f"`from_numpy` takes a NumPy array, not {type(array).__name__}. Use `tensor`.")
     if not is_shareable(array):
@@ -158,9 +180,7 @@ def from_numpy(array: Array) -> Tensor:
             f"A tensor cannot share the memory of {'an' if _is_aligned(array) else 'an unaligned'} array "
             f"of type {array.dtype}. Use `tensor`, which converts a copy."
         )
-    cell = Cell(np.asarray(array) if isinstance(array, np.ndarray) else array)
-    cell.borrowed = cell.shared = True
-    return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
+    return array if on_cuda(array) else np.asarray(array)
 
 
 def is_shareable(array: Array) -> bool:
@@ -192,18 +212,13 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
     """The operands as tensors of their common type, which is a float type if `floating`."""
     if len(operands) == 2:  # the usual cases, quickly
         x, y = operands
-        if isinstance(x, TensorBase.public) and ((dtype := x.storage.dtype).kind == "f" or not floating):
-            if isinstance(y, TensorBase.public):
-                if y.storage.dtype == dtype:
-                    return operands
-                if dtype.kind == "f" and x.storage.shape and not y.storage.shape:
-                    return x, cast(y, dtype)
-            elif _adopts(y, dtype):
-                return x, constant(y, dtype)
-        elif (
-            isinstance(y, TensorBase.public) and (dtype := y.storage.dtype).kind == "f" and _adopts(x, dtype)
-        ):
-            return constant(x, dtype), y
+        tensor = x if isinstance(x, TensorBase) else y
+        if isinstance(tensor, TensorBase) and ((dtype := tensor.storage.dtype).kind == "f" or not floating):
+            other = y if tensor is x else x
+            if isinstance(other, TensorBase) and other.storage.dtype is dtype:
+                return operands
+            if (number := _adopted(other, dtype)) is not None:
+                return (operands[0], number) if tensor is x else (number, operands[1])
     items: list[Any] = [x if isinstance(x, NUMBERS) else lift(x) for x in operands]
     says = [
         (x.dtype, 1 + bool(x.shape)) if isinstance(x, TensorBase) else (dtypes.of_number(x), 0) for x in items
@@ -214,9 +229,14 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
     return [cast(x, dtype) if isinstance(x, TensorBase.public) else constant(x, dtype) for x in items]
 
 
-def _adopts(number: object, dtype: DType) -> bool:
-    """Whether a Python number takes the type of the tensor that it meets."""
-    return (type(number) is float and dtype.kind == "f") or (type(number) is int and dtype.kind != "b")
+def _adopted(number: object, dtype: DType) -> Tensor | None:
+    """A Python number as a tensor of the type that it meets, if it takes that type."""
+    if type(number) is int and dtype.kind != "b":
+        return _whole_number(number, dtype) if modes.trace is None else constant(number, dtype)
+    return constant(number, dtype) if type(number) is float and dtype.kind == "f" else None
+
+
+_whole_number = functools.lru_cache(maxsize=64)(constant)  # shared, since operands are only read
 
 
 def common_shape(*shapes: Shape) -> Shape:

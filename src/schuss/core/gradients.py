@@ -6,6 +6,7 @@ the operands and the attributes. The backward pass undoes broadcasting and casts
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -58,12 +59,17 @@ def _product(g: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
 
 def _contraction(g: Tensor, y: Tensor, a: Tensor, b: Tensor, left: Shape, right: Shape, out: Shape) -> Any:
     def gradient(own: Shape, other: Tensor, labels: Shape) -> Tensor:
-        # The operand that supplies the rows goes first, so that the product needs no transposing.
-        if own and next((label for label in own if (label in out) != (label in labels)), own[0]) not in out:
-            return contract(other, labels, g, out, own)
-        return contract(g, out, other, labels, own)
+        if _gradient_has_the_rows(own, labels, out):
+            return contract(g, out, other, labels, own)
+        return contract(other, labels, g, out, own)
 
     return lambda: gradient(left, b, right), lambda: gradient(right, a, left)
+
+
+@functools.lru_cache(maxsize=1024)
+def _gradient_has_the_rows(own: Shape, other: Shape, out: Shape) -> bool:
+    """The operand that supplies the rows goes first, so that the product needs no transposing."""
+    return not own or next((label for label in own if (label in out) != (label in other)), own[0]) in out
 
 
 def _placement(g: Tensor, y: Tensor, *parts: Tensor, regions: tuple[Region, ...], shape: Shape) -> Any:

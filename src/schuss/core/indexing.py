@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -159,11 +160,15 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
     return expand(value.squeeze(range(value.ndim - len(shape))) if value.ndim > len(shape) else value, shape)
 
 
+@functools.lru_cache(maxsize=1024)
+def _row(shape: Shape, index: int) -> tuple[Region, Shape]:
+    return Region((index,) + (0,) * len(shape[1:]), (1,) * len(shape)), (1, *shape[1:])
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     if type(key) is int and x.shape and 0 <= key < x.shape[0]:  # iteration's case, without the parsing
-        rest = x.shape[1:]
-        row = apply(p.SLICE, x, region=Region((key,) + (0,) * len(rest), (1,) * x.ndim), shape=(1, *rest))
-        return apply(p.RESHAPE, row, shape=rest)
+        region, shape = _row(x.shape, key)
+        return apply(p.RESHAPE, apply(p.SLICE, x, region=region, shape=shape), shape=shape[1:])
     part, indices = _basic(x, key)
     return _Gathering(part, indices).read() if indices else part
 

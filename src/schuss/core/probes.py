@@ -1,8 +1,8 @@
 """Remembered readings of Python state, and a quick test that they still hold."""
 
-import operator
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,19 +43,22 @@ def layout(array: Array) -> object:
     return array.shape, array.strides, array.dtype
 
 
-class Probes:
-    """Each reads one thing, such as a closure cell, a global, an attribute or a list's length."""
+@dataclass(slots=True)
+class _Probe:
+    """Reads one thing, such as a closure cell, a global, an attribute or a list's length."""
 
+    read: Callable[[], Any]
+    expected: Any
+    name: str
+
+
+class Probes:
     def __init__(self) -> None:
-        self.readers: list[Callable[[], Any]] = []
-        self.expected: list[Any] = []
-        self.names: list[str] = []
+        self._probes: list[_Probe] = []
 
     def add(self, read: Callable[[], Any], name: str) -> Any:
-        self.readers.append(read)
-        self.expected.append(read())
-        self.names.append(name)
-        return self.expected[-1]
+        self._probes.append(_Probe(read, read(), name))
+        return self._probes[-1].expected
 
     def add_summary(self, summary: Callable[[], object], name: str) -> None:
         before = summary()
@@ -63,12 +66,10 @@ class Probes:
 
     def changed(self) -> str | None:
         """The first thing that differs. A container's length comes before its items, so none can fail."""
-        if all(map(operator.is_, map(operator.call, self.readers), self.expected)):
-            return None
-        for place, read in enumerate(self.readers):
-            value = read()
-            if value is not self.expected[place] and identity(value) != identity(self.expected[place]):
-                return self.names[place]
-            if isinstance(value, PLAIN):
-                self.expected[place] = value  # so that the quick test passes next time
+        for probe in self._probes:
+            if (value := probe.read()) is not probe.expected:
+                if identity(value) != identity(probe.expected):
+                    return probe.name
+                if isinstance(value, PLAIN):
+                    probe.expected = value  # so that the quick test passes next time
         return None

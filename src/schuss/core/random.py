@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.core import devices, dtypes
+from schuss.core import devices, dtypes, sharing
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.cells import Cell
@@ -114,6 +114,8 @@ def _draw(
     keys = [(generator or current())._next_key() for _ in range(words)]
     if modes.trace is not None or size <= _EAGER_BLOCK or device == "cuda":
         index = view(move(apply(p.ARANGE, length=size, dtype=dtypes.uint32), device), shape)
+        if (share := sharing.current()) is not None and shape and size % share.rows == 0:
+            index = index + cast(share.first * (size // share.rows), dtypes.uint32)  # as in the whole batch
         return finish(*(_hashed(index, key) for key in keys))
     for start in range(0, size, _EAGER_BLOCK):
         index = apply(p.ARANGE, length=min(_EAGER_BLOCK, size - start), dtype=dtypes.uint32) + start

@@ -17,7 +17,7 @@ from schuss.core.creation import dtype_or, full, positions
 from schuss.core.dispatch import apply, cast, clone, custom_gradient, detach, lift
 from schuss.core.indexing import gather, scatter
 from schuss.core.modes import modes
-from schuss.core.shapes import Dims, axes_of, axis_of, expand, flatten, narrow, pad, unsqueeze, view
+from schuss.core.shapes import Dims, axes_of, axis_of, expand, flatten, narrow, pad, reshaped, unsqueeze, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Primitive, Shape
 
@@ -42,12 +42,12 @@ def _count(x: Tensor, dim: Dims | None) -> int:
 
 def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
     """The result of reducing `shape` over `axes`, with those axes back at length 1."""
-    return view(reduced, [1 if axis in axes else length for axis, length in enumerate(shape)])
+    return reshaped(reduced, tuple([1 if axis in axes else length for axis, length in enumerate(shape)]))
 
 
 def _reduce(op: Primitive, x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
     axes = _axes(x, dim)
-    if op in (p.MAX, p.MIN) and not _count(x, dim):
+    if 0 in x.shape and op in (p.MAX, p.MIN) and not _count(x, dim):
         raise ValueError(f"There is no {op} of no elements: the shape is {x.shape}.")
     result = apply(op, x, axes=axes) if axes else clone(x)
     return kept(result, x.shape, axes) if keepdim else result
@@ -55,7 +55,7 @@ def _reduce(op: Primitive, x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor
 
 def _widened(x: Operand, dtype: DTypeLike | None) -> Tensor:
     x = lift(x)
-    return cast(x, dtype_or(dtype, x.dtype if x.dtype.kind == "f" else dtypes.int64))
+    return x if dtype is None and x.dtype.kind == "f" else cast(x, dtype_or(dtype, dtypes.int64))
 
 
 def sum(

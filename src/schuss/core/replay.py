@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from schuss.compiler import Program
 from schuss.core import trees
-from schuss.core.base import DISCARDED, Record, wrap
+from schuss.core.base import DISCARDED, DeadEnd, wrap
 from schuss.core.cells import Cell, Pending, TraceError
 from schuss.core.dispatch import placed
 from schuss.core.modes import no_grad
@@ -39,7 +39,7 @@ class CallTrace(Trace):
         traced = self.argument(x.shape, x.dtype, x.device)
         self.stand_ins.append((traced, self.read(traced.storage)))
         if x.requires_grad:
-            traced._record = Record.dead_end(_CUT_OFF)
+            traced._record = DeadEnd(_CUT_OFF)
         return traced
 
     def earlier_grad(self, tensor: Tensor) -> Tensor | None:
@@ -169,6 +169,9 @@ class Replay:
         self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
         self._program = Program(graph, "cuda" if self._on_cuda else "cpu")
         self._owners: tuple[int, set[int]] = -1, set()
+        self._hands_over = any(
+            (self._stored, self._overwritten, self._made_trainable, self._escaped, self._moved)
+        )
         self._trace = None
 
     def fits(self) -> bool:
@@ -182,13 +185,26 @@ class Replay:
                 return False
         return True
 
+    def bare_program(self) -> Program | None:
+        """The program, if a call is no more than running it on the host and wrapping its one output."""
+        effects = self._hands_over or self._written or self._unstored or self._needs or self._discarded
+        is_one = self._structure is None and type(self._leaves[0]) is _Output
+        return self._program if is_one and not effects and not self._on_cuda else None
+
     def __call__(self, arguments: list[Tensor]) -> Any:
         if self._needs:
             arguments += [x._grad for x, present in self._needs if present]
-        arrays = [x.storage.array for x in arguments]
-        if self._written or self._overwritten:
-            self._refuse_aliases(arrays)
-        outputs = self._program(*[array if array.flags.c_contiguous else array.copy() for array in arrays])
+        if self._owners[0] != Storage.moves:
+            self._owners = Storage.moves, {id(_owner(cell.array)) for cell in self._written}
+        arrays = []
+        for x in arguments:
+            array = x.storage.array
+            if self._written and (array.base is not None or id(array) in self._owners[1]):
+                self._refuse_alias(array)
+            arrays.append(array if array.flags.c_contiguous else array.copy())
+        if self._overwritten:
+            self._refuse_shared_arguments(_arrays(x.storage for x in arguments))
+        outputs = self._program(*arrays)
         if self._on_cuda:
             outputs = list(map(placed, outputs, self._devices))
 
@@ -196,10 +212,11 @@ class Replay:
             cell.writes += 1
         for x, gradient in self._unstored:
             x._grad = gradient
-        if self._stored or self._overwritten or self._made_trainable or self._escaped or self._moved:
+        if self._hands_over:
             self._hand_over(arguments, outputs)
-        leaves = [_result(leaf, outputs) if type(leaf) is _Output else leaf for leaf in self._leaves]
-        return leaves[0] if self._structure is None else trees.unflatten(self._structure, leaves)
+        if self._structure is None:
+            return _result(self._leaves[0], outputs)
+        return trees.unflatten(self._structure, [_result(leaf, outputs) for leaf in self._leaves])
 
     def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
         for cell, output in self._escaped:
@@ -215,20 +232,21 @@ class Replay:
         for owner, output in self._stored:
             (arguments[owner] if isinstance(owner, int) else owner)._grad = wrap(Cell(outputs[output]))
 
-    def _refuse_aliases(self, arrays: Sequence[Array]) -> None:
-        if self._owners[0] != Storage.moves:
-            self._owners = Storage.moves, {id(_owner(cell.array)) for cell in self._written}
-        for array in arrays:
-            owner = _owner(array)
-            if id(owner) in self._owners[1] or not is_array(owner) or owner.base is not None:
-                refuse_overlap(array, _arrays(self._written))
+    def _refuse_alias(self, array: Array) -> None:
+        """An argument may not show what the program writes to. Who owns its memory mostly settles that."""
+        owner = _owner(array)
+        if id(owner) in self._owners[1] or not is_array(owner) or owner.base is not None:
+            refuse_overlap(array, _arrays(self._written))
+
+    def _refuse_shared_arguments(self, arrays: Sequence[Array]) -> None:
         for place, _ in self._overwritten:
             refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])
 
 
-def _result(output: _Output, outputs: list[Array]) -> Tensor:
-    record = Record.dead_end(NOT_DIFFERENTIABLE) if output.requires_grad else None
-    return wrap(Cell(outputs[output.place]), record)
+def _result(leaf: Any, outputs: list[Array]) -> Any:
+    if type(leaf) is not _Output:
+        return leaf
+    return wrap(Cell(outputs[leaf.place]), DeadEnd(NOT_DIFFERENTIABLE) if leaf.requires_grad else None)
 
 
 def _owner(array: Array) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -28,7 +29,7 @@ def integers(*values: Any) -> Shape:
 
 def axis_of(x: Tensor, dim: int, extra: int = 0) -> int:
     """`dim` counted from the front, among the axes of `x` and `extra` more."""
-    count = max(x.ndim + extra, 1)
+    count = len(x.storage.shape) + extra or 1
     if not -count <= dim < count:
         raise IndexError(f"A tensor of shape {x.shape} has no dimension {dim}.")
     return operator.index(dim) % count
@@ -56,8 +57,12 @@ def _resolved(x: Tensor, asked: Shape) -> Shape:
 
 def view(x: Tensor, *shape: Dims) -> Tensor:
     """The same elements in another shape. It always shares them with `x`."""
-    lengths = _resolved(x, integers(*shape))
-    return x if lengths == x.shape else apply(p.RESHAPE, x, shape=lengths)
+    return reshaped(x, _resolved(x, integers(*shape)))
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`view`, for a shape that is known to fit."""
+    return x if shape == x.storage.shape else apply(p.RESHAPE, x, shape=shape)
 
 
 def reshape(x: Tensor, *shape: Dims) -> Tensor:
@@ -100,8 +105,8 @@ def squeeze(x: Tensor, dim: Dims | None = None) -> Tensor:
 
 
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
-    axis = axis_of(x, dim, extra=1)
-    return view(x, *x.shape[:axis], 1, *x.shape[axis:])
+    axis, shape = axis_of(x, dim, extra=1), x.shape
+    return reshaped(x, (*shape[:axis], 1, *shape[axis:]))
 
 
 def permute(x: Tensor, *dims: Dims) -> Tensor:
@@ -129,13 +134,16 @@ def movedim(x: Tensor, source: Dims, destination: Dims) -> Tensor:
 def expand(x: Tensor, *sizes: Dims) -> Tensor:
     """Broadcast to a shape, in which -1 keeps a length."""
     asked = integers(*sizes)
-    if asked == x.shape:
-        return x
-    own = (1,) * (len(asked) - x.ndim) + x.shape
+    return x if asked == x.shape else apply(p.BROADCAST, x, shape=_expanded(x.shape, asked))
+
+
+@functools.lru_cache(maxsize=1024)
+def _expanded(given: Shape, asked: Shape) -> Shape:
+    own = (1,) * (len(asked) - len(given)) + given
     shape = tuple(have if want == -1 else want for have, want in zip(own, asked, strict=False))
     if len(own) > len(asked) or any(b < 0 or a not in (1, b) for a, b in zip(own, shape, strict=True)):
-        raise ValueError(f"A tensor of shape {x.shape} cannot be broadcast to {asked}.")
-    return apply(p.BROADCAST, x, shape=shape)
+        raise ValueError(f"A tensor of shape {given} cannot be broadcast to {asked}.")
+    return shape
 
 
 def broadcast_tensors(*tensors: Tensor) -> list[Tensor]:

@@ -29,12 +29,17 @@ from schuss.core import (
     shapes,
 )
 from schuss.core.base import DISCARDED, Operand, Record, TensorBase, origin, wrap
+from schuss.core.cells import Cell
 from schuss.core.inplace import in_place
 from schuss.core.modes import modes
+from schuss.core.shortcuts import shortcut
 from schuss.core.tracing import is_traced, refusal
 from schuss.core.watched import clock
+from schuss.ir import primitives as p
 from schuss.ir.devices import to_host
 from schuss.ir.primitives import Array, DType
+
+_COMPARABLE: Any = (TensorBase, np.ndarray, *dispatch.NUMBERS)
 
 
 def _reflected(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
@@ -45,10 +50,19 @@ def _comparison(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Ten
     """`x == None` is False rather than an error."""
 
     def method(x: Tensor, y: Any) -> Any:
-        comparable = isinstance(y, (Tensor, np.ndarray, *dispatch.NUMBERS))
-        return function(x, y) if comparable else NotImplemented
+        return function(x, y) if isinstance(y, _COMPARABLE) else NotImplemented
 
     return method
+
+
+def _check_gradient(gradient: object, owner: Cell) -> None:
+    if not isinstance(gradient, Tensor):
+        raise TypeError(f"A gradient is a tensor or None, not {type(gradient).__name__}.")
+    if gradient.storage.shape != owner.shape or gradient.storage.dtype != owner.dtype:
+        raise ValueError(
+            f"A gradient of shape {gradient.shape} and type {gradient.dtype} does not fit a tensor of "
+            f"shape {owner.shape} and type {owner.dtype}."
+        )
 
 
 def destination(
@@ -134,13 +148,8 @@ class Tensor(TensorBase):
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
-        if not isinstance(gradient, Tensor | None):
-            raise TypeError(f"A gradient is a tensor or None, not {type(gradient).__name__}.")
-        if gradient is not None and (gradient.shape, gradient.dtype) != (self.shape, self.dtype):
-            raise ValueError(
-                f"A gradient of shape {gradient.shape} and type {gradient.dtype} does not fit a tensor of "
-                f"shape {self.shape} and type {self.dtype}."
-            )
+        if gradient is not None:
+            _check_gradient(gradient, self.storage)
         if modes.trace is None:
             self._grad = gradient
         else:
@@ -455,19 +464,19 @@ class Tensor(TensorBase):
     normal_ = random.normal_
     uniform_ = random.uniform_
     abs_ = in_place(arithmetic.abs)
-    add_ = in_place(arithmetic.add)
+    add_ = __iadd__ = shortcut(p.ADD, in_place(arithmetic.add), in_place=True)
     addcdiv_ = in_place(arithmetic.addcdiv)
     addcmul_ = in_place(arithmetic.addcmul)
     clamp_ = in_place(arithmetic.clamp)
-    div_ = in_place(arithmetic.div)
+    div_ = __itruediv__ = shortcut(p.DIV, in_place(arithmetic.div), in_place=True)
     exp_ = in_place(arithmetic.exp)
     lerp_ = in_place(arithmetic.lerp)
     masked_fill_ = in_place(arithmetic.masked_fill)
-    mul_ = in_place(arithmetic.mul)
+    mul_ = __imul__ = shortcut(p.MUL, in_place(arithmetic.mul), in_place=True)
     neg_ = in_place(arithmetic.neg)
     pow_ = in_place(arithmetic.pow)
     sqrt_ = in_place(arithmetic.sqrt)
-    sub_ = in_place(arithmetic.sub)
+    sub_ = __isub__ = shortcut(p.SUB, in_place(arithmetic.sub), in_place=True)
     tanh_ = in_place(arithmetic.tanh)
     relu_ = in_place(activations.relu)
     sigmoid_ = in_place(activations.sigmoid)
@@ -490,10 +499,10 @@ class Tensor(TensorBase):
     __eq__ = _comparison(arithmetic.eq)  # type: ignore[assignment]
     __ne__ = _comparison(arithmetic.ne)  # type: ignore[assignment]
     __hash__ = object.__hash__
-    __add__ = arithmetic.add
-    __sub__ = arithmetic.sub
-    __mul__ = arithmetic.mul
-    __truediv__ = arithmetic.div
+    __add__ = shortcut(p.ADD, arithmetic.add)
+    __sub__ = shortcut(p.SUB, arithmetic.sub)
+    __mul__ = shortcut(p.MUL, arithmetic.mul)
+    __truediv__ = shortcut(p.DIV, arithmetic.div)
     __floordiv__ = arithmetic.floor_divide
     __mod__ = arithmetic.remainder
     __pow__ = arithmetic.pow
@@ -512,10 +521,6 @@ class Tensor(TensorBase):
     __rand__ = _reflected(arithmetic.bitwise_and)
     __ror__ = _reflected(arithmetic.bitwise_or)
     __rxor__ = _reflected(arithmetic.bitwise_xor)
-    __iadd__ = in_place(arithmetic.add)
-    __isub__ = in_place(arithmetic.sub)
-    __imul__ = in_place(arithmetic.mul)
-    __itruediv__ = in_place(arithmetic.div)
     __ifloordiv__ = in_place(arithmetic.floor_divide)
     __imod__ = in_place(arithmetic.remainder)
     __ipow__ = in_place(arithmetic.pow)
@@ -526,19 +531,19 @@ class Tensor(TensorBase):
     # Conversions come last, since their names hide Python's own types.
 
     def float(self) -> Tensor:
-        return self.to(dtypes.float32)
+        return dispatch.cast(self, dtypes.float32)
 
     def double(self) -> Tensor:
-        return self.to(dtypes.float64)
+        return dispatch.cast(self, dtypes.float64)
 
     def long(self) -> Tensor:
-        return self.to(dtypes.int64)
+        return dispatch.cast(self, dtypes.int64)
 
     def int(self) -> Tensor:
-        return self.to(dtypes.int32)
+        return dispatch.cast(self, dtypes.int32)
 
     def bool(self) -> Tensor:
-        return self.to(dtypes.boolean)
+        return dispatch.cast(self, dtypes.boolean)
 
 
 TensorBase.public = Tensor

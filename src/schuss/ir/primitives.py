@@ -23,6 +23,8 @@ Spec = tuple[Shape, DType]
 BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
 
+_BRANCHLESS = 4096  # the size of a mask from which `where` is faster in bit operations
+
 
 class Shaped(Protocol):
     @property
@@ -60,10 +62,15 @@ class Region(NamedTuple):
     steps: Shape
 
     def slices(self, shape: Shape) -> tuple[slice, ...]:
-        return tuple(
-            slice(start, stop if (stop := start + step * length) >= 0 else None, step) if length else slice(0)
-            for start, step, length in zip(self.starts, self.steps, shape, strict=True)
-        )
+        return _slices(self, shape)
+
+
+@lru_cache(maxsize=1024)
+def _slices(region: Region, shape: Shape) -> tuple[slice, ...]:
+    return tuple(
+        slice(start, stop if (stop := start + step * length) >= 0 else None, step) if length else slice(0)
+        for start, step, length in zip(*region, shape, strict=True)
+    )
 
 
 class Window(NamedTuple):
@@ -107,6 +114,16 @@ def _check(x: Array, *, low: int, high: int, message: str) -> Array:
     return x.copy()
 
 
+def _where(mask: Array, a: Array, b: Array) -> Array:
+    """NumPy's own branches at each element, which a mask like ReLU's makes ten times slower than this."""
+    if mask.size < _BRANCHLESS or on_cuda(mask):
+        return np.where(mask, a, b)
+    bits = np.dtype(f"u{a.itemsize}")
+    chosen: Array = (a.view(bits) ^ b.view(bits)) * mask
+    chosen ^= b.view(bits)
+    return chosen.view(a.dtype)
+
+
 NEG = _elementwise("neg", np.negative)
 ABS = _elementwise("abs", np.abs)
 FLOOR = _elementwise("floor", np.floor)
@@ -139,7 +156,7 @@ OR = _elementwise("or", np.bitwise_or)
 XOR = _elementwise("xor", np.bitwise_xor)
 SHIFT_RIGHT = _elementwise("shift_right", np.right_shift)  # by less than the type's width
 
-WHERE = _elementwise("where", np.where)  # the first operand is boolean
+WHERE = _elementwise("where", _where)  # the first operand is boolean
 CAST = _elementwise("cast", lambda x, *, dtype: x.astype(dtype))
 # Passes integers in [low, high) through. Any other raises `IndexError(message.format(value))`.
 CHECK = _elementwise("check", _check)
@@ -215,8 +232,11 @@ def _as_matrices(a: Shape, b: Shape, left: Shape, right: Shape, out: Shape) -> l
 
 
 def _contract(a: Array, b: Array, *, left: Shape, right: Shape, out: Shape) -> Array:
+    if len(left) == len(right) == len(out) == 2 and out[0] not in right and out[1] not in left:  # matrices
+        product: Array = (a if left[0] == out[0] else a.T) @ (b if right[1] == out[1] else b.T)
+        return product
     (a_order, a_shape), (b_order, b_shape), (order, shape) = _as_matrices(a.shape, b.shape, left, right, out)
-    product: Array = a.transpose(a_order).reshape(a_shape) @ b.transpose(b_order).reshape(b_shape)
+    product = a.transpose(a_order).reshape(a_shape) @ b.transpose(b_order).reshape(b_shape)
     return product.reshape(shape).transpose(order)
 
 

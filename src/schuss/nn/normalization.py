@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor
+from schuss.core import Tensor, sharing
 from schuss.ir.primitives import Shape
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
@@ -31,31 +31,50 @@ def _standardized_gradient(
     centered: Tensor,
     scale: Tensor,
     axes: Shape,
+    shared: sharing.Share | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two sums, arithmetic on those small results, and one elementwise pass."""
     total = g.sum(axes, keepdim=True)
     along = (g * centered).sum(axes, keepdim=True) * scale
     factor = _affine(scale, weight, None)
     share = factor / _count(x, axes)
-    return g * factor - (centered * (along * scale * share) + total * share), along, total
+    all_along, all_total = along, total
+    if shared is not None:
+        all_along, all_total = shared.ranks.sum([along, total])
+        share = share * shared.fraction.to(share.dtype)
+    return g * factor - (centered * (all_along * scale * share) + all_total * share), along, total
 
 
 @core.custom_gradient(_standardized_gradient)
 def _standardized(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, centered: Tensor, scale: Tensor, axes: Shape
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centered: Tensor,
+    scale: Tensor,
+    axes: Shape,
+    shared: sharing.Share | None,
 ) -> Tensor:
     """`centered` and `scale` are functions of `x`, passed in so that the gradient can use them again."""
     return _affine(centered, _affine(scale, weight, None), bias)
 
 
 def _standardize(
-    x: Tensor, axes: Shape, eps: float, weight: Tensor | None = None, bias: Tensor | None = None
+    x: Tensor,
+    axes: Shape,
+    eps: float,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    shared: sharing.Share | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. `weight` and `bias` are constant along `axes`."""
     mean = x.mean(axes, keepdim=True)
     centered = x - mean
     variance = (centered * centered).mean(axes, keepdim=True)
-    return _standardized(x, weight, bias, centered, core.rsqrt(variance + eps), axes), mean, variance
+    if shared is not None:
+        mean, variance = shared.moments(mean, variance)
+        centered = x - mean
+    return _standardized(x, weight, bias, centered, core.rsqrt(variance + eps), axes, shared), mean, variance
 
 
 def _per_channel(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
@@ -89,14 +108,16 @@ def batch_norm(
             raise ValueError("Outside training, batch_norm needs running_mean and running_var.")
         return _affine(input - mean, _affine(core.rsqrt(variance + eps), weight, None), bias)
     axes = (0, *range(2, input.ndim))
-    if (count := _count(input, axes)) < 2:
+    count, shared = _count(input, axes), sharing.current()
+    if count < 2 and shared is None:
         raise ValueError(
             f"The input has shape {input.shape}, and training needs at least two values for each channel. "
             "Use a larger batch, or call .eval() to use the running statistics."
         )
-    output, mean, variance = _standardize(input, axes, eps, weight, bias)
+    output, mean, variance = _standardize(input, axes, eps, weight, bias, shared)
+    values = count if shared is None else shared.total.to(variance.dtype) * (count / shared.rows)
     with core.no_grad():
-        for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+        for running, new in ((running_mean, mean), (running_var, variance * (values / (values - 1)))):
             if running is not None:
                 running.copy_(running * (1 - momentum) + new.flatten() * momentum)
     return output

@@ -21,7 +21,7 @@ def positions(length: int) -> Tensor:
 def class_mask(labels: Tensor, classes: int) -> Tensor:
     """Booleans with a new last axis, true at each label."""
     message = f"Label {{}} is out of range: with {classes} classes, labels run from 0 to {classes - 1}."
-    return core.checked(labels, 0, classes, message).to(core.int32).unsqueeze(-1) == positions(classes)
+    return core.checked(labels, 0, classes, message).int().unsqueeze(-1) == positions(classes)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -121,10 +121,11 @@ def adam_update(optimizer: Optimizer, group: ParamGroup, slopes: Sequence[Slope]
     # The corrections go into the scalars, which leaves each weight one root and one division.
     root = second.filled(steps).sqrt()
     rates, floors = group.numbers["lr"] * root / first.filled(steps), group.numbers["eps"] * root
+    amsgrad = group.get("amsgrad")
     for position, weight, gradient in slopes:
         mean = first.add(optimizer.slot(weight, "exp_avg"), gradient)
         square = second.add(optimizer.slot(weight, "exp_avg_sq"), gradient * gradient)
-        if group.get("amsgrad"):
+        if amsgrad:
             peak = optimizer.slot(weight, "max_exp_avg_sq")
             square = peak.copy_(core.maximum(peak, square))
         weight.sub_(mean / (square.sqrt() + floors[position]) * rates[position])

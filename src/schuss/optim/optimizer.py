@@ -109,11 +109,12 @@ class Optimizer(core.Watched):
         return [slope for group in self.param_groups for slope in self._slopes(group)]
 
     def _slopes(self, group: ParamGroup) -> list[Slope]:
-        slopes = []
+        slopes, maximizes, penalises = [], group.get("maximize"), self._penalises(group)
         for position, weight in enumerate(group["params"]):
-            if weight.requires_grad and weight.grad is not None:
-                gradient = -weight.grad if group.get("maximize") else weight.grad
-                if self._penalises(group):
+            if weight.requires_grad and (gradient := weight.grad) is not None:
+                if maximizes:
+                    gradient = -gradient
+                if penalises:
                     gradient = gradient + weight * group.numbers["weight_decay"]
                 slopes.append(Slope(position, weight, gradient))
         return slopes
@@ -149,9 +150,9 @@ class Optimizer(core.Watched):
             raise ValueError(
                 "A group's list of parameters has been changed. Use add_param_group for new ones."
             )
-        with tracing.suspended():
-            for slope in slopes:
-                if not self.state.get(slope.weight):  # the user may have cleared it
+        for slope in slopes:
+            if not self.state.get(slope.weight):  # the user may have cleared it
+                with tracing.suspended():
                     group.steps[slope.position] = 0
         if len(slopes) == len(group["params"]):
             return group.steps.add_(1)

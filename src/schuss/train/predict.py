@@ -5,76 +5,124 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from schuss import core
+from schuss.compiler import Program
 from schuss.core import trees
-from schuss.ir.devices import to_cuda
-from schuss.ir.primitives import Array
+from schuss.core.compiled import Dispatcher
+from schuss.core.dispatch import placed
+from schuss.core.guards import Guards
+from schuss.core.modes import modes
+from schuss.core.replay import Replay
+from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
 from schuss.nn.calling import check_model, device_of, evaluate
-from schuss.train.data import as_inputs
+from schuss.train.data import as_inputs, readable
+from schuss.train.sources import by_batch, is_source
 
 # With 1 for a lone row, these are all the batch sizes that get compiled.
 _CHUNKS = {"cpu": (512, 128, 32, 8, 2), "cuda": (8192, 2048, 512, 128, 32, 8, 2)}
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 21}
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
+_MOST_REMEMBERED = 32  # shapes
 
 
 def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     """The model's output for each row of `x` as a NumPy array, in evaluation mode and without gradients.
 
-    `x` is an array, or a tuple with one for each of the model's arguments. A model that returns a tuple or a
-    dictionary of tensors gives the same of arrays. It runs on `device`, by default its own, and is not moved.
+    `x` is an array, a tuple with one for each of the model's arguments, or a source of batches. A model that
+    returns a tuple or a dictionary of tensors gives the same of arrays. It runs on `device`, by default its
+    own, and is not moved.
     """
-    check_model(model)
-    inputs, home = as_inputs(x), device_of(model)
+    predictor = getattr(model, "_predictor", None)
+    if predictor is None or predictor.model is not model:
+        predictor = _Predictor.of(model)
+    elif device in (None, "cpu") and (output := predictor.again(x)) is not None:
+        return output
+    home = device_of(model)
     device = core.device(device or home)
     if (home, device) == ("cuda", "cpu"):
-        model = copy.deepcopy(model).cpu()
-    forward = _forward(model)
-    # A trace sets the model's mode and puts it back, which must not happen in the midst of another thread's.
-    with vars(forward).setdefault("turn", threading.RLock()):
-        return _in_chunks(forward, inputs, device)
+        return predict(copy.deepcopy(model).cpu(), x)
+    if is_source(x):
+        return by_batch(partial(predict, model, device=device), model, x)
+    return _in_chunks(partial(predictor.outputs, device), as_inputs(x), device)
 
 
-def _in_chunks(forward: Callable[..., Any], inputs: Sequence[Array], device: str) -> Any:
+class _Predictor:
+    """A model's compiled evaluation. The model keeps it, so that the two are freed together."""
+
+    def __init__(self, model: Module) -> None:
+        self.model = model
+        self.__wrapped__ = MethodType(evaluate, model)  # all that compiled functions need to watch in here
+        self._dispatcher = Dispatcher(self.__wrapped__)
+        self._programs: dict[tuple[Shape, DType], tuple[Guards, Program]] = {}
+        # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
+        self._turn = threading.RLock()
+
+    @property
+    def traces(self) -> int:
+        return self._dispatcher.traces
+
+    @classmethod
+    def of(cls, model: Module) -> "_Predictor":
+        check_model(model)
+        kept: _Predictor = vars(model).setdefault("_predictor", cls(model))  # the first thread's stays
+        if kept.model is not model:  # a shallow copy holds the original's
+            kept = vars(model)["_predictor"] = cls(model)
+        return kept
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Predictor, (self.model,)
+
+    def again(self, x: Any) -> Array | None:
+        """The output, if `x` is like an earlier chunk and its program still stands. It makes no tensor."""
+        if type(x) is not np.ndarray or (known := self._programs.get((x.shape, x.dtype))) is None:
+            return None
+        guards, program = known
+        if modes.trace is not None or guards.changed() is not None:
+            return None
+        return program(x if x.flags.carray else x.copy())[0]
+
+    def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], trees.Structure]:
+        """For one chunk."""
+        chunk = tuple(placed(readable(each), device) for each in inputs)
+        if len(chunk) == 1 and (output := self.again(chunk[0])) is not None:
+            return [output], None
+        with self._turn:
+            outputs, structure = trees.flatten(self._dispatcher.call(chunk, {}))
+            arrays = [output.numpy(force=True) for output in outputs]
+            if len(chunk) == 1 and self._dispatcher.latest is not None:
+                self._remember(chunk[0], *self._dispatcher.latest)
+        return arrays, structure
+
+    def _remember(self, x: Array, guards: Guards, replay: Replay) -> None:
+        if len(self._programs) >= _MOST_REMEMBERED:
+            self._programs.clear()
+        if (program := replay.bare_program()) is not None:
+            self._programs[x.shape, x.dtype] = guards, program
+
+
+def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array], device: str) -> Any:
     rows = len(inputs[0])
     size = 1 if rows == 1 else _chunk_size(inputs, device)
     if rows == size:
-        arrays, structure = _outputs(forward, inputs, device)
+        arrays, structure = forward(inputs)
         return trees.unflatten(structure, arrays)
     if not rows:  # the shapes still have to come from somewhere
         inputs = tuple(np.zeros((size, *each.shape[1:]), each.dtype) for each in inputs)
     results: list[Array] = []
     for start in range(0, max(rows, 1), size):
         start = max(0, min(start, rows - size))  # the last chunk overlaps the one before
-        arrays, structure = _outputs(forward, [each[start : start + size] for each in inputs], device)
+        arrays, structure = forward([each[start : start + size] for each in inputs])
         results = results or [_room(array, size, rows) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
             first = start * len(array) // size
             result[first : first + len(array)] = array[: len(result)]
     return trees.unflatten(structure, results)
-
-
-def _outputs(
-    forward: Callable[..., Any], inputs: Sequence[Array], device: str
-) -> tuple[list[Array], trees.Structure]:
-    outputs, structure = trees.flatten(forward(*(map(to_cuda, inputs) if device == "cuda" else inputs)))
-    return [output.numpy(force=True) for output in outputs], structure
-
-
-def _forward(model: Module) -> Callable[..., Any]:
-    """The model keeps its own compiled function, so that the two are freed together."""
-    kept = vars(model).get("_predictor")
-    if kept is not None and kept.__wrapped__.args[0] is not model:  # a shallow copy holds the original's
-        vars(model).pop("_predictor", None)
-    if "_predictor" not in vars(model):  # of several threads, the first one's stays
-        vars(model).setdefault("_predictor", core.compile(partial(evaluate, model)))
-    compiled: Callable[..., Any] = vars(model)["_predictor"]
-    return compiled
 
 
 def _chunk_size(inputs: Sequence[Array], device: str) -> int:

@@ -1,6 +1,7 @@
 """A program that runs on this processor, through a table of pointers."""
 
 import ctypes
+import operator
 import weakref
 
 import numpy as np
@@ -10,10 +11,10 @@ from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
 
-
-def _address(array: Array) -> int:
-    """`array.ctypes.data`, at a fifth of the cost: NumPy's ABI puts it right after the object's header."""
-    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
+# `_DATA[id(array) >> 3]` is `array.ctypes.data` at a tenth of the cost: NumPy's ABI puts that pointer right
+# after the object's header.
+_DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+_array_of = operator.attrgetter("array")
 
 
 class CpuProgram(Program):
@@ -21,29 +22,35 @@ class CpuProgram(Program):
         graph, self._target = self._source.graph, settings.current_target()
         # The table of pointers holds the arena, the inputs, the constants and the outputs.
         inputs = len(graph.inputs)
-        self._argument_places = [1 + slot for slot in range(inputs) if slot not in self._source.storages]
+        places = [1 + slot for slot in range(inputs) if slot not in self._source.storages]
+        self._argument_places = list(enumerate(places))
         self._outputs = [
             (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
         ]
         self._table = (ctypes.c_int64 * (2 + inputs + len(graph.outputs)))()
-        self._table[1 + inputs] = _address(self._source.constants)
+        self._table_address = ctypes.addressof(self._table)
+        self._table[1 + inputs] = self._source.constants.ctypes.data
         self._release: weakref.finalize[..., CpuProgram] | None = None
         self._bind()
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         if repeat < 1:
             raise too_few_repeats(repeat)
+        if len(arguments) != len(self._argument_places):
+            raise ValueError(
+                f"The program takes {len(self._argument_places)} arguments, not {len(arguments)}."
+            )
         with self._running:
-            _kept_alive = [storage.array for storage in self._unsettled]  # another thread may move them
+            _kept_alive = [*map(_array_of, self._unsettled)]  # another thread may move them
             if self._conditions != (Storage.moves, settings.get_num_threads()):
                 self._bind()
             table, outputs = self._table, []
-            for place, argument in zip(self._argument_places, arguments, strict=True):
-                table[place] = _address(argument)
+            for number, place in self._argument_places:
+                table[place] = _DATA[id(arguments[number]) >> 3]
             for place, shape, dtype in self._outputs:
-                outputs.append(np.empty(shape, dtype))
-                table[place] = _address(outputs[-1])
-            self._code.run(ctypes.addressof(table), repeat, self._failed)
+                outputs.append(output := np.empty(shape, dtype))
+                table[place] = _DATA[id(output) >> 3]
+            self._code.run(self._table_address, repeat, self._failed)
             if self._failed.value:
                 raise failure(self._failures, self._code.executable.checks)
             return outputs
@@ -63,10 +70,10 @@ class CpuProgram(Program):
                 self._release()
             arena = self._code.take_arena()
             self._release = weakref.finalize(self, self._code.give_back, arena)
-            self._table[0] = _address(arena)
+            self._table[0] = arena.ctypes.data
             self._failures = arena[: 8 * (1 + 2 * len(self._code.executable.checks))].view(np.int64)
             self._failed = ctypes.c_int64.from_address(self._table[0])
             for slot, storage in self._source.storages.items():
-                self._table[1 + slot] = _address(storage.array)
+                self._table[1 + slot] = storage.array.ctypes.data
             self._unsettled = [storage for storage in self._source.storages.values() if not storage.padded]
             self._conditions = Storage.moves, threads

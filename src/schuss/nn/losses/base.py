@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from schuss import core
-from schuss.core import Tensor
+from schuss.core import Tensor, sharing
 from schuss.nn import options
 from schuss.nn.module import Module
 
@@ -50,6 +50,8 @@ def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Ten
     if weights is None:
         return terms.mean()
     total = weights.sum()
+    if (share := sharing.current()) is not None:  # what these rows would weigh at the whole batch's mean
+        total = share.mean(total / share.rows)[0] * share.rows
     return terms.sum() / core.where(total == 0, 1, total)
 
 

@@ -35,7 +35,7 @@ def _labels(input: Tensor, target: Tensor) -> Tensor:
         )
     if target.dtype.kind == "f":
         insist(target == core.floor(target), "A class label is not a whole number. Is this a regression?")
-    return target.reshape(shape).to(core.int64)
+    return (target if target.shape == shape else target.reshape(shape)).long()
 
 
 def _picked(values: Tensor, mask: Tensor) -> Tensor:
@@ -48,8 +48,8 @@ class _Labelled:
     def __init__(self, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> None:
         labels = _labels(input, target)
         self.scores = _classes_last(input)
-        self.counted = labels != ignore_index
-        self.mask = class_mask(core.where(self.counted, labels, 0), self.scores.shape[-1])
+        self.ignored = labels == ignore_index
+        self.mask = class_mask(core.where(self.ignored, 0, labels), self.scores.shape[-1])
         self.class_weights = _class_weights(weight, self.scores)
         self.weights = None if weight is None else _picked(self.class_weights, self.mask)
 
@@ -57,8 +57,8 @@ class _Labelled:
         return terms if self.weights is None else terms * self.weights
 
     def reduced(self, terms: Tensor, reduction: str) -> Tensor:
-        weights = core.where(self.counted, self.class_weights if self.weights is None else self.weights, 0)
-        return reduced(core.where(self.counted, terms, 0), reduction, weights)
+        weights = core.where(self.ignored, 0, self.class_weights if self.weights is None else self.weights)
+        return reduced(core.where(self.ignored, 0, terms), reduction, weights)
 
 
 def _softmax_less_label(g: Tensor, y: Tensor, _: Tensor, mask: Tensor, exps: Tensor, total: Tensor) -> Tensor:
