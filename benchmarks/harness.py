@@ -124,11 +124,11 @@ def race(trials: Sequence[Trial], rounds: int) -> dict[str, float]:
 
     The trials take turns, so that a drift in the machine's speed affects them alike.
     """
-    for _ in range(rounds):
+    for done in range(rounds):
         best = min((min(trial.samples) for trial in trials if trial.samples and not trial.ours), default=0)
         for trial in trials:
             hopeless = not trial.ours and trial.samples and min(trial.samples) > HOPELESS * best
-            if trial.first_seconds is not None and not hopeless:
+            if trial.first_seconds is not None and len(trial.samples) <= done and not hopeless:
                 trial.sample()
     times: dict[str, list[float]] = defaultdict(list)
     for trial in trials:

@@ -14,8 +14,8 @@ import argparse
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from harness import CORES, Trial, Worker, prepare_together, race
-from report import announce, print_leads
+from harness import CORES, HOPELESS, Trial, Worker, prepare_together, race
+from report import Figures, announce, print_leads
 from schuss.compiler.cpu.target import host
 from suites import Suite, suites, suits
 from workloads import parse, with_neighbours
@@ -35,23 +35,34 @@ class Workers(ExitStack):
         return Trial(runner, name, self.started[key], suite.options if runner == suite.ours else {})
 
 
+def compare(name: str, suite: Suite, workers: Workers, rounds: int) -> Figures:
+    peers = [peer for group in suite.rivals.values() for peer in group if suits(peer, name)]
+    slow_to_build = [peer for peer in peers if peer.startswith("torch:compile")]
+    trials = [
+        workers.trial(runner, name, cores, suite)
+        for runner in [suite.ours, *peers]
+        for cores in {len(CORES) if runner.startswith("schuss") else 1, len(CORES)}
+        if runner not in slow_to_build
+    ]
+    prepare_together(trials)
+    # torch.compile takes half a minute, so it runs only where eager PyTorch is not already hopeless.
+    first = race(trials, rounds=1)
+    best = min((first[peer] for peer in peers if peer in first), default=0)
+    for peer in slow_to_build:
+        if first.get(peer.replace("compile", "eager"), 0) <= HOPELESS * best:
+            trials.append(workers.trial(peer, name, len(CORES), suite))
+            trials[-1].prepare()
+    figures = race(trials, rounds)
+    for worker in {trial.worker for trial in trials if trial.first_seconds}:
+        worker.call("forget")
+    return figures
+
+
 def measure(label: str, suite: Suite, workers: Workers, rounds: int) -> None:
     results = {}
     for name in suite.workloads:
-        runners = [
-            suite.ours,
-            *(peer for peers in suite.rivals.values() for peer in peers if suits(peer, name)),
-        ]
-        trials = [
-            workers.trial(runner, name, cores, suite)
-            for runner in runners
-            for cores in {len(CORES) if runner.startswith("schuss") else 1, len(CORES)}
-        ]
-        prepare_together(trials)
-        results[name] = race(trials, rounds)
+        results[name] = compare(name, suite, workers, rounds)
         announce(label, name, results[name])
-        for worker in {trial.worker for trial in trials if trial.samples}:
-            worker.call("forget")
     print_leads(f"{suite.title}: microseconds per step or call", results, suite.ours, suite.rivals)
 
 
