@@ -170,7 +170,7 @@ class SimulatedDriver:
         def matrices(pointer, shape, transposed, pitch, stride):
             assert pitch >= shape[transposed]
             steps = (pitch * size, size) if transposed else (size, pitch * size)
-            return memory_at(pointer, (matmul.count, *shape), f"f{size}", (stride * size, *steps))
+            return memory_at(pointer, (matmul.batch, *shape), f"f{size}", (stride * size, *steps))
 
         a, b, c = map(matrices, pointers, [(m, k), (k, n), (m, n)], *matmul[-3:])
         self._recorded.append(np.errstate(all="ignore")(lambda: np.copyto(c, a @ b)))

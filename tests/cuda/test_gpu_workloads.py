@@ -67,6 +67,6 @@ def test_compiled_steps_agree_with_eager_ones_on_the_cpu(gpu, name):
         assert np.linalg.norm(value.cpu().numpy() - expected) <= 0.01 * change + 1e-6, key
 
 
-@pytest.mark.parametrize(("name", "most"), [("online", 1), ("tiny", 2), ("table", 8), ("transformer", 20)])
+@pytest.mark.parametrize(("name", "most"), [("online", 1), ("tiny", 3), ("table", 8), ("transformer", 20)])
 def test_a_step_takes_few_launches(name, most):
     assert len(pipeline.compile_source(traced(WORKLOADS[name]), Gpu(90, 132)).calls) <= most

@@ -108,7 +108,7 @@ class Block:
         empty = [self._function.constant(type, identity(op, type)) for op, type in types]
         together = mapping.trips_together
         with self._function.loop(-(-mapping.trips // together), empty) as loop:
-            stores = []
+            stores: list[tuple[Conditions, Pending]] = []
             for n in range(together):
                 place, inside = self._trip(cast(loop.index, self._integer) * together + n, lanes)
                 points = self._points(origin | place)

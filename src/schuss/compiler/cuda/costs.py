@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-from schuss.compiler.cuda.gpu import BLOCK, WARP
+from schuss.compiler.cuda.gpu import BLOCK, RESIDENT, WARP
 from schuss.compiler.cuda.mapping import Mapping, Stream, cover
 from schuss.ir.primitives import Shape
 
 LAUNCH = 1300.0
 _LINE, _SECTOR = 128, 32  # bytes: what the nearest cache serves in a cycle, and what it fetches
-_RESIDENT = 2  # blocks on a processor at once, whose waits overlap
 
 
 class Effort(NamedTuple):
@@ -36,7 +35,12 @@ class Cost(NamedTuple):
     def on(self, blocks: int, processors: int) -> float:
         """The time of so many such blocks."""
         each = -(-blocks // processors)
-        return self.latency * -(-each // _RESIDENT) + self.busy * each
+        return self.latency * -(-each // RESIDENT) + self.busy * each
+
+    @property
+    def occupied(self) -> float:
+        """For how long one takes up a processor, given others to overlap with."""
+        return self.latency / RESIDENT + self.busy
 
 
 def cost(mapping: Mapping) -> Cost:
@@ -75,13 +79,13 @@ def _reducing(mapping: Mapping) -> Effort:
     narrows = mapping.parts < mapping.ways
     narrowing = narrows * pooled * mapping.ways / mapping.parts
     warps = -(-mapping.cells * mapping.ways // WARP)
-    instructions = instructions * trips + pooled + 6 * len(tiles)
+    total = instructions * trips + pooled + 6 * len(tiles)
     return Effort(
         start=0,
         waits=-(-trips // mapping.trips_together) * outline.inner.waits,
         barriers=mapping.pools + narrows,
-        thread_instructions=instructions + 2 * narrowing,
-        warp_instructions=warps * instructions,
+        thread_instructions=total + 2 * narrowing,
+        warp_instructions=warps * total,
         cache_cycles=warps * (cycles * trips + pooled + narrowing),
         fetched_bytes=fetched,
     )

@@ -40,7 +40,7 @@ class Cublas:
             *map(int, matmul.transposed[:2]),
             *map(c_int64, (matmul.m, matmul.n, matmul.k)),
             *(byref(scalar(1)), *a, *b, byref(scalar(0)), *c),
-            c_int64(matmul.count),
+            c_int64(matmul.batch),
             narrow if scalar is c_float else _COMPUTE_64F,
             _DEFAULT_ALGORITHM,
         )

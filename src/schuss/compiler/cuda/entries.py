@@ -1,13 +1,15 @@
 """Writes each launch as one function, which every block enters and then turns to its own kernels."""
 
 from schuss.compiler.cuda.blocks import Block, digits
-from schuss.compiler.cuda.gpu import BLOCK, Gpu
+from schuss.compiler.cuda.gpu import BLOCK, RESIDENT, Gpu
 from schuss.compiler.cuda.launches import Launch
 from schuss.compiler.cuda.points import Frame
 from schuss.compiler.llvm import I32, POINTER, Function, Module, Value
 
-# Two blocks must fit on a processor. Denormals are flushed, as on a CPU.
-ATTRIBUTES = f'nounwind "nvvm.maxntid"="{BLOCK}" "nvvm.minctasm"="2" "denormal-fp-math-f32"="preserve-sign,preserve-sign"'
+ATTRIBUTES = (
+    f'nounwind "nvvm.maxntid"="{BLOCK}" "nvvm.minctasm"="{RESIDENT}" '
+    '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'  # flushed, as on a CPU
+)
 
 
 def emit_launch(module: Module, launch: Launch, has_checks: bool, gpu: Gpu) -> tuple[str, int]:

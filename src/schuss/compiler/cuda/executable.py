@@ -9,13 +9,13 @@ WORKSPACE_BYTES = 32 << 20  # for cuBLAS, which would otherwise allocate while t
 
 
 class Matmul(NamedTuple):
-    """`count` products `c = a @ b`, of an `m` by `k` and a `k` by `n` matrix, in cuBLAS's terms.
+    """A `batch` of products `c = a @ b`, of an `m` by `k` and a `k` by `n` matrix, in cuBLAS's terms.
 
     So a matrix's columns are contiguous, or its rows if it is `transposed`, and those lie `pitch` apart.
     """
 
     itemsize: int
-    count: int
+    batch: int
     m: int
     n: int
     k: int

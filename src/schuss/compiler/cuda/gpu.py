@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 BLOCK = 256  # threads, in every kernel, so that any kernels can share a launch
+RESIDENT = 2  # blocks that are sure to fit on a processor at once. It caps their registers.
 WARP = 32
 SHARED_BYTES = 48 << 10
 VECTOR_BYTES = 16  # the widest load. Every buffer starts on a multiple of it.

@@ -1,30 +1,28 @@
-"""Packs the kernels into as few launches as pays, since a launch costs as much as a small kernel.
+"""What may share a launch, and how long that takes.
 
-Within a launch, kernels that have nothing to do with each other run side by side, on blocks of their own.
-The others form a chain, which each block runs on its own strip.
+Kernels that have nothing to do with each other run side by side, on blocks of their own. The others form a
+chain, which each block runs on its own strip.
 """
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from schuss.compiler.cuda.costs import LAUNCH
+from schuss.compiler.cuda.costs import LAUNCH, Cost
 from schuss.compiler.cuda.gpu import Gpu
 from schuss.compiler.cuda.hazards import Hazard, find_hazards
 from schuss.compiler.cuda.mapping import Outline
 from schuss.compiler.cuda.matmuls import as_matmul
 from schuss.compiler.cuda.search import Plan, best_plan
-from schuss.compiler.cuda.strips import Strip, claim, strip_counts, strip_of
+from schuss.compiler.cuda.strips import Strip, claim, strip_of
 from schuss.compiler.kernel import Buffer, Kernel
 
-_MOST_KERNELS, _MOST_BUFFERS = 96, 480  # a launch's parameters may take 4 KB
-_STRIP_COUNTS_TRIED = 3
-_OPERATIONS_PER_NANOSECOND = 256  # of one processor, at best
+_MOST_BUFFERS = 480  # a launch's parameters may take 4 KB
+_PRODUCTS_PER_NANOSECOND = 160  # on one processor, at best
 
 
 class Launch(NamedTuple):
-    """A lone kernel without a plan is a call to cuBLAS."""
+    """A lone kernel that is neither apart nor in the chain is a call to cuBLAS."""
 
     kernels: list[Kernel]
     apart: list[tuple[Kernel, Plan]]
@@ -41,9 +39,8 @@ class Launch(NamedTuple):
             mapping, loops = plan.mapping, str(kernel).partition(":")[0]
             return f"    {loops}: {mapping.blocks} blocks, threads {mapping.threads}, tiles {mapping.tiles}"
 
-        lines = [
-            f"launch, about {self.time / 1000:.1f} µs" + ("" if self.apart or self.chain else ": cuBLAS")
-        ]
+        library = "" if self.apart or self.chain else ": cuBLAS"
+        lines = [f"launch, about {self.time / 1000:.1f} µs{library}"]
         if self.chain:
             lines += [f"  on each of {self.strips} strips", *(line(s.kernel, plan) for s, plan in self.chain)]
         if self.apart:
@@ -51,99 +48,79 @@ class Launch(NamedTuple):
         return "\n".join(lines)
 
 
-def schedule(kernels: list[Kernel], gpu: Gpu) -> list[Launch]:
-    return _Scheduler(kernels, gpu).quickest()
+class Launcher:
+    """Makes launches of one program's kernels."""
 
-
-class _Scheduler:
     def __init__(self, kernels: list[Kernel], gpu: Gpu) -> None:
-        self._processors, self._hazards = gpu.processors, find_hazards(kernels)
+        self.hazards, self._processors = find_hazards(kernels), gpu.processors
         self._plans = {k: best_plan(Outline.of(k), gpu.processors) for k in kernels if not as_matmul(k)}
-        self._strip, self._strip_plan = cache(strip_of), cache(self._plan_strip)
-        self._order = self._most_urgent_first(kernels)
-        votes = Counter(
-            count for kernel in self._plans for count in sorted(strip_counts(kernel, gpu.processors))
-        )
-        self._counts = list(
-            dict.fromkeys([1, *(count for count, _ in votes.most_common(_STRIP_COUNTS_TRIED))])
-        )
+        self._strip, self._link, self._local = cache(strip_of), cache(self._plan_link), cache(self._is_local)
 
-    def _time(self, kernel: Kernel) -> float:
+    def time(self, kernel: Kernel) -> float:
+        """With the GPU to itself."""
         if kernel in self._plans:
             return self._plans[kernel].time(self._processors)
-        return 2 * kernel.points / (_OPERATIONS_PER_NANOSECOND * self._processors)
+        return kernel.points / (_PRODUCTS_PER_NANOSECOND * self._processors)
 
-    def _most_urgent_first(self, kernels: list[Kernel]) -> list[Kernel]:
-        """By the length of the longest path that waits for each."""
-        urgency = dict.fromkeys(kernels, 0.0)
-        for kernel in reversed(kernels):
-            urgency[kernel] += LAUNCH + self._time(kernel)
-            for hazard in self._hazards[kernel]:
-                urgency[hazard.earlier] = max(urgency[hazard.earlier], urgency[kernel])
-        return sorted(kernels, key=urgency.__getitem__, reverse=True)
+    def launch(self, kernels: list[Kernel], strips: int) -> Launch | None:
+        """None if they cannot share one."""
+        chained = [*self._chains(kernels, strips)]
+        return self._launch(kernels, chained[-1], strips) if len(chained) == len(kernels) else None
 
-    def quickest(self) -> list[Launch]:
-        """Cut the order into runs, each a launch, by dynamic programming."""
-        remaining, first = {len(self._order): 0.0}, {}
-        for start in reversed(range(len(self._order))):
-            options = (launch for count in self._counts for launch in self._launches(start, count))
-            first[start] = min(options, key=lambda each: each.time + remaining[start + len(each.kernels)])
-            remaining[start] = first[start].time + remaining[start + len(first[start].kernels)]
-        launches, start = [], 0
-        while start in first:
-            launches.append(first[start])
-            start += len(first[start].kernels)
-        return launches
+    def growing(self, kernels: list[Kernel], strips: int) -> Iterator[Launch]:
+        """Of the first kernel, of the first two, and so on for as long as they can share one."""
+        for count, chained in enumerate(self._chains(kernels, strips), 1):
+            yield self._launch(kernels[:count], chained, strips)
 
-    def _launches(self, start: int, count: int) -> Iterator[Launch]:
-        """Those that begin with this kernel, with chains of `count` strips."""
-        if (first := self._order[start]) not in self._plans:
-            yield Launch([first], [], [], 0, LAUNCH + self._time(first))
-            return
-        members: dict[Kernel, None] = {}
-        chained: dict[Kernel, tuple[Strip, Plan]] = {}
+    def _chains(self, kernels: Iterable[Kernel], strips: int) -> Iterator[set[Kernel]]:
+        """After each kernel that can join, those that are in the chain."""
+        members: set[Kernel] = set()
+        chained: set[Kernel] = set()
         buffers: set[Buffer] = set()
-        for kernel in self._order[start : start + _MOST_KERNELS]:
+        for kernel in kernels:
             buffers.update(access.buffer for access in kernel.accesses)
-            if kernel not in self._plans or len(buffers) > _MOST_BUFFERS:
+            if members and (kernel not in self._plans or len(buffers) > _MOST_BUFFERS):
                 return
-            for hazard in self._hazards[kernel]:
+            for hazard in self.hazards[kernel]:
                 if hazard.earlier in members:
-                    if not self._stays_in_its_strip(hazard, kernel, count):
+                    if not self._local(hazard, kernel, strips):
                         return
-                    for link in (hazard.earlier, kernel):
-                        if not (entry := self._strip_plan(link, count)):
-                            return
-                        chained[link] = entry
-            members[kernel] = None
-            yield self._launch(list(members), chained, count)
+                    chained |= {hazard.earlier, kernel}
+            members.add(kernel)
+            yield chained.copy()
+            if kernel not in self._plans:
+                return
 
-    def _stays_in_its_strip(self, hazard: Hazard, kernel: Kernel, count: int) -> bool:
-        earlier, later = self._strip(hazard.earlier, count), self._strip(kernel, count)
+    def _is_local(self, hazard: Hazard, kernel: Kernel, strips: int) -> bool:
+        """Whether each strip of `kernel` need wait only for the same strip of the earlier one."""
+        earlier, later = self._strip(hazard.earlier, strips), self._strip(kernel, strips)
         if earlier is None or later is None:
             return False
-        if count == 1 or (hazard.flows and not earlier.digits):
-            return True
-        if hazard.theirs is None or hazard.ours is None:
-            return False
-        theirs = claim(hazard.theirs, earlier)
-        return theirs is not None and theirs == claim(hazard.ours, later)
+        if strips > 1 and (earlier.digits or not hazard.flows):
+            theirs = hazard.theirs and claim(hazard.theirs, earlier)
+            if not (theirs and hazard.ours and theirs == claim(hazard.ours, later)):
+                return False
+        return bool(self._link(hazard.earlier, strips) and self._link(kernel, strips))
 
-    def _plan_strip(self, kernel: Kernel, count: int) -> tuple[Strip, Plan] | None:
+    def _plan_link(self, kernel: Kernel, strips: int) -> tuple[Strip, Plan] | None:
         """None if it cannot be quicker than a launch of its own."""
-        strip, limit = self._strip(kernel, count), self._time(kernel) + 3 * LAUNCH
-        if strip is None or strip.kernel.points / _OPERATIONS_PER_NANOSECOND > limit:
+        strip, limit = self._strip(kernel, strips), self.time(kernel) + 3 * LAUNCH
+        if strip is None or strip.kernel.points / _PRODUCTS_PER_NANOSECOND > limit:
             return None
         plan = best_plan(Outline.of(strip.kernel), 0)
         return (strip, plan) if plan.time_in_one_block < limit else None
 
-    def _launch(self, kernels: list[Kernel], chained: dict[Kernel, tuple[Strip, Plan]], count: int) -> Launch:
-        chain = [chained[kernel] for kernel in kernels if kernel in chained]
+    def _launch(self, kernels: list[Kernel], chained: set[Kernel], strips: int) -> Launch:
+        if kernels[0] not in self._plans:
+            return Launch(kernels, [], [], 0, LAUNCH + self.time(kernels[0]))
+        chain = [link for kernel in kernels if kernel in chained and (link := self._link(kernel, strips))]
         apart = [(kernel, self._plans[kernel]) for kernel in kernels if kernel not in chained]
-        plans = [plan for _, plan in chain]
-        latency, busy = (sum(plan.cost[part] * plan.mapping.blocks for plan in plans) for part in (0, 1))
-        times = [(latency + busy * -(-count // self._processors), busy * count)] if chain else []
-        times += [(self._time(kernel), plan.work) for kernel, plan in apart]
-        longest, its_work = max(times)
-        others = (sum(work for _, work in times) - its_work) / self._processors
-        return Launch(kernels, apart, chain, count if chain else 0, LAUNCH + longest + others)
+        # Each part's time on its own, and for how long it keeps the whole GPU busy.
+        parts = [(self.time(kernel), plan.work / self._processors) for kernel, plan in apart]
+        if chain:
+            cost = Cost(*(sum(plan.cost[n] * plan.mapping.blocks for _, plan in chain) for n in (0, 1)))
+            parts.append((cost.on(strips, self._processors), cost.occupied * strips / self._processors))
+        longest, its_work = max(parts)
+        others = sum(work for _, work in parts) - its_work
+        hidden = min(others, longest - its_work)  # in the room that the longest one leaves
+        return Launch(kernels, apart, chain, strips if chain else 0, LAUNCH + longest + others - hidden)

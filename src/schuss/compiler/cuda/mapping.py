@@ -55,9 +55,8 @@ class Outline(NamedTuple):
 
         def stage(exprs: list[Expr], stores: list[Access]) -> Stage:
             loads = [expr.detail for expr in exprs if expr.op is LOAD]
-            streams = [
-                Stream.of(access, axes, stored) for stored in (0, 1) for access in (loads, stores)[stored]
-            ]
+            streams = [Stream.of(access, axes) for access in loads]
+            streams += [Stream.of(access, axes, stored=True) for access in stores]
             operations = sum(COSTS.get(expr.op, 1) for expr in exprs if expr.args and expr.op is not LOAD)
             return Stage(tuple(streams), operations, max(map(_waits, loads), default=0))
 
@@ -175,11 +174,8 @@ class Mapping:
 
     def width(self, stream: Stream) -> int:
         """How many elements a thread can take in one aligned load of the inner loop."""
-        if (
-            stream.stored
-            or stream.itemsize < 4
-            or (1, True) not in zip(stream.strides, map((1).__lt__, self.tiles), strict=True)
-        ):
+        runs = any(stride == 1 < tile for stride, tile in zip(stream.strides, self.tiles, strict=True))
+        if stream.stored or stream.itemsize < 4 or not runs:
             return 1
         width = math.gcd(VECTOR_BYTES // stream.itemsize, stream.grain)
         for stride, extent, tile in zip(stream.strides, self.outline.extents, self.tiles, strict=True):

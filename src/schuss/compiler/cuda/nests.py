@@ -62,14 +62,19 @@ def _without_scalars(kernels: list[Kernel]) -> list[Kernel]:
     result = []
     for kernel in kernels:
         kernel = kernel.rewritten(exprs=known) if any(expr in known for expr in kernel.exprs) else kernel
-        (store, *others), lasting = kernel.stores, not any(access.buffer.state for access in kernel.accesses)
-        buffer, cheap = store.access.buffer, len(kernel.exprs) <= _MOST_INLINED and not kernel.checks
-        if not (buffer.shape or others or kernel.free or kernel.reduced) and buffer.slot is None:
-            if lasting and cheap:
-                known[load(store.access)] = store.value
-                continue
-        result.append(kernel)
+        if _is_cheap_scalar(kernel):
+            known[load(kernel.stores[0].access)] = kernel.stores[0].value
+        else:
+            result.append(kernel)
     return result
+
+
+def _is_cheap_scalar(kernel: Kernel) -> bool:
+    """And one whose operands are still the same when its readers run."""
+    buffer = kernel.stores[0].access.buffer
+    alone = len(kernel.stores) == 1 and not (kernel.free or kernel.reduced or kernel.checks or buffer.shape)
+    steady = buffer.slot is None and not any(access.buffer.state for access in kernel.loads)
+    return alone and steady and len(kernel.exprs) <= _MOST_INLINED
 
 
 def _rows_apart(kernel: Kernel) -> list[Kernel]:

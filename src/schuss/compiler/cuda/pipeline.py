@@ -6,10 +6,11 @@ from schuss.compiler.cuda.chunks import in_chunks
 from schuss.compiler.cuda.entries import ATTRIBUTES, emit_launch
 from schuss.compiler.cuda.executable import ARENA, FAILURES, Call, Executable
 from schuss.compiler.cuda.gpu import Gpu
-from schuss.compiler.cuda.launches import Launch, schedule
+from schuss.compiler.cuda.launches import Launch
 from schuss.compiler.cuda.matmuls import as_matmul, with_library_calls
 from schuss.compiler.cuda.nests import normalise
 from schuss.compiler.cuda.rewrites import simplify_for_gpu
+from schuss.compiler.cuda.scheduling import schedule
 from schuss.compiler.front import listed, to_kernels
 from schuss.compiler.kernel import Buffer
 from schuss.compiler.llvm import Module

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
     @property
     def work(self) -> float:
-        return self.cost.busy * self.mapping.blocks
+        return self.cost.occupied * self.mapping.blocks
 
     @property
     def time_in_one_block(self) -> float:
@@ -45,15 +45,11 @@ def best_plan(outline: Outline, processors: int) -> Plan:
         return Plan(mapping, cost(mapping)).price(processors) if fits(mapping) else math.inf
 
     def climbed(threads: Shape, ways_first: bool) -> tuple[Shape, Shape, bool]:
-        here = threads, (1,) * len(threads), ways_first
-        while True:
-            best = min(
-                [here, *((*near, ways_first) for near in neighbours(outline, *here[:2]))],
-                key=lambda n: price(*n),
-            )
-            if best == here:
-                return here
-            here = best
+        here, last = (threads, (1,) * len(threads), ways_first), None
+        while here != last:
+            around = [(*near, ways_first) for near in neighbours(outline, *here[:2])]
+            here, last = min([here, *around], key=lambda each: price(*each)), here
+        return here
 
     axes = list(range(len(outline.extents)))
     starts = [(_filled(outline, axes[: outline.free]), False)]
@@ -77,7 +73,8 @@ def neighbours(outline: Outline, threads: Shape, tiles: Shape) -> Iterator[tuple
     axes = range(len(tiles))
     moves: list[tuple[list[Change], list[Change]]] = []
     for axis in axes:
-        moves += [move for step in (1, -1) for move in (([(axis, step)], []), ([], [(axis, step)]))]
+        for step in (1, -1):
+            moves += [([(axis, step)], []), ([], [(axis, step)])]
     for axis, other in permutations(axes, 2):
         moves.append(([(axis, -1), (other, 1)], []))
         if other >= outline.free:  # a larger tile in the same span frees threads for the sum
