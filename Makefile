@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/has-schuss
 	$(BIN)/schuss train examples/penguins.csv --target species --out model.safetensors
@@ -20,6 +20,13 @@ lint: $(VENV)/has-extra-lint
 
 bench: $(VENV)/has-torch $(VENV)/has-extra-bench
 	$(BIN)/python benchmarks/measure.py
+
+# This one installs nothing, so that it runs on a machine with a GPU and no network.
+gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: export SCHUSS_CACHE_DIR := $(CURDIR)/build/cache
+gpu:
+	$(PYTHON) -m pytest --numprocesses 8 tests/cuda
+	$(PYTHON) benchmarks/gpu.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
