@@ -8,6 +8,7 @@ import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -17,7 +18,7 @@ import pytest
 import schuss
 from schuss.command import main
 from schuss.files import load_metadata
-from schuss.tabular import TabularClassifier
+from schuss.tabular import TabularClassifier, recipe
 
 PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
 
@@ -338,3 +339,10 @@ def test_other_model_files_are_refused(run, metadata, message):
     result = run("predict", "model", PENGUINS)
     assert result.code == 1
     assert message in result.err
+
+
+def test_the_precision_reaches_the_training_and_the_file(train):
+    with mock.patch.object(recipe, "fit", wraps=recipe.fit) as fit:
+        result = train(PENGUINS, "--precision", "bfloat16", target="species")
+    assert fit.call_args.kwargs["precision"] == TabularClassifier.load("model").precision == "bfloat16"
+    assert result["score"]["accuracy"] > 0.9

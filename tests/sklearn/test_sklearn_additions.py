@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils import compute_sample_weight
 
 from schuss.compiler import pipeline
-from schuss.sklearn import MLPClassifier, MLPRegressor
+from schuss.sklearn import MLPClassifier, MLPRegressor, solvers
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -68,6 +68,16 @@ def test_float64_data_is_trained_in_float32_only_on_mini_batches_of_ordinary_siz
     assert not fits_float32(regressor(batch_size=len(X)))
     single, double = regressor().fit(X, Y), regressor(precision="float64").fit(X, Y)
     assert_allclose(single.predict(X), double.predict(X), atol=1e-4)
+
+
+def test_bfloat16_reaches_the_compiler_and_trains_about_as_well():
+    with mock.patch.object(solvers, "fit", wraps=solvers.fit) as fit:
+        mixed = regressor(precision="bfloat16").fit(X, Y)
+    assert fit.call_args.kwargs["precision"] == "bfloat16"
+    assert mixed.coefs_[0].dtype == X.dtype
+    assert_allclose(mixed.loss_, regressor().fit(X, Y).loss_, rtol=0.05)
+    with pytest.raises(ValueError, match="bfloat16"):
+        regressor(precision="bfloat16", solver="lbfgs").fit(X, Y)
 
 
 def test_a_stream_may_change_its_size_and_with_it_the_precision():
