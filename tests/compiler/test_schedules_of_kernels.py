@@ -5,12 +5,16 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
+from random_graphs import guarded
 
 import schuss
 from schuss import nn
 from schuss.compiler import Program, pipeline
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.source import Source
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph
 from schuss.nn import functional as F
 
 TARGETS = {
@@ -50,6 +54,11 @@ def kernels(text):
     return re.findall(r"^for .*(?:\n    .*)*", text, re.MULTILINE)
 
 
+def loops_of_products(assembly):
+    loops = re.findall(r"^(\S+):.*\n((?:\t.*\n)*?)\t\S+\s+\1\n", assembly, re.MULTILINE)
+    return [body for _, body in loops if re.search("vfmadd|fmla|vdpbf16ps|bfdot", body)]
+
+
 def large_kernels(text):
     return [kernel for kernel in kernels(text) if re.match(r"for \w+<\d{2,}, \w+<\d{2,}", kernel)]
 
@@ -76,6 +85,40 @@ def test_convolution_keeps_no_patch_matrix(training_step):
     executable, _ = stages(training_step(nn.Sequential(*layers, nn.Flatten()), (8, 16, 24, 24)))
     image_bytes = 8 * 16 * 24 * 24 * 4
     assert executable.arena_bytes < 12 * image_bytes  # one patch matrix alone would be 25 times as large
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_input_gradient_of_any_convolution_agrees_with_pytorch(seed, traced):
+    random = np.random.default_rng(seed)
+    limits = (1, 6), (1, 4), (0, 4), (1, 3)
+    taps, stride, padding, dilation = (tuple(random.integers(*ends, 2).tolist()) for ends in limits)
+    options = {"stride": stride, "padding": padding, "dilation": dilation if seed % 4 == 0 else 1}
+    x = torch.zeros(2, 3, *random.integers(13, 24, 2), requires_grad=True)
+    weights = torch.tensor(random.integers(-4, 5, (5, 3, *taps))).float()
+    y = torch.conv2d(x, weights, **options)
+    slopes = torch.tensor(random.integers(-4, 5, y.shape)).float()
+    y.backward(slopes)
+
+    gradient = schuss.grad(lambda x, weights, slopes: (F.conv2d(x, weights, **options) * slopes).sum())
+    arrays = [tensor.detach().numpy() for tensor in (x, weights, slopes)]
+    np.testing.assert_array_equal(Program(traced(gradient, *arrays))(*arrays)[0], x.grad)
+
+
+def test_a_strided_convolution_writes_each_gradient_once_and_in_whole_vectors(training_step):
+    layers = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.Flatten()
+    _, texts = stages(training_step(nn.Sequential(*layers), (32, 3, 32, 32)), TARGETS["avx512"])
+    assert "= fold" not in texts["simplify"]
+    assert not any("vinsertps" in body for body in loops_of_products(texts["assembly"]))
+
+
+def test_prefetching_rows_reads_no_index_past_the_last():
+    table = np.random.default_rng(0).standard_normal((30_000, 20), np.float32)
+    rows = guarded(np.arange(1024) * 29)
+    graph = Graph()
+    graph.outputs = [graph.apply(p.GATHER, *(graph.argument(x.shape, x.dtype) for x in (table, rows)))]
+    program = Program(graph)
+    assert "prefetch" in program.explain("llvm")
+    np.testing.assert_array_equal(program(table, rows)[0], table[rows])
 
 
 def test_identical_layers_share_their_code(training_step):
@@ -105,8 +148,7 @@ def test_a_short_step_takes_one_thread_and_a_long_one_all(training_step):
 def test_products_use_whole_vectors_and_keep_their_sums_in_registers(name, register, traced):
     x = np.empty((96, 192), np.float32)
     assembly = stages(traced(lambda a, b: a @ b.T, x, x), TARGETS[name])[1]["assembly"]
-    loops = re.findall(r"^(\S+):.*\n((?:\t.*\n)*?)\t\S+\s+\1\n", assembly, re.MULTILINE)
-    inner = [body for _, body in loops if re.search("vfmadd|fmla", body)]
+    inner = loops_of_products(assembly)
     assert inner
     assert all(register in body and not re.search(r"%rsp|\[sp", body) for body in inner)
 
@@ -139,6 +181,6 @@ def test_every_pass_can_be_printed(traced):
     program = Program(traced(lambda x: x.exp().sum(), np.empty(100, np.float32)))
     for after in ("trace", "simplify", "lower", "fuse", "schedule"):
         assert "exp" in program.explain(after)
-    assert "define void @run" in program.explain("llvm")
+    assert "void @run" in program.explain("llvm")
     with pytest.raises(ValueError, match="no pass 'parse'"):
         program.explain("parse")

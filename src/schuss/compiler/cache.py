@@ -20,12 +20,10 @@ Entry = TypeVar("Entry")  # a tuple of code, and of fields that JSON can hold
 
 
 class Executable(NamedTuple):
-    code: bytes
+    code: bytes  # a marshalled list of object files
     arena_bytes: int
     threads: int
-    moves: list[
-        tuple[int, Shape, int]
-    ]  # an input's slot, and the strides and size that its storage must take
+    moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
     checks: list[str]
 
 
@@ -59,7 +57,10 @@ def write(key: object, executable: tuple[Any, ...]) -> None:
         with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_SUFFIX, delete=False) as file:
             file.write(_digest(path, content) + b"\n" + content)
         Path(file.name).replace(path)
-        _evict(path.parent)
+        # Listing thousands of entries takes longer than compiling a small one, so it is done now and then:
+        # the chance that a sixteenth of the room fills up in between is one in millions.
+        if int(path.stem[:8], 16) % (MOST_BYTES // 256) < len(content):
+            _evict(path.parent)
 
 
 def _is_private(directory: Path) -> bool:
@@ -72,7 +73,7 @@ def _evict(directory: Path) -> None:
     entries, total = [entry for entry in os.scandir(directory) if entry.name.endswith(_SUFFIX)], 0
     for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime):
         total += entry.stat().st_size
-        if total > MOST_BYTES:
+        if total > MOST_BYTES * 15 // 16:
             Path(entry).unlink(missing_ok=True)
 
 

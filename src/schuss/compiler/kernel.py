@@ -54,7 +54,9 @@ class Index(NamedTuple):
             constant += index.constant * scale
             for term, factor in index.terms:
                 factors[term] = factors.get(term, 0) + factor * scale
-        terms = sorted((item for item in factors.items() if item[1]), key=lambda item: item[0].number)
+        terms = [item for item in factors.items() if item[1]]
+        if len(terms) > 1:
+            terms.sort(key=lambda item: item[0].number)
         return Index(tuple(terms), constant)
 
     @property
@@ -63,16 +65,18 @@ class Index(NamedTuple):
 
     @property
     def axes(self) -> frozenset[Axis]:
-        direct = frozenset(term for term, _ in self.terms if isinstance(term, Axis))
-        return direct.union(*(expr.axes for expr, _ in self.lookups))
+        return _axes_of([self])
 
     @property
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value."""
-        reaches = [factor * (term.extent - 1) for term, factor in self.terms]
-        return self.constant + sum(r for r in reaches if r < 0), self.constant + sum(
-            r for r in reaches if r > 0
-        )
+        least = greatest = self.constant
+        for term, factor in self.terms:
+            if factor < 0:
+                least += factor * (term.extent - 1)
+            else:
+                greatest += factor * (term.extent - 1)
+        return least, greatest
 
     def factor(self, axis: Axis | None) -> int:
         for term, factor in self.terms:
@@ -83,6 +87,17 @@ class Index(NamedTuple):
     def __repr__(self) -> str:
         terms = [f"{term}" if factor == 1 else f"{factor}*{term}" for term, factor in self.terms]
         return "+".join([*terms, str(self.constant)] if self.constant or not terms else terms)
+
+
+def _axes_of(indices: Iterable[Index]) -> frozenset[Axis]:
+    axes = set()
+    for index in indices:
+        for term, _ in index.terms:
+            if isinstance(term, Axis):
+                axes.add(term)
+            else:
+                axes.update(term.expr.axes)
+    return frozenset(axes)
 
 
 def within(region: Region, index: tuple[Index, ...]) -> tuple[Index, ...]:
@@ -101,6 +116,7 @@ class Buffer:
     padded: bool = False  # rows end on whole vectors, and a load may run past the last element
     state: bool = False  # an input that the program updates
     bordered: bool = False  # has elements that no kernel writes, which must stay zero
+    in_parts: bool = False  # the kernels that fill it write different elements
     # It has no memory of its own, only some of another's. The function turns an index into one into that.
     inside: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None
     size: int = 0  # in elements, padding included
@@ -123,12 +139,12 @@ class Access(NamedTuple):
 
     @property
     def axes(self) -> frozenset[Axis]:
-        return frozenset().union(*(index.axes for index in self.indices))
+        return _axes_of(self.indices)
 
     @property
     def elements(self) -> int:
         """How many it touches, at most."""
-        return min(math.prod(axis.extent for axis in self.axes), math.prod(self.buffer.shape))
+        return min(math.prod([axis.extent for axis in self.axes]), math.prod(self.buffer.shape))
 
     @property
     def bytes(self) -> int:
@@ -136,7 +152,7 @@ class Access(NamedTuple):
 
     @property
     def lookups(self) -> list["Expr"]:
-        return [expr for index in self.indices for expr, _ in index.lookups]
+        return [term.expr for index in self.indices for term, _ in index.terms if isinstance(term, Lookup)]
 
     def __repr__(self) -> str:
         return f"{self.buffer}{list(self.indices)}"
@@ -197,16 +213,15 @@ def position(index: Index, dtype: DType) -> Expr:
 def walk(roots: Iterable[Expr], leaves: Iterable[Expr] = ()) -> list[Expr]:
     """Every expression under `roots`, each after its operands, but none that is only under `leaves`."""
     seen = dict.fromkeys(leaves)
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for arg in expr.args:
-                visit(arg)
-            seen[expr] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, seen)
     return list(seen)
+
+
+def _visit(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
+    for expr in exprs:
+        if expr not in seen:
+            _visit(expr.args, seen)
+            seen[expr] = None
 
 
 class Store(NamedTuple):
@@ -281,10 +296,12 @@ class Kernel:
             return axes.get(term) or Index.of(term)
 
         def new_index(old: Index) -> Index:
+            if not any(term in axes or isinstance(term, Lookup) for term, _ in old.terms):
+                return old
             return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
 
         def new_access(old: Access) -> Access:
-            return access(old._replace(indices=tuple(map(new_index, old.indices))))
+            return access(Access(old.buffer, tuple(map(new_index, old.indices)), old.flat))
 
         reduced = renamed(self.reduced)
         done: dict[Expr, Expr] = {}
@@ -295,7 +312,9 @@ class Kernel:
                 new = position(new_index(old.detail), old.dtype)
             else:
                 detail = frozenset(reduced) if old.op.kind is Kind.REDUCTION else old.detail
-                new = expression(old.op, tuple(done[arg] for arg in old.args), old.dtype, detail)
+                args = tuple([done[arg] for arg in old.args])
+                unchanged = args == old.args and detail is old.detail
+                new = old if unchanged else expression(old.op, args, old.dtype, detail)
             done[old] = exprs.get(old, new)
         stores = tuple(Store(new_access(store.access), done[store.value], store.add) for store in self.stores)
         return replace(self, free=renamed(self.free), reduced=reduced, stores=stores)

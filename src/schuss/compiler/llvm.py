@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Type(NamedTuple):
         element = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
+    @cache  # noqa: B019, as types are few
     def __str__(self) -> str:
         if self.kind == "f":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]

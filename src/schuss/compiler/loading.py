@@ -1,11 +1,14 @@
 """Finds a graph's native code: in this process, or else on disk, or else by compiling it."""
 
 import ctypes
+import gc
 import marshal
 import os
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 
 from schuss.compiler import cache
@@ -78,7 +81,8 @@ def load(source: Source, target: Target, threads: int) -> Code:
         if executable is None:
             from schuss.compiler.pipeline import compile_source
 
-            executable = compile_source(source, target, threads)
+            with _collector_paused():
+                executable = compile_source(source, target, threads)
             cache.write(key, executable)
         code = Code(executable)
     _remember(key, code)
@@ -90,6 +94,18 @@ def load(source: Source, target: Target, threads: int) -> Code:
         code.executable = code.executable._replace(moves=[])
         _remember((target, threads, source.layouts(), source.structure), code)
     return code
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make millions of objects and few cycles. Searching them would add up to a quarter."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _remember(key: object, code: Code) -> None:

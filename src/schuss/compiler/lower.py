@@ -149,6 +149,7 @@ class _Lowering:
         return (*leading, *at[rank:])
 
     def _place(self, node: Node, buffer: Buffer) -> None:
+        buffer.in_parts = True
         buffer.bordered = sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape)
         for part, region in zip(node.args, node.attrs["regions"], strict=True):
             self._place_part(part, buffer, region)
@@ -158,7 +159,7 @@ class _Lowering:
         if own and own.slot is None and not own.inside and part.op not in (p.PLACE, RANK_SUM):
             own.inside = (buffer, partial(within, region))  # its kernel writes it here in the first place
         else:
-            self.copy(part, buffer, partial(within, region))
+            self.copy(part, Buffer(part.shape, part.dtype, inside=(buffer, partial(within, region))))
 
     def _exchange(self, node: Node, message: Buffer) -> None:
         """Fusion has each part's producer write it straight into the message."""
@@ -168,7 +169,7 @@ class _Lowering:
                 part, Buffer(part.shape, part.dtype, inside=(message, partial(_laid, part.shape, start)))
             )
             start += math.prod(part.shape)
-        message.shape = (start + 1,)
+        message.shape, message.in_parts = (start + 1,), True
         first = Access(message, (Index(),))
         operands = load(first), self.value(node.args[0], (Index(),))
         exchange = expression(EXCHANGE, operands, node.dtype, len(self.checks))

@@ -124,7 +124,7 @@ class _Driver:
                     self._emit_share(group.tasks[0])
         if self.barrier:
             with self.function.when(~alone):
-                call_any_piece(self.function, self.barrier, self.pool)
+                call_any_piece(self.function, self.barrier, self.pool, self.caller)
 
     @contextmanager
     def _first_threads(self, count: int) -> Iterator[None]:

@@ -17,6 +17,7 @@ Label = Hashable
 Costs = dict[Label, float]
 
 _SWEEPS = 6
+_ROUNDING = 1e-4  # cycles
 
 
 class Wish(NamedTuple):
@@ -50,63 +51,92 @@ def solve(kernels: Sequence[Sequence[Option[T]]]) -> tuple[list[T], dict[Buffer,
     for buffer, belief in beliefs.items():
         for factor in users[buffer]:
             factor.update()
-        chosen[buffer] = min(belief, key=belief.__getitem__)
-        belief.update({label: math.inf for label in belief if label != chosen[buffer]})
+        chosen[buffer] = _cheapest(belief)
+        beliefs[buffer] = {chosen[buffer]: 0.0}
 
-    def local_cost(buffer: Buffer, label: Label) -> float:
-        chosen[buffer] = label
-        return sum(factor.best(chosen)[0] for factor in users[buffer])
-
-    for buffer, belief in beliefs.items():
-        chosen[buffer] = min([chosen[buffer], *belief], key=lambda label: local_cost(buffer, label))
+    for buffer in beliefs:
+        costs = dict.fromkeys([chosen[buffer], *labels[buffer]], 0.0)
+        for factor in users[buffer]:
+            chosen[buffer] = None
+            otherwise, _ = factor.best(chosen)
+            for label in factor.liked[buffer]:
+                chosen[buffer] = label
+                costs[label] += factor.best(chosen)[0] - otherwise
+        chosen[buffer] = _cheapest(costs)
     return [factor.best(chosen)[1] for factor in factors], chosen
 
 
+def _cheapest(costs: Costs) -> Label:
+    """The first of those that only rounding tells apart."""
+    least = min(costs.values())
+    return next(label for label, cost in costs.items() if cost <= least + _ROUNDING)
+
+
 class _Factor(Generic[T]):
-    """One kernel, and what it has told its buffers of each label's cost."""
+    """One kernel, and what it has told its buffers of each label's cost.
+
+    A buffer may have many labels, of which one kernel likes few. So an option's cost includes all its
+    penalties, and the labels that it likes give savings on that.
+    """
 
     def __init__(self, options: Sequence[Option[T]], beliefs: dict[Buffer, Costs]) -> None:
         self.beliefs = beliefs
         self.options: list[tuple[T, float, dict[Buffer, Costs]]] = []
+        self.liked: dict[Buffer, dict[Label, None]] = {}
         for choice, cost, wishes in options:
-            penalties: dict[Buffer, Costs] = {}
+            savings: dict[Buffer, Costs] = {}
             for buffer, labels, penalty in wishes:
-                if not labels or buffer not in beliefs:  # no label would do, or nobody wants another
-                    cost += 0 if labels else penalty
+                if labels and buffer not in beliefs:  # nobody wants another
                     continue
-                own = penalties.setdefault(buffer, dict.fromkeys(beliefs[buffer], 0.0))
-                own.update({label: own[label] + penalty for label in own if label not in labels})
-            self.options.append((choice, cost, penalties))
-        self.sent = {b: dict.fromkeys(beliefs[b], 0.0) for *_, penalties in self.options for b in penalties}
+                cost += penalty
+                for label in dict.fromkeys(labels):
+                    own = savings.setdefault(buffer, {})
+                    own[label] = own.get(label, 0) + penalty
+                    self.liked.setdefault(buffer, {})[label] = None
+            self.options.append((choice, cost, savings))
+        self.sent: dict[Buffer, Costs] = {buffer: {} for buffer in self.liked}
 
     def best(self, labels: dict[Buffer, Label]) -> tuple[float, T]:
-        totals = (
-            (cost + sum(costs[labels[buffer]] for buffer, costs in penalties.items()), choice)
-            for choice, cost, penalties in self.options
-        )
-        return min(totals, key=lambda total: total[0])
+        least, best = math.inf, self.options[0][0]
+        for choice, cost, savings in self.options:
+            for buffer, own in savings.items():
+                cost -= own.get(labels[buffer], 0)
+            if cost < least - _ROUNDING:
+                least, best = cost, choice
+        return least, best
 
     def update(self) -> None:
-        heard = {
-            buffer: _from_zero({label: self.beliefs[buffer][label] - cost for label, cost in sent.items()})
-            for buffer, sent in self.sent.items()
-        }
-        fresh = {buffer: dict.fromkeys(sent, math.inf) for buffer, sent in self.sent.items()}
-        for _, cost, penalties in self.options:
-            least = {
-                b: min(heard[b][label] + c for label, c in costs.items()) for b, costs in penalties.items()
-            }
-            total = cost + sum(least.values())
-            for buffer, message in fresh.items():
-                others, own = total - least.get(buffer, 0), penalties.get(buffer, {})
-                for label, known in message.items():
-                    message[label] = min(known, others + own.get(label, 0))
-        for buffer, message in fresh.items():
-            for label, cost in _from_zero(message).items():
-                self.beliefs[buffer][label] += cost - self.sent[buffer][label]
-                self.sent[buffer][label] = cost
+        """Tell each buffer what each label would save this kernel, given what it has heard from others."""
+        floors = {buffer: self._withdraw(buffer) for buffer in self.sent}
+        totals = []
+        for _, cost, savings in self.options:
+            gains = {}  # the most that each buffer can save it, less what that label costs the others
+            for buffer, own in savings.items():
+                belief, floor, gain = self.beliefs[buffer], floors[buffer], 0.0
+                for label, saving in own.items():
+                    if label in belief and (net := saving + floor - belief[label]) > gain:
+                        gain = net
+                gains[buffer] = gain
+                cost -= gain
+            totals.append((cost, gains, savings))
 
+        for buffer, sent in self.sent.items():
+            if len(belief := self.beliefs[buffer]) == 1:
+                continue
+            without = [total + gains.get(buffer, 0) for total, gains, _ in totals]
+            least = min(without)
+            for cost, (_, _, savings) in zip(without, totals, strict=True):
+                for label, saving in savings.get(buffer, {}).items():
+                    if (net := cost - saving - least) < sent.get(label, 0):
+                        sent[label] = net
+            for label, cost in sent.items():
+                belief[label] += cost
 
-def _from_zero(costs: Costs) -> Costs:
-    least = min(costs.values())
-    return {label: cost - least for label, cost in costs.items()}
+    def _withdraw(self, buffer: Buffer) -> float:
+        """Take back what this kernel told the buffer. Returns the cost of its best label without that."""
+        belief, sent = self.beliefs[buffer], self.sent[buffer]
+        if len(belief) > 1:
+            for label, cost in sent.items():
+                belief[label] -= cost
+        sent.clear()
+        return min(belief.values())

@@ -29,9 +29,7 @@ class Pacer:
         """`run_steps(count, together)` says whether to go on."""
         while steps:
             seconds = _TRIAL_SECONDS if self._on_trial else _SAMPLE_SECONDS
-            expected = self._other_pace if self._on_trial else self._pace
-            pace = self._seconds / self._steps if self._steps else expected
-            count = min(steps, max(1, math.ceil((seconds - self._seconds) / pace)))
+            count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
             start = perf_counter()
             if not run_steps(count, self._together != self._on_trial):
                 return
@@ -42,6 +40,12 @@ class Pacer:
                 judge = self._judge_trial if self._on_trial else self._judge_spell
                 judge(self._seconds / self._steps)
                 self._seconds, self._steps = 0.0, 0
+
+    def _steps_until(self, seconds: float) -> int:
+        """That the sample needs in order to last so long."""
+        expected = self._other_pace if self._on_trial else self._pace
+        pace = self._seconds / self._steps if self._steps else expected
+        return max(1, math.ceil((seconds - self._seconds) / pace))
 
     def _judge_spell(self, pace: float) -> None:
         if self._other_pace == math.inf:

@@ -1,5 +1,6 @@
 """Orders the work into phases, after each of which the threads meet at a barrier."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Phase:
 def schedule(kernels: list[Vectorised], target: Target, most_threads: int) -> tuple[list[Phase], int]:
     """The phases, and the number of threads that is worth using."""
     tasks = [Task.of(*kernel, (), target) for kernel in kernels]
-    threads = max(1, min(most_threads, int(sum(task.cycles for task in tasks) / _LEAST_CYCLES_PER_THREAD)))
+    threads = _worthwhile_threads(sum(task.cycles for task in tasks), most_threads)
     largest = max((access.bytes for task in tasks for access in task.kernel.accesses), default=0)
     # The axis along which threads could go without barriers is also the one to cut into strips.
     if threads > 1 or largest > target.l2_bytes / 2:
@@ -48,6 +49,26 @@ def schedule(kernels: list[Vectorised], target: Target, most_threads: int) -> tu
     return phases, threads
 
 
+def _worthwhile_threads(cycles: float, most: int) -> int:
+    """Each needs more work the more there are, since a barrier grows with the logarithm of their number."""
+    return next(n for n in range(most, 0, -1) if cycles >= n * math.log2(n) * _LEAST_CYCLES_PER_THREAD)
+
+
+@dataclass
+class _Latest:
+    """The last round in which a buffer was used in some way, and its owners then, unless they varied."""
+
+    round: int = -1
+    owners: Label | None = None
+
+    def note(self, round: int, owners: Label | None) -> None:
+        if round >= self.round:
+            self.round, self.owners = round, owners if round > self.round or owners == self.owners else None
+
+    def first_safe_round(self, owners: Label | None) -> int:
+        return self.round + (owners is None or owners != self.owners)
+
+
 def _rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int | None]:
     """Each task joins the first round in which it needs nothing from another thread.
 
@@ -55,23 +76,25 @@ def _rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int | 
     that follows the last check.
     """
     rounds: dict[int, list[Task]] = defaultdict(list)
-    uses: dict[Buffer, list[tuple[int, Label, bool]]] = defaultdict(list)  # round, owners, whether it writes
+    read: dict[Buffer, _Latest] = defaultdict(_Latest)
+    written: dict[Buffer, _Latest] = defaultdict(_Latest)
     checked = 0
     for task in tasks:
         stored = {store.access for store in task.kernel.stores}
-        own = [(a.buffer, owners(a, task.splits), a in stored) for a in task.kernel.accesses]
+        loads = [(a.buffer, owners(a, task.splits)) for a in task.kernel.loads]
+        stores = [(a.buffer, owners(a, task.splits)) for a in stored]
         earliest = [
-            number + (ours is None or ours != theirs)
-            for buffer, ours, writes in own
-            for number, theirs, they_write in uses[buffer]
-            if writes or they_write
+            *(written[buffer].first_safe_round(ours) for buffer, ours in loads),
+            *(read[buffer].first_safe_round(ours) for buffer, ours in stores),
+            *(written[buffer].first_safe_round(ours) for buffer, ours in stores if not buffer.in_parts),
         ]
         updates = any(access.buffer.state for access in stored)
         number = max([checked if updates or in_order or task.kernel.exchange else 0, *earliest])
         rounds[number].append(task)
         checked = max(checked, number + 1 if task.kernel.checks else 0)
-        for buffer, ours, writes in own:
-            uses[buffer].append((number, ours, writes))
+        for latest, accesses in ((read, loads), (written, stores)):
+            for buffer, ours in accesses:
+                latest[buffer].note(number, ours)
     return [rounds[number] for number in range(max([checked, *rounds]) + 1)], checked or None
 
 

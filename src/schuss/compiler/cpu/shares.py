@@ -14,7 +14,7 @@ from schuss.compiler.cpu.labelling import Label, Option, Wish, solve
 from schuss.compiler.cpu.layout import Vectorised
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import best_tile, ceil_div, round_up
-from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel
+from schuss.compiler.kernel import Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 
 _CYCLES_PER_BARRIER = 300
@@ -54,7 +54,7 @@ def share(kernels: list[Vectorised], target: Target, threads: int) -> list[Task]
     written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
 
     def options(kernel: Vectorised) -> list[Option[Task]]:
-        tasks = (Task.of(*kernel, splits, target) for splits in _splittings(kernel, threads))
+        tasks = (Task.of(*kernel, splits, target) for splits in dict.fromkeys(_splittings(kernel, threads)))
         return [_option(task, written, threads) for task in tasks]
 
     return solve(list(map(options, kernels)))[0]
@@ -65,9 +65,12 @@ def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
     blocks = []
     for split in splits:
         for dimension, index in enumerate(access.indices):
-            factor = index.factor(split.axis)
-            least, greatest = Index.sum([(index, 1), (Index.of(split.axis), -factor)]).bounds
-            if factor > 0 and least // factor == greatest // factor:
+            if (factor := index.factor(split.axis)) <= 0:
+                continue
+            least, greatest = index.bounds
+            if (
+                greatest // factor - least // factor == split.axis.extent - 1
+            ):  # the other terms stay within a step
                 blocks.append((dimension, least // factor * factor, factor * split.share, split.parts))
                 break
         else:
@@ -89,7 +92,8 @@ def _splittings(kernel: Vectorised, threads: int) -> Iterator[tuple[Split, ...]]
     yield ()
     for axis in axes:
         yield from ((split,) for split in splits(axis, threads))
-    for parts in range(2, math.isqrt(threads) + 1):
+    root = math.isqrt(threads)
+    for parts in (n for n in range(2, root + 1) if threads % n == 0 or n == root):
         for first, second in permutations(sorted(axes, key=lambda axis: -axis.extent)[:3], 2):
             yield from zip(splits(first, parts)[-1:], splits(second, threads // parts)[-1:], strict=False)
 

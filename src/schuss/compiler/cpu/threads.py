@@ -19,10 +19,10 @@ from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
 from schuss.compiler.settings import MOST_THREADS
 from schuss.ir.storage import CACHE_LINE, aligned_zeros
 
-# The pool's memory is lines of eight words. The first holds the job and the system's functions, the second
-# counts arrivals at barriers, and each further one belongs to a worker.
-_ENTRY, _TABLE, _REPEATS, _YIELD, _SLEEP, _WAKE, _ARRIVALS = 0, 1, 2, 3, 4, 5, 8
-_STATE, _LOCK, _NUMBER, _POOL = range(4)
+# The pool's memory is lines of eight words. The first holds the job and the system's functions, and each
+# further one belongs to a thread.
+_ENTRY, _TABLE, _REPEATS, _FIRST_STAGE, _YIELD, _SLEEP, _WAKE = range(7)
+_STATE, _LOCK, _NUMBER, _POOL, _STAGE = range(5)
 _IDLE, _BUSY, _ASLEEP = range(3)
 
 _SPINS_BEFORE_YIELD = 2048
@@ -33,12 +33,16 @@ def _word(line: Value, number: int) -> Value:
     return line.offset(8 * number)
 
 
-def _worker(pool: Value, number: Value) -> Value:
+def _line(pool: Value, number: Value) -> Value:
     return pool.offset((number + 1) * CACHE_LINE)
 
 
 def _acquire(word: Value) -> Value:
     return word.function.emit(I64, f"load atomic i64, {word} acquire, align 8")
+
+
+def _release(word: Value, content: Value) -> None:
+    word.function.write(f"store atomic {content}, {word} release, align 8")
 
 
 def _call(pointer: Value, *arguments: Value) -> None:
@@ -64,13 +68,17 @@ def _wait(pool: Value, done: Callable[[], Value], target: Target, most_yields: i
 
 
 def emit_barrier(module: Module, threads: int, target: Target) -> str:
-    function = Function(module, [POINTER])
-    (pool,) = function.parameters
-    arrivals = _word(pool, _ARRIVALS)
-    earlier = function.emit(I64, f"atomicrmw add {arrivals}, i64 1 acq_rel")
-    everyone = (earlier // threads + 1) * threads
-    with function.when(earlier + 1 < everyone):
-        _wait(pool, lambda: _acquire(arrivals) >= everyone, target)
+    """A dissemination barrier. At each stage a thread waits for one twice as far away, who has by then heard
+    from as many others. A line has one writer and a few readers, where one counter would have them all.
+    """
+    function = Function(module, [POINTER, I64])
+    pool, thread = function.parameters
+    own = _word(_line(pool, thread), _STAGE)
+    with function.loop((threads - 1).bit_length()) as loop:
+        stage = own.load(I64) + 1
+        _release(own, stage)
+        other = _word(_line(pool, (thread + (thread.like(1) << loop.index)) % threads), _STAGE)
+        _wait(pool, lambda: _acquire(other) >= stage, target)
     return module.define(function, attributes="noinline")
 
 
@@ -90,22 +98,24 @@ def emit_pool(target: Target) -> Module:
         swap = serve.emit(I64, f"cmpxchg {state}, i64 {_IDLE}, i64 {_ASLEEP} acq_rel acquire")
         with serve.when(serve.emit(I64, f"extractvalue {{i64, i1}} {swap.name}, 0").equals(_IDLE)):
             _call(_word(pool, _SLEEP), _word(line, _LOCK).load(POINTER), serve.constant(I32, 1))
+        _release(_word(line, _STAGE), _word(pool, _FIRST_STAGE).load(I64))  # it may have sat out some jobs
         _run_job(pool, _word(line, _NUMBER).load(I64))
-        serve.write(f"store atomic i64 {_IDLE}, {state} release, align 8")
+        _release(state, serve.constant(I64, _IDLE))
     module.define(serve, "serve")
 
     launch = Function(module, [POINTER, I64, I64, I64, I64])
     pool, workers, *job = launch.parameters
-    for number, word in zip((_ENTRY, _TABLE, _REPEATS, _ARRIVALS), (*job, workers.like(0)), strict=True):
+    stage = _word(_line(pool, workers.like(0)), _STAGE).load(I64)
+    for number, word in zip((_ENTRY, _TABLE, _REPEATS, _FIRST_STAGE), (*job, stage), strict=True):
         _word(pool, number).store(word)
     with launch.loop(workers) as loop:
-        line = _worker(pool, loop.index + 1)
+        line = _line(pool, loop.index + 1)
         earlier = launch.emit(I64, f"atomicrmw xchg {_word(line, _STATE)}, i64 {_BUSY} acq_rel")
         with launch.when(earlier.equals(_ASLEEP)):
             _call(_word(pool, _WAKE), _word(line, _LOCK).load(POINTER))
     _run_job(pool, workers.like(0))
     with launch.loop(workers) as loop:
-        state = _word(_worker(pool, loop.index + 1), _STATE)
+        state = _word(_line(pool, loop.index + 1), _STATE)
         _wait(pool, lambda: ~_acquire(state).equals(_BUSY), target)
     module.define(launch, "launch")
     return module
