@@ -115,3 +115,11 @@ def test_elementary_functions_agree_with_numpy(name, dtype):
         expected = getattr(np, name)(x.astype(np.float64))
     (result,) = on_gpu(getattr(schuss, name), x)(x)
     np.testing.assert_allclose(to_host(result), expected, rtol=8 * np.finfo(dtype).eps)
+
+
+def test_a_step_on_the_cpu_refuses_state_on_the_gpu():
+    there = schuss.ones(3).cuda()
+    with Trace() as trace:
+        graph = trace.finish([there + 1])
+    with pytest.raises(ValueError, match="tensor on the GPU"):
+        Program(graph, "cpu")

@@ -16,7 +16,10 @@ class Program:
     """`Program(graph)` gives the subclass for `device`: by default the GPU, if any of the state is there."""
 
     def __new__(cls, graph: Graph, device: str | None = None, precision: str = "float32") -> "Program":
-        if device == "cuda" or (device is None and any(on_cuda(state.array) for state in graph.states)):
+        reads_gpu = any(on_cuda(state.array) for state in graph.states)
+        if device == "cpu" and reads_gpu:
+            raise ValueError('A step on the CPU reads a tensor on the GPU. Use .cpu(), or device="cuda".')
+        if device == "cuda" or reads_gpu:
             from schuss.compiler.cuda.program import CudaProgram
 
             return super().__new__(CudaProgram)
