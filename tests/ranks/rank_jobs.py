@@ -58,19 +58,20 @@ class Job:
 
     def ignored_labels_and_a_transform(self):
         labels = np.where(np.arange(len(Y)) % 3, Y, -100)
-        return self.fit(X[:66], labels[:66], transform=lambda x: x + schuss.randn_like(x), clip_norm=0.1)
+        options = {"transform": lambda x: x + schuss.randn_like(x), "clip_norm": 0.1}
+        return self.fit(X[:60], labels[:60], model=self.network(plain=True), batch_size=10, **options)
 
     def a_summed_loss_and_accumulation(self):
         options = {"loss": nn.MSELoss(reduction="sum"), "accumulate": 4, "schedule": "cosine"}
-        return self.fit(X[:66], X[:66, :3], model=self.network(plain=True), **options)
+        return self.fit(X[:60], X[:60, :3], model=self.network(plain=True), batch_size=10, **options)
 
     def lbfgs(self):
         method = partial(optim.LBFGS, max_iter=2)
-        return self.fit(model=self.network(plain=True), method=method, batch_size=None, tol=0)
+        return self.fit(model=self.network(plain=True), method=method, batch_size=None)
 
     def an_automatic_rate(self):
         method = partial(optim.SGD, lr="auto")
-        return self.fit(X[:66], Y[:66], model=self.network(plain=True), method=method)
+        return self.fit(method=method)
 
     def a_common_source(self):
         batches = [(X[start : start + 11], Y[start : start + 11]) for start in range(0, len(X), 11)]
@@ -79,7 +80,7 @@ class Job:
     def shards(self):
         x, y = self.own(X), self.own(Y)
         options = {"class_weight": "balanced", "validation": (x, y), "metrics": "accuracy"}
-        return self.fit(x, y, batch_size=None, **options, **self.sharded)
+        return self.fit(x, y, model=self.network(plain=True), batch_size=None, **options, **self.sharded)
 
     def sharded_sources(self):
         """Each rank has one batch more than the one before."""
@@ -88,7 +89,8 @@ class Job:
             picks = [slice(step[0].start, step[-1].stop) for step in steps]
         else:
             picks = [step[self.rank - 3] for step in steps if 3 - self.rank <= len(step)]
-        return self.fit([(X[rows], Y[rows]) for rows in picks], **self.sharded)
+        batches = [(X[rows], Y[rows]) for rows in picks]
+        return self.fit(batches, model=self.network(plain=True), **self.sharded)
 
     def resumed(self):
         return self.fit(epochs=4, checkpoint=self.folder / "run", progress=True)
@@ -96,8 +98,9 @@ class Job:
     # Others
 
     def resumed_shards(self):
-        x, y = X[self.rank :: self.ranks], Y[self.rank :: self.ranks]
-        return self.fit(x, y, epochs=self.ranks, checkpoint=self.folder / "shards", sharded=True)
+        x, y = X[self.rank : 24 : self.ranks], Y[self.rank : 24 : self.ranks]
+        options = {"batch_size": 6, "epochs": self.ranks, "checkpoint": self.folder / "shards"}
+        return self.fit(x, y, model=self.network(plain=True), sharded=True, **options)
 
     def threads(self):
         seen = []
@@ -109,14 +112,22 @@ class Job:
             def forward(this, x):
                 return super().forward(x.tanh() if self.rank else x.relu())
 
+        def lower_one_rate(parameters):
+            optimizer = optim.Adam(parameters)
+            callbacks.append(lambda history: self.rank or optimizer.param_groups[0].update(lr=0))
+            return optimizer
+
+        callbacks, batch = [], (X[:11], Y[:11])
         attempts = [
+            lambda: self.fit(method=lower_one_rate, callbacks=callbacks),
+            lambda: self.fit([batch, (X[:11], (Y[:11] + self.rank) % 3)]),
             lambda: self.fit(model=self.network(plain=self.rank == 1)),
             lambda: self.fit(model=Own(4, 3)),
             lambda: self.fit(X + self.rank, Y),
             lambda: self.fit(epochs=1 + self.rank),
             lambda: self.fit(X, np.append(Y[:-1], 7)),
-            lambda: self.fit(X + 1, Y, checkpoint=self.folder / "run"),
-            lambda: self.fit(X * 1e200, Y, model=self.network(plain=True), transform=lambda x: x * x * 0),
+            lambda: self.fit(X + 1, Y, checkpoint=self.folder / "shards"),
+            lambda: self.fit(method=partial(optim.Adam, lr=1e308)),
         ]
         messages = []
         for attempt in attempts:
@@ -132,10 +143,9 @@ class Job:
     def raising(self):
         self._failing(lambda: 1 / 0)
 
-    def raising_between_fits(self):
-        self.fit(epochs=1)
+    def raising_before_fit(self):
         1 / (self.rank - 1)
-        self.fit(epochs=1)
+        self.fit()
 
     def _failing(self, failure, **options):
         self.fit(

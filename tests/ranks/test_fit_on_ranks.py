@@ -5,23 +5,17 @@ import pickle
 import runpy
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import schuss
+from schuss.train import archive
 from schuss.train.batching import Batching, from_shards
 
 SCRIPT = Path(__file__).with_name("rank_jobs.py")
 Job = runpy.run_path(str(SCRIPT))["Job"]
-
-LIKE_ONE_PROCESS = {
-    2: ["ignored_labels_and_a_transform", "a_summed_loss_and_accumulation", "lbfgs", "an_automatic_rate"],
-    3: ["a_common_source", "shards", "sharded_sources"],
-    4: [],
-}
 
 
 def launch(ranks, folder, *jobs):
@@ -30,54 +24,25 @@ def launch(ranks, folder, *jobs):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
 
 
-def finished(ranks, folder, *jobs):
-    """Each rank's results, and what the job printed."""
-    job = launch(ranks, folder, *jobs)
+def finished(ranks, folder, like_one_process, others=()):
+    """Holds the first jobs against one process. Returns each rank's results, and what was printed."""
+    job = launch(ranks, folder, *like_one_process, *others)
     assert job.returncode == 0, job.stderr
-    return pickle.loads((folder / "results").read_bytes()), job.stdout + job.stderr
+    results = pickle.loads((folder / "results").read_bytes())
+    for name in like_one_process:
+        for key, expected in getattr(Job(folder / "alone"), name)().items():
+            np.testing.assert_allclose(results[0][name][key], expected, atol=1e-9, err_msg=f"{name}: {key}")
+        for other in results[1:]:
+            np.testing.assert_equal(other[name], results[0][name])
+    return results, job.stdout + job.stderr
 
 
-@cache
-def alone(name, folder=None):
-    return getattr(Job(folder), name)()
-
-
-def assert_like_one_process(results, name, folder=None):
-    for key, expected in alone(name, folder).items():
-        np.testing.assert_allclose(results[0][name][key], expected, atol=1e-9, err_msg=f"{name}: {key}")
-    for other in results[1:]:
-        np.testing.assert_equal(other[name], results[0][name])
-
-
-@pytest.mark.parametrize("ranks", LIKE_ONE_PROCESS)
-def test_ranks_end_within_rounding_of_one_process(ranks, tmp_path):
-    names = ["common_rows", *LIKE_ONE_PROCESS[ranks]]
-    results, _ = finished(ranks, tmp_path, *names)
-    for name in names:
-        assert_like_one_process(results, name)
-    assert len(results[0]["common_rows"]["loss"]) == 4
-
-
-def test_a_killed_job_resumes_with_other_ranks(tmp_path):
-    job = launch(2, tmp_path, "resumed_shards", "killed")
-    assert "Killed" in job.stderr and not (tmp_path / "results").exists()
-    saved = schuss.train.archive.read(tmp_path / "shards")["history"]["loss"].tolist()
-    results, printed = finished(3, tmp_path, "resumed", "resumed_shards")
-    assert_like_one_process(results, "resumed", tmp_path / "unbroken")
-    assert printed.count("epoch 4/4") == 1
-    assert results[0]["resumed_shards"]["loss"][:-1] == saved
-
-
-def test_an_error_on_one_rank_ends_the_job_with_its_cause(tmp_path):
-    for name in "raising", "raising_between_fits":
-        job = launch(2, tmp_path, name)
-        assert job.returncode != 0
-        assert "ZeroDivisionError" in job.stderr
-
-
-def test_an_error_on_every_rank_is_raised_on_each_and_they_go_on(tmp_path):
-    results, _ = finished(2, tmp_path, "resumed", "refusals", "threads")
+def test_two_ranks_train_as_one_process_and_raise_their_errors_together(tmp_path):
+    jobs = ["ignored_labels_and_a_transform", "a_summed_loss_and_accumulation", "lbfgs", "an_automatic_rate"]
+    results, _ = finished(2, tmp_path, ["common_rows", *jobs], ["resumed_shards", "refusals", "threads"])
     expected = [
+        "rank 0 has a rate of 0, and rank 1 has a rate of 0.001",
+        "sources gave different batches",
         "differ in their model: rank 0 has (0): Linear(4, 5, bias=False), and rank 1 has (0): Linear(4, 5)",
         "differ in their model, loss, transform",
         "pass sharded=True",
@@ -90,8 +55,29 @@ def test_an_error_on_every_rank_is_raised_on_each_and_they_go_on(tmp_path):
         for words, message in zip(expected, result["refusals"], strict=True):
             assert words in message
         within, afterwards = result["threads"]
-        assert within <= afterwards == schuss.get_num_threads()
-        assert within == 1 or 2 * within <= os.cpu_count()
+        assert within <= max(1, os.cpu_count() // 2) and afterwards == schuss.get_num_threads()
+
+
+def test_three_ranks_train_as_one_process_and_resume_a_killed_job_of_two(tmp_path):
+    killed = launch(2, tmp_path, "resumed_shards", "killed")
+    assert "Killed" in killed.stderr and not (tmp_path / "results").exists()
+    saved = {name: archive.read(tmp_path / name)["history"]["loss"].tolist() for name in ("run", "shards")}
+    jobs = ["resumed", "a_common_source", "shards", "sharded_sources"]
+    results, printed = finished(3, tmp_path, jobs, ["resumed_shards"])
+    assert 0 < len(saved["run"]) < 4 and printed.count("epoch 4/4") == 1
+    assert results[0]["resumed_shards"]["loss"][:-1] == saved["shards"]
+
+
+def test_four_ranks_train_as_one_process_and_stop_together(tmp_path):
+    results, _ = finished(4, tmp_path, ["common_rows"])
+    assert len(results[0]["common_rows"]["loss"]) == 4
+
+
+@pytest.mark.parametrize("name", ["raising", "raising_before_fit"])
+def test_an_error_on_one_rank_ends_the_job_with_its_cause(name, tmp_path):
+    job = launch(2, tmp_path, name)
+    assert job.returncode != 0
+    assert "ZeroDivisionError" in job.stderr
 
 
 def test_comm_is_checked():

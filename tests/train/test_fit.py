@@ -259,7 +259,7 @@ def test_ctrl_c_stops_a_long_epoch_and_the_model_trains_on(mlp, data, fit, monke
 
     def interrupted(self, block):
         run(self, block)
-        shares.append(self.progress(block))
+        shares.append(block.batches.stop * self.share_per_batch)
         raise KeyboardInterrupt  # Python can notice one only between two runs
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

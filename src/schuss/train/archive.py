@@ -12,7 +12,7 @@ from schuss import core
 from schuss.core import Tensor, dtypes
 from schuss.ir.devices import is_array, to_host
 from schuss.ir.primitives import Array
-from schuss.train.data import chunks
+from schuss.train.data import chunks, readable
 
 FORMAT, FORMAT_VERSION = "checkpoint", 1
 
@@ -48,7 +48,7 @@ def checksum(arrays: Iterable[Array], start: int = 0) -> int:
     for array in arrays:
         start = zlib.crc32(f"{dtypes.holding(array.dtype).str}{array.shape}".encode(), start)
         for _, chunk in chunks(np.atleast_1d(array)):
-            start = zlib.crc32(chunk.data, start)
+            start = zlib.crc32(readable(chunk).data, start)
     return start
 
 

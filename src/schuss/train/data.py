@@ -103,7 +103,7 @@ def uploaded(array: Array) -> Array:
     with explaining_memory():
         result = cupy().empty(array.shape, dtypes.holding(array.dtype))
     for start, chunk in chunks(array):
-        result[start : start + len(chunk)].set(chunk)
+        result[start : start + len(chunk)].set(readable(chunk))
     return result  # type: ignore[no-any-return]
 
 
@@ -160,10 +160,10 @@ def is_mapped(array: Array) -> bool:
 
 
 def chunks(array: Array) -> Iterator[tuple[int, Array]]:
-    """A few rows at a time, readable and on the host, each time with the number of the first."""
+    """A few rows at a time, on the host, each time with the number of the first."""
     rows = max(1, _CHUNK // max(1, math.prod(array.shape[1:])))
     for start in range(0, len(array), rows):
-        yield start, readable(to_host(array[start : start + rows]))
+        yield start, to_host(array[start : start + rows])
 
 
 def check_finite(array: Array, name: str, float_type: DType) -> None:

@@ -1,6 +1,7 @@
 """Bringing an epoch's rows to where a program can read them, one block of batches after another."""
 
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from schuss.train.batching import Portion, Stretch, from_common_rows, from_shard
 from schuss.train.data import Examples, Form
 from schuss.train.sources import Source, read_ahead
 from schuss.train.task import Task
+from schuss.train.team import SAME_OR_SHARDED
 
 _BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 32 << 20}  # for a GPU, enough to hide the cost of a call
 _LONG_ORDER = 1 << 17  # rows. A shorter order goes to the GPU with each call, beside the cursor
@@ -94,7 +96,7 @@ def _within(stretches: Sequence[Stretch], wanted: range) -> list[Stretch]:
 
 
 class SourceFeed:
-    """A source's batches, in its own order. Those that are ready and alike go into one block."""
+    """A source's batches, in its own order. In one process, those that are ready and alike make one block."""
 
     def __init__(self, task: Task, source: Source) -> None:
         self._task, self._source, self._least = task, source, task.model.min_batch
@@ -111,27 +113,32 @@ class SourceFeed:
     def blocks(self, order: Array, wanted: range | None) -> Iterator[Block]:
         """Always a whole pass."""
         done = 0
-        for rows, count, portion in self._own() if self._task.team.sharded else self._common():
+        for rows, count, portion in self._alone() if self._task.team.size == 1 else self._in_step():
             require_rows(portion.total, self._least)
             yield self._stage.block(rows, range(done, done + count), portion)
             done += count
 
-    def _common(self) -> Iterator[tuple[Examples, int, Portion]]:
-        team = self._task.team
+    def _alone(self) -> Iterator[tuple[Examples, int, Portion]]:
         for ready in self._source.groups(self._least):
-            for (size, _), alike in itertools.groupby(ready, lambda batch: (len(batch), batch.form())):
-                portion = Portion.even(size, team.rank, team.size)
-                parts = [batch.part(portion.first, portion.first + portion.computed) for batch in alike]
-                yield Examples.joined(parts), len(parts), portion
+            for (size, _), group in itertools.groupby(ready, lambda batch: (len(batch), batch.form())):
+                alike = list(group)
+                yield Examples.joined(alike), len(alike), Portion(0, size, size)
 
-    def _own(self) -> Iterator[tuple[Examples, int, Portion]]:
-        """A rank whose source has ended keeps the others company."""
+    def _in_step(self) -> Iterator[tuple[Examples, int, Portion]]:
+        """The ranks compare notes before each batch, so that none waits for a step that never comes."""
         team, batches = self._task.team, itertools.chain.from_iterable(self._source.groups(self._least))
         while True:
             batch = next(batches, None)
-            if not any(sizes := team.everyone(len(batch or ()))):
+            notes = team.everyone((0, 0) if batch is None else (len(batch), zlib.crc32(batch.target.data)))
+            if not any(sizes := [size for size, _ in notes]):
                 return
-            yield batch or self._source.first.part(0, 1), 1, Portion.among(sizes, team.rank)
+            if team.sharded:  # a rank whose source has ended keeps the others company
+                yield batch or self._source.first.part(0, 1), 1, Portion.among(sizes, team.rank)
+            elif batch is not None and len(set(notes)) == 1:
+                portion = Portion.even(len(batch), team.rank, team.size)
+                yield batch.part(portion.first, portion.first + portion.computed), 1, portion
+            else:
+                raise ValueError(f"The ranks' sources gave different batches. {SAME_OR_SHARDED}")
 
 
 class _Stage:

@@ -1,25 +1,21 @@
-"""`fit`: check the arguments, and put the parts of a run together."""
+"""`fit`: put the parts of a run together."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from schuss import core
 from schuss.compiler.capacity import require_memory
-from schuss.core import tracing
-from schuss.nn import Module, options
-from schuss.nn.calling import check_model, device_of, float_type, in_mode
-from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
-from schuss.optim.lr_scheduler import ReduceLROnPlateau
-from schuss.train import identity
+from schuss.nn import Module
+from schuss.nn.calling import device_of, in_mode
+from schuss.optim import Optimizer, WeightAverage
+from schuss.train import arguments, identity
 from schuss.train.checkpoint import Checkpoint
 from schuss.train.data import is_mapped
 from schuss.train.history import History
 from schuss.train.intake import Intake
-from schuss.train.loop import Callback, Loop, Stopping
+from schuss.train.loop import Callback, Loop
 from schuss.train.method import Method
 from schuss.train.metrics import Metrics, by_name
 from schuss.train.order import Order, ShardOrder
@@ -27,18 +23,11 @@ from schuss.train.reuse import seeded
 from schuss.train.scheduling import Schedule, scheduled
 from schuss.train.sources import Source
 from schuss.train.task import Loss, Task, Transform
-from schuss.train.team import Team, joined
+from schuss.train.team import joined
 from schuss.train.validation import Monitor, Scorer
 from schuss.train.weighting import ClassWeight
 
 _COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
-
-
-class _Unstated(int):
-    """A default that can be told from the same number given by the user."""
-
-
-_USUAL_BATCH = _Unstated(32)
 
 
 def fit(
@@ -49,7 +38,7 @@ def fit(
     loss: Loss,
     optimizer: Optimizer | None = None,
     epochs: int = 10,
-    batch_size: int | None = _USUAL_BATCH,
+    batch_size: int | None = arguments.USUAL_BATCH,
     accumulate: int | str = 1,
     validation: Any = None,
     patience: int | None = None,
@@ -101,7 +90,7 @@ def fit(
         checkpoint: A file that is written as training goes. If it exists, the run resumes from it, and ends
             after `epochs` in all.
         progress: Whether to report on standard error.
-        device: "cpu" or "cuda". The model and the optimiser move there, and stay. By default, where it is.
+        device: "cpu" or "cuda". The model and the optimiser move there and stay. None leaves them be.
         precision: With "bfloat16" the step's products use that type. Sums and weights stay float32.
         comm: An mpi4py communicator, whose ranks all make this call and share each batch.
         sharded: Whether each rank brings rows of its own, rather than all the same ones.
@@ -112,146 +101,56 @@ def fit(
     """
     with ExitStack() as stack:
         team = stack.enter_context(joined(comm, sharded))
-        _check_call(model, loss, transform)
-        device, seed = _device(model, device, team), team.first(seed)
+        arguments.check_call(model, loss, transform)
+        seed, checkpoint = team.first((seed, checkpoint))
+        home, validates = device_of(model), validation is not None
+        device = arguments.device(device or home, team)
         named_metrics = by_name(metrics)
-        watched = Monitor.checked(monitor, mode, named_metrics, validates=validation is not None)
-        stopping = _stopping(epochs, watched, patience, tol, callbacks, validates=validation is not None)
-        method = _method(model, optimizer, clip_norm, average, schedule, watched)
-        method = replace(method, accumulate=_period(accumulate, method))
-        method = replace(method, precision=_precision(precision, model, method))
+        watched = Monitor.checked(monitor, mode, named_metrics, validates)
+        stopping = arguments.stopping(epochs, watched, patience, tol, callbacks, validates)
+        method = arguments.method(
+            model, optimizer, clip_norm, average, schedule, watched, accumulate, precision
+        )
+
         intake = Intake(model, loss, device, team, seed or 0)
         training, held_out = intake.data(x, y, validation, sample_weight, class_weight)
         source, examples = (training, training.first) if isinstance(training, Source) else (None, training)
-        size = _batch_size(batch_size, sum(team.by_shard(len(examples))), source)
+        size = arguments.batch_size(batch_size, sum(team.by_shard(len(examples))), source)
         task = Task(model, loss, examples, size, transform, source, device, team)
-        _move(task, method)
+        _place(task, method, home)
+
         if optimizer is None:  # nobody can use its step again
             stack.callback(method.optimizer.cache.entries.clear)
         if seed is not None:
             stack.enter_context(core.random.using(seeded(method, seed)))
         stack.enter_context(in_mode(model, training=True))
-        settings = {"schedule": schedule, "shuffle": shuffle, "seed": seed}
-        run = identity.Run(
-            task, held_out, method, stopping, {**settings, "list of metrics": list(named_metrics)}
-        )
+        others = {"schedule": schedule, "shuffle": shuffle, "seed": seed, "list of metrics": [*named_metrics]}
+        run = identity.Run(task, held_out, method, stopping, others)
         if team.size > 1:
             run.require_same_on_all_ranks()
         file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), team)
+
         scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
         method = stack.enter_context(scheduled(method, schedule, task, epochs))
-        return Loop(task, method, _order(task, shuffle), scorer, stopping, file).run(progress)
+        return Loop(task, method, _order(task, method, shuffle), scorer, stopping, file).run(progress)
 
 
-def _check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
-    check_model(model)
-    if not callable(loss) or isinstance(loss, type):
-        raise TypeError(
-            f"loss must be a function of (output, target), such as F.cross_entropy or nn.MSELoss(), "
-            f"not {loss!r}."
-        )
-    if transform is not None and not callable(transform):
-        raise TypeError(f"transform must be a function of a batch, not {transform!r}.")
-    if tracing.active():
-        raise tracing.refusal("`fit`", "It compiles its own step: call it from plain Python.")
-
-
-def _device(model: Module, name: str | None, team: Team) -> str:
-    device = core.device(name or device_of(model))
-    if device == "cuda" and team.size > 1:
-        raise ValueError('Ranks train on the CPU only. Leave out either comm or device="cuda".')
-    if device == "cpu":
-        sizes = [each.numel() * each.dtype.itemsize for each in model.parameters()]
+def _place(task: Task, method: Method, home: str) -> None:
+    """Bring all that is trained from `home` to the task's device."""
+    if task.device == "cpu":
+        sizes = [each.numel() * each.dtype.itemsize for each in method.optimizer.parameters()]
         require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
-    return device
+    if task.device != home:
+        for part in task.model, task.loss, task.transform:
+            if isinstance(part, Module):
+                part.to(task.device)
+        method.move(task.device)
 
 
-def _move(task: Task, method: Method) -> None:
-    if task.device == device_of(task.model) == "cpu":
-        return
-    for part in task.model, task.loss, task.transform:
-        if isinstance(part, Module):
-            part.to(task.device)
-    method.move(task.device)
-
-
-def _stopping(
-    epochs: int,
-    monitor: Monitor,
-    patience: int | None,
-    tol: float | None,
-    callbacks: Callback | Sequence[Callback] | None,
-    validates: bool,
-) -> Stopping:
-    if patience is not None:
-        options.count("fit", "patience", patience, least=0)
-        if not validates:
-            raise ValueError("patience needs rows to validate on: pass validation=0.1, or validation=(x, y).")
-    options.require(tol is None or tol >= 0, "fit", "tol", "at least 0", tol)
-    listed = [callbacks] if callable(callbacks) else list(callbacks or ())
-    options.require(all(map(callable, listed)), "fit", "callbacks", "functions of the history", callbacks)
-    return Stopping(options.count("fit", "epochs", epochs, least=0), monitor, patience, tol, listed)
-
-
-def _method(
-    model: Module,
-    optimizer: Optimizer | None,
-    clip_norm: float | None,
-    average: float | WeightAverage | None,
-    schedule: Schedule | None,
-    monitor: Monitor,
-) -> Method:
-    optimizer = AdamW(model.parameters()) if optimizer is None else optimizer
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be an instance such as optim.Adam(model.parameters()), not {optimizer!r}."
-        )
-    options.require(clip_norm is None or clip_norm > 0, "fit", "clip_norm", "above 0", clip_norm)
-    if isinstance(optimizer, LBFGS) and (clip_norm, average, schedule) != (None, None, None):
-        raise ValueError(
-            "LBFGS finds its steps by a line search, so it takes no clip_norm, average or schedule."
-        )
-    if isinstance(schedule, ReduceLROnPlateau) and schedule.mode != monitor.mode:
-        raise ValueError(f"The schedule follows {monitor.name!r}, so it needs mode={monitor.mode!r}.")
-    if not isinstance(average, WeightAverage | None):
-        average = WeightAverage(optimizer.parameters(), average)
-    return Method(optimizer, clip_norm, average)
-
-
-def _period(accumulate: int | str, method: Method) -> int:
-    if accumulate == 1:
-        return 1
-    if isinstance(method.optimizer, LBFGS):
-        raise ValueError("LBFGS always adds up the gradient over all batches, so it takes no accumulate.")
-    if isinstance(accumulate, str):
-        options.require(
-            accumulate == "epoch", "fit", "accumulate", 'a number of batches or "epoch"', accumulate
-        )
-        return sys.maxsize
-    return options.count("fit", "accumulate", accumulate)
-
-
-def _precision(precision: str, model: Module, method: Method) -> str:
-    if options.choice("fit", "precision", precision, ("float32", "bfloat16")) == "float32":
-        return precision
-    if isinstance(method.optimizer, LBFGS):
-        raise ValueError('The line search of LBFGS needs exact losses, so it takes no precision="bfloat16".')
-    if float_type(model) != core.float32:
-        raise ValueError('precision="bfloat16" is for float32 weights. Call model.float() first.')
-    return precision
-
-
-def _batch_size(batch_size: int | None, rows: int, source: Source | None) -> int:
-    if source is not None and batch_size is not _USUAL_BATCH:
-        raise ValueError(
-            'A source makes its own batches, so leave out batch_size. The full batch is accumulate="epoch".'
-        )
-    return rows if source or batch_size is None else int(options.count("fit", "batch_size", batch_size))
-
-
-def _order(task: Task, shuffle: bool) -> Order:
+def _order(task: Task, method: Method, shuffle: bool) -> Order:
     examples, team = task.examples, task.team
-    if not shuffle or task.batch_size >= sum(task.shards):  # which holds for a source, too
+    # A checked step must follow the gradient of the very loss that checks it, which takes the rows in order.
+    if not shuffle or task.source or task.batch_size >= sum(task.shards) or method.checks_steps(task):
         return Order(examples.rows(), None)
     seed = team.first(int(core.random.bits(())))
     if team.sharded:

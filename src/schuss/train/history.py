@@ -29,6 +29,10 @@ class History:
         everything = {"loss": self.loss, "val_loss": self.val_loss, **self.metrics}
         return {name: series for name, series in everything.items() if series}
 
+    def series(self, name: str) -> list[float]:
+        """One of `scores`."""
+        return self.metrics.get(name) or (self.val_loss if name == "val_loss" else self.loss)
+
     def summary(self) -> str:
         """The latest scores, on one line."""
         return "  ".join(f"{name} {series[-1]:.4g}" for name, series in self.scores().items())

@@ -20,7 +20,7 @@ from schuss.train.method import Method
 from schuss.train.reuse import computation
 from schuss.train.sources import Source
 from schuss.train.task import Task
-from schuss.train.team import Team
+from schuss.train.team import SAME_OR_SHARDED, Team
 
 _COMPARED_ROWS = 64
 _HASHED_BYTES = 1 << 20  # at a time
@@ -58,7 +58,7 @@ class Run:
         )
         if not team.sharded:
             samples = {name: _describe_sample(data) for name, data in self._data().items()}
-            team.require_same(samples, "If each brings its own rows, pass sharded=True.")
+            team.require_same(samples, SAME_OR_SHARDED)
         if not (team.sharded and task.source):  # whose batches may differ in any dimension
             checksum = zlib.crc32(repr(computation(task)).encode())
             team.require_same(

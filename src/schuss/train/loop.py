@@ -1,12 +1,13 @@
 """The loop over epochs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from schuss import core
+from schuss.core import Tensor
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
 from schuss.train.accumulation import steps_for
@@ -56,7 +57,7 @@ class Loop:
         self.order, self.history = order, History()
         self.best: Snapshot | None = None
         self._checkpoint, self._team = checkpoint, task.team
-        self._disturbed = task.team.any(bool(stopping.callbacks))
+        self._has_callbacks = task.team.any(bool(stopping.callbacks))  # on any rank
         saved = self._start()
         self._untrained = method.untrained
         self._compile()  # before anything is copied, since it may lay the weights out anew
@@ -91,7 +92,7 @@ class Loop:
         if isinstance(method.optimizer, LBFGS):
             return QuasiNewton(task, method.optimizer)
         if method.checks_steps(task):
-            return CheckedSteps(task, method, self._disturbed)
+            return CheckedSteps(task, method, disturbed=self._has_callbacks)
         steps = steps_for(task, method, self._prepared.workspace)
         return TunedSteps(steps, method, self._stopping.epochs) if method.auto else steps
 
@@ -115,11 +116,12 @@ class Loop:
             raise
         finally:
             self._settle()
+        self._share(self._weights)  # a norm over a tensor may round differently from one rank to the next
         return history
 
     def _epoch(self, show: Show) -> str | None:
         """Train and record one epoch, and return the reason to stop, if there is one."""
-        if self.history.loss and self._stopping.callbacks:
+        if self.history.loss and self._has_callbacks:
             self._follow_callbacks()
         self._last_good.before_epoch()
         loss = self._trainer.epoch(self.order.next(), show)
@@ -127,7 +129,7 @@ class Loop:
             return "diverged"
         self._last_good.after_epoch(loss)
         if self._team.size > 1:  # a layer of the user's may have kept statistics of this rank's rows
-            self._team.copy_from_first(buffer.storage for buffer in self._task.model.buffers())
+            self._share(self._task.model.buffers())
         score = self._record(loss)
         self._method.end_epoch(score)
         show(0)
@@ -138,6 +140,10 @@ class Loop:
         """They may have changed anything, or scored the model and left it in evaluation mode."""
         if not self._task.model.training:
             self._task.model.train()
+        if self._team.size > 1:
+            rates = [f"a rate of {rate:.6g}" for rate in self._method.rates()]
+            frozen = f"{sum(not each.requires_grad for each in self._weights)} frozen tensors"
+            self._team.require_same({"training": "\n".join([*rates, frozen])}, "Run callbacks on all alike.")
         if not self._prepared.holds(self._task, self._method):
             self._compile()
 
@@ -145,19 +151,22 @@ class Loop:
         """Measure the epoch, keep its weights if they are the best, and return the monitored score."""
         history, monitor = self.history, self._stopping.monitor
         if self._objective is not None:
-            history.grad_norm.append(self._gradient_norm(self._objective))
+            history.grad_norm.append(self._team.first(self._gradient_norm(self._objective)))
         if self._scorer is not None:
             with self._method.averaged():
                 self._scorer.record(history)
         history.loss.append(loss)
-        history.lr.append(self._method.optimizer.param_groups[0].numbers["lr"].item())
-        scores = history.scores()[monitor.name]
+        history.lr.append(self._method.optimizer.param_groups[0].numbers["lr"].storage.array.item())
+        scores = history.series(monitor.name)
         if monitor.improves(scores[-1], None if history.best_epoch is None else scores[history.best_epoch]):
             history.best_epoch = len(scores) - 1
             if self._stopping.patience is not None and self._stayed_finite():
                 with self._method.averaged():
                     self.best = Snapshot(self._weights)
         return scores[-1]
+
+    def _share(self, tensors: Iterable[Tensor]) -> None:
+        self._team.copy_from_first(dict.fromkeys(tensor.storage for tensor in tensors))
 
     def _stayed_finite(self) -> bool:
         return not self._team.any(not self._last_good.start.stayed_finite())
@@ -169,6 +178,8 @@ class Loop:
             return math.sqrt(square_norm(slope.gradient for slope in slopes).item())
 
     def _callbacks_say_stop(self) -> bool:
+        if not self._has_callbacks:
+            return False
         answers = [callback(self.history) for callback in self._stopping.callbacks]
         return self._team.any(any(answer is True or answer is np.True_ for answer in answers))
 
@@ -225,7 +236,7 @@ class Loop:
         epoch = len(history.loss) - (history.stop_reason != "diverged")
         history.stop_reason = "diverged"
         self._last_good.restore()
-        self._team.copy_from_first(weight.storage for weight in self._weights)  # each copied at its own times
+        self._share(self._weights)  # each rank took its copies at its own times
         method.forget()
         rate, suggestion = method.rates()[0], None
         if isinstance(steps := self._trainer, Steps):

@@ -10,7 +10,7 @@ from schuss.core import Tensor
 from schuss.ir.devices import assign, on_cuda, to_host
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
-from schuss.train.data import first_not_finite, surely_finite
+from schuss.train.data import surely_finite
 
 Names = Mapping[Storage, str]
 
@@ -55,11 +55,11 @@ class Snapshot:
             joined = np.concatenate([array.ravel() for array in on_gpu])  # so that the host waits once
             if surely_finite(joined, joined.dtype):
                 doubtful = {storage: copy for storage, copy in doubtful.items() if not on_cuda(copy)}
-        return all(
-            first_not_finite(np.atleast_1d(storage.array), copy.dtype) is None
-            or np.array_equal(to_host(storage.array), to_host(copy), equal_nan=True)
-            for storage, copy in doubtful.items()
-        )
+        return all(_no_worse(to_host(storage.array), copy) for storage, copy in doubtful.items())
+
+
+def _no_worse(array: Array, before: Array) -> bool:
+    return bool(np.isfinite(array).all()) or np.array_equal(array, to_host(before), equal_nan=True)
 
 
 def _floats(storage: Storage) -> bool:

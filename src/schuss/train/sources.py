@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -102,11 +102,11 @@ def _without_short_end(batches: Iterator[Examples], least: int) -> Iterator[Exam
 
 def is_source(data: Any) -> bool:
     """As opposed to rows. A list is a source if it holds tuples of arrays, and a tuple never is."""
-    if isinstance(data, list):
-        return bool(data) and all(map(_is_batch, data))
-    if hasattr(data, "shape") or hasattr(data, "__array__"):
+    if hasattr(data, "shape") or hasattr(data, "__array__") or isinstance(data, tuple | Mapping):
         return False
-    return isinstance(data, Iterable) and not isinstance(data, tuple | range | str | bytes | Mapping)
+    if isinstance(data, Sequence):
+        return bool(data) and all(map(_is_batch, data))
+    return isinstance(data, Iterable)
 
 
 def _is_batch(item: Any) -> bool:

@@ -108,10 +108,11 @@ class Steps:
                 self._run(block)
             else:
                 self._run_scheduled(block, schedule)
-            rows += block.rows
+            batches, _, _, portion = block.stretch
+            rows += len(batches) * portion.total
             if self._hopeless():
                 break
-            report(self.sweep.progress(block))
+            report(batches.stop * self.sweep.share_per_batch)
         return self._mean_loss(rows)
 
     def repeatable(self, order: Array) -> tuple[Self, Array]:

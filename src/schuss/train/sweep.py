@@ -1,5 +1,6 @@
 """Running tensor code on one batch after another without returning to Python."""
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -80,11 +81,7 @@ class Sweep:
         self.changes = self._programs.changes
         self._shared = task.team.ranks is not None
         self._pace = 1
-
-    def progress(self, block: Block) -> float:
-        """The share of the epoch that is done after this block, if that is known."""
-        length = self._feed.expected_length
-        return min(block.batches.stop / length, 1) if length else 0
+        self.share_per_batch = 1 / (self._feed.expected_length or math.inf)  # of an epoch, if that is known
 
     def run(self, block: Block) -> None:
         form, arrays, order, (batches, start, stride, portion) = block
@@ -103,13 +100,13 @@ class Sweep:
     ) -> Iterator[Block]:
         """The epoch's batches, or those wanted, in runs that take the caller about `_SLICE_SECONDS` each."""
         for block in self._feed.blocks(order, wanted):
-            batches = block.batches
-            if len(batches) == 1:
+            batches = block.stretch.batches
+            if 2 * len(batches) <= self._pace:  # not worth timing
                 yield block
                 continue
             start = batches.start
             while start < batches.stop:
                 stop, began = min(batches.stop, start + self._pace), time.perf_counter()
-                yield block if stop - start == len(batches) else block.part(start, stop)
+                yield block.part(start, stop)
                 pace = int((stop - start) * _SLICE_SECONDS / max(time.perf_counter() - began, 1e-6))
                 start, self._pace = stop, max(1, min(pace, longest or pace))

@@ -6,7 +6,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +17,8 @@ from schuss.ir.storage import Storage
 T = TypeVar("T")
 
 _GRACE_SECONDS = 2  # how long a rank that has failed waits for the others to fail too
+
+SAME_OR_SHARDED = "Load and shuffle alike on all ranks, or pass sharded=True if each brings its own rows."
 
 
 class Team:
@@ -112,7 +113,6 @@ def joined(comm: Any, sharded: bool) -> Iterator[Team]:
     if comm.size == 1:
         yield ALONE
         return
-    _abort_on_uncaught_errors()
     talk, failures = comm.Dup(), comm.Dup()
     try:
         team = Team(talk, Ranks.of(comm), sharded)
@@ -141,20 +141,6 @@ def _abort_unless_all_fail(comm: Any) -> None:
     finally:
         if not all_failed:
             _abort(comm, report)
-
-
-@cache
-def _abort_on_uncaught_errors() -> None:
-    """A rank that fails between two fits would wait in MPI's finaliser, and the others in the next fit."""
-    from mpi4py.run import set_abort_status
-
-    report = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        set_abort_status(1)
-        report(kind, error, trace)
-
-    sys.excepthook = hook
 
 
 def _abort(comm: Any, report: str) -> None:
