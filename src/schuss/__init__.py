@@ -6,6 +6,7 @@ import typing as _typing
 from schuss import core
 from schuss.compiler import get_num_threads, set_num_threads
 from schuss.core import *  # noqa: F403
+from schuss.core import aborting as _aborting  # noqa: F401
 
 if _typing.TYPE_CHECKING:
     from schuss import nn, optim, transforms

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -90,6 +91,16 @@ def test_copies_are_independent_leaves(duplicate):
     first, second = duplicate([x, x])
     x.data.zero_()
     assert first is second and first.requires_grad and first.tolist() == [1, 2]
+
+
+def test_a_lease_keeps_the_old_memory_without_preventing_a_move():
+    storage = schuss.ones(3).storage
+    lease, old = storage.lease(), weakref.ref(storage.array)
+    assert storage.movable
+    storage.move((1,), 8)
+    assert old().tolist() == storage.array.tolist() == [1, 1, 1]
+    del lease
+    assert old() is None
 
 
 def test_convert_changes_a_leaf_and_its_gradient():

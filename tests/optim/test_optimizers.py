@@ -65,6 +65,8 @@ IN_PYTORCH = [
     ("Adam", {}),
     ("Adam", {"lr": 0.05, "betas": (0.0, 0.5), "eps": 0.1, "weight_decay": 0.1, "amsgrad": True}),
     ("AdamW", {"lr": 0.02}),
+    ("AdamW", {"lr": 0.02, "fused": True}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "fused": True}),
 ]
 
 
@@ -316,6 +318,23 @@ def test_adam_starts_afresh_once_its_state_is_cleared(wrap):
         step()
         optimizer.state.clear()
     assert weight.item() == pytest.approx(-3)
+
+
+def test_a_fused_step_follows_new_rates_and_missing_gradients():
+    def trained(fused):
+        weights = leaves(schuss)
+        optimizer = optim.Adam(weights, 0.1, fused=fused)
+        for step in range(12):
+            closure_of(schuss, weights, optimizer)()
+            optimizer.param_groups[0]["lr"] *= 0.9
+            if step % 3 == 2:
+                weights[1].grad = None
+            optimizer.step()
+        return flat([*weights, weights[0].grad]), optimizer
+
+    (got, optimizer), (expected, _) = trained(True), trained(False)
+    np.testing.assert_allclose(got, expected, rtol=1e-9)
+    assert optimizer.cache.entries[optim.Optimizer].traces <= 3
 
 
 def test_a_computed_tensor_is_refused():

@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 
 from schuss.compiler import cache
 from schuss.compiler.capacity import require_memory
@@ -58,6 +59,12 @@ class Code:
         else:
             with pool.in_use:
                 self._pacer.run(repeats, run_steps)
+
+    def one_step(self, table: int, failed: ctypes.c_int64) -> Callable[[], None]:
+        """`run` for one repeat. On one thread it is a bare native call, with nothing left to convert."""
+        if self._pacer is not None:
+            return partial(self.run, table, 1, failed)
+        return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64, (table, 1, 0, 0)))
 
     def take_arena(self) -> Array:
         if spare := _spare_arenas.pop(self._entry, None):

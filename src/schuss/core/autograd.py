@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
 from schuss.core.creation import zeros_like
 from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift, move
@@ -162,6 +164,15 @@ def _is_discarded(x: Tensor) -> bool:
     return x._grad is DISCARDED if modes.trace is None else modes.trace.finds_discarded(x)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """An eager step frees all its temporaries, and faulting them in again can take a quarter of the next.
+
+    Once glibc has seen a block freed, it keeps twice that size rather than return it to the system.
+    """
+    np.empty(8 << 20, np.uint8)
+
+
 def backward(
     output: Tensor,
     gradient: Operand | None = None,
@@ -172,6 +183,8 @@ def backward(
 
     The graph is freed unless `retain_graph`. With `create_graph`, the gradients have gradients themselves.
     """
+    if modes.trace is None:
+        _keep_freed_memory()
     retain = create_graph if retain_graph is None else retain_graph
     with GradMode(create_graph):
         for source, g in _propagate([(output, gradient)], history([output]), None, retain):

@@ -2,7 +2,12 @@
 
 from types import SimpleNamespace
 
+from numpy.typing import DTypeLike
+
+from schuss.core.base import TensorBase
+from schuss.core.dtypes import as_dtype
 from schuss.ir.devices import DeviceError, cupy
+from schuss.ir.primitives import DType
 
 
 def _is_available() -> bool:
@@ -29,6 +34,21 @@ def device(name: str | None = None) -> str:
     return "cuda"
 
 
-def names_device(value: object) -> bool:
-    """As opposed to a type, which may be given as text too."""
-    return isinstance(value, str) and value.partition(":")[0] in ("cpu", "cuda", "mps")
+_checked = device  # `destination` has an argument of that name
+
+
+def destination(
+    target: DTypeLike | TensorBase | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    non_blocking: bool = False,
+) -> tuple[str | None, DType | None]:
+    """The device and the type that the arguments of `to` ask for. `non_blocking` is a hint, and unused."""
+    if isinstance(target, TensorBase):
+        return target.device, target.dtype
+    if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "mps"):
+        device = target
+    elif target is not None:
+        dtype = target
+    return None if device is None else _checked(device), None if dtype is None else as_dtype(dtype)

@@ -215,7 +215,7 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
         tensor = x if isinstance(x, TensorBase) else y
         if isinstance(tensor, TensorBase) and ((dtype := tensor.storage.dtype).kind == "f" or not floating):
             other = y if tensor is x else x
-            if isinstance(other, TensorBase) and other.storage.dtype is dtype:
+            if isinstance(other, TensorBase) and other.storage.dtype == dtype:
                 return operands
             if (number := _adopted(other, dtype)) is not None:
                 return (operands[0], number) if tensor is x else (number, operands[1])

@@ -32,7 +32,7 @@ class Guards:
         """The name of something that has changed since, if anything has."""
         if self._verdict[0] != clock.ticks or thorough:
             self._verdict = clock.ticks, self._watched.changed()
-        return self._verdict[1] or self._always.changed()
+        return self._verdict[1] or (self._always.changed() if self._always else None)
 
     def drew_at_random(self) -> bool:
         """Whether one of NumPy's or Python's generators has advanced. Between calls they are free to."""

@@ -52,13 +52,10 @@ class _Probe:
     name: str
 
 
-class Probes:
-    def __init__(self) -> None:
-        self._probes: list[_Probe] = []
-
+class Probes(list[_Probe]):
     def add(self, read: Callable[[], Any], name: str) -> Any:
-        self._probes.append(_Probe(read, read(), name))
-        return self._probes[-1].expected
+        self.append(_Probe(read, read(), name))
+        return self[-1].expected
 
     def add_summary(self, summary: Callable[[], object], name: str) -> None:
         before = summary()
@@ -66,7 +63,7 @@ class Probes:
 
     def changed(self) -> str | None:
         """The first thing that differs. A container's length comes before its items, so none can fail."""
-        for probe in self._probes:
+        for probe in self:
             if (value := probe.read()) is not probe.expected:
                 if identity(value) != identity(probe.expected):
                     return probe.name

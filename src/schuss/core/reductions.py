@@ -92,15 +92,9 @@ def var(
     return sum(square(x - mean(x, dim, keepdim=True)), dim, keepdim) / builtins.max(freedom, 0)
 
 
-def std(
-    x: Tensor,
-    dim: Dims | None = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
+def std(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The root of `var`, whose arguments it takes."""
+    return _root(var(x, *args, **kwargs), 2)
 
 
 @custom_gradient(lambda g, y, x, degree: where(x == 0, 0, g * y / where(x == 0, 1, degree * x)))

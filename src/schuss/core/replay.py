@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from schuss.compiler import Program
+from schuss.compiler.cpu.program import CpuProgram
 from schuss.core import trees
 from schuss.core.base import DISCARDED, DeadEnd, wrap
 from schuss.core.cells import Cell, Pending, TraceError
@@ -185,11 +186,11 @@ class Replay:
                 return False
         return True
 
-    def bare_program(self) -> Program | None:
+    def bare_program(self) -> CpuProgram | None:
         """The program, if a call is no more than running it on the host and wrapping its one output."""
         effects = self._hands_over or self._written or self._unstored or self._needs or self._discarded
         is_one = self._structure is None and type(self._leaves[0]) is _Output
-        return self._program if is_one and not effects and not self._on_cuda else None
+        return self._program if isinstance(self._program, CpuProgram) and is_one and not effects else None
 
     def __call__(self, arguments: list[Tensor]) -> Any:
         if self._needs:

@@ -30,9 +30,9 @@ def _for_numpy(own: Cell, other: Any) -> Any:
         return other
     if not isinstance(other, TensorBase) or (cell := other.storage).device != "cpu":
         return None
-    if cell.dtype is own.dtype:
+    if cell.dtype == own.dtype:
         return cell.array
-    return cell.array.item() if not cell.shape and cell.dtype is float64 else None
+    return cell.array.item() if not cell.shape and cell.dtype == float64 else None
 
 
 def shortcut(op: Primitive, general: F, in_place: bool = False) -> F:

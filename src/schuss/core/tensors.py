@@ -37,7 +37,7 @@ from schuss.core.tracing import is_traced, refusal
 from schuss.core.watched import clock
 from schuss.ir import primitives as p
 from schuss.ir.devices import to_host
-from schuss.ir.primitives import Array, DType
+from schuss.ir.primitives import Array
 
 _COMPARABLE: Any = (TensorBase, np.ndarray, *dispatch.NUMBERS)
 
@@ -63,25 +63,6 @@ def _check_gradient(gradient: object, owner: Cell) -> None:
             f"A gradient of shape {gradient.shape} and type {gradient.dtype} does not fit a tensor of "
             f"shape {owner.shape} and type {owner.dtype}."
         )
-
-
-def destination(
-    target: DTypeLike | Tensor | None = None,
-    dtype: DTypeLike | None = None,
-    *,
-    device: str | None = None,
-    non_blocking: bool = False,
-) -> tuple[str | None, DType | None]:
-    """The device and the type that the arguments of `to` ask for. `non_blocking` is a hint, and unused."""
-    if isinstance(target, Tensor):
-        return target.device, target.dtype
-    if devices.names_device(target):
-        device = str(target)
-    elif target is not None:
-        dtype = target
-    return None if device is None else devices.device(device), None if dtype is None else dtypes.as_dtype(
-        dtype
-    )
 
 
 class Tensor(TensorBase):
@@ -150,6 +131,7 @@ class Tensor(TensorBase):
     def grad(self, gradient: Tensor | None) -> None:
         if gradient is not None:
             _check_gradient(gradient, self.storage)
+            gradient = dispatch.move(gradient, self.storage.device)
         if modes.trace is None:
             self._grad = gradient
         else:
@@ -191,7 +173,7 @@ class Tensor(TensorBase):
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """This tensor on a device, in a type, or both, or with those of another tensor."""
-        device, dtype = destination(*args, **kwargs)
+        device, dtype = devices.destination(*args, **kwargs)
         return dispatch.move(dispatch.cast(self, creation.dtype_or(dtype, self.dtype)), device or self.device)
 
     type = type_as = to

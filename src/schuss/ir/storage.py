@@ -2,12 +2,15 @@
 
 import sys
 from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from schuss.ir.primitives import Array, Shape
 
 CACHE_LINE = 64
+
+_leases: WeakKeyDictionary["Storage", list[Array]] = WeakKeyDictionary()
 
 
 def aligned_zeros(size: int) -> Array:
@@ -36,6 +39,10 @@ class Storage:
     def movable(self) -> bool:
         return not self.padded and self._references() == _UNSHARED and self._owns_memory()
 
+    def lease(self) -> list[Array]:
+        """Holding this keeps the present memory alive after a move, and does not stand in the way of one."""
+        return _leases.setdefault(self, [])
+
     def move(self, strides: Shape, size: int) -> None:
         """`strides` and `size` count elements."""
         old = self.array
@@ -44,6 +51,7 @@ class Storage:
             old.shape, old.dtype, memory, 0, [stride * old.itemsize for stride in strides]
         )
         new[...] = old
+        _leases.pop(self, []).append(old)
         self.array, self.padded = new, True
         Storage.moves += 1
 

@@ -1,5 +1,7 @@
 """Convolution: a contraction of the weight with a sliding view of the input."""
 
+from functools import partial
+
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn import init, options
@@ -23,13 +25,15 @@ def _convolve(
     axes: int,
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
     mode: str = "constant",
 ) -> Tensor:
+    """`(N, C, *size)` with a weight of `(O, C / groups, *kernel)` gives `(N, O, *size')`."""
     owner, channel = f"conv{axes}d", -axes - 1
     check_layout(input, axes)
     if weight.ndim != axes + 2 or len(weight) % options.count(owner, "groups", groups):
@@ -54,30 +58,7 @@ def _convolve(
     return output if bias is None else output + bias.reshape(output.shape[channel], *[1] * axes)
 
 
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """`(N, C, L)` with a weight of `(O, C / groups, K)` gives `(N, O, L')`."""
-    return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """`(N, C, H, W)` with a weight of `(O, C / groups, KH, KW)` gives `(N, O, H', W')`."""
-    return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
+conv1d, conv2d = partial(_convolve, 1), partial(_convolve, 2)
 
 
 class _Conv(Module):
@@ -113,17 +94,8 @@ class _Conv(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        return _convolve(
-            self._axes,
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            mode,
-        )
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return _convolve(self._axes, input, self.weight, self.bias, *settings, mode=mode)
 
 
 class Conv1d(_Conv):

@@ -10,7 +10,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
-from schuss.core.tensors import destination
+from schuss.core.devices import destination
 from schuss.ir.primitives import Array
 from schuss.nn.state import LoadReport, load_state
 

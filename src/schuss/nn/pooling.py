@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from schuss import core
 from schuss.core import Tensor
@@ -98,7 +99,8 @@ def _floats_only(input: Tensor) -> Tensor:
     return input
 
 
-def max_pool1d(
+def _max_pool(
+    axes: int,
     input: Tensor,
     kernel_size: Sizes,
     stride: Sizes | None = None,
@@ -106,21 +108,11 @@ def max_pool1d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    return _Pool("max_pool1d", 1, kernel_size, stride, padding, dilation, ceil_mode).maximum(input)
+    return _Pool(f"max_pool{axes}d", axes, kernel_size, stride, padding, dilation, ceil_mode).maximum(input)
 
 
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
-    return _Pool("max_pool2d", 2, kernel_size, stride, padding, dilation, ceil_mode).maximum(input)
-
-
-def avg_pool1d(
+def _avg_pool(
+    axes: int,
     input: Tensor,
     kernel_size: Sizes,
     stride: Sizes | None = None,
@@ -128,22 +120,12 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    return _Pool("avg_pool1d", 1, kernel_size, stride, padding, 1, ceil_mode).average(
-        input, count_include_pad
-    )
+    pool = _Pool(f"avg_pool{axes}d", axes, kernel_size, stride, padding, 1, ceil_mode)
+    return pool.average(input, count_include_pad)
 
 
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    return _Pool("avg_pool2d", 2, kernel_size, stride, padding, 1, ceil_mode).average(
-        input, count_include_pad
-    )
+max_pool1d, max_pool2d = partial(_max_pool, 1), partial(_max_pool, 2)
+avg_pool1d, avg_pool2d = partial(_avg_pool, 1), partial(_avg_pool, 2)
 
 
 def _output_size(owner: object, output_size: OutputSize, lengths: Shape) -> Shape:

@@ -79,11 +79,13 @@ class Adam(_Adaptive):
         *,
         normwise: bool = False,
         maximize: bool = False,
+        fused: bool = False,
         decoupled_weight_decay: bool = False,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "amsgrad": amsgrad}
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**settings, **decay, "normwise": normwise, "maximize": maximize})
+        self.fused = fused
 
     def update(self, group: ParamGroup, slopes: Sequence[Slope], everyone: Sequence[Slope]) -> None:
         if not group["normwise"]:
@@ -110,8 +112,9 @@ class AdamW(Adam):
         *,
         normwise: bool = False,
         maximize: bool = False,
+        fused: bool = False,
     ) -> None:
-        options = {"normwise": normwise, "maximize": maximize, "decoupled_weight_decay": True}
+        options = {"normwise": normwise, "maximize": maximize, "fused": fused, "decoupled_weight_decay": True}
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 

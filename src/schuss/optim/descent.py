@@ -21,11 +21,13 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        fused: bool = False,
         decoupled_weight_decay: bool = False,
     ) -> None:
         settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**settings, **decay, "maximize": maximize})
+        self.fused = fused
 
     def _check(self, group: ParamGroup) -> None:
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):

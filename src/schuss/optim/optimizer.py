@@ -35,6 +35,8 @@ class Optimizer(core.Watched):
     The settings `weight_decay`, `decoupled_weight_decay` and `maximize` are applied here.
     """
 
+    fused = False  # whether `step` is compiled even in an eager loop
+
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise TypeError(
@@ -45,7 +47,7 @@ class Optimizer(core.Watched):
         if not given:
             raise ValueError("The optimiser got no parameters. A generator of them can be used only once.")
         self.defaults = defaults
-        self.cache = Cache()  # where `fit` keeps its compiled step
+        self.cache = Cache()  # for compiled steps
         self.param_groups: list[ParamGroup] = []
         self.state: defaultdict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
@@ -89,6 +91,15 @@ class Optimizer(core.Watched):
                 'lr="auto" is chosen by schuss.fit, which can try rates out. '
                 "In a loop of your own, give a number."
             )
+        if not self.fused or tracing.active():
+            self._step()
+        elif (compiled := self.cache.entries.get(Optimizer)) is not None:
+            compiled()
+        else:
+            self.cache.entries.setdefault(Optimizer, core.compile(self._step))()
+        return loss
+
+    def _step(self) -> None:
         with core.no_grad():
             work = [(group, slopes) for group in self.param_groups if (slopes := self._slopes(group))]
             everyone = [slope for _, slopes in work for slope in slopes]
@@ -98,7 +109,6 @@ class Optimizer(core.Watched):
                     for slope in slopes:
                         slope.weight.mul_(kept)
                 self.update(group, slopes, everyone)
-        return loss
 
     def update(self, group: ParamGroup, slopes: Sequence[Slope], everyone: Sequence[Slope]) -> None:
         """Move the weights of `slopes` in place. `everyone` has those of the other groups too."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.compiler import Program
+from schuss.compiler.cpu.program import CpuProgram
 from schuss.core import trees
 from schuss.core.compiled import Dispatcher
 from schuss.core.dispatch import placed
@@ -24,9 +24,9 @@ from schuss.nn.calling import check_model, device_of, evaluate
 from schuss.train.data import as_inputs, readable
 from schuss.train.sources import by_batch, is_source
 
-# With 1 for a lone row, these are all the batch sizes that get compiled.
-_CHUNKS = {"cpu": (512, 128, 32, 8, 2), "cuda": (8192, 2048, 512, 128, 32, 8, 2)}
-_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 21}
+_CHUNKS = (8192, 2048, 512, 128, 32, 8, 2)  # with 1 for a lone row, all the batch sizes that get compiled
+_ENOUGH_ROWS = 512  # a longer chunk pays only if every layer is narrow
+_CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
 _MOST_REMEMBERED = 32  # shapes
 
@@ -41,7 +41,7 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     predictor = getattr(model, "_predictor", None)
     if predictor is None or predictor.model is not model:
         predictor = _Predictor.of(model)
-    elif device in (None, "cpu") and (output := predictor.again(x)) is not None:
+    elif (device is None or device == "cpu") and (output := predictor.again(x)) is not None:
         return output
     home = device_of(model)
     device = core.device(device or home)
@@ -49,7 +49,8 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
         return predict(copy.deepcopy(model).cpu(), x)
     if is_source(x):
         return by_batch(partial(predict, model, device=device), model, x)
-    return _in_chunks(partial(predictor.outputs, device), as_inputs(x), device)
+    inputs = as_inputs(x)
+    return _in_chunks(partial(predictor.outputs, device), inputs, _chunk_size(model, inputs, device))
 
 
 class _Predictor:
@@ -59,7 +60,7 @@ class _Predictor:
         self.model = model
         self.__wrapped__ = MethodType(evaluate, model)  # all that compiled functions need to watch in here
         self._dispatcher = Dispatcher(self.__wrapped__)
-        self._programs: dict[tuple[Shape, DType], tuple[Guards, Program]] = {}
+        self._programs: dict[Shape, tuple[DType, Guards, CpuProgram]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
         self._turn = threading.RLock()
 
@@ -80,12 +81,12 @@ class _Predictor:
 
     def again(self, x: Any) -> Array | None:
         """The output, if `x` is like an earlier chunk and its program still stands. It makes no tensor."""
-        if type(x) is not np.ndarray or (known := self._programs.get((x.shape, x.dtype))) is None:
+        if type(x) is not np.ndarray or (known := self._programs.get(x.shape)) is None:
             return None
-        guards, program = known
-        if modes.trace is not None or guards.changed() is not None:
+        dtype, guards, program = known
+        if x.dtype != dtype or modes.trace is not None or guards.changed() is not None:
             return None
-        return program(x if x.flags.carray else x.copy())[0]
+        return program.apply(x if x.flags.carray else x.copy())
 
     def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], trees.Structure]:
         """For one chunk."""
@@ -103,12 +104,11 @@ class _Predictor:
         if len(self._programs) >= _MOST_REMEMBERED:
             self._programs.clear()
         if (program := replay.bare_program()) is not None:
-            self._programs[x.shape, x.dtype] = guards, program
+            self._programs[x.shape] = x.dtype, guards, program
 
 
-def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array], device: str) -> Any:
+def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array], size: int) -> Any:
     rows = len(inputs[0])
-    size = 1 if rows == 1 else _chunk_size(inputs, device)
     if rows == size:
         arrays, structure = forward(inputs)
         return trees.unflatten(structure, arrays)
@@ -125,12 +125,17 @@ def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array
     return trees.unflatten(structure, results)
 
 
-def _chunk_size(inputs: Sequence[Array], device: str) -> int:
+def _chunk_size(model: Module, inputs: Sequence[Array], device: str) -> int:
+    if (rows := len(inputs[0])) == 1:
+        return 1
     width = sum(
         math.prod(each.shape[1:]) * (_EMBEDDED_WIDTH if each.dtype.kind == "i" else 1) for each in inputs
     )
-    most = min(len(inputs[0]), _CHUNK_ELEMENTS[device] // max(width, 1))
-    return next((size for size in _CHUNKS[device] if size <= most), 2)
+    most = min(rows, _CHUNK_ELEMENTS[device] // max(width, 1))
+    if most > _ENOUGH_ROWS:
+        widest = max([1, *(length for weight in model.parameters() for length in weight.shape)])
+        most = min(most, max(_CHUNK_ELEMENTS[device] // widest, _ENOUGH_ROWS))
+    return next((size for size in _CHUNKS if size <= most), _CHUNKS[-1])
 
 
 def _room(output: Array, size: int, rows: int) -> Array:

@@ -1,7 +1,6 @@
 """A program that runs on this processor, through a table of pointers."""
 
 import ctypes
-import operator
 import weakref
 
 import numpy as np
@@ -14,7 +13,6 @@ from schuss.ir.storage import Storage
 # `_DATA[id(array) >> 3]` is `array.ctypes.data` at a tenth of the cost: NumPy's ABI puts that pointer right
 # after the object's header.
 _DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
-_array_of = operator.attrgetter("array")
 
 
 class CpuProgram(Program):
@@ -27,8 +25,8 @@ class CpuProgram(Program):
         self._outputs = [
             (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
         ]
-        self._table = (ctypes.c_int64 * (2 + inputs + len(graph.outputs)))()
-        self._table_address = ctypes.addressof(self._table)
+        table = np.zeros(2 + inputs + len(graph.outputs), np.int64)
+        self._table, self._table_address = table.data, table.ctypes.data
         self._table[1 + inputs] = self._source.constants.ctypes.data
         self._release: weakref.finalize[..., CpuProgram] | None = None
         self._bind()
@@ -41,8 +39,7 @@ class CpuProgram(Program):
                 f"The program takes {len(self._argument_places)} arguments, not {len(arguments)}."
             )
         with self._running:
-            _kept_alive = [*map(_array_of, self._unsettled)]  # another thread may move them
-            if self._conditions != (Storage.moves, settings.get_num_threads()):
+            if self._moves != Storage.moves or self._threads != settings.get_num_threads():
                 self._bind()
             table, outputs = self._table, []
             for number, place in self._argument_places:
@@ -50,10 +47,27 @@ class CpuProgram(Program):
             for place, shape, dtype in self._outputs:
                 outputs.append(output := np.empty(shape, dtype))
                 table[place] = _DATA[id(output) >> 3]
-            self._code.run(self._table_address, repeat, self._failed)
+            if repeat == 1:
+                self._one_step()
+            else:
+                self._code.run(self._table_address, repeat, self._failed)
             if self._failed.value:
                 raise failure(self._failures, self._code.executable.checks)
             return outputs
+
+    def apply(self, argument: Array) -> Array:
+        """A call with one argument and one output. The general one's loops cost as much as a small model."""
+        with self._running:
+            if self._moves != Storage.moves or self._threads != settings.get_num_threads():
+                self._bind()
+            place, shape, dtype = self._outputs[0]
+            output = np.empty(shape, dtype)
+            self._table[self._argument_places[0][1]] = _DATA[id(argument) >> 3]
+            self._table[place] = _DATA[id(output) >> 3]
+            self._one_step()
+            if self._failed.value:
+                raise failure(self._failures, self._code.executable.checks)
+            return output
 
     def _compile_again(self, observe: Observer) -> None:
         from schuss.compiler import pipeline
@@ -75,5 +89,7 @@ class CpuProgram(Program):
             self._failed = ctypes.c_int64.from_address(self._table[0])
             for slot, storage in self._source.storages.items():
                 self._table[1 + slot] = storage.array.ctypes.data
-            self._unsettled = [storage for storage in self._source.storages.values() if not storage.padded]
-            self._conditions = Storage.moves, threads
+            # Another thread may move a storage in the midst of a run.
+            self._leases = [storage.lease() for storage in self._source.storages.values()]
+            self._one_step = self._code.one_step(self._table_address, self._failed)
+            self._moves, self._threads = Storage.moves, threads
