@@ -28,8 +28,8 @@ WORKLOADS_AT_ONCE = 8  # each has four processes, and each process about 1 GB on
 
 
 def variables(runner: str, device: str) -> dict[str, str]:
-    """The environment of a runner's process. Runners with the same one share a process."""
-    shared = {"LIBRARY": runner.split(":")[0], "NVIDIA_TF32_OVERRIDE": "0", "OPENBLAS_NUM_THREADS": "1"}
+    """The environment of a runner's process."""
+    shared = {"NVIDIA_TF32_OVERRIDE": "0", "OPENBLAS_NUM_THREADS": "1"}
     if not runner.startswith("jax"):
         return shared
     flags = "--xla_gpu_enable_command_buffer=+WHILE,+CONVOLUTION" if runner.endswith("graph") else ""
@@ -44,7 +44,8 @@ def measure(names: list[str], runners: list[str], args: argparse.Namespace) -> d
                 if runner.endswith("nchw") and len(parse(name).design.row) != 3:
                     continue
                 environment = variables(runner, args.device)
-                if (key := (name, *environment.values())) not in workers:
+                key = (name, runner.split(":")[0], *environment.values())
+                if key not in workers:
                     workers[key] = stack.enter_context(closing(Worker(patience=args.seconds, **environment)))
                 trials.append(Trial(runner, name, workers[key], {"device": args.device}))
 
@@ -84,6 +85,8 @@ def main() -> None:
         results |= measure(names[start : start + WORKLOADS_AT_ONCE], runners, args)
     rivals = {"Lead over PyTorch eager": EAGER, "Over the best graph or scan": CAPTURED}
     print_leads(f"Microseconds per step on {args.device}", results, OURS, rivals)
+    if OURS in runners and (failed := [name for name in names if OURS not in results[name]]):
+        sys.exit(f"schuss failed on {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

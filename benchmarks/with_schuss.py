@@ -1,4 +1,8 @@
-"""The workloads in schuss. Modes: `fit`, `step` (a loop of one's own, compiled), `eager` and `predict`."""
+"""The workloads in schuss.
+
+Modes: `fit`, `predict`, and three loops of one's own: `step` is compiled, `eager` is not, and `fused` is
+eager with a fused optimiser.
+"""
 
 from functools import partial
 
@@ -17,7 +21,8 @@ def prepare(workload: Workload, mode: str, isa: str = "", **placement: str) -> T
     if mode == "predict":
         return predictor(workload, partial(schuss.predict, model))
     x, y = workload.data()
-    optimizer, loss_of = networks.optimizer(schuss, workload, model), networks.loss(schuss, workload)
+    optimizer = networks.optimizer(schuss, workload, model, **{"fused": True} if mode == "fused" else {})
+    loss_of = networks.loss(schuss, workload)
     target = Target.describe(host().triple, "haswell", "+avx2,+fma") if isa == "avx2" else host()
 
     def fit(epochs: int) -> float:
@@ -42,4 +47,4 @@ def prepare(workload: Workload, mode: str, isa: str = "", **placement: str) -> T
                 loss = run(schuss.from_numpy(x.take(rows, 0)), schuss.from_numpy(y.take(rows, 0)))
         return loss.item()
 
-    return {"fit": fit, "step": loop, "eager": loop}[mode]
+    return {"fit": fit, "step": loop, "eager": loop, "fused": loop}[mode]
