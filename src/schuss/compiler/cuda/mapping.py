@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from schuss.compiler.boundaries import COSTS
@@ -189,6 +189,7 @@ def balanced(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
+@lru_cache(maxsize=1 << 14)
 def cover(strides: Shape, counts: Shape, gap: int, run: int = 1) -> tuple[int, int]:
     """The elements that a box of points touches, as a number of runs and their length.
 

@@ -1,9 +1,9 @@
 """Finds a good mapping for a kernel, by climbing from a few plain ones."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from itertools import permutations
 from typing import NamedTuple
 
 from schuss.compiler.cuda.costs import Cost, cost
@@ -13,8 +13,6 @@ from schuss.ir.primitives import Shape
 
 _MOST_REGISTERS, _MOST_OPERATIONS, _LONGEST_TILE = 112, 640, 16
 _POWERS = [1 << n for n in range(BLOCK.bit_length())]
-
-Change = tuple[int, int]  # an axis, and a rung up or down
 
 
 class Plan(NamedTuple):
@@ -70,30 +68,28 @@ def fits(mapping: Mapping) -> bool:
 
 
 def neighbours(outline: Outline, threads: Shape, tiles: Shape) -> Iterator[tuple[Shape, Shape]]:
+    def more_threads(counts: Shape, sizes: Shape, axis: int, step: int) -> Shape:
+        ladder = _thread_counts(outline.extents[axis] // sizes[axis], axis < outline.free)
+        return _stepped(counts, axis, step, ladder)
+
     axes = range(len(tiles))
-    moves: list[tuple[list[Change], list[Change]]] = []
     for axis in axes:
-        for step in (1, -1):
-            moves += [([(axis, step)], []), ([], [(axis, step)])]
-    for axis, other in permutations(axes, 2):
-        moves.append(([(axis, -1), (other, 1)], []))
-        if other >= outline.free:  # a larger tile in the same span frees threads for the sum
-            moves.append(([(axis, -1), (other, 1)], [(axis, 1)]))
-
-    for thread_changes, tile_changes in moves:
-        new_tiles = _changed(
-            tiles, tile_changes, [_tile_sizes(outline.extents[a], a < outline.free) for a in axes]
-        )
-        rungs = [_thread_counts(outline.extents[a] // new_tiles[a], a < outline.free) for a in axes]
-        yield _changed(threads, thread_changes, rungs), new_tiles
+        ladder = _tile_sizes(outline.extents[axis], axis < outline.free)
+        smaller, larger = (_stepped(tiles, axis, step, ladder) for step in (-1, 1))
+        yield threads, smaller
+        yield more_threads(threads, larger, axis, 0), larger
+        yield more_threads(threads, tiles, axis, 1), tiles
+        # Threads that one axis gives up may go to another, and a larger tile may keep its span.
+        for sizes, takers in ((tiles, axes), (larger, axes[outline.free :])):
+            fewer = more_threads(threads, sizes, axis, -1)
+            yield fewer, sizes
+            yield from ((more_threads(fewer, sizes, other, 1), sizes) for other in takers if other != axis)
 
 
-def _changed(sizes: Shape, changes: list[Change], ladders: list[list[int]]) -> Shape:
-    result = [min(size, ladder[-1]) for size, ladder in zip(sizes, ladders, strict=True)]
-    for axis, step in changes:
-        beyond = [size for size in ladders[axis][::step] if (size - sizes[axis]) * step > 0]
-        result[axis] = beyond[0] if beyond else result[axis]
-    return tuple(result)
+def _stepped(sizes: Shape, axis: int, step: int, ladder: list[int]) -> Shape:
+    """With one size a rung further up or down its ladder, or as near to that as the ladder goes."""
+    rung = min(max(bisect_left(ladder, sizes[axis]) + step, 0), len(ladder) - 1)
+    return (*sizes[:axis], ladder[rung], *sizes[axis + 1 :])
 
 
 def _filled(outline: Outline, axes: list[int]) -> Shape:
