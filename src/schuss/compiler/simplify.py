@@ -5,14 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from schuss.compiler.folds import convolve_cropped_folds, convolve_instead_of_folding
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Kind, Region, Shape, Spec
 
 Rule = Callable[[Graph, Node], Node | None]
-
-# Running a convolution's input gradient as a padded convolution may cost this much more arithmetic.
-_MOST_PADDING_WASTE = 1.3
 
 
 def rewrite(
@@ -142,51 +140,6 @@ def _join_placements(graph: Graph, node: Node) -> Node | None:
     return graph.apply(p.ADD, rest, joined) if rest else joined
 
 
-def _convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
-    """A convolution's input gradient is itself a convolution, of the padded gradient with flipped weights.
-
-    That writes each element once, where a fold adds to it once for every tap.
-    """
-    cropped = node.op is p.SLICE and set(node.attrs["region"].steps) == {1}
-    fold = node.args[0] if cropped else node
-    if fold.op is not p.FOLD or fold.args[0].op is not p.CONTRACT:
-        return None
-    product, windows = fold.args[0], fold.attrs["windows"]
-    out, taps = product.attrs["out"][: -len(windows)], product.attrs["out"][-len(windows) :]
-    operands = zip(product.args, (product.attrs["left"], product.attrs["right"]), strict=True)
-    (signal, left), (weights, right) = sorted(operands, key=lambda operand: taps[0] in operand[1])
-    sliding = {window.axis for window in windows}
-    if any(node.shape[axis] != fold.shape[axis] for axis in range(len(out)) if axis not in sliding):
-        return None
-
-    shape, starts = list(signal.shape), [0] * len(left)
-    for window, tap in zip(windows, taps, strict=True):
-        reach = window.dilation * (window.size - 1)
-        before = node.attrs["region"].starts[window.axis] if cropped else 0
-        after = fold.shape[window.axis] - node.shape[window.axis] - before
-        if window.step != 1 or tap in left or out[window.axis] in right or max(before, after) > reach:
-            return None
-        axis = left.index(out[window.axis])
-        shape[axis], starts[axis] = node.shape[window.axis] + reach, reach - before
-    if math.prod(node.shape) > _MOST_PADDING_WASTE * math.prod(product.shape[: len(out)]):
-        return None
-
-    padded = _placed(graph, [(signal, Region(tuple(starts), (1,) * len(left)))], tuple(shape))
-    moved = tuple(window._replace(axis=left.index(out[window.axis])) for window in windows)
-    flip = Region(
-        tuple(length - 1 if label in taps else 0 for label, length in zip(right, weights.shape, strict=True)),
-        tuple(-1 if label in taps else 1 for label in right),
-    )
-    patches = graph.apply(p.UNFOLD, padded, windows=moved)
-    flipped = graph.apply(p.SLICE, weights, region=flip, shape=weights.shape)
-    return graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out)
-
-
-def _convolve_cropped_folds(graph: Graph, node: Node) -> Node | None:
-    """Ahead of the bare fold, so that the part which the forward pass had padded is never computed."""
-    return _convolve_instead_of_folding(graph, node) if node.op is p.SLICE else None
-
-
 _PASSES: tuple[tuple[Rule, ...], ...] = (
     (
         _drop_empty_arrays,
@@ -194,7 +147,7 @@ _PASSES: tuple[tuple[Rule, ...], ...] = (
         _join_reshapes,
         _compute_before_broadcasting,
         _join_placements,
-        _convolve_cropped_folds,
+        convolve_cropped_folds,
     ),
-    (_convolve_instead_of_folding,),
+    (convolve_instead_of_folding,),
 )

@@ -43,7 +43,7 @@ def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target:
     spread = length * min(abs(index.factor(axis)) for axis in kernel.reduced) * itemsize
     uses = math.prod(ceil_div(level.axis.extent, level.most) for level in rows)
     scattered = uses >= _LEAST_PANEL_USES and spread > max(_L1_BYTES, 1.5 * panel_bytes)
-    one_panel_a_tile = all(level.most == 1 for level in levels[:first_row])
+    one_panel_a_tile = all(level.most == 1 for level in outer if level.axis in vectors.axes)
     if one_panel_a_tile and (scattered or index.factor(columns.axis) != 1):
         panels = ceil_div(min(block.most, columns.axis.extent), width)
         return _packed(nest, scalars, vectors, len(outer) + 1, width, panels)
