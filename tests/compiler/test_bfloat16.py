@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from random_graphs import RandomGraph, guarded, interpret
-from test_random_graphs import SEEDS, targets, threads_and_strips_at_any_size  # noqa: F401
+from test_random_graphs import SEEDS, targets
+from test_schedules_of_kernels import loops_of_products
 
 import schuss
 from schuss import nn
@@ -42,7 +43,7 @@ def spelled_out_dot(total, x, y, x86):
 
 
 @pytest.fixture
-def in_bfloat16(monkeypatch):
+def in_bfloat16(monkeypatch, threads_and_strips_at_any_size):
     """Compiles a graph for one of the fuzzer's targets, with every product paired, however small."""
     monkeypatch.setattr(pairing, "_TO_CONVERT_AN_ELEMENT", 0)
     monkeypatch.setattr(pairing, "_TO_START_CONVERTING", 0)
@@ -166,6 +167,14 @@ def test_the_number_of_threads_does_not_change_the_bits(in_bfloat16, traced):
     assert len({in_bfloat16(graph, threads=n)(a, b)[0].tobytes() for n in (1, 2, 5)}) == 1
 
 
+@pytest.mark.usefixtures("on_neon")
+def test_arms_own_instructions_agree_with_pytorch(traced):
+    a, b = np.random.default_rng(0).standard_normal((2, 70, 131), np.float32)
+    with settings.compiling_for(GRAVITON):
+        (ours,) = Program(traced(F.linear, a, b), precision="bfloat16")(a, b)
+    np.testing.assert_allclose(ours, rounded(a) @ rounded(b).T, rtol=0, atol=1e-4)
+
+
 def after(stage, graph, target, precision="bfloat16"):
     texts = {}
 
@@ -180,8 +189,7 @@ def after(stage, graph, target, precision="bfloat16"):
 def test_the_real_instruction_runs_from_registers_and_calls_nothing(target, instruction, training_step):
     model = nn.Sequential(nn.Linear(99, 128), nn.ReLU(), nn.Linear(128, 64))
     assembly = after("assembly", training_step(model, (96, 99)), target)
-    loops = re.findall(r"^(\S+):.*\n((?:\t.*\n)*?)\t\S+\s+\1\n", assembly, re.MULTILINE)
-    inner = [body for _, body in loops if instruction in body]
+    inner = [body for body in loops_of_products(assembly) if instruction in body]
     assert len(inner) >= 5
     assert not any(re.search(r"%rsp|\[sp|perm|shuf|zip", body) for body in inner)
     assert "__" not in assembly  # such as `__truncsfbf2`

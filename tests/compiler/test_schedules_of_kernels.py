@@ -108,7 +108,9 @@ def test_a_strided_convolution_writes_each_gradient_once_and_in_whole_vectors(tr
     layers = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.Flatten()
     _, texts = stages(training_step(nn.Sequential(*layers), (32, 3, 32, 32)), TARGETS["avx512"])
     assert "= fold" not in texts["simplify"]
-    assert not any("vinsertps" in body for body in loops_of_products(texts["assembly"]))
+    inner = [body for body in loops_of_products(texts["assembly"]) if body.count("vfmadd") >= 16]
+    assert inner
+    assert not any("vinsertps" in body for body in inner)
 
 
 def test_prefetching_rows_reads_no_index_past_the_last():

@@ -9,8 +9,11 @@ from schuss.compiler.cpu.reducing import reduce_tile
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.tile_search import even_pieces
 from schuss.compiler.cpu.tiles import ceil_div
-from schuss.compiler.kernel import PARAMETER, POSITION, Axis, Expr
+from schuss.compiler.kernel import PARAMETER, POSITION, Access, Axis, Expr, Index
 from schuss.compiler.llvm import BOOL, I64, POINTER, Function, Module
+
+# Of prefetching in a gather.
+_MOST_BYTES_OF_A_ROW, _BYTES_AHEAD, _MOST_ROWS_AHEAD = 512, 1024, 8
 
 
 def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str) -> str:
@@ -26,6 +29,7 @@ def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str) 
     accesses = [access for kernel in kernels for access in kernel.accesses]
     axes = nest.kernel.free + nest.kernel.reduced
     counted = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is POSITION))
+    counted |= {nest.levels[0].axis} if nest.gathered else set()
     whole = Block(
         extents={axis: axis.extent for axis in axes},
         origins={axis: function.constant(I64, 0) for axis in axes if axis in counted},
@@ -64,8 +68,18 @@ def _emit_levels(frame: Frame, nest: Nest, block: Block, depth: int = 0) -> None
             if nest.panels and depth == nest.panels.depth:
                 panel = frame.scratch.offset((loop.index + done) * nest.panels.size)
                 inner = inner.pointing(nest.panels.access, panel)
+            if nest.gathered and depth == 0:
+                _prefetch_later_row(Points(frame, nest, inner), level.axis, nest.gathered)
             _emit_levels(frame, nest, inner, depth + 1)
         start, done = start + size * count, done + count
+
+
+def _prefetch_later_row(code: Points, rows: Axis, access: Access) -> None:
+    """Only its start, from which the processor foresees the rest. No index past the last is read."""
+    row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
+    size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, _MOST_BYTES_OF_A_ROW)
+    left, ahead = rows.extent - 1 - code.block.origins[rows], min(_BYTES_AHEAD // size, _MOST_ROWS_AHEAD)
+    code.moved(rows, (left < ahead).select(left, ahead), 1).prefetch_run(access, size)
 
 
 def _emit_tile(code: Points) -> None:

@@ -43,6 +43,7 @@ class Nest:
     ways: int = 1  # partial results that each reduction keeps, so as not to wait on one
     prefetched: tuple[Access, ...] = ()  # for the epilogue, while the reduction runs
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
+    gathered: Access | None = None  # the outermost loop looks up its rows, which are prefetched
     packer: Packer | None = None
     panels: Panels | None = None
     scratch_bytes: int = 0

@@ -10,7 +10,7 @@ from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import best_tile, ceil_div, inner_exprs, lanes_of, outer_exprs, weight
-from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Index, Kernel
+from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Kernel
 
 _MOST_UNROLLED = 64  # instructions
 _MOST_UNROLLED_PRODUCTS = 40
@@ -21,11 +21,11 @@ _LEAST_STEPS_TO_PREFETCH = 16
 
 def plan_nest(routine: Routine, target: Target) -> Nest:
     serial = list(routine.serial)
-    kernel, vector = _coalesced(routine.kernel, routine.vector, serial)
+    kernel, vector = _coalesced(routine.kernel, routine.vector, serial + _kept_apart(routine))
     lanes = routine.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
     levels = [Level(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
-    nest = Nest(kernel, vector, lanes, levels, dict(routine.rows))
+    nest = Nest(kernel, vector, lanes, levels, dict(routine.rows), gathered=_gathered(kernel, levels, target))
     if kernel.reduced:
         nest = _unrolled(nest, tile, routine.ways)
     if pair := operands(kernel, vector):
@@ -33,17 +33,23 @@ def plan_nest(routine: Routine, target: Target) -> Nest:
     return nest
 
 
-def _coalesced(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> tuple[Kernel, Axis | None]:
+def _kept_apart(routine: Routine) -> list[Axis]:
+    """Joining loops changes which way a term goes to, so it must not rest on strides that strips change."""
+    padded = any(access.buffer.padded for access in routine.kernel.accesses)
+    return list(routine.reduced) if routine.ways > 1 and padded else []
+
+
+def _coalesced(kernel: Kernel, vector: Axis | None, apart: list[Axis]) -> tuple[Kernel, Axis | None]:
     """Two loops become one where every address runs on from the inner one's end into the outer one."""
     indices = [access.indices[0] for access in kernel.accesses]
     indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
     for outer, inner in (*permutations(kernel.free, 2), *permutations(kernel.reduced, 2)):
-        if outer is vector or outer in serial or inner in serial:
+        if outer is vector or outer in apart or inner in apart:
             continue
         if all(index.factor(outer) == index.factor(inner) * inner.extent for index in indices):
             both = Axis(outer.extent * inner.extent)
             kernel = kernel.rewritten({outer: Index(), inner: Index.of(both)})
-            return _coalesced(kernel, both if vector is inner else vector, serial)
+            return _coalesced(kernel, both if vector is inner else vector, apart)
     return kernel, vector
 
 
@@ -51,22 +57,28 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
     untiled = list(serial)
     if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
         untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
-    if vector and not kernel.reduced and weight(outer_exprs(kernel)) <= _MOST_UNROLLED:
+    repeated = inner_exprs(kernel) if kernel.reduced else outer_exprs(kernel)
+    if vector and not kernel.product and len(kernel.reductions) <= 3 and weight(repeated) <= _MOST_UNROLLED:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
-        indices = [index for index in map(address, kernel.loads) if vector in index.axes]
+        indices = [address(expr.detail) for expr in repeated if expr.op is LOAD and vector in expr.axes]
         across = [index for index in indices if index.factor(vector) != 1]
         for axis in kernel.free:
             if axis not in serial and any(index.factor(axis) == 1 for index in across):
-                return {vector: lanes_of(kernel, vector, target), axis: TRANSPOSED_TOGETHER}
+                columns = {vector: lanes_of(kernel, vector, target)} if vector in kernel.free else {}
+                return columns | {axis: TRANSPOSED_TOGETHER}
     return best_tile(kernel, vector, target, untiled).shape
 
 
 def _loop_order(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> list[Axis]:
+    def cost(factor: Expr) -> tuple[bool, int, int]:
+        # Of two that are read as vectors, one with more axes has windows, which share their cache lines.
+        return vector in factor.axes, -len(factor.axes), math.prod(axis.extent for axis in factor.axes)
+
     order = list(kernel.free)
     if kernel.product:
         # Stay on one part of the costlier operand while the other passes by.
         factors = kernel.reductions[0].args[0].args
-        cheap, costly = sorted(factors, key=lambda f: (vector in f.axes, math.prod(a.extent for a in f.axes)))
+        cheap, costly = sorted(factors, key=cost)
         order.sort(key=lambda axis: (axis is vector, axis not in costly.axes, axis not in cheap.axes))
     if serial:
         # Inside all the serial loops no element is written twice, so tiles cannot reorder a sum. Only a loop
@@ -117,3 +129,15 @@ def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
         and not any(lookup.axes for lookup in access.lookups)
         and access.buffer.size * access.buffer.dtype.itemsize >= _LEAST_PREFETCHED_BYTES
     )
+
+
+def _gathered(kernel: Kernel, levels: list[Level], target: Target) -> Access | None:
+    """A load of whole rows from anywhere in a large array, as of a shuffled batch."""
+    if len(levels) < 2 or levels[0].most > 1:
+        return None
+    for access in kernel.loads:
+        varying = frozenset().union(*(lookup.axes for lookup in access.lookups))
+        large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
+        if large and varying == {levels[0].axis} and not any(lookup.reduced for lookup in access.lookups):
+            return access
+    return None

@@ -10,7 +10,8 @@ from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Nest
 from schuss.compiler.cpu.vectors import from_lanes, resized, transposed
 from schuss.compiler.elementwise import OPERATIONS, cast
 from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Store
-from schuss.compiler.llvm import I8, I32, I64, Function, Type, Value
+from schuss.compiler.llvm import I32, I64, Function, Type, Value
+from schuss.compiler.values import checked, read, write
 from schuss.ir import primitives as p
 from schuss.ir.storage import CACHE_LINE
 
@@ -117,16 +118,25 @@ class Points:
             else:
                 pieces = [value if roomy else resized(value, point.width)]
             for pointer, piece in zip(pointers, pieces, strict=True):
-                piece = OPERATIONS[p.ADD](_read(pointer, piece.type), piece) if store.add else piece
-                pointer.store(cast(piece, I8) if piece.type.kind == "b" else piece)
+                piece = OPERATIONS[p.ADD](read(pointer, piece.type), piece) if store.add else piece
+                write(pointer, piece)
 
     def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
         index, size = access.indices[0], access.buffer.dtype.itemsize
+        self._prefetch(
+            access, self.block.pointers[access], [_distance(index, point) * size for point in tile]
+        )
+
+    def prefetch_run(self, access: Access, size: int) -> None:
+        """So many bytes, from the block's first point on."""
+        (start,) = self._addresses(access, Point({}))
+        self._prefetch(access, start, range(0, size + CACHE_LINE - 1, CACHE_LINE))
+
+    def _prefetch(self, access: Access, start: Value, distances: Sequence[int]) -> None:
         written = any(store.access == access for store in self.nest.kernel.stores)
         options = [self.function.constant(I32, n) for n in (written, 3, 1)]  # into the nearest data cache
-        distances = [_distance(index, point) * size for point in tile]
         for distance in {distance // CACHE_LINE: distance for distance in distances}.values():
-            self.function.effect("prefetch.p0", self.block.pointers[access].offset(distance), *options)
+            self.function.effect("prefetch.p0", start.offset(distance), *options)
 
     def _lanes(self, point: Point) -> int:
         return self.nest.lanes if point.vector else 1
@@ -143,21 +153,12 @@ class Points:
         if expr.op is p.CAST:
             return cast(args[0], type)
         if expr.op is p.CHECK:
-            return self._checked(args[0], *expr.detail)
+            return checked(args[0], self.frame.failures, *expr.detail)
         lanes = max(arg.type.lanes for arg in args)
         args = [self.widened(arg, lanes) for arg in args]
         if expr.op is DOT:
             return add_dot(self.function.constant(type.with_lanes(lanes), 0), args[0], args[1], expr.detail)
         return pair(*args) if expr.op is PAIR else OPERATIONS[expr.op](*args)
-
-    def _checked(self, value: Value, low: int, high: int, number: int) -> Value:
-        """A refused value becomes `low`, so that whatever runs before the program stops stays in bounds."""
-        wide = cast(value, I64)
-        refused = (wide < low) | (wide >= high)
-        with self.function.when(refused):
-            for word, content in ((0, wide.like(1)), (1 + 2 * number, wide.like(1)), (2 + 2 * number, wide)):
-                self.frame.failures.offset(8 * word).store(content)
-        return refused.select(low, value)
 
     def _position(self, index: Index, type: Type, point: Point) -> Value:
         first = self.function.constant(I64, index.constant + _distance(index, point))
@@ -194,17 +195,17 @@ class Points:
         if self._contiguous(access, point):
             (pointer,) = self._addresses(access, point)
             safe = lanes if access.buffer.padded else point.width
-            return resized(_read(pointer, type.with_lanes(safe)), lanes)
+            return resized(read(pointer, type.with_lanes(safe)), lanes)
         if self._contiguous(access, point, step=2) and point.width >= TRANSPOSED_TOGETHER:
             (pointer,) = self._addresses(access, Point(point.offsets))
             return resized(_read_every_other(pointer, type.with_lanes(point.width)), lanes)
         along = self._transposable_axis(access, point)
         if along is None:
-            return from_lanes([_read(pointer, type) for pointer in self._addresses(access, point)], lanes)
+            return from_lanes([read(pointer, type) for pointer in self._addresses(access, point)], lanes)
         first = point.offsets[along] // TRANSPOSED_TOGETHER * TRANSPOSED_TOGETHER
         offsets = range(first, first + TRANSPOSED_TOGETHER)
         group = [point._replace(offsets=point.offsets | {along: offset}) for offset in offsets]
-        rows = [_read(pointer, type.with_lanes(len(group))) for pointer in self._addresses(access, group[0])]
+        rows = [read(pointer, type.with_lanes(len(group))) for pointer in self._addresses(access, group[0])]
         for member, column in zip(group, transposed(rows, lanes), strict=True):
             self.define(expr, member, column)
         return self.value(expr, point)
@@ -227,12 +228,8 @@ def _distance(index: Index, point: Point) -> int:
     return sum(factor * point.offsets.get(term, 0) for term, factor in index.terms if isinstance(term, Axis))
 
 
-def _read(pointer: Value, type: Type) -> Value:
-    return cast(pointer.load(I8.with_lanes(type.lanes)), type) if type.kind == "b" else pointer.load(type)
-
-
 def _read_every_other(pointer: Value, type: Type) -> Value:
     """Two reads overlap by one element, so that the second ends on the last one that is wanted."""
     lanes, size = type.lanes, max(1, type.bits // 8)
-    first, second = _read(pointer, type), _read(pointer.offset((lanes - 1) * size), type)
+    first, second = read(pointer, type), read(pointer.offset((lanes - 1) * size), type)
     return first.shuffle([at + (at >= lanes) for at in range(0, 2 * lanes, 2)], second)

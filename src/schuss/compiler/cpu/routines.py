@@ -56,7 +56,7 @@ class Routines:
     def call(self, task: Task, extents: tuple[int, ...]) -> Call:
         """For a share with these `extents` along the split axes."""
         whole, target = task.kernel, self._target
-        free, reduced = (tuple(by_stride(whole, axes, task.vector)) for axes in (whole.free, whole.reduced))
+        free, reduced = tuple(by_stride(whole, whole.free, task.vector)), whole.reduced
         own = {split.axis: extent for split, extent in zip(task.splits, extents, strict=True)}
         axes = {axis: self._axis(n, own.get(axis, axis.extent)) for n, axis in enumerate(free + reduced)}
         indices = {old: Index.of(new) for old, new in axes.items()}
@@ -71,7 +71,7 @@ class Routines:
             fresh = self._buffer(len(parameters), buffer.dtype, buffer.size, buffer.padded)
             return Access(parameters.setdefault((buffer, offset), fresh), (Index(terms),), flat=True)
 
-        kernel = replace(whole, free=free, reduced=reduced).rewritten(indices, flat)
+        kernel = replace(whole, free=free).rewritten(indices, flat)
         stores = zip(whole.stores, kernel.stores, strict=True)
         vector = axes[task.vector] if task.vector and axes[task.vector].extent > 1 else None
         routine = Routine(
