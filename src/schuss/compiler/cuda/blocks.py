@@ -8,7 +8,6 @@ from itertools import product
 
 from schuss.compiler.cuda.gpu import BLOCK
 from schuss.compiler.cuda.mapping import Mapping, Stream
-from schuss.compiler.cuda.nests import collides
 from schuss.compiler.cuda.points import Frame, Point, Points, commit
 from schuss.compiler.elementwise import STEPS, cast, identity
 from schuss.compiler.kernel import Axis, Expr, Kernel, Store
@@ -44,7 +43,7 @@ class Block:
     def __init__(self, frame: Frame, kernel: Kernel, mapping: Mapping, number: Value, whole: Kernel) -> None:
         """`kernel` is `whole`, or a strip of it."""
         self._atomic = {
-            own for own, store in zip(kernel.stores, whole.stores, strict=True) if collides(store, whole)
+            own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.collides(store)
         }
         self._frame, self._function, self._kernel, self._mapping = frame, frame.function, kernel, mapping
         axes = kernel.free + kernel.reduced

@@ -7,7 +7,7 @@ from itertools import pairwise
 from schuss.compiler.cpu.addresses import address, by_stride
 from schuss.compiler.cuda.gpu import VECTOR_BYTES
 from schuss.compiler.indexing import dense_strides
-from schuss.compiler.kernel import POSITION, Access, Axis, Buffer, Expr, Index, Kernel, Store, load
+from schuss.compiler.kernel import POSITION, Access, Axis, Buffer, Expr, Index, Kernel, load
 
 _MOST_INLINED = 8  # expressions
 
@@ -26,11 +26,6 @@ def tidied(kernel: Kernel) -> Kernel:
         outer, inner = pair
         kernel = kernel.rewritten({outer: Index(), inner: Index.of(Axis(outer.extent * inner.extent))})
     return kernel
-
-
-def collides(store: Store, kernel: Kernel) -> bool:
-    """Whether several points may write one element."""
-    return store.add or bool(store.access.lookups) or not store.access.axes.issuperset(kernel.free)
 
 
 def _flat(access: Access) -> Access:

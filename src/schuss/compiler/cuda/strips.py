@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schuss.compiler.cuda.nests import collides
 from schuss.compiler.kernel import PARAMETER, Access, Axis, Expr, Index, Kernel, Lookup, expression
 
 Claim = list[tuple[int, int]]  # the strip's number has these digits: each is address // stride % count
@@ -24,7 +23,7 @@ class Strip(NamedTuple):
 def strip_of(kernel: Kernel, count: int) -> Strip | None:
     lengths = _lengths(kernel, count)
     if lengths is None:
-        repeatable = not any(s.access.buffer.state or collides(s, kernel) for s in kernel.stores)
+        repeatable = not any(s.access.buffer.state or kernel.collides(s) for s in kernel.stores)
         return Strip(kernel, kernel, {}, {}) if repeatable else None
     digits, indices = {}, {}
     for number, (axis, length) in enumerate(lengths.items()):
