@@ -1,10 +1,13 @@
 """What each of three ranks runs for `test_sums_over_ranks.py`. It prints each case that passes."""
 
 import dataclasses
+import math
+import os
 
 import numpy as np
 import pytest
 from mpi4py import MPI
+from random_graphs import RandomGraph, interpret
 
 import schuss
 from schuss import nn
@@ -13,10 +16,37 @@ from schuss.compiler.cpu import phases
 from schuss.compiler.cpu.target import host
 from schuss.core.ranks import Ranks
 from schuss.core.tracing import Trace
+from schuss.ir import collectives
+from schuss.ir import primitives as p
+from schuss.ir.storage import Storage
 from schuss.nn import functional as F
 
 RANK = MPI.COMM_WORLD.rank
 ranks = Ranks.of(MPI.COMM_WORLD)
+TARGET = dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK], l2_bytes=4096)
+
+
+class GraphWithSums(RandomGraph):
+    def make_sum(self, x):
+        parts = [x, *(self.pick(self.nodes) for _ in range(self.pick([0, 1, 3])))]
+        if any(0 in part.shape for part in parts):
+            return None
+        handles = self.graph.state(Storage(collectives.handles(MPI.COMM_WORLD)))
+        total = self.apply(collectives.RANK_SUM, handles, *parts)
+        last = p.Region((total.shape[0] - math.prod(parts[-1].shape),), (1,))
+        piece = self.apply(p.SLICE, total, region=last, shape=(math.prod(parts[-1].shape),))
+        return self.tamed(self.pick([total, self.apply(p.RESHAPE, piece, shape=parts[-1].shape)]))
+
+    make_another_sum = make_a_third_sum = make_sum
+
+
+def random_graphs_agree_with_numpy():
+    for seed in range(int(os.environ.get("FUZZ_SEEDS", "120")) // 12):
+        case = GraphWithSums(seed, operations=12, dtypes=["f4", "f8", "i8"])
+        outputs, state = interpret(case.graph, case.contents())
+        results = Program(case.graph)(*case.arguments)
+        for ours, theirs in zip(results + case.contents(), outputs + state, strict=True):
+            np.testing.assert_array_equal(ours, theirs, f"seed {seed}", strict=True)
 
 
 def training_matches_one_process():
@@ -46,10 +76,9 @@ def training_matches_one_process():
 
     expected = trained(slice(None), list, lambda step: step)
     rows = [slice(37), slice(37, 40), slice(0)][RANK]
-    with settings.compiling_for(dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK])):
-        for eager_rank in (None, 1):
-            ours = trained(rows, ranks.sum, (lambda step: step) if eager_rank == RANK else schuss.compile)
-            np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-12)
+    for eager_rank in (None, 1):
+        ours = trained(rows, ranks.sum, (lambda step: step) if eager_rank == RANK else schuss.compile)
+        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-12)
 
 
 def unread_and_equal_sums_keep_their_turn():
@@ -108,13 +137,15 @@ def a_communicator_keeps_and_frees_its_ranks():
 phases._LEAST_CYCLES_PER_THREAD = 1
 schuss.set_num_threads([3, 2, 1][RANK])
 for case in (
+    random_graphs_agree_with_numpy,
     training_matches_one_process,
     unread_and_equal_sums_keep_their_turn,
     second_derivatives_cross_ranks,
     a_failed_check_stops_every_rank_at_one_step,
     a_communicator_keeps_and_frees_its_ranks,
 ):
-    case()
+    with settings.compiling_for(TARGET):
+        case()
     MPI.COMM_WORLD.Barrier()
     if RANK == 0:
         print(case.__name__, flush=True)

@@ -1,7 +1,9 @@
 """Which kernels must wait for which."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import count
 
 from schuss.compiler.kernel import Buffer, Kernel
 
@@ -18,16 +20,32 @@ def writes(kernel: Kernel, own: bool = False) -> list[Buffer]:
 
 
 class Dependences:
-    """An acyclic graph over numbers."""
+    """An acyclic graph over the numbers of kernels. Negative nodes are its own."""
 
     def __init__(self) -> None:
         self.before: dict[int, set[int]] = {}
         self.after: dict[int, set[int]] = {}
+        self.writers: dict[Buffer, list[int]] = defaultdict(list)
         self._joined_to: dict[int, int] = {}
+        self._junctions = count(-1, -1)
 
     def add(self, node: int, before: Iterable[int]) -> None:
         self.before[node], self.after[node] = set(), set()
         self.delay(node, before)
+
+    def add_kernel(self, node: int, kernel: Kernel) -> list[int]:
+        """It waits for the earlier writers of each buffer that it uses. Returns the sole writers."""
+        before = []
+        for buffer in reads(kernel) + writes(kernel, own=True):
+            if len(writers := self.writers[buffer]) > 1:
+                # One node stands for them all, or n readers of an array in n parts would need n * n edges.
+                self.add(junction := next(self._junctions), writers)
+                writers[:] = [junction]
+            before += writers
+        self.add(node, before)
+        for buffer in writes(kernel):
+            self.writers[buffer].append(node)
+        return [other for other in before if other >= 0]
 
     def delay(self, node: int, before: Iterable[int]) -> bool:
         """Make `node` wait for `before`, if it can."""
@@ -71,7 +89,7 @@ class Dependences:
                 waiting[node] -= 1
                 if not waiting[node]:
                     heapq.heappush(ready, node)
-        return order
+        return [node for node in order if node >= 0]
 
     def _leads_to(self, start: int, goals: set[int]) -> bool:
         seen, pending = {start}, [start]

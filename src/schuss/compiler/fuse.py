@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from schuss.compiler.dependences import Dependences, reads, writes
-from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, load
+from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, load
 
 _MOST_EXPRESSIONS = 160
 _MOST_SIBLINGS = 8
@@ -18,16 +18,11 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
     """`updates` names the temporaries that must be kept although no kernel reads them."""
     merged: list[Kernel] = []  # a kernel is known by its position here; merging leaves aliases behind
     order = Dependences()
-    writers: dict[Buffer, list[int]] = defaultdict(list)
     reducers: dict[Buffer, list[int]] = defaultdict(list)
     for me, kernel in enumerate(kernels):
         merged.append(kernel)
-        needed = reads(kernel) + writes(kernel, own=True)
-        producers = [writer for buffer in needed for writer in writers[buffer]]
+        producers = order.add_kernel(me, kernel)
         siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-_MOST_SIBLINGS:]]
-        order.add(me, producers)
-        for buffer in writes(kernel):
-            writers[buffer].append(me)
         if kernel.reduced and not kernel.product:
             for buffer in reads(kernel):
                 reducers[buffer].append(me)
@@ -105,9 +100,9 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     if first.reduced and second.reduced and set(first.reduced) != set(second.reduced):
         return None
     loops = first if first.reduced or not second.reduced else second
-    if second.reduced and any(_collides(store, first) for store in first.stores):
+    if second.reduced and any(first.collides(store) for store in first.stores):
         return None
-    known = {store.access: store.value for store in first.stores if not _collides(store, first)}
+    known = {store.access: store.value for store in first.stores if not first.collides(store)}
     written = set(writes(first))
     if any(access.buffer in written and access not in known for access in second.loads):
         return None
@@ -117,11 +112,6 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     both = replace(loops, stores=first.stores + second.stores)
     inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
     return None if any(expr.reduced for expr in inner) else both
-
-
-def _collides(store: Store, kernel: Kernel) -> bool:
-    """Whether several points may write one element."""
-    return store.add or bool(store.access.lookups) or not store.access.axes.issuperset(kernel.free)
 
 
 def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kernel]:

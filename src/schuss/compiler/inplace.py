@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from schuss.compiler.dependences import Dependences, reads, writes
+from schuss.compiler.dependences import Dependences, reads
 from schuss.compiler.kernel import Access, Buffer, Kernel, Store, load
 from schuss.compiler.lower import build_kernel
 
@@ -15,20 +15,17 @@ def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> lis
     """
     kernels, order = list(kernels), Dependences()
     readers: dict[Buffer, list[int]] = defaultdict(list)
-    writers: dict[Buffer, list[int]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
-        order.add(number, [k for buffer in reads(kernel) + writes(kernel, own=True) for k in writers[buffer]])
+        order.add_kernel(number, kernel)
         for buffer in reads(kernel):
             readers[buffer].append(number)
-        for buffer in writes(kernel):
-            writers[buffer].append(number)
 
     checks = [number for number, kernel in enumerate(kernels) if kernel.checks]
     for last_exchange in [number for number in checks if kernels[number].exchange][-1:]:
         for check in checks:  # it is the last chance to tell the other ranks of a failure
             order.delay(last_exchange, [check])
     for old, new in updates.items():
-        for writer in writers[new]:  # one, or none for an empty array
+        for writer in order.writers[new]:  # one, or none for an empty array
             pointwise = _reads_only_what_it_writes(kernels[writer], old, new)
             if pointwise and order.delay(writer, readers[old] + checks):
                 new.inside = (old, lambda at: at)

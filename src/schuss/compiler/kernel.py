@@ -278,6 +278,10 @@ class Kernel:
     def points(self) -> int:
         return math.prod(axis.extent for axis in self.free + self.reduced)
 
+    def collides(self, store: Store) -> bool:
+        """Whether several points may write one element."""
+        return store.add or bool(store.access.lookups) or not store.access.axes.issuperset(self.free)
+
     def rewritten(
         self,
         axes: Mapping[Axis, Index] = {},

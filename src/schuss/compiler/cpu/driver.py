@@ -24,6 +24,7 @@ from schuss.compiler.kernel import Buffer, Expr
 from schuss.compiler.llvm import BOOL, I32, I64, POINTER, Function, Module, Value
 
 _MOST_OPTIMISED_CALLS = 64  # optimising more would take longer than compiling all that they call
+_LONGEST_STRETCH = 128  # calls
 _MOST_INLINED_CYCLES = 2000  # a step this short is bound by latency, which calls and memory would add to
 
 
@@ -41,10 +42,35 @@ def emit_program(phases: list[Phase], threads: int, checks: int, target: Target)
     The table holds the arena, then the inputs and outputs.
     """
     driver = _Driver(phases, threads, checks, target)
-    with _denormals_flushed(driver.function, target):
-        driver.emit_steps()
-    driver.module.define(driver.function, "run", "" if driver.optimised else "noinline optnone")
+    stretches = [(stretch[0].guarded, driver.emit_stretch(stretch)) for stretch in _stretches(phases)]
+    run = Function(driver.module, [POINTER, I64, I64, POINTER])
+    table, repeats, caller, pool = run.parameters
+    with _denormals_flushed(run, target):
+        failures, end = table.load(POINTER), run.fresh("end")
+        with run.loop(repeats):
+            for guarded, name in stretches:
+                if guarded:
+                    passed = run.fresh("passed")
+                    run.branch(failures.load(I64).equals(0), passed, end)
+                    run.start(passed)
+                call_any_piece(run, name, table, caller, pool)
+        run.jump(end)
+        run.start(end)
+    driver.module.define(run, "run")
     return Emitted(driver.module, driver.plan.shared_size + threads * driver.plan.own_size, driver.inlined)
+
+
+def _stretches(phases: list[Phase]) -> list[list[Phase]]:
+    """Each becomes a function, since LLVM's time grows faster than a function's length."""
+    stretches: list[list[Phase]] = []
+    calls = 0
+    for phase in phases:
+        if not stretches or phase.guarded or calls > _LONGEST_STRETCH:
+            stretches.append([])
+            calls = 0
+        stretches[-1].append(phase)
+        calls += len(phase.tasks)
+    return stretches
 
 
 @contextmanager
@@ -68,11 +94,11 @@ def _denormals_flushed(function: Function, target: Target) -> Iterator[None]:
 
 class _Driver:
     def __init__(self, phases: list[Phase], threads: int, checks: int, target: Target) -> None:
-        self.phases, self.threads = phases, threads
+        self.threads = threads
         groups = [group for phase in phases for group in phase.groups]
         tasks = [task for group in groups for task in group.tasks]
-        self.optimised = len(tasks) <= _MOST_OPTIMISED_CALLS
-        self.inlined = self.optimised and sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
+        optimised = len(tasks) <= _MOST_OPTIMISED_CALLS
+        self.inlined = optimised and sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
         self.module = Module()
 
         routines = Routines(target)
@@ -84,6 +110,7 @@ class _Driver:
         self.nests = {routine: plan_nest(routine, target) for routine in distinct}
         attributes = "alwaysinline" if self.inlined else "noinline"
         self.names = {r: emit_routine(self.module, r, nest, attributes) for r, nest in self.nests.items()}
+        self.attributes = attributes if optimised else "noinline optnone"
         self.barrier = emit_barrier(self.module, threads, target) if threads > 1 else None
 
         self.scratch = {
@@ -92,22 +119,14 @@ class _Driver:
         }
         self.private = {buffer: dimension for group in groups for buffer, dimension in group.private.items()}
         self.plan = plan_arena(phases, checks, self.scratch)
-        self.function = Function(self.module, [POINTER, I64, I64, POINTER])
-        self.table, self.repeats, self.caller, self.pool = self.function.parameters
-        self.arena = self.table.load(POINTER)
 
-    def emit_steps(self) -> None:
-        function = self.function
-        end = function.fresh("end")
-        with function.loop(self.repeats):
-            for phase in self.phases:
-                if phase.guarded:
-                    passed = function.fresh("passed")
-                    function.branch(self.arena.load(I64).equals(0), passed, end)
-                    function.start(passed)
-                self._emit_phase(phase)
-        function.jump(end)
-        function.start(end)
+    def emit_stretch(self, phases: list[Phase]) -> str:
+        self.function = Function(self.module, [POINTER, I64, POINTER])
+        self.table, self.caller, self.pool = self.function.parameters
+        self.arena = self.table.load(POINTER)
+        for phase in phases:
+            self._emit_phase(phase)
+        return self.module.define(self.function, attributes=self.attributes)
 
     def _emit_phase(self, phase: Phase) -> None:
         alone = self.pool.equals(Value(self.function, POINTER, "null"))

@@ -13,6 +13,7 @@ from schuss.compiler.kernel import Buffer
 
 _LEAST_CYCLES_PER_THREAD = 15_000
 _LONGEST_PHASE = 500_000  # cycles; memory is reused only from one phase to the next
+_MOST_GROUPS = 128  # a phase lies within one function, which LLVM wants short
 
 
 @dataclass
@@ -23,6 +24,10 @@ class Phase:
     @property
     def tasks(self) -> list[Task]:
         return [task for group in self.groups for task in group.tasks]
+
+    @property
+    def full(self) -> bool:
+        return len(self.groups) >= _MOST_GROUPS or sum(group.cycles for group in self.groups) > _LONGEST_PHASE
 
     def __str__(self) -> str:
         return "\n".join(["# phase", *map(str, self.groups)])
@@ -42,7 +47,7 @@ def schedule(kernels: list[Vectorised], target: Target, most_threads: int) -> tu
     for number, members in enumerate(rounds):
         phases.append(Phase([], number == guarded))
         for group in (g for chain in _chains(members) for g in in_strips(chain, target, alone=threads == 1)):
-            if sum(own.cycles for own in phases[-1].groups) > (_LONGEST_PHASE if threads > 1 else 0):
+            if phases[-1].groups and (threads == 1 or phases[-1].full):
                 phases.append(Phase([]))
             phases[-1].groups.append(group)
     keep_private([group for phase in phases for group in phase.groups], target)
