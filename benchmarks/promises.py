@@ -6,6 +6,7 @@ Name one demonstration, or none for all. Each prints its figures, and fails if a
 import argparse
 import gc
 import hashlib
+import itertools
 import os
 import random
 import resource
@@ -26,7 +27,7 @@ import numpy as np
 import schuss
 from schuss import nn, optim
 from schuss.nn import functional as F
-from schuss.train import checkpoint
+from schuss.train import checkpoint, identity
 
 fork = get_context("fork")
 
@@ -91,8 +92,7 @@ def overhead(folder: Path) -> None:
         return call
 
     checkpoint.Checkpoint.write = timed(checkpoint.Checkpoint.write)
-    fit = sys.modules["schuss.train.fit"]
-    fit._identity = timed(fit._identity)
+    identity.Run.identity = timed(identity.Run.identity)
     for widths, rows, epochs in (((32, 64), 32, 100_000), ((32, 64), 1024, 5000), ((784, 256), 60_000, 10)):
         (run := training(widths, rows, batch_size=min(rows, 128)))(epochs=1)
         spent.clear()
@@ -115,17 +115,25 @@ def full_disk(folder: Path) -> None:
     print(message)
 
 
-def interrupts(_: Path) -> None:
+def encoder(depth: int = 2, length: int = 64, rows: int = 16) -> partial[schuss.History]:
+    """A call of `fit` that takes one step of a new transformer."""
+    x = np.random.default_rng(0).standard_normal((rows, length, 64), np.float32)
+    layers = [nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True) for _ in range(depth)]
+    options = {"loss": F.mse_loss, "epochs": 1, "batch_size": rows, "progress": False}
+    return partial(schuss.fit, nn.Sequential(*layers), x, x, **options)
+
+
+def interrupts(folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def press(sent: list[float]) -> None:
         sent.append(time.perf_counter())
         os.kill(os.getpid(), signal.SIGINT)
 
-    def slowest(run: Callable[[], object], presses: int) -> float:
+    def slowest(run: Callable[[], object], presses: int, latest: float = 0.5) -> float:
         waits = []
         for _ in range(presses):
-            threading.Timer(random.uniform(0.2, 0.5), press, [sent := []]).start()
+            threading.Timer(random.uniform(0.2, latest), press, [sent := []]).start()
             try:
                 run()
             except KeyboardInterrupt:
@@ -140,6 +148,11 @@ def interrupts(_: Path) -> None:
         wait = slowest(partial(run, epochs=1000), 12)
         assert np.isfinite(run(epochs=1).loss[0])
         print(f"{name}: the slowest of 12 took {wait:.3f} s")
+
+    os.environ["SCHUSS_CACHE_DIR"], lengths = str(folder), itertools.count(40)
+    cold = seconds(encoder(length=next(lengths)))
+    wait = slowest(lambda: encoder(length=next(lengths))(epochs=10**6), 12, latest=cold)
+    print(f"while a transformer compiles, for {cold:.1f} s: the slowest of 12 took {wait:.3f} s")
 
 
 def idle(_: Path) -> None:
@@ -193,6 +206,32 @@ def leaks(_: Path) -> None:
         print(f"{name}: from {before:.1f} MB to {resident_mb():.1f} MB")
 
 
+def compilations(folder: Path) -> None:
+    """The caches are bounded, and full after a few thousand programs."""
+    os.environ["SCHUSS_CACHE_DIR"] = str(folder)
+    for count in range(1, 5001):
+        schuss.compile(lambda x: (x * 2).sum(0))(schuss.ones(count % 100 + 1, count // 100 + 1))
+        if count % 1000 == 0:
+            print(f"{count:,} different programs: {resident_mb():.1f} MB", flush=True)
+
+
+def growth(folder: Path) -> None:
+    os.environ["SCHUSS_CACHE_DIR"] = str(folder)
+
+    def measure(**size: int) -> None:
+        run, before = encoder(**size), resident_mb()
+        optimizer = optim.AdamW(run.args[0].parameters())
+        first, *later = (seconds(partial(run, optimizer=optimizer, epochs=n)) / n for n in (1, 3, 3, 3))
+        step, memory = min(later), resident_mb() - before
+        print(f"{size}: compiles in {first - step:.1f} s; a step takes {step * 1e3:.0f} ms; {memory:.0f} MB")
+
+    training()(epochs=1)  # imports the compiler
+    for size in ({}, {"rows": 160}, {"depth": 20}, {"length": 640}):
+        (child := fork.Process(target=measure, kwargs=size)).start()
+        child.join()
+        assert not child.exitcode
+
+
 def huge(_: Path) -> None:
     """Pages of zeros that are only read take no memory, so this needs about 2.5 GB."""
     x = np.zeros((2**21 + 8, 1024), np.uint8)
@@ -232,7 +271,19 @@ def libraries(_: Path) -> None:
 
 DEMONSTRATIONS = {
     each.__name__: each
-    for each in (kills, overhead, full_disk, interrupts, idle, crowd, leaks, huge, libraries)
+    for each in (
+        kills,
+        overhead,
+        full_disk,
+        interrupts,
+        idle,
+        crowd,
+        leaks,
+        compilations,
+        growth,
+        huge,
+        libraries,
+    )
 }
 
 

@@ -1,0 +1,70 @@
+"""The passes that look at a whole program: they stay right and linear as it grows."""
+
+import cProfile
+import pstats
+from itertools import product
+
+import numpy as np
+import pytest
+
+import schuss
+from schuss.compiler import Program, pipeline
+from schuss.compiler.cpu.labelling import Option, Wish, solve
+from schuss.compiler.cpu.target import host
+from schuss.compiler.kernel import Buffer
+from schuss.compiler.source import Source
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_labelling_finds_the_cheapest_labels_along_a_chain(seed):
+    rng = np.random.default_rng(seed)
+    buffers = [Buffer((), np.dtype("f4")) for _ in range(5)]
+
+    def option(number, *touched):
+        wishes = [
+            Wish(b, rng.choice(3, rng.integers(3), replace=False).tolist(), rng.random()) for b in touched
+        ]
+        return Option(number, rng.random(), wishes)
+
+    def cost(option, labels):
+        return option.cost + sum(w.penalty for w in option.wishes if labels.get(w.buffer) not in w.labels)
+
+    kernels = [[option(n, *buffers[at : at + 2], buffers[at]) for n in range(3)] for at in range(4)]
+    everything = (dict(zip(buffers, labels, strict=True)) for labels in product(range(3), repeat=5))
+    least = min(sum(min(cost(o, labels) for o in options) for options in kernels) for labels in everything)
+    choices, labels = solve(kernels)
+    assert sum(
+        cost(options[n], labels) for options, n in zip(kernels, choices, strict=True)
+    ) == pytest.approx(least)
+
+
+def recurrence(x):
+    """Two layers, so that an array of many parts also has many readers."""
+    for _ in range(2):
+        states = [x[:, 0]]
+        for step in range(1, x.shape[1]):
+            states.append((x[:, step] + states[-1] @ x[:, 0]).tanh())
+        x = schuss.stack(states, 1)
+    return x
+
+
+def test_ten_times_the_length_takes_at_most_ten_times_the_calls(monkeypatch, traced):
+    monkeypatch.setattr(pipeline, "compile_in_pieces", lambda *arguments: b"")
+
+    def calls(length):
+        source, profile = (
+            Source(traced(recurrence, np.empty((32, length, 32), np.float32))),
+            cProfile.Profile(),
+        )
+        profile.runcall(pipeline.compile_source, source, host(), 2)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(15) * 10 > calls(150)
+
+
+@pytest.mark.usefixtures("threads_and_strips_at_any_size")
+def test_the_parts_of_an_array_are_written_without_barriers_between_them(threads, traced):
+    threads(2)
+    x = np.empty((64, 512), np.float32)
+    program = Program(traced(lambda x: schuss.cat([(x[n:] + n).exp() for n in range(8)]), x))
+    assert program.explain().count("# phase") <= 2
