@@ -1,12 +1,12 @@
 """Kernels: loop nests over scalar expressions, whose every address is linear in the loops' axes."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from schuss.ir import primitives as p
 from schuss.ir.primitives import DType, Kind, Primitive, Region, Shape
@@ -188,17 +188,20 @@ class Expr:
         return f"e{self.number} = {self.op}({', '.join(operands + detail)})"
 
 
-_known: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+# Not a WeakValueDictionary, whose callbacks are Python code: a Ctrl-C that lands in one is lost.
+_known: dict[tuple[object, ...], Callable[[], Expr | None]] = {}
 
 
 def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, detail: Any = None) -> Expr:
     """A reduction's detail is the set of axes that it runs over."""
     key = (op, args, dtype, repr(detail) if op is p.CONSTANT else detail)
-    if (expr := _known.get(key)) is None:
+    known = _known.get(key)
+    if (expr := known() if known else None) is None:
         axes = detail.axes if op in (LOAD, POSITION) else frozenset().union(*(arg.axes for arg in args))
         reduces = op.kind is Kind.REDUCTION
         reduced = reduces or any(arg.reduced for arg in args)
-        expr = _known[key] = Expr(op, args, dtype, detail, axes - detail if reduces else axes, reduced)
+        expr = Expr(op, args, dtype, detail, axes - detail if reduces else axes, reduced)
+        _known[key] = weakref.ref(expr, partial(_known.pop, key))
     return expr
 
 
