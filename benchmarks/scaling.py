@@ -1,10 +1,11 @@
-"""Training on two MPI ranks, and on a mapped file larger than memory: `scaling.py [ranks|mapped|sums]`.
+"""Training on two MPI ranks, and on a mapped file larger than memory: `scaling.py [PART]`.
 
 Linux only. Every figure comes from fresh processes, and the contestants take turns.
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -14,10 +15,16 @@ from pathlib import Path
 
 import numpy as np
 
+import networks
+import schuss
+from workloads import parse
+
 TRIAL = Path(__file__).with_name("scaling_trial.py")
 LAUNCHER = Path(sys.executable).with_name("mpiexec.gforker")  # it does not listen on the network
 CAP_BYTES = 256 << 20
 WIDTH = 784
+# Assumed, not measured: seconds for a message to arrive, and bytes a second.
+NETWORKS = {"100 Gb/s, 2 µs": (2e-6, 12.5e9), "10 Gb/s, 30 µs": (30e-6, 1.25e9)}
 
 
 def trial(*arguments: object, ranks: int = 1) -> dict[str, float]:
@@ -28,7 +35,7 @@ def trial(*arguments: object, ranks: int = 1) -> dict[str, float]:
     return json.loads(job.stdout)
 
 
-def medians(rounds: int, contestants: dict[str, tuple[int, list[object]]]) -> dict[str, float]:
+def medians(rounds: int, contestants: dict[object, tuple[int, list[object]]]) -> dict[object, float]:
     """Milliseconds for a step."""
     samples = {name: [] for name in contestants}
     for _ in range(rounds):
@@ -38,9 +45,8 @@ def medians(rounds: int, contestants: dict[str, tuple[int, list[object]]]) -> di
 
 
 def ranks(options: argparse.Namespace) -> None:
-    print(
-        "| Workload | One rank, ms | Two ranks, ms | Gain | PyTorch DDP, ms | Lead |\n|---|---|---|---|---|---|"
-    )
+    print("| Workload | One rank, ms | Two ranks, ms | Gain | PyTorch DDP, ms | Lead |")
+    print("|---" * 6 + "|")
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
             contestants = {"one": (1, ["schuss", name]), "two": (2, ["schuss", name])}
@@ -78,8 +84,40 @@ def sums(options: argparse.Namespace) -> None:
         print(f"| {int(size):,} bytes | {microseconds:,.1f} |")
 
 
+def projection(options: argparse.Namespace) -> None:
+    """Rows a second against one node's, from a step measured here and a model of the network."""
+    print("| Workload | Nodes | Global batch | Step, ms (measured) | " + " | ".join(NETWORKS) + " |")
+    print("|---" * (4 + len(NETWORKS)) + "|")
+    for name in options.workloads:
+        workload = parse(name)
+        model = networks.network(schuss, workload)
+        size = sum(4 * weight.numel() for weight in model.parameters())
+        # The gradients, the loss's denominator, and two for each batch norm.
+        messages = 2 + 2 * sum(isinstance(each, schuss.nn.BatchNorm2d) for each in model.modules())
+        splits = [(nodes, workload.batch // nodes) for nodes in (8, 64) if workload.batch >= 2 * nodes]
+        shape = f"{workload.kind}:{','.join(map(str, workload.dims))}"
+        sizes = {workload.batch, *(rows for _, rows in splits)}
+        step = medians(options.rounds, {rows: (1, ["schuss", f"{shape}:{rows}:10"]) for rows in sizes})
+        for nodes, rows in *splits, (64, workload.batch):
+            waits = [1e3 * seconds_summing(nodes, size, messages, *each) for each in NETWORKS.values()]
+            gains = [nodes * rows / workload.batch * step[workload.batch] / (step[rows] + ms) for ms in waits]
+            cells = [
+                f"`{name}`",
+                nodes,
+                f"{nodes * rows:,}",
+                f"{step[rows]:.3g}",
+                *map("{:.2g}x".format, gains),
+            ]
+            print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def seconds_summing(nodes: int, size: int, messages: int, latency: float, bandwidth: float) -> float:
+    """Reduce-scatter and then gather, each in log₂(nodes) rounds. Small messages take the rounds once."""
+    return (messages + 1) * math.log2(nodes) * latency + 2 * size * (1 - 1 / nodes) / bandwidth
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ranks, mapped, sums)}
+    parts = {part.__name__: part for part in (ranks, mapped, sums, projection)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts)
     parser.add_argument("--workloads", nargs="+", default=["wide", "resnet"])

@@ -191,3 +191,9 @@ def test_curvature_and_the_layer_report():
     assert on_gpu == pytest.approx(on_cpu, rel=1e-2)
     on_gpu, on_cpu = (schuss.layer_report(model, X, Y, **options).layers[0] for model in models)
     assert on_gpu.gradient_norm == pytest.approx(on_cpu.gradient_norm, rel=1e-3)
+
+
+def test_the_diagram_of_a_loss():
+    model = network().cuda()
+    loss = F.cross_entropy(model(schuss.tensor(X[:1]).cuda()), schuss.tensor(Y[:1]))
+    assert "0.weight" in schuss.to_dot(loss, model)

@@ -67,7 +67,7 @@ class Job:
 
     def lbfgs(self):
         method = partial(optim.LBFGS, max_iter=2)
-        return self.fit(model=self.network(plain=True), method=method, batch_size=None)
+        return self.fit(X[:60], Y[:60], model=self.network(plain=True), method=method, batch_size=10)
 
     def an_automatic_rate(self):
         method = partial(optim.SGD, lr="auto")

@@ -57,7 +57,7 @@ def test_a_mapped_file_trains_to_the_same_bits(layout, mapped, mlp, data, fit, w
     np.testing.assert_array_equal(schuss.predict(models[0], mapped(x)), schuss.predict(models[0], x))
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, "some columns"])
+@pytest.mark.parametrize("layout", ["as it is", "half", "some columns"])
 def test_nothing_copies_a_mapped_file(layout, mapped, fit, tmp_path, monkeypatch):
     monkeypatch.setitem(feed._BLOCK_BYTES, "cpu", 1 << 18)
     x, y = (
@@ -246,7 +246,7 @@ def test_gradients_of_a_failed_run_do_not_reach_the_next(mlp, data, fit, weights
 def test_wrong_settings_are_refused(mlp, data, fit):
     model = mlp()
     lbfgs = {"optimizer": optim.LBFGS(model.parameters())}
-    wrong = [{"accumulate": value} for value in (0, 1.5, "all")] + [{"precision": "half"}, {"device": "gpu"}]
+    wrong = [{"accumulate": value} for value in (0, 1.5, "all")] + [{"precision": "half"}, {"device": 0}]
     for options in *wrong, {"accumulate": 2, **lbfgs}, {"precision": "bfloat16", **lbfgs}:
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             fit(model, *data, **options)

@@ -20,7 +20,7 @@ class Share:
     ranks: Ranks
     rows: int  # that this rank computes
     first: Tensor  # the place of the first of them in the batch
-    total: Tensor  # the rows of the whole batch
+    total: Tensor  # the rows of the whole batch, in float64
     fraction: Tensor  # the part of those that is this rank's, in float64
 
     def mean(self, *means: Tensor) -> list[Tensor]:

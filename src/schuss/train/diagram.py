@@ -54,7 +54,7 @@ def _label(key: object, title: str | None, value: Tensor, gradient: Tensor | Non
 
 
 def _shown(tensor: Tensor) -> str:
-    array = tensor.detach().to(core.float64).numpy()
+    array = tensor.detach().to(core.float64).numpy(force=True)
     if array.size > _MOST_SHOWN:
         return f"{'×'.join(map(str, array.shape))}, norm {np.linalg.norm(array):.4g}"
     return np.array2string(array, separator=", ", formatter={"all": "{:.4g}".format}).replace("\n", "")

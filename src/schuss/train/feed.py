@@ -70,7 +70,7 @@ class RowFeed:
         if (arrays := self._task.resident) is None:
             copies = itertools.chain.from_iterable(read_ahead(self._copies(order, stretches), 2))
             return (self._stage.block(*each) for each in copies)
-        if self._task.device == "cuda" and len(order) > _LONG_ORDER:
+        if self._gathers and self._task.device == "cuda" and len(order) > _LONG_ORDER:
             order = to_cuda(order)
         return iter([Block(self._form, arrays, order if self._gathers else None, each) for each in stretches])
 

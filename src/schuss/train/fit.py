@@ -104,7 +104,7 @@ def fit(
         arguments.check_call(model, loss, transform)
         seed, checkpoint = team.first((seed, checkpoint))
         home, validates = device_of(model), validation is not None
-        device = arguments.device(device or home, team)
+        device = arguments.device(home if device is None else device, team)
         named_metrics = by_name(metrics)
         watched = Monitor.checked(monitor, mode, named_metrics, validates)
         stopping = arguments.stopping(epochs, watched, patience, tol, callbacks, validates)

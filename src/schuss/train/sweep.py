@@ -60,7 +60,7 @@ class Programs:
         if self._ranks is None:
             return size, None
         stride, first, own, total = self.place.unbind()
-        return stride, Share(self._ranks, size, first, total, own.double() / total)
+        return stride, Share(self._ranks, size, first, total.double(), own.double() / total)
 
     def program(self, graph: Graph) -> Program:
         written = {storage for storage, node in graph.states.items() if node in graph.updates}

@@ -72,7 +72,7 @@ class Team:
     def copy_from_first(self, storages: Iterable[Storage]) -> None:
         if self._comm is None:
             return
-        for storage in storages:
+        for storage in (each for each in storages if each.array.flags.writeable):
             dense = np.asarray(storage.array, order="C")
             self._comm.Bcast(dense)
             if not self.leads and dense is not storage.array:
