@@ -276,8 +276,10 @@ class Function:
         self.stack_slots.append(f"{slot.name} = alloca [{size} x i8], align 64")
         return slot
 
-    def call(self, name: str, *arguments: Value) -> None:
-        self.write(f"call void @{name}({', '.join(map(str, arguments))})")
+    def call(self, callee: str | Value, *arguments: Value) -> None:
+        """By name or by address. Any result is ignored."""
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        self.write(f"call void {name}({', '.join(map(str, arguments))})")
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
         self._declare(name, str(result), arguments)

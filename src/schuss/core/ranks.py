@@ -61,7 +61,7 @@ def _attribute() -> int:
     """The key under which a communicator holds its `Ranks`, and frees them when it is freed itself."""
     from mpi4py import MPI
 
-    return MPI.Comm.Create_keyval(delete_fn=lambda comm, key, ranks: ranks._comm.Free())
+    return int(MPI.Comm.Create_keyval(delete_fn=lambda comm, key, ranks: ranks._comm.Free()))
 
 
 def _pieces(joined: Tensor, *like: Tensor) -> list[Tensor]:

@@ -18,10 +18,10 @@ def emit_exchange(exchange: Expr, message: Value, handles: Value, failures: Valu
     passed = failures.load(I64).equals(0)
     last.store(passed.select(zero, 1))
 
+    # The communicator ends the job on any error, so the call's result says nothing.
     kind = handle(FIRST_TYPE + DTYPES.index(exchange.dtype))
     data = handle(IN_PLACE, POINTER), message, function.constant(I32, length), kind
-    arguments = ", ".join(map(str, (*data, handle(OPERATION), handle(COMMUNICATOR))))
-    function.emit(I32, f"call i32 {handle(ALLREDUCE, POINTER).name}({arguments})")
+    function.call(handle(ALLREDUCE, POINTER), *data, handle(OPERATION), handle(COMMUNICATOR))
 
     with function.when(passed & (last.load(zero.type) > 0)):
         for word in (0, 1 + 2 * exchange.detail):

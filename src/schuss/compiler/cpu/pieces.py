@@ -26,8 +26,7 @@ def call_any_piece(function: Function, name: str, *arguments: Value) -> None:
     """Through a word that the linker fills. Direct calls would need stubs, for which it reserves no room."""
     word = f"@{name}.address"
     function.module.declarations[word] = f"{word} = internal global ptr @{name}"
-    address = Value(function, POINTER, word).load(POINTER)
-    function.write(f"call void {address.name}({', '.join(map(str, arguments))})")
+    function.call(Value(function, POINTER, word).load(POINTER), *arguments)
 
 
 def _cut(module: Module, count: int) -> list[Module]:

@@ -46,7 +46,7 @@ def _release(word: Value, content: Value) -> None:
 
 
 def _call(pointer: Value, *arguments: Value) -> None:
-    pointer.function.write(f"call void {pointer.load(POINTER).name}({', '.join(map(str, arguments))})")
+    pointer.function.call(pointer.load(POINTER), *arguments)
 
 
 def _wait(pool: Value, done: Callable[[], Value], target: Target, most_yields: int = -1) -> None:
