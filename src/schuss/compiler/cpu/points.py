@@ -205,7 +205,11 @@ class Points:
         first = point.offsets[along] // TRANSPOSED_TOGETHER * TRANSPOSED_TOGETHER
         offsets = range(first, first + TRANSPOSED_TOGETHER)
         group = [point._replace(offsets=point.offsets | {along: offset}) for offset in offsets]
-        rows = [read(pointer, type.with_lanes(len(group))) for pointer in self._addresses(access, group[0])]
+        starts = self._addresses(access, group[0])
+        rows = [read(start, type.with_lanes(len(group))) for start in starts]
+        if any(point.vector in lookup.axes for lookup in access.lookups):
+            for start in starts:  # more rows are in progress than the processor can follow
+                self._prefetch(access, start, [2 * CACHE_LINE])
         for member, column in zip(group, transposed(rows, lanes), strict=True):
             self.define(expr, member, column)
         return self.value(expr, point)
