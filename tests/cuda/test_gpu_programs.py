@@ -8,6 +8,7 @@ from schuss.compiler import Program
 from schuss.compiler.cuda import driver, matmuls, program
 from schuss.core.tracing import Trace
 from schuss.ir.devices import to_cuda, to_host
+from schuss.ir.graph import ANY_LENGTH
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -123,3 +124,25 @@ def test_a_step_on_the_cpu_refuses_state_on_the_gpu():
         graph = trace.finish([there + 1])
     with pytest.raises(ValueError, match="tensor on the GPU"):
         Program(graph, "cpu")
+
+
+def test_a_failed_check_also_stops_a_product_from_cublas(monkeypatch):
+    monkeypatch.setattr(matmuls, "_LEAST_MULTIPLICATIONS", 1)
+    state, a, rows = schuss.zeros(128, 128).cuda(), noise(128, 9), np.array([500])
+
+    def step(a, rows):
+        state.copy_(a @ a.T)
+        return a[rows]
+
+    with pytest.raises(IndexError):
+        on_gpu(step, a, rows)(a, rows)
+    assert not state.any()
+
+
+def test_one_program_gathers_from_arrays_of_any_length_and_place():
+    with Trace() as trace:
+        rows = trace.argument((ANY_LENGTH, 3), np.float32)
+        run = Program(trace.finish([schuss.core.take_rows(rows, schuss.arange(1, 3))]), "cuda")
+    x = noise(9, 3)
+    for data in (x, x[2:], x[:5], to_cuda(x), to_cuda(x)[1:], to_cuda(x)[1:6]):  # two are unaligned
+        np.testing.assert_array_equal(to_host(run(data)[0]), to_host(data)[1:3])

@@ -36,6 +36,7 @@ def in_chunks(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
 
 
 def _cut(kernel: Kernel, count: int) -> Cut:
+    """Into about `count` chunks: 64 of 32 images by 900 pixels are each half of one image."""
     outer, (axis, *inner) = [], kernel.reduced
     while inner and count >= 2 * axis.extent:
         count //= axis.extent

@@ -28,7 +28,8 @@ def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
     (store, *others), free = kernel.stores, kernel.free
     if not kernel.product or kernel.points < _LEAST_MULTIPLICATIONS or others or store.add:
         return None
-    if kernel.reductions != [store.value] or store.value.dtype.kind != "f":
+    # State is written only if no check has failed, which cuBLAS cannot know.
+    if store.access.buffer.state or kernel.reductions != [store.value] or store.value.dtype.kind != "f":
         return None
     factors = store.value.args[0].args
     if (

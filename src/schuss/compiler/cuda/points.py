@@ -98,6 +98,7 @@ def commit(store: Store, pointer: Value, value: Value, atomically: bool) -> None
     if not atomically:
         write(pointer, value)
         return
+    assert store.add or value.type.kind == "i"
     operation = "max" if not store.add else "fadd" if value.type.kind == "f" else "add"
     pointer.function.emit(value.type, f"atomicrmw {operation} {pointer}, {value} monotonic")
 

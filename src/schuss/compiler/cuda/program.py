@@ -37,8 +37,8 @@ class CudaProgram(Program):
             self._workspace = cupy().empty((WORKSPACE_BYTES * self._multiplies,), np.uint8)
             self._outputs = [cupy().empty(node.shape, node.dtype) for node in graph.outputs]
         self._failures = np.zeros(1 + 2 * len(self._executable.checks), np.int64)
-        self._lasting = [
-            slot in self._source.storages or node.shape[:1] == (ANY_LENGTH,)
+        self._roles = [
+            (slot in self._source.storages, node.shape[:1] == (ANY_LENGTH,))
             for slot, node in enumerate(graph.inputs)
         ]
         self._bindings: dict[tuple[Place, ...], Binding] = {}
@@ -50,7 +50,7 @@ class CudaProgram(Program):
         with self._running, explaining_memory():
             self._driver.enter()
             arrays = [
-                states[slot].array if slot in states else next(given) for slot in range(len(self._lasting))
+                states[slot].array if slot in states else next(given) for slot in range(len(self._roles))
             ]
             arrays += [self._source.constants, self._failures]
             staging, graphs = self._binding(arrays)
@@ -64,11 +64,12 @@ class CudaProgram(Program):
                 for steps, count in runs.items():
                     for _ in range(count):
                         self._driver.run(graphs[steps])
+                outputs = [output.copy() for output in self._outputs]
             finally:  # after Ctrl-C too, so that the state on the host is of the same step as the rest
                 staging.fetch(arrays)
             if self._failures[0]:
                 raise failure(self._failures, self._executable.checks)
-            return [output.copy() for output in self._outputs]
+            return outputs
 
     def _compile_again(self, observe: Observer) -> None:
         from schuss.compiler.cuda import pipeline
@@ -76,7 +77,8 @@ class CudaProgram(Program):
         pipeline.compile_source(self._source, self._driver.gpu, observe)
 
     def _binding(self, arrays: list[Array]) -> Binding:
-        places = tuple(map(place_of, arrays, [*self._lasting, False, False]))
+        roles = [*self._roles, (True, False), (True, False)]
+        places = tuple(place_of(array, *role) for array, role in zip(arrays, roles, strict=True))
         binding = self._bindings.pop(places, None)
         if binding is None:
             written = {node.attrs["slot"] for node in self._source.graph.updates} | {len(arrays) - 1}

@@ -53,6 +53,7 @@ def _moved_up(launches: list[Launch], launcher: Launcher) -> list[Launch]:
         home = current[place]
         others = [other for other in home.kernels if other is not kernel]
         rest = launcher.launch(others, home.strips or 1) if others else None
+        assert rest or not others
         saving = home.time - (rest.time if rest else 0)
         earliest = max((places[hazard.earlier] for hazard in launcher.hazards[kernel]), default=0)
         moves = [

@@ -1,24 +1,41 @@
 """Gives each of a program's inputs an address on the GPU that stays the same from call to call."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from schuss.compiler.cuda.driver import Driver
 from schuss.compiler.cuda.gpu import VECTOR_BYTES
 from schuss.ir.devices import cupy, on_cuda
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, Shape
 
-Place = int | tuple[int, ...] | None  # an address; the shape of an array on the host; or None to copy it
+_LINE = 128  # bytes
 
 
-def place_of(array: Any, lasting: bool) -> Place:
-    """Only what will be there at the next call too is read where it lies."""
+class Room(NamedTuple):
+    """For a copy of an array."""
+
+    shape: Shape
+    from_host: bool
+
+
+Place = int | Room  # an address, if the array is read where it lies
+
+
+def place_of(array: Any, is_state: bool, any_length: bool) -> Place:
+    """An ordinary argument is copied, since the next call would bring it at another address."""
     if not on_cuda(array):
-        return tuple(array.shape)
-    address = array.data.ptr
-    return address if lasting and array.flags.c_contiguous and not address % VECTOR_BYTES else None
+        return Room(_rounded_up(array.shape) if any_length else array.shape, True)
+    if (is_state or any_length) and array.flags.c_contiguous and not array.data.ptr % VECTOR_BYTES:
+        return int(array.data.ptr)
+    return Room(array.shape, False)
+
+
+def _rounded_up(shape: Shape) -> Shape:
+    """So that a few rooms serve all lengths."""
+    return 1 << (shape[0] - 1).bit_length(), *shape[1:]
 
 
 class Staging:
@@ -28,31 +45,31 @@ class Staging:
         self, driver: Driver, arrays: Sequence[Array], places: Sequence[Place], written: set[int]
     ) -> None:
         self._driver, self._written, self._cupy = driver, written, cupy()
-        guests = sorted(
-            (n for n, at in enumerate(places) if isinstance(at, tuple)), key=lambda n: n not in written
-        )
+        rooms = {slot: place for slot, place in enumerate(places) if isinstance(place, Room)}
         offsets, size, self._returning = {}, 0, 0
-        for slot in guests:
-            offsets[slot] = size
-            size += -(-arrays[slot].nbytes // 128) * 128
-            self._returning = size if slot in written else self._returning
+        for slot in sorted(rooms, key=lambda slot: slot not in written):
+            if rooms[slot].from_host:
+                offsets[slot] = size
+                size += -(-math.prod(rooms[slot].shape) * arrays[slot].itemsize // _LINE) * _LINE
+                self._returning = size if slot in written else self._returning
         self._host, self._memory = driver.pinned(size), self._cupy.empty((size,), np.uint8)
         self._guests: dict[int, Array] = {
-            slot: np.ndarray(arrays[slot].shape, arrays[slot].dtype, self._host, offset)
+            slot: np.ndarray(rooms[slot].shape, arrays[slot].dtype, self._host, offset)
             for slot, offset in offsets.items()
         }
         self._copies = {
-            slot: self._cupy.empty(arrays[slot].shape, arrays[slot].dtype)
-            for slot, place in enumerate(places)
-            if place is None
+            slot: self._cupy.empty(room.shape, arrays[slot].dtype)
+            for slot, room in rooms.items()
+            if not room.from_host
         }
         moved = {slot: self._memory.data.ptr + offset for slot, offset in offsets.items()}
         moved |= {slot: copy.data.ptr for slot, copy in self._copies.items()}
-        self.addresses: list[int] = [at if isinstance(at, int) else moved[n] for n, at in enumerate(places)]
+        self.addresses: list[int] = [moved.get(slot, place) for slot, place in enumerate(places)]
 
     def send(self, arrays: Sequence[Array]) -> None:
         for slot, guest in self._guests.items():
-            guest[...] = arrays[slot]
+            array = arrays[slot]
+            (guest[: len(array)] if array.ndim else guest)[...] = array
         for slot, copy in self._copies.items():
             self._cupy.copyto(copy, arrays[slot])
         self._driver.upload(self._memory.data.ptr, self._host)

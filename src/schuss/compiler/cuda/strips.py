@@ -56,7 +56,11 @@ def _lengths(kernel: Kernel, count: int) -> dict[Axis, int] | None:
 
 
 def claim(access: Access, strip: Strip) -> Claim | None:
-    """How an address tells which strip touches it, if it does. `access` is the whole kernel's."""
+    """How an address tells which strip touches it, if it does. `access` is the whole kernel's.
+
+    With 32 rows of 10 cut into 8 strips, `10*row + column` gives [(40, 8)]. `10*row + 10` gives None, as it
+    reaches into the next strip.
+    """
     index = access.indices[0]
     result: Claim = []
     for axis, length in strip.lengths.items():
