@@ -216,7 +216,10 @@ lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_on_device(np.lib
 cuda = SimpleNamespace(
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
-        getDeviceCount=lambda: 1, memGetInfo=lambda: (MEMORY, MEMORY), CUDARuntimeError=CUDARuntimeError
+        getDeviceCount=lambda: 1,
+        deviceSynchronize=lambda: None,
+        memGetInfo=lambda: (MEMORY, MEMORY),
+        CUDARuntimeError=CUDARuntimeError,
     ),
 )
 

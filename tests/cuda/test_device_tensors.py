@@ -195,6 +195,8 @@ def test_new_tensors_have_the_same_values(name):
 def test_moving_and_reading():
     x = schuss.tensor([[1.0, 2.0], [3.0, 4.0]]).T.cuda()
     assert schuss.cuda.is_available() and x.is_cuda and x.to("cuda:0") is x
+    assert x.device.type == schuss.device("cuda:0").type == "cuda"
+    schuss.cuda.synchronize()
     assert x.tolist() == x.cpu().numpy().tolist() == [[1, 3], [2, 4]] and x[1, 0].item() == 2
     assert "device='cuda'" in repr(x) and f"{x.sum():.1f}" == "10.0"
     assert_close(schuss.ones(2).to(x.double()), schuss.ones(2).double())
@@ -227,11 +229,19 @@ class SelfAttention(nn.MultiheadAttention):
         return super().forward(x, x, x, attn_mask=schuss.ones(5, 5).triu(1).bool())[0]
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 IMAGES, LINES, ROWS = (3, 4, 6, 6), (3, 5, 8), (5, 8)
 LAYERS = {
     "Linear(8, 3)": LINES,
     "Conv1d(5, 2, 3, stride=2, padding=1)": LINES,
     "Conv2d(4, 6, 3, padding=2, dilation=2, groups=2)": IMAGES,
+    "ConvTranspose2d(4, 2, 3, 2, 1, 1)": IMAGES,
+    "Upsample((7, 4), mode='bilinear')": IMAGES,
+    "Recurrent(8, 3, 2, dropout=0.5, bidirectional=True)": LINES,
     "MaxPool2d(3, 2, 1)": IMAGES,
     "AvgPool2d(2)": IMAGES,
     "AdaptiveAvgPool2d(4)": IMAGES,
@@ -254,7 +264,7 @@ LAYERS = {
 def test_a_layer_and_its_gradients(source):
     def run(device):
         schuss.manual_seed(0)
-        layer = eval(source, {**vars(nn), "SelfAttention": SelfAttention}).to(device)
+        layer = eval(source, vars(nn) | globals()).to(device)
         x = schuss.tensor(normal(*LAYERS[source]), device=device, requires_grad=True)
         output = layer(x.abs().long() if isinstance(layer, nn.Embedding) else x)
         return [*with_gradients(output, [x, *layer.parameters()]), *layer.buffers()]

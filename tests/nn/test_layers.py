@@ -70,6 +70,7 @@ def activations(lib, d):
     layers = [nn.ReLU(d.flag()), nn.LeakyReLU(0.2, d.flag()), nn.ELU(0.7, d.flag()), nn.SiLU(d.flag())]
     layers += [
         nn.Mish(d.flag()),
+        nn.ReLU6(d.flag()),
         nn.GELU(),
         nn.GELU("tanh"),
         nn.Sigmoid(),
@@ -113,6 +114,46 @@ def conv2d(lib, d):
 
 def grouped_conv2d(lib, d):
     return convolution(lib, d, 2, d.number(2, 4))
+
+
+def transposed_convolution(lib, d):
+    axes, groups = d.number(1, 2), d.pick(1, 1, 2, 3)
+    channels, stride, dilation = groups * d.number(1, 4), d.numbers(axes, 1, 3), d.numbers(axes, 1, 2)
+    extra = tuple(d.number(0, gap - 1) for gap in map(max, stride, dilation))
+    sizes = channels, groups * d.number(1, 4), d.numbers(axes, 1, 4), stride, d.numbers(axes, 0, 2), extra
+    layer = getattr(lib.nn, f"ConvTranspose{axes}d")(*sizes, groups, d.flag(), dilation)
+    return layer, floats(channels, *d.numbers(axes, 5, 7))
+
+
+def resizing(lib, d):
+    axes = d.number(1, 3)
+    size, factor = d.pick(
+        (d.numbers(axes, 1, 13), None), (None, d.pick(2, 3, 0.5, 1.7, (2.0, 1.5, 1.0)[:axes]))
+    )
+    mode, corners = d.pick(("nearest", None), (("linear", "bilinear", "trilinear")[axes - 1], d.flag()))
+    return lib.nn.Upsample(size, factor, mode, corners), floats(2, *d.numbers(axes, 2, 7))
+
+
+def learned_slopes(lib, d):
+    channels = d.number(1, 5)
+    return lib.nn.PReLU(d.pick(1, channels)), ties(channels, *d.numbers(d.number(0, 2), 1, 4))
+
+
+def recurrent(lib, d):
+    kind, (width, hidden, length), layers = d.pick("RNN", "LSTM", "GRU"), d.numbers(3, 1, 4), d.number(1, 2)
+    batch_first, both, starts = d.flag(), d.flag(), d.flag()
+    leading = [d.pick("tanh", "relu")] if kind == "RNN" else []
+    layer = getattr(lib.nn, kind)(width, hidden, layers, *leading, d.flag(), batch_first, 0.0, both)
+
+    def forward(layer, x, *given):
+        state = [part.transpose(0, 1).contiguous() for part in given]
+        start = None if not starts else tuple(state) if kind == "LSTM" else state[0]
+        output, end = layer(x if batch_first else x.transpose(0, 1), start)
+        ends = [part.transpose(0, 1).flatten(1) for part in (end if kind == "LSTM" else [end])]
+        return lib.cat([(output if batch_first else output.transpose(0, 1)).flatten(1), *ends], 1)
+
+    states = [floats(layers * (1 + both), hidden)] * starts * (1 + (kind == "LSTM"))
+    return wrapped(lib, forward, layer), floats(length, width), *states
 
 
 def pooling(lib, d, kind, **options):
@@ -231,6 +272,7 @@ def transformer(lib, d):
 CASES = [linear, activations, embedding, conv1d, conv2d, grouped_conv2d, max_pool, avg_pool, adaptive_pool]
 CASES += [batch_norm, layer_norm, rms_norm, group_norm, unit_norm, padding]
 CASES += [attention, multihead_attention, transformer]
+CASES += [transposed_convolution, resizing, learned_slopes, recurrent]
 every_layer = pytest.mark.parametrize("case", CASES)
 
 
@@ -272,11 +314,21 @@ def test_values_gradients_and_keys_agree_with_pytorch(case, assert_close):
             assert_close(ours, results(torch, peer, *map(torch.tensor, arrays)))
 
 
-@pytest.mark.parametrize("case", [conv1d, grouped_conv2d, max_pool, avg_pool, adaptive_pool, linear])
+@pytest.mark.parametrize(
+    "case", [conv1d, grouped_conv2d, max_pool, avg_pool, adaptive_pool, linear, transposed_convolution]
+)
 def test_the_batch_axis_is_optional(case, assert_close):
     model, batch = built(case, 0)
     x = schuss.tensor(batch(1, np.float64)[0])
     assert_close([model(x[0])], [model(x)[0]])
+
+
+def test_a_recurrent_layer_takes_one_sequence_and_refuses_a_state_of_another_batch(assert_close):
+    layer, x = schuss.nn.GRU(3, 4, 2, batch_first=True), schuss.randn(1, 5, 3)
+    output, end = layer(x)
+    assert_close(layer(x[0]), [output[0], end[:, 0]], 1e-6)
+    with pytest.raises(ValueError, match=r"needs \[\(2, 6, 4\)\]"):
+        layer(schuss.randn(6, 5, 3), end)
 
 
 @every_layer

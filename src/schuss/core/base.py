@@ -25,6 +25,15 @@ _new = object.__new__
 _serials = itertools.count()
 
 
+class Device(str):
+    """A device's name. Programs for PyTorch ask for its `type`."""
+
+    type = property(str)
+
+
+DEVICES = {name: Device(name) for name in ("cpu", "cuda")}
+
+
 class TensorBase:
     public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
 
@@ -44,8 +53,8 @@ class TensorBase:
         return self.storage.dtype
 
     @property
-    def device(self) -> str:
-        return self.storage.device
+    def device(self) -> Device:
+        return DEVICES[self.storage.device]
 
     @property
     def ndim(self) -> int:

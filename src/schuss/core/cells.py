@@ -20,7 +20,7 @@ class Cell(Storage):
 
     root: "Cell | None" = None  # the cell that owns the elements, if this is a view
     device = "cpu"
-    padded = False
+    padded, _lease = False, None
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another cell's
     updated = False  # whether a program may write to it, which `writes` does not always count

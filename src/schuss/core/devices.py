@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from numpy.typing import DTypeLike
 
-from schuss.core.base import TensorBase
+from schuss.core.base import DEVICES, Device, TensorBase
 from schuss.core.dtypes import as_dtype
 from schuss.ir.devices import DeviceError, cupy
 from schuss.ir.primitives import DType
@@ -19,19 +19,24 @@ def _is_available() -> bool:
     return True
 
 
-cuda = SimpleNamespace(is_available=_is_available)
+def _synchronize() -> None:
+    """Wait for the eager operations so far, which the GPU runs behind Python's back."""
+    cupy().cuda.runtime.deviceSynchronize()
 
 
-def device(name: str | None = None) -> str:
+cuda = SimpleNamespace(is_available=_is_available, synchronize=_synchronize)
+
+
+def device(name: object = None) -> Device:
     """The device of this name. Raises `DeviceError` if it cannot be used."""
-    if name in (None, "cpu"):
-        return "cpu"
-    if name not in ("cuda", "cuda:0"):
+    if name is None or str(name) == "cpu":
+        return DEVICES["cpu"]
+    if str(name) not in ("cuda", "cuda:0"):
         raise ValueError(
             f"The devices are 'cpu' and 'cuda', not {name!r}. CUDA_VISIBLE_DEVICES picks among GPUs."
         )
     cupy()
-    return "cuda"
+    return DEVICES["cuda"]
 
 
 _checked = device  # `destination` has an argument of that name
@@ -47,7 +52,7 @@ def destination(
     """The device and the type that the arguments of `to` ask for. `non_blocking` is a hint, and unused."""
     if isinstance(target, TensorBase):
         return target.device, target.dtype
-    if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "mps"):
+    if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "gpu", "mps"):
         device = target
     elif target is not None:
         dtype = target

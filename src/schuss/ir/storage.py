@@ -2,15 +2,12 @@
 
 import sys
 from typing import ClassVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from schuss.ir.primitives import Array, Shape
 
 CACHE_LINE = 64
-
-_leases: WeakKeyDictionary["Storage", list[Array]] = WeakKeyDictionary()
 
 
 def aligned_zeros(size: int) -> Array:
@@ -27,13 +24,14 @@ class Storage:
     a view of it keeps it from moving.
     """
 
-    __slots__ = ("__weakref__", "array", "padded")
+    __slots__ = ("__weakref__", "_lease", "array", "padded")
 
     moves: ClassVar[int] = 0  # of all storages: while it stands still, programs' addresses hold
 
     def __init__(self, array: Array) -> None:
         self.array = array
         self.padded = False
+        self._lease: list[Array] | None = None
 
     @property
     def movable(self) -> bool:
@@ -41,7 +39,9 @@ class Storage:
 
     def lease(self) -> list[Array]:
         """Holding this keeps the present memory alive after a move, and does not stand in the way of one."""
-        return _leases.setdefault(self, [])
+        if self._lease is None:
+            self._lease = []
+        return self._lease
 
     def move(self, strides: Shape, size: int) -> None:
         """`strides` and `size` count elements."""
@@ -51,8 +51,8 @@ class Storage:
             old.shape, old.dtype, memory, 0, [stride * old.itemsize for stride in strides]
         )
         new[...] = old
-        _leases.pop(self, []).append(old)
-        self.array, self.padded = new, True
+        self.lease().append(old)
+        self.array, self.padded, self._lease = new, True, None
         Storage.moves += 1
 
     def _references(self) -> int:

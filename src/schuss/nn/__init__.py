@@ -7,7 +7,9 @@ from schuss.nn.activations import (
     LeakyReLU,
     LogSoftmax,
     Mish,
+    PReLU,
     ReLU,
+    ReLU6,
     Sigmoid,
     SiLU,
     Softmax,
@@ -33,13 +35,18 @@ from schuss.nn.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from schuss.nn.recurrent import GRU, LSTM, RNN
 from schuss.nn.shapes import Flatten, Identity, Unflatten
 from schuss.nn.state import LoadReport, StateMismatchError
 from schuss.nn.transformer import TransformerEncoder, TransformerEncoderLayer
+from schuss.nn.upsampling import ConvTranspose1d, ConvTranspose2d, Upsample
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d",
@@ -52,6 +59,8 @@ __all__ = [
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
@@ -75,12 +84,14 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "PReLU",
     "Parameter",
     "ParameterList",
     "PoissonNLLLoss",
     "QuantileLoss",
     "RMSNorm",
     "ReLU",
+    "ReLU6",
     "Residual",
     "Sequential",
     "SiLU",
@@ -93,6 +104,7 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Upsample",
     "functional",
     "init",
     "losses",

@@ -5,7 +5,7 @@ import math
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn import options
-from schuss.nn.module import Module
+from schuss.nn.module import Module, Parameter
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -19,6 +19,20 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     if inplace:
         return input.copy_(leaky_relu(input.clone(), negative_slope))
     return core.where(input > 0, input, input * negative_slope)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    if inplace:
+        return input.copy_(relu6(input.clone()))
+    return core.where(input >= 6, 6, core.relu(input))
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with a learned slope: one in all, or one for each channel along axis 1."""
+    if weight.shape not in ((), (1,), input.shape[1:2]):
+        raise ValueError(f"The input has shape {input.shape}, and the slopes {weight.shape}.")
+    slope = weight.reshape(()) if weight.numel() == 1 else weight.reshape(-1, *[1] * (input.ndim - 2))
+    return core.where(input > 0, input, input * slope)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
@@ -117,6 +131,11 @@ class ReLU(_AllowsInplace):
         return relu(input, self.inplace)
 
 
+class ReLU6(_AllowsInplace):
+    def forward(self, input: Tensor) -> Tensor:
+        return relu6(input, self.inplace)
+
+
 class SiLU(_AllowsInplace):
     def forward(self, input: Tensor) -> Tensor:
         return silu(input, self.inplace)
@@ -144,6 +163,16 @@ class LeakyReLU(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class PReLU(Module):
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        super().__init__()
+        self.num_parameters = options.count(self, "num_parameters", num_parameters)
+        self.weight = Parameter(core.full(self.num_parameters, float(init)))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return prelu(input, self.weight)
 
 
 class ELU(Module):

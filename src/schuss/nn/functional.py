@@ -8,7 +8,9 @@ from schuss.nn.activations import (
     log_softmax,
     logsigmoid,
     mish,
+    prelu,
     relu,
+    relu6,
     silu,
     softmax,
     softplus,
@@ -44,6 +46,7 @@ from schuss.nn.pooling import (
     max_pool2d,
 )
 from schuss.nn.shapes import one_hot, pad
+from schuss.nn.upsampling import conv_transpose1d, conv_transpose2d, interpolate
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -57,6 +60,8 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
@@ -66,6 +71,7 @@ __all__ = [
     "gelu",
     "group_norm",
     "huber_loss",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -82,8 +88,10 @@ __all__ = [
     "one_hot",
     "pad",
     "poisson_nll_loss",
+    "prelu",
     "quantile_loss",
     "relu",
+    "relu6",
     "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",

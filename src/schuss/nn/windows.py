@@ -46,6 +46,15 @@ class Sliding:
 
     def patches(self, x: Tensor, widths: Widths, mode: str = "constant", value: float = 0) -> Tensor:
         """A view of `x` padded, with shape `(..., *positions, *kernel)`."""
-        axes = range(x.ndim - len(self.kernel), x.ndim)
-        windows = tuple(map(Window, axes, self.kernel, self.stride, self.dilation))
-        return core.unfold(pad_last(x, widths, mode, value), windows)
+        return core.unfold(pad_last(x, widths, mode, value), self._windows(x.ndim))
+
+    def overlaid(self, patches: Tensor) -> Tensor:
+        """The transpose of `patches`, without padding: where windows overlap, they are added."""
+        ndim, axes = patches.ndim - len(self.kernel), len(self.kernel)
+        steps = zip(patches.shape[ndim - axes : ndim], self.stride, self.span, strict=True)
+        lengths = [(count - 1) * step + span for count, step, span in steps]
+        return core.fold(patches, self._windows(ndim), (*patches.shape[: ndim - axes], *lengths))
+
+    def _windows(self, ndim: int) -> list[Window]:
+        axes = range(ndim - len(self.kernel), ndim)
+        return list(map(Window, axes, self.kernel, self.stride, self.dilation))

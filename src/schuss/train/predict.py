@@ -44,7 +44,7 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     elif (device is None or device == "cpu") and (output := predictor.again(x)) is not None:
         return output
     home = device_of(model)
-    device = core.device(device or home)
+    device = core.device(home if device is None else device)
     if (home, device) == ("cuda", "cpu"):
         return predict(copy.deepcopy(model).cpu(), x)
     if is_source(x):
