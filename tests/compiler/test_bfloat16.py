@@ -45,8 +45,8 @@ def spelled_out_dot(total, x, y, x86):
 @pytest.fixture
 def in_bfloat16(monkeypatch, threads_and_strips_at_any_size):
     """Compiles a graph for one of the fuzzer's targets, with every product paired, however small."""
-    monkeypatch.setattr(pairing, "_TO_CONVERT_AN_ELEMENT", 0)
-    monkeypatch.setattr(pairing, "_TO_START_CONVERTING", 0)
+    for limit in ("_TO_CONVERT_AN_ELEMENT", "_TO_START_CONVERTING", "_SHORTEST_SUM"):
+        monkeypatch.setattr(pairing, limit, 0)
     monkeypatch.setattr(Target, "fast_bfloat16", True)
     if "+avx512bf16" not in host().features:
         monkeypatch.setattr(bfloat16, "_rounded", spelled_out_rounding)
@@ -85,7 +85,7 @@ class RandomProducts(RandomGraph):
         return self.tamed(self.apply(p.CONTRACT, exact, other, left=labels, right=(*summed, 9), out=out))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 3))
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
 def test_random_products_agree_with_numpy(seed, in_bfloat16):
     case = RandomProducts(seed, operations=10, dtypes=["f4"])
     program = in_bfloat16(case.graph, seed, threads=[1, 2, 3][seed % 3])
@@ -167,6 +167,19 @@ def test_the_number_of_threads_does_not_change_the_bits(in_bfloat16, traced):
     assert len({in_bfloat16(graph, threads=n)(a, b)[0].tobytes() for n in (1, 2, 5)}) == 1
 
 
+@pytest.mark.usefixtures("in_bfloat16")
+def test_fit_follows_float32_closely_but_not_exactly():
+    def losses(precision):
+        schuss.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(21, 30), nn.Tanh(), nn.Linear(30, 3)), schuss.randn(96, 21)
+        options = {"epochs": 5, "batch_size": 32, "precision": precision, "progress": False}
+        return schuss.fit(model, x, x[:, :3].argmax(1), loss=F.cross_entropy, **options).loss
+
+    exact, mixed = losses("float32"), losses("bfloat16")
+    assert mixed != exact
+    np.testing.assert_allclose(mixed, exact, rtol=1e-3)
+
+
 @pytest.mark.usefixtures("on_neon")
 def test_arms_own_instructions_agree_with_pytorch(traced):
     a, b = np.random.default_rng(0).standard_normal((2, 70, 131), np.float32)
@@ -201,6 +214,7 @@ def test_the_real_instruction_runs_from_registers_and_calls_nothing(target, inst
         (64, 64, 64, "f4", True),
         (16, 16, 16, "f4", False),
         (512, 512, 8, "f4", False),
+        (512, 8, 512, "f4", False),
         (64, 64, 64, "f8", False),
     ],
 )

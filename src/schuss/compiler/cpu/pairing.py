@@ -23,6 +23,7 @@ T = TypeVar("T")
 # In multiply-adds.
 _TO_CONVERT_AN_ELEMENT = 8
 _TO_START_CONVERTING = 10_000
+_SHORTEST_SUM = 16  # a shorter one takes little time beside storing its result
 
 
 class _Box(NamedTuple):
@@ -66,6 +67,8 @@ def _best_pairing(kernel: Kernel) -> tuple[Axis, list[_Box]] | None:
     """The reduced axis that saves most, if any saves more than converting costs."""
     factors = kernel.reductions[0].args[0].args if kernel.product else ()
     if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, "float32")] * 2:
+        return None
+    if math.prod(axis.extent for axis in kernel.reduced) < _SHORTEST_SUM:
         return None
     best, most = None, _TO_START_CONVERTING
     for axis in kernel.reduced:
