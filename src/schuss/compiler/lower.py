@@ -158,6 +158,7 @@ class _Lowering:
         own = self.buffers.get(part)
         if own and own.slot is None and not own.inside and part.op not in (p.PLACE, RANK_SUM):
             own.inside = (buffer, partial(within, region))  # its kernel writes it here in the first place
+            buffer.in_parts &= part.op not in (p.FOLD, p.SCATTER)  # these write zeros first
         else:
             self.copy(part, Buffer(part.shape, part.dtype, inside=(buffer, partial(within, region))))
 
