@@ -55,6 +55,10 @@ def test_compiled_agrees_with_numpy_over_several_steps(seed):
             np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+def test_a_part_of_an_array_is_added_to_only_after_every_thread_has_cleared_it():
+    test_compiled_agrees_with_numpy_over_several_steps(21724)
+
+
 @pytest.mark.parametrize("seed", range(FIRST // 6, SEEDS // 6))
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):

@@ -13,8 +13,6 @@ from schuss.compiler.cpu.labelling import Option, Wish, solve
 from schuss.compiler.cpu.target import host
 from schuss.compiler.kernel import Buffer
 from schuss.compiler.source import Source
-from schuss.ir import primitives as p
-from schuss.ir.graph import Graph
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -70,14 +68,3 @@ def test_the_parts_of_an_array_are_written_without_barriers_between_them(threads
     x = np.empty((64, 512), np.float32)
     program = Program(traced(lambda x: schuss.cat([(x[n:] + n).exp() for n in range(8)]), x))
     assert program.explain().count("# phase") <= 2
-
-
-@pytest.mark.usefixtures("threads_and_strips_at_any_size")
-def test_a_part_is_added_to_only_after_every_thread_has_cleared_it(threads):
-    threads(2)
-    graph, x = Graph(), np.ones((512, 8, 2), np.float32)
-    windows = (p.Window(axis=0, size=2),)
-    folded = graph.apply(p.FOLD, graph.argument(x.shape, x.dtype), windows=windows, shape=(513, 8))
-    graph.outputs = [graph.apply(p.PLACE, folded, regions=(p.Region((1, 0), (1, 1)),), shape=(514, 8))]
-    assert Program(graph)(x)[0].min(1).tolist() == [0, 1, *[2] * 511, 1]
-    assert "+=" not in Program(graph).explain().split("# phase")[1]
