@@ -58,7 +58,8 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
     if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
         untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
     repeated = inner_exprs(kernel) if kernel.reduced else outer_exprs(kernel)
-    if vector and not kernel.product and len(kernel.reductions) <= 3 and weight(repeated) <= _MOST_UNROLLED:
+    sums_fit = len(kernel.reductions) * TRANSPOSED_TOGETHER <= target.registers * 3 // 4
+    if vector and not kernel.product and sums_fit and weight(repeated) <= _MOST_UNROLLED:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
         indices = [address(expr.detail) for expr in repeated if expr.op is LOAD and vector in expr.axes]
         across = [index for index in indices if index.factor(vector) != 1]
