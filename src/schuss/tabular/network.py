@@ -89,7 +89,9 @@ class Steps(nn.Module):
         self.gate.detach().numpy()[fold, 0, step] = height
 
     def forward(self, numbers: Tensor) -> Tensor:
-        return ((numbers @ self.choice > self.thresholds).float() - 0.5) * self.gate
+        # Not a product, which bfloat16 would round: a number near its threshold must stay on its side.
+        chosen = core.where(self.choice.unsqueeze(1) > 0, numbers.unsqueeze(-1), 0.0).sum(2)
+        return ((chosen > self.thresholds).float() - 0.5) * self.gate
 
 
 class Categories(nn.Module):
