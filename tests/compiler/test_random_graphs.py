@@ -17,6 +17,7 @@ from schuss.compiler.cpu.target import Target
 from schuss.core.dispatch import apply
 
 FIRST, SEEDS = int(os.environ.get("FUZZ_FIRST", "0")), int(os.environ.get("FUZZ_SEEDS", "120"))
+RARE = {"a fold inside a joined array": 21724, "booleans reduced before a long epilogue": 24225}
 
 pytestmark = pytest.mark.usefixtures("threads_and_strips_at_any_size")
 
@@ -55,8 +56,9 @@ def test_compiled_agrees_with_numpy_over_several_steps(seed):
             np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
-def test_a_part_of_an_array_is_added_to_only_after_every_thread_has_cleared_it():
-    test_compiled_agrees_with_numpy_over_several_steps(21724)
+@pytest.mark.parametrize("seed", RARE.values(), ids=RARE)
+def test_rare_graphs(seed):
+    test_compiled_agrees_with_numpy_over_several_steps(seed)
 
 
 @pytest.mark.parametrize("seed", range(FIRST // 6, SEEDS // 6))

@@ -30,6 +30,11 @@ class Type(NamedTuple):
         return Type(self.kind, self.bits, lanes)
 
     @property
+    def size(self) -> int:
+        """Of one lane, in whole bytes."""
+        return max(1, self.bits // 8)
+
+    @property
     def suffix(self) -> str:
         """How the names of intrinsics spell this type."""
         element = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
@@ -197,11 +202,11 @@ class Value:
 
     def load(self, type: Type, aligned: bool = False) -> "Value":
         """The address is a multiple of an element's size, or if `aligned` of the whole vector's."""
-        size = type.bits // 8 * (type.lanes if aligned else 1)
+        size = type.size * (type.lanes if aligned else 1)
         return self.function.emit(type, f"load {type}, {self}, align {size}")
 
     def store(self, value: "Value") -> None:
-        self.function.write(f"store {value}, {self}, align {value.type.bits // 8}")
+        self.function.write(f"store {value}, {self}, align {value.type.size}")
 
 
 @dataclass
