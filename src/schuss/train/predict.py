@@ -131,7 +131,10 @@ def _chunk_size(model: Module, inputs: Sequence[Array], device: str) -> int:
     width = sum(
         math.prod(each.shape[1:]) * (_EMBEDDED_WIDTH if each.dtype.kind == "i" else 1) for each in inputs
     )
-    most = min(rows, _CHUNK_ELEMENTS[device] // max(width, 1))
+    most = _CHUNK_ELEMENTS[device] // max(width, 1)
+    if all(each.ndim == 2 and each.dtype.kind == "f" for each in inputs):
+        most = max(most, min(4 * most, _ENOUGH_ROWS))  # a dense layer's weights are packed once a chunk
+    most = min(most, rows)
     if most > _ENOUGH_ROWS:
         widest = max([1, *(length for weight in model.parameters() for length in weight.shape)])
         most = min(most, max(_CHUNK_ELEMENTS[device] // widest, _ENOUGH_ROWS))
