@@ -6,8 +6,8 @@ import pytest
 from random_graphs import guarded
 
 import schuss
-from schuss.compiler import loading, settings
-from schuss.compiler.cpu import phases, program, shares, strips
+from schuss.compiler import settings
+from schuss.compiler.cpu import loading, phases, program, shares, strips
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from schuss.compiler import pipeline, settings
-from schuss.compiler.cpu import jit
+from schuss.compiler import jit, settings
+from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.program import CpuProgram
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import I64, POINTER, Function, Module, Value

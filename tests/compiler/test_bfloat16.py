@@ -12,8 +12,8 @@ from test_schedules_of_kernels import loops_of_products
 
 import schuss
 from schuss import nn
-from schuss.compiler import Program, pipeline, settings
-from schuss.compiler.cpu import bfloat16, pairing
+from schuss.compiler import Program, settings
+from schuss.compiler.cpu import bfloat16, pairing, pipeline
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm import Type
 from schuss.compiler.source import Source

@@ -11,8 +11,8 @@ import pytest
 
 import schuss
 from schuss import core
-from schuss.compiler import Program, cache, loading, pipeline
-from schuss.compiler.cpu import pacing
+from schuss.compiler import Program, cache
+from schuss.compiler.cpu import loading, pacing, pipeline
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.ir.storage import Storage

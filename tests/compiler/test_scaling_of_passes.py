@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import schuss
-from schuss.compiler import Program, pipeline
+from schuss.compiler import Program
+from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.labelling import Option, Wish, solve
 from schuss.compiler.cpu.target import host
 from schuss.compiler.kernel import Buffer

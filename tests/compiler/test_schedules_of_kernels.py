@@ -10,7 +10,8 @@ from random_graphs import guarded
 
 import schuss
 from schuss import nn
-from schuss.compiler import Program, pipeline
+from schuss.compiler import Program
+from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.source import Source
 from schuss.ir import primitives as p
@@ -157,7 +158,8 @@ def test_products_use_whole_vectors_and_keep_their_sums_in_registers(name, regis
 
 @pytest.mark.parametrize("name", ["avx512", "macos", "windows"])
 def test_other_platforms_need_no_outside_symbol(name, training_step):
-    from schuss.compiler.cpu import jit, threads
+    from schuss.compiler import jit
+    from schuss.compiler.cpu import threads
 
     class Everything(nn.Module):
         def forward(self, x):

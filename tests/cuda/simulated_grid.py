@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import llvmlite.binding as llvm
 import numpy as np
 
-from schuss.compiler.cpu import jit
+from schuss.compiler import jit
 from schuss.compiler.cpu.target import host
 from schuss.compiler.cuda.gpu import BLOCK, SHARED_BYTES, Gpu
 

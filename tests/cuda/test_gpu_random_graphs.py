@@ -16,7 +16,7 @@ SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
 
 @pytest.fixture
 def whims(monkeypatch):
-    """Costs at random and low thresholds bring every mapping, chain, chunk and library call to small arrays."""
+    """Random costs and low thresholds bring every mapping, chain, chunk and library call to small arrays."""
 
     def cost(mapping):
         draw = random.Random(hash((mapping.threads, mapping.tiles))).random

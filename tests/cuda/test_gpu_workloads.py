@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 import subprocess
 
 import numpy as np
@@ -45,6 +46,10 @@ def test_ptxas_accepts_the_kernels(name, capability, tmp_path):
     )
     binary = (tmp_path / "step.cubin").read_bytes()
     assert all(call.function.encode() in binary for call in executable.calls if call.function)
+    if capability >= 90:  # a launch starts early, so it must touch no memory until the one before has ended
+        for entry in executable.code.decode().split(".entry")[1:]:
+            assert entry.index("griddepcontrol.wait") < re.search(r"(ld|st|atom)\.global", entry).start()
+            assert "ld.global.nc" not in entry
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

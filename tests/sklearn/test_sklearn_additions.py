@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils import compute_sample_weight
 
-from schuss.compiler import pipeline
+from schuss.compiler.cpu import pipeline
 from schuss.sklearn import MLPClassifier, MLPRegressor, solvers
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -10,7 +10,7 @@ import pytest
 
 import schuss
 from schuss import optim
-from schuss.compiler.cpu import jit
+from schuss.compiler import jit
 from schuss.compiler.cpu.program import CpuProgram
 from schuss.train import sweep
 

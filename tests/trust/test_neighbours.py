@@ -12,7 +12,8 @@ import torch
 
 import schuss
 from schuss import nn
-from schuss.compiler import loading, settings
+from schuss.compiler import settings
+from schuss.compiler.cpu import loading
 
 SQUARE = "import schuss; print(schuss.compile(lambda x: (x * x).sum())(schuss.ones(9)).item())"
 

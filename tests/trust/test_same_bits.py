@@ -10,8 +10,8 @@ import pytest
 
 import schuss
 from schuss import core, nn
-from schuss.compiler import loading, settings
-from schuss.compiler.cpu import pacing
+from schuss.compiler import settings
+from schuss.compiler.cpu import loading, pacing
 
 MODELS = {
     "MLP": ((96,), lambda: [nn.Linear(96, 200), nn.ReLU(), nn.Dropout(0.2), nn.Linear(200, 3)]),

@@ -1,30 +1,28 @@
 """Keeps compiled programs on disk, in a folder that only the user can read."""
 
+import gc
 import hashlib
 import json
 import os
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-from schuss.ir.primitives import Shape
+from typing import Any, TypeVar
 
 MOST_BYTES = 256 << 20
 _SUFFIX = ".schuss"  # no other file is ever deleted
 _UNUSABLE = OSError, RuntimeError  # the latter where the user has no home
 
-Entry = TypeVar("Entry")  # a tuple of code, and of fields that JSON can hold
+Entry = TypeVar("Entry", bound=tuple[Any, ...])  # a tuple of code, and of fields that JSON can hold
 
-
-class Executable(NamedTuple):
-    code: bytes  # a marshalled list of object files
-    arena_bytes: int
-    threads: int
-    moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
-    checks: list[str]
+lock = threading.RLock()  # held while a program is compiled or loaded
+if sys.platform != "win32":
+    # A child forked in the midst of compiling would find LLVM's lock held for ever.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def folder() -> Path:
@@ -33,6 +31,15 @@ def folder() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("schuss") / "programs"
+
+
+def fetch(key: object, kind: Callable[..., Entry], compile: Callable[[], Entry]) -> Entry:
+    """From disk, or else by compiling."""
+    if (executable := read(key, kind)) is None:
+        with _collector_paused():
+            executable = compile()
+        write(key, executable)
+    return executable
 
 
 def read(key: object, kind: Callable[..., Entry]) -> Entry | None:
@@ -61,6 +68,18 @@ def write(key: object, executable: tuple[Any, ...]) -> None:
         # the chance that a sixteenth of the room fills up in between is one in millions.
         if int(path.stem[:8], 16) % (MOST_BYTES // 256) < len(content):
             _evict(path.parent)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make millions of objects and few cycles. Searching them would add up to a quarter."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _is_private(directory: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Splits a reduction in two: kernels that each reduce some chunks of it, and one that combines the results."""
+"""Splits a reduction in two: kernels that reduce chunks of it, and one that combines the results."""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -43,14 +43,14 @@ class Program:
 
     def explain(self, after: str = "schedule") -> str:
         """The program as text, after a pass: trace, simplify, lower, fuse, schedule, llvm or assembly."""
-        from schuss.compiler import loading
+        from schuss.compiler import cache
 
         texts: dict[str, str] = {}
 
         def observe(name: str, text: Callable[[], str]) -> None:
             texts[name] = text() if name == after else ""
 
-        with loading.lock:
+        with cache.lock:
             self._compile_again(observe)
         if after not in texts:
             raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")

@@ -7,7 +7,7 @@ depend on the shapes alone, so the number of threads does not change the result.
 import math
 from dataclasses import replace
 
-from schuss.compiler.cpu.addresses import address, by_stride, overlap
+from schuss.compiler.addresses import address, by_stride, overlap
 from schuss.compiler.cpu.layout import Vectorised, set_strides
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import ceil_div, lanes_of

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from schuss.compiler.cpu.addresses import address, operands, overlap
+from schuss.compiler.addresses import address, operands, overlap
 from schuss.compiler.cpu.bfloat16 import PAIR
 from schuss.compiler.cpu.labelling import Option, Wish, solve
 from schuss.compiler.cpu.target import Target

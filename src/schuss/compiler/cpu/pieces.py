@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from schuss.compiler.cpu import jit
+from schuss.compiler import jit
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import POINTER, Function, Module, Value
 

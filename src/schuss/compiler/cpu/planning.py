@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import permutations
 
-from schuss.compiler.cpu.addresses import address, operands
+from schuss.compiler.addresses import address, operands
 from schuss.compiler.cpu.blocking import blocked
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
 from schuss.compiler.cpu.routines import Routine

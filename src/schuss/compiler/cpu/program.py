@@ -70,14 +70,16 @@ class CpuProgram(Program):
             return output
 
     def _compile_again(self, observe: Observer) -> None:
-        from schuss.compiler import pipeline
+        from schuss.compiler.cpu import pipeline
 
         pipeline.compile_source(self._source, self._target, settings.get_num_threads(), observe)
 
     def _bind(self) -> None:
-        from schuss.compiler import loading  # here, since LLVM takes longer to import than NumPy
+        # Here, since LLVM takes longer to import than NumPy.
+        from schuss.compiler import cache
+        from schuss.compiler.cpu import loading
 
-        with loading.lock:
+        with cache.lock:
             threads = settings.get_num_threads()
             self._code = loading.load(self._source, self._target, threads)
             if self._release:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from schuss.compiler.cpu.addresses import address, by_stride, overlap
+from schuss.compiler.addresses import address, by_stride, overlap
 from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tile_search import BUSY_ACCUMULATORS

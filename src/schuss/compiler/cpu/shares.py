@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
 
-from schuss.compiler.cpu.addresses import overlap
+from schuss.compiler.addresses import overlap
 from schuss.compiler.cpu.labelling import Label, Option, Wish, solve
 from schuss.compiler.cpu.layout import Vectorised
 from schuss.compiler.cpu.target import Target

@@ -13,8 +13,8 @@ from functools import cache
 
 import numpy as np
 
-from schuss.compiler.cpu.jit import ATTRIBUTES, Library, machine_code
 from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.jit import ATTRIBUTES, Library, machine_code
 from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
 from schuss.compiler.settings import MOST_THREADS
 from schuss.ir.storage import CACHE_LINE, aligned_zeros

@@ -7,8 +7,8 @@ import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from schuss.compiler.addresses import address, operands
 from schuss.compiler.boundaries import COSTS
-from schuss.compiler.cpu.addresses import address, operands
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tile_search import InnerLoop, Step, search
 from schuss.compiler.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
-from schuss.compiler.cpu.addresses import address, by_stride
+from schuss.compiler.addresses import address, by_stride
 from schuss.compiler.cuda.gpu import VECTOR_BYTES
 from schuss.compiler.indexing import dense_strides
 from schuss.compiler.kernel import POSITION, Access, Axis, Buffer, Expr, Index, Kernel, load

@@ -1,7 +1,7 @@
 """The passes for a GPU, in order."""
 
+from schuss.compiler import jit
 from schuss.compiler.arena import first_fit
-from schuss.compiler.cpu import jit
 from schuss.compiler.cuda.chunks import in_chunks
 from schuss.compiler.cuda.entries import ATTRIBUTES, emit_launch
 from schuss.compiler.cuda.executable import ARENA, FAILURES, Call, Executable

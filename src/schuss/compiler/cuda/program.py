@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from schuss.compiler import cache, loading
+from schuss.compiler import cache
 from schuss.compiler.cuda import driver
 from schuss.compiler.cuda.driver import Handle
 from schuss.compiler.cuda.executable import ARENA, FAILURES, WORKSPACE_BYTES, Executable, Matmul
@@ -110,15 +110,16 @@ class CudaProgram(Program):
 
 def _load(source: Source, device: driver.Driver) -> tuple[Executable, Handle]:
     """From this process, or else from disk, or else by compiling."""
-    key = device.gpu, source.structure
-    with loading.lock:
-        if key not in _loaded:
-            executable = cache.read(key, Executable)
-            if executable is None:
-                from schuss.compiler.cuda import pipeline
 
-                executable = pipeline.compile_source(source, device.gpu)
-                cache.write(key, executable)
+    def compile() -> Executable:
+        from schuss.compiler.cuda import pipeline
+
+        return pipeline.compile_source(source, device.gpu)
+
+    key = device.gpu, source.structure
+    with cache.lock:
+        if key not in _loaded:
+            executable = cache.fetch(key, Executable, compile)
             _loaded[key] = executable, device.load(executable.code)
             if len(_loaded) > _MOST_LOADED:
                 _loaded.popitem(last=False)

@@ -1,44 +1,43 @@
 """Finds a graph's native code: in this process, or else on disk, or else by compiling it."""
 
 import ctypes
-import gc
 import marshal
-import os
-import sys
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import copy
 from functools import partial
+from typing import NamedTuple
 
 from schuss.compiler import cache
 from schuss.compiler.capacity import require_memory
-from schuss.compiler.cpu.jit import Library
 from schuss.compiler.cpu.pacing import Pacer
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.threads import shared_pool
+from schuss.compiler.jit import Library
 from schuss.compiler.source import Source
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, Shape
 from schuss.ir.storage import aligned_zeros
 
 _MOST_LOADED = 256
 _MOST_SPARE_ARENAS, _LARGEST_SPARE_ARENA = 3, 64 << 20
 
-lock = threading.RLock()
 _loaded: OrderedDict[object, "Code"] = OrderedDict()
 # Those of the programs that were dropped last. Touching fresh memory can take longer than a short run.
 _spare_arenas: dict[int, tuple["Code", Array]] = {}
 
-if sys.platform != "win32":
-    # A child forked in the midst of compiling would find LLVM's lock held for ever.
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+class Executable(NamedTuple):
+    code: bytes  # a marshalled list of object files
+    arena_bytes: int
+    threads: int
+    moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
+    checks: list[str]
 
 
 class Code:
     """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
 
-    def __init__(self, executable: cache.Executable) -> None:
+    def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self._library = Library(*marshal.loads(executable.code))
         self._entry = self._library.address("run")
@@ -81,17 +80,14 @@ class Code:
 
 def load(source: Source, target: Target, threads: int) -> Code:
     """Also moves the graph's state into the layouts that the code has chosen for it."""
-    key = target, threads, source.layouts(), source.structure
-    code = _loaded.get(key)
-    if code is None:
-        executable = cache.read(key, cache.Executable)
-        if executable is None:
-            from schuss.compiler.pipeline import compile_source
 
-            with _collector_paused():
-                executable = compile_source(source, target, threads)
-            cache.write(key, executable)
-        code = Code(executable)
+    def compile() -> Executable:
+        from schuss.compiler.cpu.pipeline import compile_source
+
+        return compile_source(source, target, threads)
+
+    key = target, threads, source.layouts(), source.structure
+    code = _loaded.get(key) or Code(cache.fetch(key, Executable, compile))
     _remember(key, code)
     if moves := code.executable.moves:
         for slot, strides, size in moves:
@@ -101,18 +97,6 @@ def load(source: Source, target: Target, threads: int) -> Code:
         code.executable = code.executable._replace(moves=[])
         _remember((target, threads, source.layouts(), source.structure), code)
     return code
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The passes make millions of objects and few cycles. Searching them would add up to a quarter."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _remember(key: object, code: Code) -> None:

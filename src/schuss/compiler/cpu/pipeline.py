@@ -1,10 +1,10 @@
 """The passes for a CPU, in order."""
 
-from schuss.compiler.cache import Executable
-from schuss.compiler.cpu import jit
+from schuss.compiler import jit
 from schuss.compiler.cpu.chunks import chunk_long_reductions
 from schuss.compiler.cpu.driver import emit_program
 from schuss.compiler.cpu.layout import lay_out
+from schuss.compiler.cpu.loading import Executable
 from schuss.compiler.cpu.pairing import in_bfloat16
 from schuss.compiler.cpu.phases import schedule
 from schuss.compiler.cpu.pieces import compile_in_pieces
