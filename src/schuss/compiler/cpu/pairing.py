@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from schuss.compiler.cpu.bfloat16 import DOT, PAIR, PAIRS
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tiles import ceil_div
@@ -66,7 +68,7 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
 def _best_pairing(kernel: Kernel) -> tuple[Axis, list[_Box]] | None:
     """The reduced axis that saves most, if any saves more than converting costs."""
     factors = kernel.reductions[0].args[0].args if kernel.product else ()
-    if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, "float32")] * 2:
+    if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, np.dtype(np.float32))] * 2:
         return None
     if math.prod(axis.extent for axis in kernel.reduced) < _SHORTEST_SUM:
         return None
