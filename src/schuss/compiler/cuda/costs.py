@@ -1,4 +1,4 @@
-"""Predicts how long a mapping takes. Times are in nanoseconds, fitted to measurements on an H100."""
+"""Predicts how long a mapping takes. Times are in nanoseconds: estimates for an H100, not measurements."""
 
 import math
 from typing import NamedTuple
