@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
 
-from schuss.compiler.addresses import overlap
+from schuss.compiler.addresses import address, overlap
 from schuss.compiler.cpu.labelling import Label, Option, Wish, solve
 from schuss.compiler.cpu.layout import Vectorised
 from schuss.compiler.cpu.target import Target
@@ -18,7 +18,8 @@ from schuss.compiler.kernel import Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 
 _CYCLES_PER_BARRIER = 300
-_CYCLES_PER_FOREIGN_BYTE = 0.06
+_CYCLES_PER_FOREIGN_BYTE = 0.2
+_CYCLES_PER_SEAM = 15
 
 
 class Split(NamedTuple):
@@ -111,4 +112,14 @@ def _option(task: Task, written: set[Buffer], threads: int) -> Option[Task]:
                 penalty = penalty / 2 if updates else penalty + _CYCLES_PER_BARRIER
             label = owners(access, task.splits)
             wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
-    return Option(task, task.cycles, wishes)
+    return Option(task, task.cycles + _seams(task) * _CYCLES_PER_SEAM, wishes)
+
+
+def _seams(task: Task) -> float:
+    """How often a share's stores run up to another's. Prefetching overshoots there, and takes its lines."""
+    shares, count = dict(task.splits), 0.0
+    for store in task.kernel.stores:
+        index = address(store.access)
+        if runs := [abs(index.factor(axis)) * share for axis, share in task.splits if index.factor(axis)]:
+            count += math.prod(shares.get(axis, axis.extent) for axis in store.access.axes) / min(runs)
+    return count
