@@ -74,6 +74,12 @@ def test_a_perceptron_is_three_products_a_layer_with_the_update_inside(build, tr
     assert len(large) - len(products) <= 1  # the loss's gradient
 
 
+def test_threads_trade_a_narrow_layers_gradient_and_keep_their_rows(training_step):
+    _, texts = stages(training_step(mlp(30, 64, 64, 4), (512, 30)))
+    assert re.search(r"for \w+<4, \w+<64, \w+<64 reduce \w+<128:", texts["schedule"])
+    assert not re.search(r"\w+<64 reduce \w+<512:", texts["schedule"])
+
+
 def test_frozen_layers_cost_no_backward_work(training_step):
     model = mlp(20, 48, 40, 12)
     model[:4].requires_grad_(False)

@@ -17,6 +17,7 @@ from schuss.compiler.partials import Cut, chunked
 # In steps of the inner loop, each a scalar or a vector.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 256, 1024
 _LEAST_CHUNKS = 3
+_SHORTEST_SHARE = 64
 
 
 def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
@@ -39,7 +40,7 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | 
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
     wanted = min(max(shortest, long_enough), _LONGEST_CHUNK)
     if math.prod(steps.values()) <= _LEAST_CHUNKS * wanted:
-        return None
+        return None if vector in kernel.reduced else _short_cut(kernel, long_enough)
 
     outer, inner, taken = by_stride(kernel, kernel.reduced, vector), list[Axis](), 1
     # Overshoot to keep an axis whole: a chunk that is one image stays with the thread that made the image.
@@ -49,6 +50,15 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | 
     axis = outer.pop()
     length = _near_divisor(steps[axis], max(1, wanted // taken))
     return Cut(outer, axis, length * (lanes if axis is vector else 1), inner)
+
+
+def _short_cut(kernel: Kernel, long_enough: int) -> Cut | None:
+    """A narrow layer's gradient has few results. Threads do better to trade those than the batch's rows."""
+    if len(kernel.reduced) != 1 or not kernel.free:
+        return None
+    (axis,) = kernel.reduced
+    chunks = next((n for n in (4, 2) if axis.extent >= n * max(_SHORTEST_SHARE, long_enough)), None)
+    return Cut([], axis, ceil_div(axis.extent, chunks), []) if chunks else None
 
 
 def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
