@@ -23,7 +23,7 @@ Spec = tuple[Shape, DType]
 BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
 
-_BRANCHLESS = 4096  # the size of a mask from which `where` is faster in bit operations
+_BRANCHLESS = 1024  # the size of a mask from which `where` is faster in bit operations
 
 
 class Shaped(Protocol):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor
+from schuss.core import Tensor, tracing
 from schuss.ir.primitives import Array
 from schuss.nn import options
 from schuss.nn.activations import softplus
@@ -48,17 +48,23 @@ class _Labelled:
     def __init__(self, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> None:
         labels = _labels(input, target)
         self.scores = _classes_last(input)
-        self.ignored = labels == ignore_index
-        self.mask = class_mask(core.where(self.ignored, 0, labels), self.scores.shape[-1])
-        self.class_weights = _class_weights(weight, self.scores)
-        self.weights = None if weight is None else _picked(self.class_weights, self.mask)
+        ignored = labels == ignore_index
+        # Eager code can look, and usually saves a fifth of the loss's time.
+        self.ignored = ignored if tracing.active() or ignored.numpy(force=True).any() else None
+        self.mask = class_mask(self._counted(labels), self.scores.shape[-1])
+        self.weights = None if weight is None else _picked(_class_weights(weight, self.scores), self.mask)
+
+    def _counted(self, values: Tensor) -> Tensor:
+        return values if self.ignored is None else core.where(self.ignored, 0, values)
 
     def weighted(self, terms: Tensor) -> Tensor:
         return terms if self.weights is None else terms * self.weights
 
     def reduced(self, terms: Tensor, reduction: str) -> Tensor:
-        weights = core.where(self.ignored, 0, self.class_weights if self.weights is None else self.weights)
-        return reduced(core.where(self.ignored, 0, terms), reduction, weights)
+        if self.ignored is None and self.weights is None and terms.numel():
+            return reduced(terms, reduction)
+        weights = core.ones_like(terms) if self.weights is None else self.weights
+        return reduced(self._counted(terms), reduction, self._counted(weights))
 
 
 def _softmax_less_label(g: Tensor, y: Tensor, _: Tensor, mask: Tensor, exps: Tensor, total: Tensor) -> Tensor:
@@ -91,7 +97,7 @@ def cross_entropy(
     exps = core.exp(logits)
     terms = rows.weighted(_surprise(logits, rows.mask, exps, exps.sum(-1)))
     if smoothing:
-        uniform = (core.log_softmax(rows.scores, -1) * rows.class_weights).mean(-1)
+        uniform = (core.log_softmax(rows.scores, -1) * _class_weights(weight, rows.scores)).mean(-1)
         terms = terms * (1 - smoothing) - uniform * smoothing
     return rows.reduced(terms, reduction)
 
