@@ -4,15 +4,14 @@
     gpu.py --awkward tiny                        one workload and its awkward neighbours
     gpu.py --runners schuss,torch:graph mlp:20,80,4:48:300
 
-All the runners compile at once, in processes of their own, and are then timed one at a time. One that fails
-is reported, and the rest go on.
+The runners of a few workloads compile at once, in processes of their own, and are then timed one at a time.
+One that fails is reported, and the rest go on.
 """
 
 import argparse
 import sys
 import time
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 from harness import Trial, Worker, prepare_together, race
 from report import Figures, announce, print_leads
@@ -24,7 +23,7 @@ CAPTURED = ["torch:graph", "torch:graph-nchw", "jax:scan", "jax:unroll"]
 CAPTURED += ["jax:scan-graph", "jax:unroll-graph", "jax:flat-graph"]
 RUNNERS = [OURS, *EAGER, *CAPTURED]
 LOADS_CUDNN = "lenet:16,2,2:2:1"
-WORKLOADS_AT_ONCE = 8  # each has four processes, and each process about 1 GB on the device
+WORKLOADS_AT_ONCE = 3  # each has four processes. They take turns on the GPU, which slows XLA's autotuning
 
 
 def variables(runner: str, device: str) -> dict[str, str]:
@@ -38,7 +37,7 @@ def variables(runner: str, device: str) -> dict[str, str]:
 
 def measure(names: list[str], runners: list[str], args: argparse.Namespace) -> dict[str, Figures]:
     with ExitStack() as stack:
-        trials, workers = [], {}
+        trials, workers, options = [], {}, {"device": args.device}
         for name in names:
             for runner in runners:
                 if runner.endswith("nchw") and len(parse(name).design.row) != 3:
@@ -47,14 +46,14 @@ def measure(names: list[str], runners: list[str], args: argparse.Namespace) -> d
                 key = (name, runner.split(":")[0], *environment.values())
                 if key not in workers:
                     workers[key] = stack.enter_context(closing(Worker(patience=args.seconds, **environment)))
-                trials.append(Trial(runner, name, workers[key], {"device": args.device}))
+                trials.append(Trial(runner, name, workers[key], options))
 
-        # cuDNN chooses its kernels by timing them, so it gets the device to itself.
-        tuned = [trial for trial in trials if "torch" in trial.runner and parse(trial.workload).convolutional]
-        warm_ups = [replace(trial, runner="torch:eager", workload=LOADS_CUDNN) for trial in tuned]
+        # PyTorch gets the device to itself: cuDNN times its kernels, and eager steps crawl on a shared one.
+        alone = [trial for trial in trials if trial.runner.startswith("torch")]
+        warm_ups = [Trial("torch:eager", LOADS_CUDNN, w, options) for w in {trial.worker for trial in alone}]
         start = time.perf_counter()
-        prepare_together(warm_ups + [trial for trial in trials if trial not in tuned], args.seconds)
-        for trial in tuned:
+        prepare_together(warm_ups + [trial for trial in trials if trial not in alone], args.seconds)
+        for trial in alone:
             trial.prepare()
         print(f"Compiled in {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
@@ -72,7 +71,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--awkward", action="store_true", help="add each workload's awkward neighbours")
     parser.add_argument("--runners", default="", help=f"names or their beginnings: {', '.join(RUNNERS)}")
-    parser.add_argument("--rounds", type=int, default=2, help="samples of each runner (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="samples of each runner (%(default)s)")
     parser.add_argument("--seconds", type=float, default=75, help="the limit on compiling (%(default)s)")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses the run")
     args = parser.parse_args()

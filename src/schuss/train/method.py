@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from schuss.ir.devices import to_host
 from schuss.nn.utils import clip_grad_norm_
 from schuss.optim import SGD, HeavyBall, Momentum, Optimizer, WeightAverage
 from schuss.optim.group import ParamGroup
@@ -55,7 +56,8 @@ class Method:
     @property
     def untrained(self) -> bool:
         tensors = (tensor for state in self.optimizer.state.values() for tensor in state.values())
-        return not any(tensor.storage.array.any() for tensor in tensors)
+        # On the host, since CuPy takes seconds to compile its first reduction.
+        return not any(to_host(tensor.storage.array).any() for tensor in tensors)
 
     def rewinding(self) -> Callable[[], None]:
         """A function that takes the schedule back to where it is now."""
