@@ -219,3 +219,22 @@ def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
 
     for paces in ({True: 1e-4, False: 2e-4}, {True: 3e-3, False: 2e-4}, {True: 1e-4, False: 2e-4}):
         assert seconds_for(200_000, paces) < 1.05 * 200_000 * min(paces.values())
+
+
+def test_the_pacer_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
+    pacer, clock, ways = pacing.Pacer(2), [0.0], [True]
+    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+
+    def mean_pace(steps, paces):
+        def run_steps(count, together):
+            clock[0] += count * paces[together] + 8e-4 * (together != ways[-1])
+            ways.append(together)
+            return True
+
+        start = clock[0]
+        pacer.run(steps, run_steps)
+        return (clock[0] - start) / steps
+
+    mean_pace(5000, {True: 50e-6, False: 90e-6})  # other processes have the cores
+    assert mean_pace(20_000, {True: 24e-6, False: 13e-6}) < 15e-6
+    assert mean_pace(200_000, {True: 10e-6, False: 13e-6}) < 10.7e-6

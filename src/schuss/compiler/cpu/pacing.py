@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
-_TRIAL_SECONDS = 0.002
+_TRIAL_SECONDS = 0.001  # after as long again to wake the workers and refill the caches
 _SAMPLE_SECONDS = 0.01
 # A spell lasts this many times what a trial of the other way loses. Being wrong alone costs more.
-_MOST_PATIENCE = {True: 1024, False: 128}
+_MOST_PATIENCE = {True: 256, False: 128}
+_UPSET = 1.4  # a pace that moves by this factor says that the last trial is out of date
 
 
 class Pacer:
@@ -19,8 +20,8 @@ class Pacer:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._together, self._on_trial = True, False
-        self._pace = self._other_pace = math.inf  # seconds a step
+        self._together, self._on_trial, self._warm = True, False, False
+        self._pace = self._other_pace = self._pace_at_trial = math.inf  # seconds a step
         self._patience = _MOST_PATIENCE[False]
         self._left = 0.0  # seconds of this spell
         self._seconds, self._steps = 0.0, 0  # of this sample
@@ -49,18 +50,23 @@ class Pacer:
 
     def _judge_spell(self, pace: float) -> None:
         if self._other_pace == math.inf:
-            self._other_pace = pace * self._threads
+            self._other_pace, self._pace_at_trial = pace * self._threads, pace
             self._left = self._patience * (self._other_pace - pace)
         self._left -= self._seconds
-        # One slow sample is a passing disturbance.
-        self._on_trial = self._left <= 0 or min(pace, self._pace) > self._other_pace
+        least, most = sorted((pace, self._pace))  # one odd sample is a passing disturbance
+        upset = least > self._pace_at_trial * _UPSET or most < self._pace_at_trial / _UPSET
+        self._on_trial = self._left <= 0 or least > self._other_pace or upset
         self._pace = pace
 
     def _judge_trial(self, pace: float) -> None:
-        self._on_trial, self._other_pace = False, pace
+        self._other_pace = pace
+        self._warm = self._on_trial = self._steps > 1 and not self._warm
+        if self._on_trial:
+            return
         if pace < self._pace:
             self._together, self._patience = not self._together, 1
             self._pace, self._other_pace = pace, self._pace
         else:
             self._patience = min(4 * self._patience, _MOST_PATIENCE[self._together])
-        self._left = self._patience * max(_TRIAL_SECONDS, self._other_pace - self._pace)
+        self._pace_at_trial = self._pace
+        self._left = self._patience * max(2 * _TRIAL_SECONDS, self._other_pace - self._pace)
