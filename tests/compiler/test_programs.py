@@ -238,3 +238,5 @@ def test_the_pacer_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeyp
     mean_pace(5000, {True: 50e-6, False: 90e-6})  # other processes have the cores
     assert mean_pace(20_000, {True: 24e-6, False: 13e-6}) < 15e-6
     assert mean_pace(200_000, {True: 10e-6, False: 13e-6}) < 10.7e-6
+    mean_pace(1000, {True: 9e-3, False: 1.5e-3})
+    assert mean_pace(20_000, {True: 0.8e-3, False: 1.5e-3}) < 0.87e-3

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
-_TRIAL_SECONDS = 0.001  # after as long again to wake the workers and refill the caches
+_TRIAL_SECONDS = 0.003  # after as long again to wake the workers and refill the caches
+_LONG_STEP = 0.02  # seconds; it hides that warm-up
 _SAMPLE_SECONDS = 0.01
 # A spell lasts this many times what a trial of the other way loses. Being wrong alone costs more.
 _MOST_PATIENCE = {True: 256, False: 128}
@@ -60,7 +61,7 @@ class Pacer:
 
     def _judge_trial(self, pace: float) -> None:
         self._other_pace = pace
-        self._warm = self._on_trial = self._steps > 1 and not self._warm
+        self._warm = self._on_trial = pace < _LONG_STEP and not self._warm
         if self._on_trial:
             return
         if pace < self._pace:
@@ -69,4 +70,4 @@ class Pacer:
         else:
             self._patience = min(4 * self._patience, _MOST_PATIENCE[self._together])
         self._pace_at_trial = self._pace
-        self._left = self._patience * max(2 * _TRIAL_SECONDS, self._other_pace - self._pace)
+        self._left = self._patience * max(_TRIAL_SECONDS, self._other_pace - self._pace)
