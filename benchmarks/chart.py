@@ -27,7 +27,7 @@ def step_times() -> dict[str, dict[str, float]]:
 
 
 def short(speed: float) -> str:
-    return f"{speed:.2f}".lstrip("0") if speed >= 0.01 else "<.01"
+    return f"{speed:.2f}".lstrip("0") if speed >= 0.01 else ""
 
 
 def draw(times: dict[str, dict[str, float]]) -> Figure:
