@@ -6,7 +6,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.optim.group import ParamGroup
 from schuss.optim.optimizer import Optimizer, Params, Rate
-from schuss.optim.parts import MovingAverage, Slope, square_norm
+from schuss.optim.parts import MovingAverage, Slope, by_position, square_norm
 
 
 class _Adaptive(Optimizer):
@@ -93,7 +93,8 @@ class Adam(_Adaptive):
             return
         first, second, steps = *_moments(group), self.count_step(group, slopes)
         square = self._mean_square_norm(group, second, everyone) / second.filled(steps.max())
-        rates = group.numbers["lr"] / first.filled(steps) * (square + group.numbers["eps"]).rsqrt()
+        scale = (square + group.numbers["eps"]).rsqrt()
+        rates = by_position(group.numbers["lr"] / first.filled(steps) * scale)
         for position, weight, gradient in slopes:
             weight.sub_(first.add(self.slot(weight, "exp_avg"), gradient) * rates[position])
 
@@ -123,7 +124,8 @@ def adam_update(optimizer: Optimizer, group: ParamGroup, slopes: Sequence[Slope]
     steps = optimizer.count_step(group, slopes).clamp(min=1)  # one that never stepped must not divide by 0
     # The corrections go into the scalars, which leaves each weight one root and one division.
     root = second.filled(steps).sqrt()
-    rates, floors = group.numbers["lr"] * root / first.filled(steps), group.numbers["eps"] * root
+    rates = by_position(group.numbers["lr"] * root / first.filled(steps))
+    floors = by_position(group.numbers["eps"] * root)
     amsgrad = group.get("amsgrad")
     for position, weight, gradient in slopes:
         mean = first.add(optimizer.slot(weight, "exp_avg"), gradient)

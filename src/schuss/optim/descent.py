@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from schuss import core
 from schuss.optim.group import ParamGroup
 from schuss.optim.optimizer import Optimizer, Params, Rate
-from schuss.optim.parts import MovingAverage, Slope
+from schuss.optim.parts import MovingAverage, Slope, by_position
 
 
 class SGD(Optimizer):
@@ -37,7 +37,8 @@ class SGD(Optimizer):
         rate, momentum = group.numbers["lr"], group.numbers["momentum"]
         shares = None
         if {"momentum", "dampening"} <= group.switched_on:
-            shares = 1 - core.where(self.count_step(group, slopes) > 1, group.numbers["dampening"], 0)
+            damped = self.count_step(group, slopes) > 1
+            shares = by_position(1 - core.where(damped, group.numbers["dampening"], 0))
         for position, weight, gradient in slopes:
             direction = gradient
             if "momentum" in group.switched_on:

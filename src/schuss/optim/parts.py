@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor
+from schuss.core import Tensor, tracing
 from schuss.ir.primitives import Array
 
 
@@ -30,6 +30,11 @@ class MovingAverage:
     def filled(self, steps: Tensor) -> Tensor:
         """The share of an average that no longer comes from its start at zero."""
         return 1 - self._beta**steps
+
+
+def by_position(vector: Tensor) -> Tensor | list[float]:
+    """To index with slopes' positions. Eagerly, a view of one element costs more than a small update."""
+    return vector if tracing.active() else vector.tolist()
 
 
 def square_norm(tensors: Iterable[Tensor]) -> Tensor:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.compiler.cpu.program import CpuProgram
 from schuss.core import trees
 from schuss.core.compiled import Dispatcher
 from schuss.core.dispatch import placed
@@ -60,7 +59,7 @@ class _Predictor:
         self.model = model
         self.__wrapped__ = MethodType(evaluate, model)  # all that compiled functions need to watch in here
         self._dispatcher = Dispatcher(self.__wrapped__)
-        self._programs: dict[Shape, tuple[DType, Guards, CpuProgram]] = {}
+        self._programs: dict[Shape, tuple[DType, Guards, Callable[[Array], Array]]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
         self._turn = threading.RLock()
 
@@ -83,10 +82,10 @@ class _Predictor:
         """The output, if `x` is like an earlier chunk and its program still stands. It makes no tensor."""
         if type(x) is not np.ndarray or (known := self._programs.get(x.shape)) is None:
             return None
-        dtype, guards, program = known
+        dtype, guards, function = known
         if x.dtype != dtype or modes.trace is not None or guards.changed() is not None:
             return None
-        return program.apply(x if x.flags.carray else x.copy())
+        return function(x if x.flags.carray else x.copy())
 
     def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], trees.Structure]:
         """For one chunk."""
@@ -104,7 +103,7 @@ class _Predictor:
         if len(self._programs) >= _MOST_REMEMBERED:
             self._programs.clear()
         if (program := replay.bare_program()) is not None:
-            self._programs[x.shape] = x.dtype, guards, program
+            self._programs[x.shape] = x.dtype, guards, program.as_function()
 
 
 def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array], size: int) -> Any:

@@ -63,7 +63,7 @@ class Code:
         """`run` for one repeat. On one thread it is a bare native call, with nothing left to convert."""
         if self._pacer is not None:
             return partial(self.run, table, 1, failed)
-        return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64, (table, 1, 0, 0)))
+        return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64.from_param, (table, 1, 0, 0)))
 
     def take_arena(self) -> Array:
         if spare := _spare_arenas.pop(self._entry, None):

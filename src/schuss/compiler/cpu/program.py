@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -55,19 +56,24 @@ class CpuProgram(Program):
                 raise failure(self._failures, self._code.executable.checks)
             return outputs
 
-    def apply(self, argument: Array) -> Array:
-        """A call with one argument and one output. The general one's loops cost as much as a small model."""
-        with self._running:
-            if self._moves != Storage.moves or self._threads != settings.get_num_threads():
-                self._bind()
-            place, shape, dtype = self._outputs[0]
-            output = np.empty(shape, dtype)
-            self._table[self._argument_places[0][1]] = _DATA[id(argument) >> 3]
-            self._table[place] = _DATA[id(output) >> 3]
-            self._one_step()
-            if self._failed.value:
-                raise failure(self._failures, self._code.executable.checks)
-            return output
+    def as_function(self) -> Callable[[Array], Array]:
+        """Of one argument, with one output. A general call's loops cost as much as a small model."""
+        ((_, argument_place),), ((output_place, shape, dtype),) = self._argument_places, self._outputs
+        table, running, empty, threads = self._table, self._running, np.empty, settings.get_num_threads
+
+        def function(argument: Array) -> Array:
+            with running:
+                if self._moves != Storage.moves or self._threads != threads():
+                    self._bind()
+                output = empty(shape, dtype)
+                table[argument_place] = _DATA[id(argument) >> 3]
+                table[output_place] = _DATA[id(output) >> 3]
+                self._one_step()
+                if self._failed.value:
+                    raise failure(self._failures, self._code.executable.checks)
+                return output
+
+        return function
 
     def _compile_again(self, observe: Observer) -> None:
         from schuss.compiler.cpu import pipeline
