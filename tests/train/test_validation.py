@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import schuss
-from schuss import optim
+from schuss import nn, optim
 from schuss.nn import functional as F
 from schuss.train import metrics, validation
 from schuss.train.split import split_rows
@@ -110,3 +110,14 @@ def test_metrics_see_every_row_though_the_loss_is_scored_in_blocks(mlp, data, fi
 )
 def test_named_metrics(name, output, target, expected):
     assert metrics.KNOWN[name](schuss.tensor(output), schuss.tensor(target)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("loss", "scale"),
+    [(F.mse_loss, 1), (lambda out, y: (out - y).abs(), 1), (F.binary_cross_entropy_with_logits, 1e-3)],
+)
+def test_a_quantity_with_one_common_value_is_not_split_as_classes(loss, scale, fit):
+    y = np.concatenate([np.zeros(500, int), np.arange(501, 1001)])[:, None] * scale
+    metric = {"zeros": lambda output, target: (target == 0).float().mean()}
+    history = fit(nn.Linear(1, 1), np.ones((1000, 1)), y, loss=loss, validation=0.2, metrics=metric, epochs=1)
+    assert history.metrics["zeros"][0] == pytest.approx(0.5, abs=0.1)

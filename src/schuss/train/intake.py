@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from schuss.ir.primitives import DType
-from schuss.nn import Module, losses
+from schuss.nn import Module
 from schuss.nn.calling import float_type
 from schuss.train.data import Examples, checked_examples
 from schuss.train.sources import Source, is_source
@@ -51,9 +51,7 @@ class Intake:
         training = weighted(training, sample_weight, by_class)
         if not isinstance(validation, Real):
             return self._normalised(training), self._held_out(validation, by_class)
-        training, held_out = split(
-            training, float(validation), self.seed, losses.is_classification(self.loss)
-        )
+        training, held_out = split(training, float(validation), self.seed, self.loss)
         return self._normalised(training), self._normalised(held_out)
 
     def _source(self, x: Any, validation: Any, weights: bool) -> Source:

@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from schuss.ir.primitives import Array
+from schuss.nn import losses
 from schuss.train.data import Examples
 
+_FEW_CLASSES = 20
 
-def split(examples: Examples, share: float, seed: int, classifies: bool) -> tuple[Examples, Examples]:
+
+def split(examples: Examples, share: float, seed: int, loss: object) -> tuple[Examples, Examples]:
     """The training rows and the validation rows. Each class gives its share, but never its last row."""
     total = len(examples)
     if not 0 < share < 1:
@@ -18,7 +21,7 @@ def split(examples: Examples, share: float, seed: int, classifies: bool) -> tupl
             f"validation={share} of {total} rows leaves {held} to validate on and {total - held} to train "
             "on, which is too few. Pass validation=(x, y), or train without validation."
         )
-    kept, held_out = split_rows(total, held, seed, _labels(examples.target, classifies))
+    kept, held_out = split_rows(total, held, seed, _labels(examples.target, loss, held))
     return replace(examples, subset=kept), replace(examples, subset=held_out)
 
 
@@ -30,11 +33,17 @@ def split_rows(total: int, held: int, seed: int, labels: Array | None) -> tuple[
     return np.sort(rows[held:]), np.sort(rows[:held])
 
 
-def _labels(target: Array, classifies: bool) -> Array | None:
-    """One label per row, if there is such a thing. A user's own loss does not say, so integers count."""
-    if target.size == len(target):
-        return target.ravel() if classifies or target.dtype.kind != "f" else None
-    return target.argmax(1) if classifies and target.dtype.kind == "f" and target.ndim == 2 else None
+def _labels(target: Array, loss: object, held: int) -> Array | None:
+    """Each row's class, if it has one. A quantity split by class would keep back all its rare values."""
+    floats, one_each = target.dtype.kind == "f", target.size == len(target)
+    if losses.builtin(loss) is None:  # a user's own does not say, so integers count if they repeat enough
+        classes = one_each and not floats and len(np.unique(target)) <= max(held, _FEW_CLASSES)
+        return target.ravel() if classes else None
+    if not losses.is_classification(loss):
+        return None
+    if one_each:
+        return target.ravel().round() if floats else target.ravel()
+    return target.argmax(1) if floats and target.ndim == 2 else None
 
 
 def _turns(labels: Array) -> Array:
