@@ -6,6 +6,7 @@ import sys
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -225,6 +226,15 @@ def test_balanced_weights_give_each_class_the_same_say(mlp, data, fit):
     ).numpy()
     history = fit(model, x, y, epochs=1, batch_size=None, class_weight="balanced")
     assert history.loss[0] == pytest.approx(np.mean([rows[y == label].mean() for label in range(3)]))
+
+
+@pytest.mark.parametrize("given", [pd.Series({1: 9, 0: 2}), {np.True_: 9, np.False_: 2}])
+def test_class_weights_go_by_their_labels(given, mlp, data, fit):
+    model, x, y = mlp(), data[0], data[1] == 1
+    logits, by_class = torch.tensor(schuss.predict(model, x)), torch.tensor([2.0, 9, 1])
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(y).long(), by_class)
+    history = fit(model, x, y, epochs=1, batch_size=None, class_weight=given)
+    assert history.loss[0] == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_a_users_loss_must_give_rows_to_be_weighted(mlp, data, fit):

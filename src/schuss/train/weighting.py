@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -68,11 +69,12 @@ def class_weights(class_weight: ClassWeight | None, target: Array, team: Team) -
         own = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
         sizes = sum(team.by_shard(own), Counter[int]())
         return {label: sizes.total() / len(sizes) / size for label, size in sizes.items()}
-    if isinstance(class_weight, Mapping):
-        weights = _checked(list(class_weight.values()), "class_weight")
-        if strangers := [label for label in class_weight if not isinstance(label, int | float | np.number)]:
+    if hasattr(class_weight, "items"):  # a pandas Series too, whose labels may be in any order
+        by_label = dict(class_weight.items())
+        weights = _checked(list(by_label.values()), "class_weight")
+        if strangers := [label for label in by_label if not isinstance(label, Real | np.bool_)]:
             raise ValueError(f"class_weight names {strangers[0]!r}, but the labels are numbers.")
-        return dict(zip(class_weight, weights.tolist(), strict=True))
+        return dict(zip(by_label, weights.tolist(), strict=True))
     weights = _checked(class_weight, "class_weight")
     if weights.ndim != 1 or classes[-1] >= len(weights):
         raise ValueError(f"class_weight has shape {weights.shape}, but y has the label {classes[-1]}.")
