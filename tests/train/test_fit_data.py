@@ -5,6 +5,7 @@ import tracemalloc
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import schuss
@@ -221,3 +222,8 @@ def test_a_loss_that_compares_every_row_with_every_other_is_refused(data, fit):
 
     first, *_, last = fit(model, x, y, loss=ranking).loss
     assert last < first
+
+
+def test_a_dataframes_columns_may_have_any_names(mlp, data):
+    model, frame = mlp(), pd.DataFrame(data[0], columns=["filled", "toarray", "mask", "shape"])
+    np.testing.assert_array_equal(schuss.predict(model, frame), schuss.predict(model, data[0]))

@@ -121,13 +121,14 @@ def as_inputs(x: Any, name: str = "x") -> tuple[Array, ...]:
 
 def as_rows(data: Any, name: str) -> Array:
     """A `readable` array, or a mapped one as it is. Nothing is copied that need not be."""
-    if hasattr(data, "toarray"):
+    kind = type(data)  # since a dataframe has an attribute for each of its columns
+    if hasattr(kind, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
     try:
         if isinstance(data, Tensor):
             data = data.storage.array if data.is_cuda else data.detach().numpy()
         array = data if on_cuda(data) else np.asarray(data)
-        if hasattr(data, "filled") and data.mask.any():  # the gaps of a masked array
+        if hasattr(kind, "filled") and data.mask.any():  # the gaps of a masked array
             array = np.where(data.mask, np.nan, array)
         if array.dtype == object and array.ndim:  # a dataframe with columns of several types
             array = array.astype(np.float64)
