@@ -329,6 +329,7 @@ def test_python_state_that_compiling_would_freeze_is_refused(mlp, data, fit):
         ({"sample_weight": np.ones(7)}, "one weight per row"),
         ({"sample_weight": np.arange(100) - 1}, "negative at row 0"),
         ({"sample_weight": np.zeros(100)}, "weight of zero"),
+        ({"metrics": {"loss": "accuracy"}}, "would hide the loss"),
         ({"class_weight": [1, 2]}, "has the label 2"),
         ({"class_weight": {"cat": 2}}, "labels are numbers"),
     ],

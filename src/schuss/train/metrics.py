@@ -44,12 +44,18 @@ MODES: dict[Metric, str] = {accuracy: "max", mae: "min", rmse: "min"}
 
 
 def by_name(metrics: Metrics | None) -> dict[str, Metric]:
-    if isinstance(metrics, Mapping):
-        return {name: _function(metric) for name, metric in metrics.items()}
-    functions = [
-        _function(each)
-        for each in ([metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ())
-    ]
+    given = metrics if isinstance(metrics, Mapping) else _by_own_names(metrics)
+    if taken := given.keys() & {"loss", "val_loss"}:
+        raise ValueError(
+            f"A metric named {min(taken)!r} would hide the loss of that name. "
+            "Pass a dictionary from other names to metrics."
+        )
+    return {name: _function(metric) for name, metric in given.items()}
+
+
+def _by_own_names(metrics: Metric | str | Sequence[Metric | str] | None) -> dict[str, Metric]:
+    listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ()
+    functions = list(map(_function, listed))
     named = {getattr(function, "__name__", type(function).__name__): function for function in functions}
     if len(named) < len(functions):
         raise ValueError("Two metrics have the same name. Pass a dictionary from names to metrics.")
