@@ -136,6 +136,18 @@ def test_curvature_matches_the_dense_hessian_of_a_network(scale, mlp, data, weig
     np.testing.assert_array_equal(weights(model), weights(mlp()))
 
 
+def test_curvature_weighs_classes_over_all_rows(data):
+    model, (x, y), by_class = nn.Linear(4, 3, bias=False), data, [1.0, 20.0, 3.0]
+
+    def loss(w):
+        logits = torch.tensor(x) @ w.reshape(3, 4).T
+        return torch.nn.functional.cross_entropy(logits, torch.tensor(y), torch.tensor(by_class))
+
+    hessian = torch.autograd.functional.hessian(loss, torch.tensor(model.weight.detach().numpy()).flatten())
+    found = schuss.curvature(model, x, y, loss=nn.CrossEntropyLoss(schuss.tensor(by_class)), batch_size=1)
+    assert found == pytest.approx(np.linalg.eigvalsh(hessian.numpy()).max(), rel=1e-3)
+
+
 # The automatic rate
 
 

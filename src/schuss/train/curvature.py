@@ -14,6 +14,8 @@ from schuss.optim.parts import flattened, unflatten_into
 from schuss.train.data import checked_examples
 from schuss.train.objective import Objective, gradients
 from schuss.train.task import Loss, Task
+from schuss.train.team import ALONE
+from schuss.train.weighting import normalised
 
 _FEW_WEIGHTS = 20  # up to here, the whole Hessian takes no more products than Lanczos iteration
 
@@ -28,7 +30,8 @@ def curvature(model: Module, x: Any, y: Any, *, loss: Loss, batch_size: int = 25
 
     check_model(model)
     device, size = device_of(model), options.count("curvature", "batch_size", batch_size)
-    task = Task(model, loss, checked_examples(x, y, float_type(model), device=device), size, device=device)
+    examples = normalised(checked_examples(x, y, float_type(model), device=device), loss, ALONE)
+    task = Task(model, loss, examples, size, device=device)
     with in_mode(model, training=False):
         hessian = _Hessian(task)
     if hessian.size <= _FEW_WEIGHTS:
