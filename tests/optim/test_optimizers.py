@@ -106,6 +106,21 @@ def test_lbfgs_solves_rosenbrock_with_a_compiled_closure():
         schuss.compile(lambda: optimizer.step(closure))()
 
 
+def test_lbfgs_starts_afresh_when_a_weight_is_frozen_and_steps_under_no_grad():
+    weights = leaves(schuss)
+    optimizer = optim.LBFGS(weights, max_iter=3)
+    optimizer.step(closure_of(schuss, weights, optimizer))
+    weights[1].requires_grad_(False)
+    theirs = [torch.tensor(each.detach().numpy(), requires_grad=each.requires_grad) for each in weights]
+    for lib, own, each in (
+        (schuss, weights, optimizer),
+        (torch, theirs, torch.optim.LBFGS(theirs, max_iter=3)),
+    ):
+        with lib.no_grad():
+            each.step(closure_of(lib, own, each))
+    np.testing.assert_allclose(weights[0].detach().numpy(), theirs[0].detach().numpy(), rtol=1e-8)
+
+
 def test_lbfgs_backs_away_from_where_the_loss_is_undefined():
     point = schuss.tensor([0.5], dtype=schuss.float64, requires_grad=True)
     optimizer = optim.LBFGS([point], lr=50, max_iter=50, max_eval=500, line_search_fn="strong_wolfe")

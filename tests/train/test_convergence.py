@@ -113,6 +113,21 @@ def test_lbfgs_minimises_over_all_rows_whatever_the_batch(mlp, data, fit):
     assert losses(32) == pytest.approx(whole, rel=1e-6)
 
 
+def test_lbfgs_refuses_weights_that_the_loss_does_not_depend_on(mlp, data, fit):
+    frozen = mlp().requires_grad_(False)
+    for model, owner in (mlp(), mlp()), (frozen, frozen):
+        with pytest.raises(ValueError, match="nothing would be trained"):
+            fit(model, *data, optimizer=optim.LBFGS(owner.parameters()))
+
+
+def test_lbfgs_reports_a_gradient_that_is_not_finite(mlp, data, fit):
+    model = mlp()
+    optimizer = optim.LBFGS(model.parameters())
+    with pytest.raises(schuss.DivergenceError, match="root"):
+        fit(model, *data, loss=lambda output, y: (output * 0).square().sqrt(), optimizer=optimizer)
+    assert not optimizer.outcome.converged
+
+
 # Curvature
 
 

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
     iterations: int
     loss: float  # with the penalty, at the last point measured
-    converged: bool  # False if `max_iter` or `max_eval` cut it short
+    converged: bool  # False if `max_iter` or `max_eval` cut it short, or the loss or gradient is not finite
 
 
 class LBFGS(Optimizer):
@@ -79,14 +79,16 @@ class LBFGS(Optimizer):
                 "LBFGS.step needs a closure, and cannot be compiled, since it branches on the loss. "
                 "Compile the closure instead: optimizer.step(schuss.compile(closure))."
             )
+        closure = core.enable_grad()(closure)
         loss, function = closure(), _Function(self, closure)
+        self._memory.keep_only_for([weight.requires_grad for weight in self.parameters()])
         self.cache.entries[Outcome] = self._iterate(function, function.measured(loss), search)
         return loss
 
     def _iterate(self, function: "_Function", start: tuple[float, Array], search: bool) -> Outcome:
         group, (value, gradient) = self.param_groups[0], start
         tolerance, done = group["tolerance_change"], 0
-        while np.abs(gradient).max() > group["tolerance_grad"]:
+        while group["tolerance_grad"] < np.abs(gradient).max() < math.inf:
             if done == group["max_iter"] or (done and function.evaluations >= group["max_eval"]):
                 return Outcome(done, value, converged=False)
             step = group["lr"] * (1 if self._memory.last else self.first_step(gradient))
@@ -106,7 +108,7 @@ class LBFGS(Optimizer):
             if measured and (point.step <= finest or abs(point.value - value) < tolerance):
                 return Outcome(done, point.value, converged=True)
             value, gradient = point.value, point.gradient
-        return Outcome(done, value, converged=math.isfinite(value))
+        return Outcome(done, value, converged=math.isfinite(value) and bool(np.isfinite(gradient).all()))
 
     def first_step(self, gradient: Array) -> float:
         """How far to try along the very first gradient, before anything is known of the curvature."""
@@ -128,6 +130,11 @@ class LBFGS(Optimizer):
 class _Memory:
     last: tuple[Array, Array] | None = None  # the last move, and the gradient before it
     pairs: list[tuple[Array, Array, float]] = field(default_factory=list)  # s, y and s·y
+    trained: list[bool] = field(default_factory=list)  # which weights these vectors are made of
+
+    def keep_only_for(self, trained: list[bool]) -> None:
+        if trained != self.trained:
+            self.last, self.pairs, self.trained = None, [], trained
 
     def direction(self, gradient: Array, size: int) -> Array:
         """`−H⁻¹g` by the two-loop recursion, once the last move has been learned from."""

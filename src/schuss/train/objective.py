@@ -7,16 +7,20 @@ from schuss import core
 from schuss.core import Tensor, autograd
 from schuss.train.snapshot import Snapshot
 from schuss.train.sweep import Sweep
-from schuss.train.task import Batch, Task
+from schuss.train.task import NOTHING_TO_TRAIN, Batch, Task
 
 Derive = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
 
-def gradients(loss: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> list[Tensor]:
-    """Zero for each weight that `loss` does not depend on."""
-    if not (loss.requires_grad and weights):
-        return [core.zeros_like(weight) for weight in weights]
-    found = autograd.grad(loss, weights, create_graph=create_graph, allow_unused=True)
+def gradients(
+    loss: Tensor, weights: Sequence[Tensor], create_graph: bool = False, required: bool = False
+) -> list[Tensor]:
+    """Zero for each weight that `loss` does not depend on. If `required`, it must depend on some."""
+    found: Sequence[Tensor | None] = [None] * len(weights)
+    if loss.requires_grad and weights:
+        found = autograd.grad(loss, weights, create_graph=create_graph, allow_unused=True)
+    if required and all(each is None for each in found):
+        raise ValueError(NOTHING_TO_TRAIN)
     return [
         core.zeros_like(weight) if each is None else each for weight, each in zip(weights, found, strict=True)
     ]

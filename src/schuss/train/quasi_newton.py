@@ -1,10 +1,14 @@
 """Training with LBFGS."""
 
+import math
+from functools import partial
+
 from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.optim import LBFGS
-from schuss.train.objective import Objective
+from schuss.optim.lbfgs import Outcome
+from schuss.train.objective import Objective, gradients
 from schuss.train.snapshot import Snapshot
 from schuss.train.steps import Report
 from schuss.train.task import Task
@@ -14,7 +18,8 @@ class QuasiNewton:
     """An epoch is one `step` with a line search, on the loss over all rows. Batches only bound the memory."""
 
     def __init__(self, task: Task, optimizer: LBFGS) -> None:
-        self._optimizer, self._objective = optimizer, Objective(task, optimizer.parameters())
+        self._optimizer = optimizer
+        self._objective = Objective(task, optimizer.parameters(), partial(gradients, required=True))
 
     def epoch(self, order: Array, report: Report) -> float:
         objective, chance = self._objective, Snapshot([core.random.current().state])
@@ -24,4 +29,8 @@ class QuasiNewton:
             return core.tensor(objective.evaluate(), core.float64)
 
         with objective.as_grad(), Snapshot(objective.weights).restored_on_interrupt():
-            return float(self._optimizer.step(closure, search=True))
+            loss = float(self._optimizer.step(closure, search=True))
+        match self._optimizer.outcome:
+            case Outcome(iterations=0, converged=False):  # there was no finite gradient to follow
+                return math.nan
+        return loss

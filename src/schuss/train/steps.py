@@ -15,7 +15,7 @@ from schuss.optim.lr_scheduler import LRScheduler
 from schuss.train.feed import Block
 from schuss.train.method import Method
 from schuss.train.sweep import Programs, Sweep
-from schuss.train.task import Batch, Task
+from schuss.train.task import NOTHING_TO_TRAIN, Batch, Task
 
 Report = Callable[[float], None]  # takes the share of the epoch that is done
 
@@ -68,10 +68,7 @@ class Steps:
         if loss.requires_grad:
             loss.backward()
         if not self._weights_with_gradients():
-            raise ValueError(
-                "The loss depends on none of the optimiser's parameters, so nothing would be trained. "
-                "Are they all frozen, or do they belong to another model?"
-            )
+            raise ValueError(NOTHING_TO_TRAIN)
         self._space.total.add_(loss.detach().double() * batch.size)
 
     def _descend(self) -> None:

@@ -24,6 +24,11 @@ Transform = Callable[..., Any]
 
 _HELD_BYTES = 32 << 20  # of a source's first batches, for trial runs
 
+NOTHING_TO_TRAIN = (
+    "The loss depends on none of the optimiser's parameters, so nothing would be trained. "
+    "Are they all frozen, or do they belong to another model?"
+)
+
 
 class Batch(NamedTuple):
     """Rows of `Examples`, in the types that the data has."""
