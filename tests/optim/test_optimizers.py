@@ -364,3 +364,9 @@ def test_a_parameter_slipped_into_a_group_is_refused():
     second.sum().backward()
     with pytest.raises(ValueError, match="add_param_group"):
         optimizer.step()
+
+
+def test_an_average_from_another_model_is_refused():
+    wide, narrow = (optim.WeightAverage(nn.Linear(4, width).parameters()) for width in (2, 1))
+    with pytest.raises(ValueError, match="Nothing was loaded"):
+        wide.load_state_dict(narrow.state_dict())

@@ -52,6 +52,9 @@ class WeightAverage(core.Watched):
         return {"mass": self.mass.clone(), "averages": [average.clone() for average in self.averages]}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved, own = ([each.shape for each in side] for side in (state_dict["averages"], self.averages))
+        if saved != own:
+            raise ValueError(f"The saved averages have shapes {saved}, and these {own}. Nothing was loaded.")
         _copy([state_dict["mass"], *state_dict["averages"]], [self.mass, *self.averages])
 
 
