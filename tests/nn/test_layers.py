@@ -377,3 +377,18 @@ def test_layers_pickle(case, assert_close):
     model, batch = built(case, 0)
     x = schuss.tensor(batch(3, np.float32)[0])
     assert_close([pickle.loads(pickle.dumps(model))(x)], [model(x)], 0)
+
+
+@pytest.mark.parametrize("widths", [(-1, 2), (2, -1), (1, 1, -1, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "mode", "value"),
+    [
+        *((float, mode, None) for mode in ("reflect", "replicate", "circular")),
+        (int, "constant", 1.0),
+        (bool, "constant", 1),
+    ],
+)
+def test_padding_crops_and_keeps_types_as_pytorch_does(widths, dtype, mode, value):
+    x = np.arange(15).reshape(1, 3, 5).astype(dtype)
+    ours, theirs = (lib.nn.functional.pad(lib.tensor(x), widths, mode, value) for lib in (schuss, torch))
+    np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)

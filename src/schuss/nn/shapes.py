@@ -43,7 +43,12 @@ def pad_last(x: Tensor, widths: Widths, mode: str = "constant", value: float = 0
     padded = core.pad(x, [(0, 0)] * first + list(widths))
     if value == 0:
         return padded
-    return core.where(core.pad(core.ones(x.shape[first:], dtype=core.bool), widths), padded, value)
+    return core.where(core.pad(core.ones(x.shape[first:], dtype=core.bool), widths), padded, filler(x, value))
+
+
+def filler(x: Tensor, value: float) -> float:
+    """`value` as the kind of number that `x` holds, so that filling with it keeps the type."""
+    return value if x.dtype.kind == "f" else bool(value) if x.dtype.kind == "b" else int(value)
 
 
 def _extend(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
@@ -69,11 +74,19 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     fits = len(pad) % 2 == 0 and len(pad) <= 2 * input.ndim
     options.require(fits, "pad", "pad", f"at most one pair for each axis of {input.shape}", pad)
     widths = list(zip(pad[-2::-2], pad[::-2], strict=True))
-    output = pad_last(input, [(max(before, 0), max(after, 0)) for before, after in widths], mode, value or 0)
-    for axis, (before, after) in enumerate(widths, input.ndim - len(widths)):
-        if min(before, after) < 0:
-            output = output.narrow(axis, max(-before, 0), input.shape[axis] + before + after)
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode == "circular":  # PyTorch wraps round what is left, but mirrors and repeats what was there
+        output = pad_last(_cropped(input, widths), added, mode)
+    else:
+        output = _cropped(pad_last(input, added, mode, value or 0), widths)
     return output if max(pad, default=0) > 0 else output.clone()
+
+
+def _cropped(x: Tensor, widths: Widths) -> Tensor:
+    for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
+        if cut := max(-before, 0) + max(-after, 0):
+            x = x.narrow(axis, max(-before, 0), x.shape[axis] - cut)
+    return x
 
 
 class Identity(Module):
