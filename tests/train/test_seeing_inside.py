@@ -37,8 +37,9 @@ def test_the_layer_report_measures_and_changes_nothing(mlp, data, weights, tmp_p
     assert [bar.get_height() for bar in report.plot(tmp_path / "layers.png").axes[2].patches][:2] == [0, 0.25]
 
 
-def test_a_dead_unit_of_a_convolution_is_a_channel():
-    model = nn.Sequential(nn.Conv1d(1, 4, 3), nn.ReLU(), nn.Flatten())
+@pytest.mark.parametrize(("kind", "padding"), [(nn.Conv1d, 0), (nn.ConvTranspose1d, 2)])
+def test_a_dead_unit_of_a_convolution_is_a_channel(kind, padding):
+    model = nn.Sequential(kind(1, 4, 3, padding=padding), nn.ReLU(), nn.Flatten())
     model[0].bias.data[0] = -100
     x = np.random.default_rng(0).standard_normal((30, 1, 9))
     assert schuss.layer_report(model, x, np.ones((30, 28)), loss=F.mse_loss).layers[1].dead == 0.25

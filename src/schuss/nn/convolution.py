@@ -55,15 +55,40 @@ def _convolve(
     output = core.einsum(formula, sliding.patches(input, widths, mode), weight)
     if group:
         output = output.flatten(channel - 1, channel)
-    return output if bias is None else output + bias.reshape(output.shape[channel], *[1] * axes)
+    return with_bias(output, bias, axes)
+
+
+def with_bias(output: Tensor, bias: Tensor | None, axes: int) -> Tensor:
+    return output if bias is None else output + bias.reshape(output.shape[-axes - 1], *[1] * axes)
 
 
 conv1d, conv2d = partial(_convolve, 1), partial(_convolve, 2)
 
 
-class _Conv(Module):
-    _axes: int
+class Filters(Module):
+    """What a convolution and a transposed one have in common."""
 
+    _axes: int
+    _transposed = False
+
+    def __init__(
+        self, in_channels: int, out_channels: int, groups: int, bias: bool, sliding: Sliding
+    ) -> None:
+        super().__init__()
+        self.in_channels = options.count(self, "in_channels", in_channels)
+        self.out_channels = options.count(self, "out_channels", out_channels)
+        self.groups = options.divisor(self, "groups", groups, in_channels, out_channels)
+        self.kernel_size, self.stride, self.dilation = sliding.kernel, sliding.stride, sliding.dilation
+        whole, grouped = (in_channels, out_channels) if self._transposed else (out_channels, in_channels)
+        self.weight = Parameter(core.zeros(whole, grouped // groups, *self.kernel_size))
+        self.bias = Parameter(core.zeros(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.reset_affine(self.weight, self.bias)
+
+
+class _Conv(Filters):
     def __init__(
         self,
         in_channels: int,
@@ -76,21 +101,11 @@ class _Conv(Module):
         bias: bool = True,
         padding_mode: str = "zeros",
     ) -> None:
-        super().__init__()
-        self.in_channels = options.count(self, "in_channels", in_channels)
-        self.out_channels = options.count(self, "out_channels", out_channels)
-        self.groups = options.divisor(self, "groups", groups, in_channels, out_channels)
         sliding = Sliding.of(self, self._axes, kernel_size, stride, dilation)
-        self.kernel_size, self.stride, self.dilation = sliding.kernel, sliding.stride, sliding.dilation
         widths = _widths(self, padding, sliding)
         self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in widths)
         self.padding_mode = options.choice(self, "padding_mode", padding_mode, ("zeros", *PADDING_MODES))
-        self.weight = Parameter(core.zeros(out_channels, in_channels // groups, *self.kernel_size))
-        self.bias = Parameter(core.zeros(out_channels)) if bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        init.reset_affine(self.weight, self.bias)
+        super().__init__(in_channels, out_channels, groups, bias, sliding)
 
     def forward(self, input: Tensor) -> Tensor:
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode

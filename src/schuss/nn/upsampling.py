@@ -6,8 +6,9 @@ from functools import partial
 
 from schuss import core
 from schuss.core import Tensor
-from schuss.nn import init, options
-from schuss.nn.module import Module, Parameter
+from schuss.nn import options
+from schuss.nn.convolution import Filters, with_bias
+from schuss.nn.module import Module
 from schuss.nn.options import Sizes
 from schuss.nn.shapes import Widths, pad
 from schuss.nn.windows import Sliding, check_layout
@@ -61,16 +62,16 @@ def _convolve_transposed(
     if group:
         full = full.flatten(channel - 1, channel)
     output = pad(full, [width for pair in reversed(trims) for width in pair])
-    return output if bias is None else output + bias.reshape(output.shape[channel], *[1] * axes)
+    return with_bias(output, bias, axes)
 
 
 conv_transpose1d, conv_transpose2d = partial(_convolve_transposed, 1), partial(_convolve_transposed, 2)
 
 
-class _ConvTranspose(Module):
+class _ConvTranspose(Filters):
     """Computes what a convolution with the same options gives as the gradient of its input."""
 
-    _axes: int
+    _transposed = True
 
     def __init__(
         self,
@@ -84,20 +85,10 @@ class _ConvTranspose(Module):
         bias: bool = True,
         dilation: Sizes = 1,
     ) -> None:
-        super().__init__()
-        self.in_channels = options.count(self, "in_channels", in_channels)
-        self.out_channels = options.count(self, "out_channels", out_channels)
-        self.groups = options.divisor(self, "groups", groups, in_channels, out_channels)
         sliding = Sliding.of(self, self._axes, kernel_size, stride, dilation)
         _trims(self, sliding, padding, output_padding)
         self.padding, self.output_padding = padding, output_padding
-        self.kernel_size, self.stride, self.dilation = sliding.kernel, sliding.stride, sliding.dilation
-        self.weight = Parameter(core.zeros(in_channels, out_channels // groups, *self.kernel_size))
-        self.bias = Parameter(core.zeros(out_channels)) if bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        init.reset_affine(self.weight, self.bias)
+        super().__init__(in_channels, out_channels, groups, bias, sliding)
 
     def forward(self, input: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation

@@ -12,6 +12,7 @@ import numpy as np
 from schuss import core, nn
 from schuss.core import Tensor, trees
 from schuss.nn.calling import check_model, float_type, in_mode
+from schuss.nn.convolution import Filters
 from schuss.optim.parts import square_norm
 from schuss.train.data import checked_examples
 from schuss.train.objective import gradients
@@ -95,7 +96,7 @@ class _Watcher:
         output = trees.flatten(output)[0][0]
         if not isinstance(output, Tensor) or core.tracing.active():
             return
-        if isinstance(module, nn.Conv1d | nn.Conv2d):
+        if isinstance(module, Filters):
             self._unit_axis = 1
         elif isinstance(module, nn.Linear | nn.Embedding):
             self._unit_axis = -1
