@@ -392,3 +392,8 @@ def test_padding_crops_and_keeps_types_as_pytorch_does(widths, dtype, mode, valu
     x = np.arange(15).reshape(1, 3, 5).astype(dtype)
     ours, theirs = (lib.nn.functional.pad(lib.tensor(x), widths, mode, value) for lib in (schuss, torch))
     np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+
+def test_an_rnn_shows_the_options_that_pytorchs_does():
+    ours, theirs = (lib.nn.RNN(3, 4, 2, batch_first=True, dropout=0.2) for lib in (schuss, torch))
+    assert repr(ours) == repr(theirs)

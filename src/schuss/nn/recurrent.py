@@ -102,7 +102,7 @@ class _Recurrent(Module):
 
 
 class RNN(_Recurrent):
-    """`h ← tanh(W x + U h + b)`, or the same with ReLU. The options after `nonlinearity` are `LSTM`'s."""
+    """`h ← tanh(W x + U h + b)`, or the same with ReLU."""
 
     _gates = 1
 
@@ -112,10 +112,12 @@ class RNN(_Recurrent):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",
-        *args: Any,
-        **kwargs: Any,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
     ) -> None:
-        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
         self.nonlinearity = options.choice(self, "nonlinearity", nonlinearity, ("tanh", "relu"))
 
     def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
