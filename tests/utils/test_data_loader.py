@@ -64,3 +64,9 @@ def test_a_loader_feeds_fit_and_predict():
     loader = data.DataLoader(data.TensorDataset(X, Y), 5)
     expected = schuss.predict(trained(X, Y, batch_size=5, shuffle=False), X)
     np.testing.assert_allclose(schuss.predict(trained(loader), loader), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("index", [slice(None), slice(1, 3), [3, 0]])
+def test_a_subset_gives_several_rows_as_pytorchs_does(index):
+    ours, theirs = (datasets(lib)[1][index] for lib in (schuss, torch))
+    assert [each.tolist() for each in ours] == [each.tolist() for each in theirs]

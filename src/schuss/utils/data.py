@@ -44,7 +44,10 @@ class Subset(Dataset):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice | list[int]) -> Any:
+        if isinstance(index, slice | list):
+            picked = self.indices[index] if isinstance(index, slice) else [self.indices[n] for n in index]
+            return self.dataset[list(map(int, picked))]
         return self.dataset[int(self.indices[index])]
 
 
