@@ -118,4 +118,4 @@ def batch_size(given: int | None, rows: int, source: Source | None) -> int:
         raise ValueError(
             'A source makes its own batches, so leave out batch_size. The full batch is accumulate="epoch".'
         )
-    return rows if source or given is None else int(options.count("fit", "batch_size", given))
+    return rows if source or given is None else options.count("fit", "batch_size", given)

@@ -13,8 +13,9 @@ from schuss.optim.parts import square_norm
 from schuss.train.accumulation import steps_for
 from schuss.train.method import Method
 from schuss.train.objective import Objective
+from schuss.train.progress import Report
 from schuss.train.snapshot import Snapshot
-from schuss.train.steps import Report, Workspace
+from schuss.train.steps import Workspace
 from schuss.train.task import Task
 
 _ENOUGH = 0.1  # the share of the decrease that the gradient promises, which a step must deliver

@@ -48,7 +48,7 @@ class Examples:
     @property
     def nbytes(self) -> int:
         """Once they are readable."""
-        return sum(array.size * dtypes.holding(array.dtype).itemsize for array in self.arrays())
+        return sum(map(_readable_bytes, self.arrays()))
 
     def rows(self) -> Array:
         return np.arange(len(self)) if self.subset is None else self.subset
@@ -90,8 +90,12 @@ def checked_examples(x: Any, y: Any, float_type: DType, prefix: str = "", device
     return Examples(inputs, target)
 
 
+def _readable_bytes(array: Array) -> int:
+    return array.size * dtypes.holding(array.dtype).itemsize
+
+
 def _fit_on_gpu(arrays: Sequence[Array]) -> bool:
-    needed = sum(each.size * dtypes.holding(each.dtype).itemsize for each in arrays if not on_cuda(each))
+    needed = sum(_readable_bytes(each) for each in arrays if not on_cuda(each))
     free: int = cupy().cuda.runtime.memGetInfo()[0] + cupy().get_default_memory_pool().free_bytes()
     return needed <= _SHARE_OF_GPU * free
 

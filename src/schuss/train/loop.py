@@ -19,7 +19,7 @@ from schuss.train.learned import Learned
 from schuss.train.method import Method
 from schuss.train.objective import Objective
 from schuss.train.order import Order
-from schuss.train.progress import Show, progress_display
+from schuss.train.progress import Report, progress_display
 from schuss.train.quasi_newton import QuasiNewton
 from schuss.train.reuse import prepared
 from schuss.train.snapshot import Snapshot
@@ -119,7 +119,7 @@ class Loop:
         self._share(self._weights)  # a norm over a tensor may round differently from one rank to the next
         return history
 
-    def _epoch(self, show: Show) -> str | None:
+    def _epoch(self, show: Report) -> str | None:
         """Train and record one epoch, and return the reason to stop, if there is one."""
         if self.history.loss and self._has_callbacks:
             self._follow_callbacks()

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from schuss.core import Tensor
 from schuss.ir.devices import to_host
 from schuss.nn.utils import clip_grad_norm_
 from schuss.optim import SGD, HeavyBall, Momentum, Optimizer, WeightAverage
@@ -45,19 +46,17 @@ class Method:
 
     def move(self, device: str) -> None:
         """The optimiser's weights, and all that it keeps for each."""
-        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        for tensor in (
-            *self.optimizer.parameters(),
-            *moments,
-            *(self.average.averages if self.average else ()),
-        ):
+        averages = self.average.averages if self.average else ()
+        for tensor in (*self.optimizer.parameters(), *self.moments(), *averages):
             tensor.convert_(device)
+
+    def moments(self) -> list[Tensor]:
+        return [tensor for state in self.optimizer.state.values() for tensor in state.values()]
 
     @property
     def untrained(self) -> bool:
-        tensors = (tensor for state in self.optimizer.state.values() for tensor in state.values())
         # On the host, since CuPy takes seconds to compile its first reduction.
-        return not any(to_host(tensor.storage.array).any() for tensor in tensors)
+        return not any(to_host(tensor.storage.array).any() for tensor in self.moments())
 
     def rewinding(self) -> Callable[[], None]:
         """A function that takes the schedule back to where it is now."""

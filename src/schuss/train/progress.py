@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from schuss.train.history import History
 
-Show = Callable[[float], None]  # takes the share of the present epoch that is done
+Report = Callable[[float], None]  # takes the share of the present epoch that is done
 
 
 @contextmanager
-def progress_display(history: History, epochs: int, wanted: bool) -> Iterator[Show]:
+def progress_display(history: History, epochs: int, wanted: bool) -> Iterator[Report]:
     if not wanted or sys.stderr is None:
         yield lambda share: None
         return

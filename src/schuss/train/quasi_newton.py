@@ -9,8 +9,8 @@ from schuss.ir.primitives import Array
 from schuss.optim import LBFGS
 from schuss.optim.lbfgs import Outcome
 from schuss.train.objective import Objective, gradients
+from schuss.train.progress import Report
 from schuss.train.snapshot import Snapshot
-from schuss.train.steps import Report
 from schuss.train.task import Task
 
 

@@ -14,10 +14,9 @@ from schuss.ir.primitives import Array
 from schuss.optim.lr_scheduler import LRScheduler
 from schuss.train.feed import Block
 from schuss.train.method import Method
+from schuss.train.progress import Report
 from schuss.train.sweep import Programs, Sweep
 from schuss.train.task import NOTHING_TO_TRAIN, Batch, Task
-
-Report = Callable[[float], None]  # takes the share of the epoch that is done
 
 _PLANNED_STEPS = 4096  # how far ahead a schedule's values are handed to the program
 
@@ -82,8 +81,7 @@ class Steps:
             for weight, total in zip(gradients, ranks.sum(gradients.values()), strict=True):
                 weight.grad = total
         self._update()
-        states = self._method.optimizer.state.values()
-        if not all(_lasts(value) for state in states for value in state.values()):
+        if not all(map(_lasts, self._method.moments())):
             raise tracing.refusal(
                 "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
             )

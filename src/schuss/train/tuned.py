@@ -8,8 +8,9 @@ from typing import Any
 from schuss.ir.primitives import Array
 from schuss.train.divergence import LastGood
 from schuss.train.method import Method
+from schuss.train.progress import Report
 from schuss.train.snapshot import Names
-from schuss.train.steps import Report, Steps
+from schuss.train.steps import Steps
 from schuss.train.trials import Trials
 
 LossAt = Callable[[float], float]  # from a rate to the loss that a trial ends with
