@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import duckdb
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -179,6 +180,47 @@ def test_dates_are_learned_and_their_order_is_remembered(run, train):
     ]
 
 
+def test_a_time_before_1970_is_shown_with_its_own_day(train):
+    times = np.datetime64("1969-07-20T20:17") + np.arange(200) * np.timedelta64(1, "D")
+    report = train(write({"day": times, "y": ["early"] * 100 + ["late"] * 100}))
+    assert report["columns"][0]["details"] == "1969-07-20 to 1970-02-04"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "spelling"),
+    [
+        ("data.csv", "code", lambda n: f"{n / 100:.2f}"),
+        ("data.csv", "category", lambda n: f"{11_000 - n:05}"),
+        ("data.csv", "category", lambda n: str(10**18 + n)),
+        ("data.parquet", "category", lambda n: str(10**18 + n)),
+    ],
+    ids=["final zeros", "late leading zeros", "19 digits", "19 digits in Parquet"],
+)
+def test_labels_in_a_long_file_keep_their_spelling(run, train, name, kind, spelling):
+    """Such a column is otherwise held as numbers. Two labels recur after many that do not."""
+    up, down = spelling(2000), spelling(2010)
+    items = [*map(spelling, range(1, 1001)), *[spelling(0)] * 3200, *[up, down] * 200]
+    write({"item": items, "y": ["up", "down"] * 2300})
+    with duckdb.connect() as database:
+        database.read_csv("data.csv").write_parquet("data.parquet")
+    train(name, "--column", f"Item={kind}", "--time-limit", 1)
+    (column,) = json.loads(run("info", "model", "--json").out)["columns"]
+    assert set(column["categories"]) == {spelling(0), up, down}
+    for command in ("predict", "evaluate"):
+        (note,) = json.loads(run(command, "model", name, "--json").out)["notes"]
+        assert "has 1,000 rows with an unknown value" in note
+
+
+def test_one_column_does_not_stand_in_for_two_that_differ_in_case(run, train):
+    data = sample()
+    data["A"] = data.pop("b")
+    train(write(data))
+    del data["A"]
+    result = run("predict", "model", write(data))
+    assert (result.code, result.out) == (1, "")
+    assert "needs both 'a' and 'A', but the table has only 'a'" in result.err
+
+
 def test_the_model_file_holds_no_rows(train):
     train(
         write(
@@ -236,6 +278,12 @@ def test_evaluate_scores_what_predict_gives(run, train):
     assert result["score"]["accuracy"] == np.mean(np.char.upper(predicted)[1:] == truth[1:])
     assert "'sideways' on line 3, a class that the model does not know" in result["notes"][0]
     assert "baseline (commonest class)" in run("evaluate", "model", "data.csv").out
+
+
+def test_evaluate_leaves_out_the_targets_that_training_does(run, train):
+    rows = train(write(sample(y=[0, 1] * 99 + ["unknown", "missing"])))["rows"]
+    result = json.loads(run("evaluate", "model", "data.csv", "--json").out)
+    assert result["rows"]["scored"] == rows["training"] + rows["held_out"] == 198
 
 
 def test_quantiles_from_training_to_report(run, train):

@@ -3,6 +3,7 @@
 import datetime
 import pickle
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -17,7 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 import schuss
-from schuss.tabular import TabularClassifier, TabularRegressor, folds
+from schuss.tabular import Kind, TabularClassifier, TabularRegressor, folds
 from schuss.tabular.columns import interpret
 from schuss.tabular.sources.frames import as_table
 
@@ -239,6 +240,24 @@ def test_folds_keep_their_validation_rows_unseen_and_train_on_every_row(rows, mo
     for training, validation in zip(dealt.training.T, dealt.validation.T, strict=True):
         assert not set(training) & set(validation)
         assert np.ptp(np.bincount(labels[validation], minlength=3)) <= 2
+
+
+def labels_of(data, kind=None):
+    _, read = interpret(as_table(data).columns[0], kind)
+    return [read.keys[code] for code in read.codes]
+
+
+@pytest.mark.parametrize("dtype", [object, "str", "string", "category"])
+def test_symbols_stay_apart_in_any_type_of_text(dtype):
+    frame = pd.DataFrame({"gene": pd.Series(["AA", "Aa", "aa"] * 2 + [None], dtype=dtype)})
+    assert labels_of(frame) == labels_of(frame.to_numpy()) == ["AA", "Aa", "aa"] * 2 + [""]
+
+
+@pytest.mark.parametrize("series", [partial(pd.Series, dtype="Int64"), pl.Series], ids=["pandas", "polars"])
+def test_long_whole_numbers_beside_a_gap_keep_their_digits(series):
+    frame = series([10**18, 10**18 + 1, None]).to_frame()
+    assert labels_of(frame, Kind.CATEGORY) == [str(10**18), str(10**18 + 1), ""]
+    np.testing.assert_array_equal(interpret(as_table(frame).columns[0])[1].values(), [1e18, 1e18, np.nan])
 
 
 @pytest.mark.parametrize("library", [pd, pl])

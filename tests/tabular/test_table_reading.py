@@ -208,6 +208,7 @@ def test_a_value_is_not_taken_for_a_name(read):
         (["1", "2.0", "2", "3+", "3+"], ["1", "2", "2", "3+", "3+"]),
         (["+", "-", "+"], ["+", "-", "+"]),
         (["AA", "Aa", "aa"] * 2, ["AA", "Aa", "aa"] * 2),
+        (["AA", "Aa", "aa"] * 2 + ["NULL"], ["AA", "Aa", "aa"] * 2 + ["NULL"]),
         (["M"] * 20 + ["F", "m"], ["m"] * 20 + ["f", "m"]),
         (["None", "mild", "NA"], ["none", "mild", ""]),
         (["May", "June"], ["may", "june"]),
@@ -227,6 +228,17 @@ def test_spellings_of_values(column, cells, expected):
 def test_spellings_of_dates(column, form, time, day):
     dates = [datetime.date(2024, 2, 1), datetime.date(2024, 1, 31)]
     assert values(column(*(date.strftime(form) + time for date in dates))) == [19754 + day, 19753 + day]
+
+
+def test_a_year_of_two_digits_does_not_depend_on_today(column):
+    dates = [datetime.date(year, 1, 31) for year in (1950, 1970, 1999, 2000, 2049)]
+    expected = [(date - datetime.date(1970, 1, 1)).days for date in dates]
+    for form in ("%d/%m/%y", "%d %b %y"):
+        assert values(column(*(date.strftime(form) for date in dates))) == expected
+
+
+def test_an_impossible_day_is_not_taken_for_a_year(column):
+    assert values(column("31/01/24", "32/01/24"), Kind.DATE) == [19753, None]
 
 
 def test_dates_as_numbers_are_dates_when_asked(column):

@@ -33,7 +33,8 @@ def evaluate(
     options.check_outputs(model, data, report=report)
     trained, _ = TableModel.load(model)
     target = trained.target.column if target is None else target
-    table = read_table(data, [*trained.needs, target], Conventions(decimal, dates), sheet)
+    conventions = Conventions(decimal, dates, labels=trained.labels)
+    table = read_table(data, [*trained.needs, target], conventions, sheet)
     answers = answers_for(trained.target, table[target], table.notes)
     rows = np.flatnonzero(answers.known)
     assessment = Assessment(trained, encode(trained.features, table, table.notes, rows), answers.values[rows])

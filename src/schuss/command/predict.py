@@ -37,7 +37,7 @@ def predict(
     """Write a prediction for each row of a table, in order, as CSV."""
     options.check_outputs(model, data, out=out)
     trained, _ = TableModel.load(model)
-    table = read_table(data, trained.needs, Conventions(decimal, dates), sheet)
+    table = read_table(data, trained.needs, Conventions(decimal, dates, labels=trained.labels), sheet)
     notes, rows, x = table.notes, len(table), encode(trained.features, table, table.notes)
     del table  # makes room for the predictions
     predictions = trained.target.named(trained.predict(x))

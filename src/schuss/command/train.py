@@ -18,7 +18,7 @@ from schuss.tabular import Conventions, Kind, read_table
 from schuss.tabular.answers import Answers, read_answers
 from schuss.tabular.assessment import Assessment, hold_out
 from schuss.tabular.model import encode
-from schuss.tabular.table import Table, counted, listed
+from schuss.tabular.table import LABEL_KINDS, Table, counted, listed
 from schuss.tabular.targets import Task
 
 if TYPE_CHECKING:
@@ -66,7 +66,8 @@ def train(
     _check_settings(task, quantile, time_limit)
     options.check_outputs(data, out=out, report=report)
     core.device(device)  # a missing GPU is reported before a large table is read
-    table = read_table(data, [target], Conventions(decimal, dates), sheet)
+    labels = [name for name, kind in asked.items() if kind in LABEL_KINDS]
+    table = read_table(data, [target], Conventions(decimal, dates, labels=labels), sheet)
     kinds = {table[name].name: kind for name, kind in asked.items()}
     goal, notes = table[target], table.notes
     answers = read_answers(goal, kinds.pop(goal.name, None), Task.REGRESSION if quantile else task, notes)

@@ -8,6 +8,7 @@ import numpy as np
 
 from schuss.ir.primitives import Array
 from schuss.tabular.columns import FEW_VALUES, Labels, interpret, key_of, read_labels, read_quantities
+from schuss.tabular.spellings import number_readings
 from schuss.tabular.table import Column, Kind, TableError
 from schuss.tabular.targets import ClassTarget, Target, Task
 
@@ -96,6 +97,8 @@ def answers_for(target: Target, column: Column, notes: list[str]) -> Answers:
     kind = Kind.CATEGORY if stay_apart else Kind.CODE
     labels = read_labels(column, kind)
     values, known = labels.indices([key_of(name, kind) for name in names]), ~labels.gaps
+    if not np.isnan([number_readings(name) for name in names]).all(axis=1).any():
+        known &= ~read_quantities(column, Kind.NUMBER).gaps  # among numbers, `unknown` is no class
     if (unknown := known & (values < 0)).any():
         notes.append(
             f"{column.cite(unknown)}, a class that the model does not know. Such rows count as wrong."

@@ -9,7 +9,7 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.tabular import spellings
 from schuss.tabular.spellings import folded
-from schuss.tabular.table import Column, Kind, TableError, factorize
+from schuss.tabular.table import LABEL_KINDS, Column, Kind, TableError, factorize
 
 FEW_VALUES = 12  # so few different numbers may as well be categories
 _DATE_NAME = re.compile(r"(?<![a-z])((birth|start|end)?date|datum|born|dob)(?![a-z])")
@@ -133,8 +133,8 @@ def read_labels(column: Column, kind: Kind) -> Labels:
 
 def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantities | Labels]:
     """Reads a column as `kind`, or else as the kind that it seems to be."""
-    kind = kind or column.declared
-    if kind in (Kind.CATEGORY, Kind.CODE):
+    kind = kind or (_kind_of_labels(column) if column.declared is Kind.CATEGORY else column.declared)
+    if kind in LABEL_KINDS:
         return kind, read_labels(column, kind)
     if kind is not None:
         return kind, read_quantities(column, kind)
@@ -150,7 +150,7 @@ def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantitie
             if quantities.strays.any():
                 _object_to_slips(quantities)
             return kind, quantities
-    return interpret(column, Kind.CODE if _needs_every_letter(column) else Kind.CATEGORY)
+    return interpret(column, _kind_of_labels(column))
 
 
 def _are_labels(quantities: Quantities) -> bool:
@@ -170,13 +170,13 @@ def _object_to_slips(quantities: Quantities) -> None:
     quantities.column.object_to(quantities.strays, f"but otherwise holds {kind}s", cure)
 
 
-def _needs_every_letter(column: Column) -> bool:
-    """Is the column made of signs, or of symbols such as `AA` and `Aa` that are too common to be slips?"""
+def _kind_of_labels(column: Column) -> Kind:
+    """Signs are codes, and so are symbols such as `AA` and `Aa` that are too common to be slips."""
     texts, codes = column.distinct()
-    if max(map(len, texts)) > 2:
-        return False
+    if any(len(text) > 2 and folded(text) not in spellings.GAPS for text in texts):
+        return Kind.CATEGORY
     counts = dict(zip(texts, np.bincount(codes), strict=True))
-    common = [
-        text.lower() for text, count in counts.items() if count > 1 and 4 * count * len(texts) >= len(codes)
-    ]
-    return {"+", "-"} <= counts.keys() or len(set(common)) < len(common)
+    least = max(2, len(codes) / (4 * len(texts)))
+    common = [text.lower() for text, count in counts.items() if count >= least and len(text) <= 2]
+    has_signs, differ_in_case = {"+", "-"} <= counts.keys(), len(set(common)) < len(common)
+    return Kind.CODE if has_signs or differ_in_case else Kind.CATEGORY

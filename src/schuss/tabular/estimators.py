@@ -102,12 +102,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         return self._fit(table, answers, rows, None, time.monotonic())
 
     def _fit(
-        self,
-        table: Table,
-        answers: Answers,
-        rows: Array,
-        validation: Labelled | None,
-        began: float,
+        self, table: Table, answers: Answers, rows: Array, validation: Labelled | None, began: float
     ) -> Self:
         self._validate_params()
         target = self._target(answers, rows)
@@ -229,7 +224,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
 
 
 def _is_gap(label: object) -> bool:
-    return not isinstance(label, str) and spell(label) in ("", "<NA>", "NaT")
+    return not isinstance(label, str) and not spell(label)
 
 
 @dataclass(repr=False, eq=False, kw_only=True)

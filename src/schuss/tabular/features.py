@@ -1,5 +1,6 @@
 """Columns to a network's inputs. A feature is plain data, so that a model file can hold it as JSON."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -146,9 +147,9 @@ def _describe(column: Column, kind: Kind, read: Quantities | Labels) -> ColumnRe
         return ColumnReport(column.name, kind, int(read.gaps.sum()), "; ".join(details))
     details = []
     if read.understood.any():
-        ends = np.array([np.nanmin(values := read.values()), np.nanmax(values)])
+        ends = np.nanmin(values := read.values()), np.nanmax(values)
         texts = (
-            ends.astype("datetime64[D]").astype(str) if kind is Kind.DATE else [f"{end:.7g}" for end in ends]
+            str(np.datetime64(math.floor(end), "D")) if kind is Kind.DATE else f"{end:.7g}" for end in ends
         )
         details.append(" to ".join(texts))
     if read.strays.any():

@@ -12,7 +12,7 @@ from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
 from schuss.tabular.network import Design, Ensemble
-from schuss.tabular.table import Kind, Table
+from schuss.tabular.table import LABEL_KINDS, Kind, Table
 from schuss.tabular.targets import ClassTarget, MeanTarget, QuantileTarget, Target
 from schuss.train import predict
 
@@ -27,8 +27,8 @@ def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Ar
     shape = (len(table),) if rows is None else rows.shape
     x = np.empty((*shape, sum(each.width for each in features)), np.float32)
     places = iter(np.moveaxis(x, -1, 0))
-    for feature in features:
-        values = feature.read(table[feature.column], notes)
+    for feature, column in zip(features, table.select([each.column for each in features]), strict=True):
+        values = feature.read(column, notes)
         for part in feature.inputs(core.from_numpy(values if rows is None else values[rows])):
             next(places)[:] = part.numpy()
     return x
@@ -49,6 +49,11 @@ class TableModel:
     def needs(self) -> list[str]:
         """The columns that it uses."""
         return [name for name, kind in self.columns.items() if kind is not Kind.IGNORE]
+
+    @property
+    def labels(self) -> list[str]:
+        """The columns that it reads as labels."""
+        return [name for name, kind in self.columns.items() if kind in LABEL_KINDS]
 
     def predict(self, x: Array) -> Array:
         """A row as the target defines it for each row of encoded inputs."""
@@ -110,5 +115,5 @@ class TableModel:
 
 
 def _feature(kind: str, **fields: Any) -> Feature:
-    feature = QuantityFeature if kind in (Kind.NUMBER, Kind.DATE) else LabelFeature
+    feature = LabelFeature if kind in LABEL_KINDS else QuantityFeature
     return feature(kind=Kind(kind), **fields)

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 import numpy as np
-from dateutil.parser import parse as parse_date
+from dateutil.parser import parser, parserinfo
 
 from schuss.ir.primitives import Array
 
@@ -97,11 +97,12 @@ def plain_numbers(texts: Sequence[str], decimal: DecimalMark | None) -> Array | 
 
 
 def spell(value: object) -> str:
-    """Any value as a cell. A number gets a text that has only one reading."""
+    """Any value as a cell. A number gets a text that has only one reading, and a gap an empty one."""
     if isinstance(value, float | np.floating):
         text = str(value).removesuffix(".0").replace("nan", "")
         return text + "0" if _LIKE_THOUSANDS.fullmatch(text) else text
-    return "" if value is None else str(value)
+    text = str(value)
+    return "" if not isinstance(value, str) and text in ("None", "<NA>", "NaT") else text
 
 
 # Dates
@@ -120,6 +121,16 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[t ]\d\d:\d\d[\d:.+z-]*)?")
 _SPREADSHEET_DAY_OF_1970 = 25569
 
 
+class _FixedCentury(parserinfo):
+    """A year of two digits lies from 1950 to 2049. dateutil's range moves with today's date."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if century_specified or year > 99 else 1950 + (year - 50) % 100
+
+
+_DATES = parser(_FixedCentury())
+
+
 def date_readings(text: str) -> Readings:
     """Days since 1970, with the month first and with the day first. Times without a zone count as UTC."""
     text = folded(text)
@@ -127,7 +138,7 @@ def date_readings(text: str) -> Readings:
         first, mark, second = int(match[1]), match[2], int(match[3])
         return (
             _days(text) if first <= 12 and (mark != "." or second > 12) else math.nan,
-            _days(text, day_first=True) if second <= 12 else math.nan,
+            _days(text, day_first=True) if first <= 31 and second <= 12 else math.nan,
         )
     if _PLAIN_DATE.fullmatch(text) or re.fullmatch(r"(19|20)\d{6}", text):
         return (days := _days(text)), days
@@ -141,6 +152,6 @@ def _days(text: str, day_first: bool = False) -> float:
         if _ISO_DATE.fullmatch(text):  # twenty times faster
             moment = datetime.fromisoformat(text.upper())
         else:
-            moment = parse_date(text.upper(), default=datetime(2000, 1, 1), dayfirst=day_first)
+            moment = _DATES.parse(text.upper(), default=datetime(2000, 1, 1), dayfirst=day_first)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
     return math.nan

@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal
@@ -21,6 +21,9 @@ class Kind(StrEnum):
     IGNORE = auto()
 
 
+LABEL_KINDS = Kind.CATEGORY, Kind.CODE
+
+
 class TableError(ValueError):
     """A table cannot be used as it is. The message names the cause and the cure."""
 
@@ -32,6 +35,10 @@ class Conventions:
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
     in_file: bool = True  # so its user has the command's options, and not Python
+    labels: Collection[str] = ()  # columns that must not be held as numbers, which forget `007` and `2.50`
+
+    def holds_labels(self, name: str) -> bool:
+        return folded(name) in map(folded, self.labels)
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,16 @@ class Table:
         if not found:
             raise TableError(no_such("column", name, [column.name for column in self.columns]))
         return found[0]
+
+    def select(self, names: list[str]) -> list[Column]:
+        """A column of its own for each name, so that `t` never stands in for `T` too."""
+        found: dict[str, str] = {}
+        for name in names:
+            if (other := found.setdefault(own := self[name].name, name)) != name:
+                raise TableError(
+                    f"The model needs both {other!r} and {name!r}, but the table has only {own!r}."
+                )
+        return [self[own] for own in found]
 
 
 def factorize(values: Iterable[str]) -> tuple[list[str], Array]:

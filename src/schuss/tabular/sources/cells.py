@@ -17,12 +17,12 @@ _ZERO_PADDED = re.compile(r"\s*0\d")  # as postal codes are, which a number woul
 class Cells:
     """Each different text is kept once. Where there are many, and all are plain, only their numbers are."""
 
-    def __init__(self, decimal: DecimalMark | None) -> None:
+    def __init__(self, decimal: DecimalMark | None, is_text: bool) -> None:
         self._decimal = decimal
         self._index: dict[str, int] = {}
         self._codes = array("i")
         self._numbers: array[float] | None = None
-        self._is_text = False  # for good
+        self._is_text = is_text  # for good
 
     def add(self, texts: Sequence[str]) -> None:
         if len(self._index) > _MANY_TEXTS and not self._is_text:
@@ -55,6 +55,6 @@ class Cells:
 
 
 def gathered(texts: Sequence[str]) -> tuple[Array, Array | None]:
-    cells = Cells(None)
+    cells = Cells(None, is_text=True)
     cells.add(texts)
     return cells.finish()

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_PARQUET_NUMBER = re.compile(r"U?(TINY|SMALL|BIG)?INT(EGER)?|DOUBLE|DECIMAL\([\d,]+\)")
+_PARQUET_NUMBER = re.compile(
+    r"(?P<whole>U?(TINY|SMALL|BIG)?INT(EGER)?|DECIMAL\(\d+,0\))|DOUBLE|DECIMAL\([\d,]+\)"
+)
 
 
 def read_table(
@@ -42,9 +44,8 @@ def read_table(
 
 
 def _read_text(path: Path, expected: Sequence[str], conventions: Conventions) -> Table:
-    piped = (
-        None if path.is_file() else path.read_bytes()
-    )  # it is read more than once, and a pipe gives it once
+    # The text is read more than once, and a pipe gives it only once.
+    piped = None if path.is_file() else path.read_bytes()
 
     def opened() -> BinaryIO:
         return path.open("rb") if piped is None else io.BytesIO(piped)
@@ -140,9 +141,11 @@ def _parquet_column(file: "DuckDBPyRelation", index: int, places: Places, conven
         return np.asarray(file.select(f"{expression.format(f'#{index + 1}')} AS cells").fetchnumpy()["cells"])
 
     name, dtype = file.columns[index].strip(), str(file.types[index])
-    if dtype == "FLOAT" or _PARQUET_NUMBER.fullmatch(dtype):
-        numbers = fetch("coalesce({}, 'nan'::FLOAT)" if dtype == "FLOAT" else "coalesce({}::DOUBLE, 'nan')")
-        return Column(name, numbers, None, places, conventions)
+    if dtype == "FLOAT":
+        return Column(name, fetch("coalesce({}, 'nan'::FLOAT)"), None, places, conventions)
+    number = _PARQUET_NUMBER.fullmatch(dtype)
+    if number and not (number["whole"] and conventions.holds_labels(name)):  # a double has only 16 digits
+        return Column(name, fetch("coalesce({}::DOUBLE, 'nan')"), None, places, conventions)
     if re.fullmatch(r"DATE|TIMESTAMP[\w ]*", dtype):
         return Column(name, fetch("coalesce(epoch({}) / 86400, 'nan')"), None, places, conventions, Kind.DATE)
     return Column(name, *gathered(fetch("coalesce({}::VARCHAR, '')").tolist()), places, conventions)

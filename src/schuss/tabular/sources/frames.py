@@ -42,7 +42,10 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
 def _series(series: "nw.Series[Any]") -> Contents:
     dtype = series.dtype
     if dtype.is_float() or dtype.is_integer():
-        return series.to_numpy(), None, None
+        numbers = series.to_numpy()
+        # A gap turns whole numbers into floats, and the longest of them would lose their last digits.
+        if dtype.is_float() or not series.null_count() or not (abs(numbers) >= 2**53).any():
+            return numbers, None, None
     if dtype in (nw.Date, nw.Datetime):
         return series.dt.timestamp("us").cast(nw.Float64).to_numpy() / _MICROSECONDS_A_DAY, None, Kind.DATE
     if dtype == nw.Duration:

@@ -4,6 +4,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -73,18 +74,19 @@ def assemble(
     if not (batch := list(islice(rows, _BATCH_ROWS))):
         raise TableError(f"There are no rows of data below the header on {unit} {header.row.number}.")
     sample = (cell for row in batch[:SAMPLE_ROWS] for cell in row.cells)
-    conventions = Conventions(conventions.decimal or _decimal_mark(sample, likely_decimal), conventions.dates)
-    numbers, gatherers = array("q"), [Cells(conventions.decimal) for _ in header.row.cells]
+    conventions = replace(conventions, decimal=conventions.decimal or _decimal_mark(sample, likely_decimal))
+    names = [cell.strip() or f"unnamed {position}" for position, cell in enumerate(header.row.cells, 1)]
+    numbers, gatherers = array("q"), [Cells(conventions.decimal, conventions.holds_labels(n)) for n in names]
     while batch:
         numbers.extend(row.number for row in batch)
         for cells, texts in zip(gatherers, zip(*(row.cells for row in batch), strict=True), strict=True):
             cells.add(texts)
         batch = list(islice(rows, _BATCH_ROWS))
     places, columns = Places(unit, np.asarray(numbers)), []
-    for position, name in enumerate(map(str.strip, header.row.cells), 1):
+    for name, heading in zip(names, header.row.cells, strict=True):
         values, codes = gatherers.pop(0).finish()
-        if name or codes is None or (values != "").any():
-            columns.append(Column(name or f"unnamed {position}", values, codes, places, conventions))
+        if heading.strip() or codes is None or (values != "").any():
+            columns.append(Column(name, values, codes, places, conventions))
     _refuse_totals(columns)
     return Table(columns, notes)
 
