@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import product
 
 from schuss.compiler.cuda.gpu import BLOCK
-from schuss.compiler.cuda.mapping import Mapping, Stream
+from schuss.compiler.cuda.mapping import Mapping, Stream, pooled_bytes
 from schuss.compiler.cuda.points import Frame, Point, Points, commit
 from schuss.compiler.elementwise import STEPS, cast, identity
 from schuss.compiler.kernel import Axis, Expr, Kernel, Store
@@ -165,9 +165,8 @@ class Block:
 
     def _pooled(self, reduction: Expr, slot: Value) -> Value:
         """Each reduction has a row for each register, and in it a slot for each thread."""
-        mapping, reductions = self._mapping, self._kernel.reductions
-        before = sum(max(4, other.dtype.itemsize) for other in reductions[: reductions.index(reduction)])
-        start = before * mapping.registers * (mapping.pitch + mapping.pitch % 2)
+        reductions = self._kernel.reductions
+        start = pooled_bytes(reductions[: reductions.index(reduction)]) * self._mapping.slots
         return self._frame.shared.offset(start).offset(slot * reduction.dtype.itemsize)
 
     def _combined(self, reduction: Expr, first: Value, count: int, ways_apart: int) -> Value:

@@ -1,6 +1,7 @@
 """Predicts how long a mapping takes. Times are in nanoseconds: estimates for an H100, not measurements."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from schuss.compiler.cuda.gpu import BLOCK, RESIDENT, WARP
@@ -114,7 +115,7 @@ def _finishing(mapping: Mapping) -> Effort:
     )
 
 
-def _first_warp(counts: Shape, fastest_first: "range | list[int]") -> Shape:
+def _first_warp(counts: Shape, fastest_first: Sequence[int]) -> Shape:
     lanes, left = [1] * len(counts), WARP
     for axis in fastest_first:
         lanes[axis] = min(counts[axis], left)

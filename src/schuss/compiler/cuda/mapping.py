@@ -70,8 +70,13 @@ class Outline(NamedTuple):
             len(kernel.free),
             loop._replace(operations=1 if kernel.product else loop.operations + len(terms)),
             stage(outer, [store.access for store in kernel.outer_stores]),
-            sum(max(4, reduction.dtype.itemsize) for reduction in kernel.reductions),
+            pooled_bytes(kernel.reductions),
         )
+
+
+def pooled_bytes(reductions: list[Expr]) -> int:
+    """What their results for one point take in shared memory."""
+    return sum(max(4, reduction.dtype.itemsize) for reduction in reductions)
 
 
 def _waits(access: Access) -> int:
@@ -147,8 +152,13 @@ class Mapping:
         return slots + (WARP // last_tile - slots) % WARP
 
     @property
+    def slots(self) -> int:
+        """That each reduction has in shared memory: an even number, so that the next starts on 8 bytes."""
+        return self.registers * (self.pitch + self.pitch % 2)
+
+    @property
     def shared_bytes(self) -> int:
-        return self.pools * self.registers * (self.pitch + self.pitch % 2) * self.outline.result_bytes
+        return self.pools * self.slots * self.outline.result_bytes
 
     @cached_property
     def loaded(self) -> int:

@@ -12,7 +12,7 @@ _SHORTEST_SIDE = 128
 
 def with_library_calls(kernel: Kernel) -> list[Kernel]:
     """A product that cuBLAS is to take comes back bare, followed by the work that was fused with it."""
-    if not kernel.product or kernel.points < _LEAST_MULTIPLICATIONS or as_matmul(kernel):
+    if not _is_large_product(kernel) or as_matmul(kernel):
         return [kernel]
     (total,) = kernel.reductions
     buffer = Buffer(tuple(axis.extent for axis in kernel.free), total.dtype)
@@ -26,7 +26,7 @@ def with_library_calls(kernel: Kernel) -> list[Kernel]:
 def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
     """The call, and its three matrices."""
     (store, *others), free = kernel.stores, kernel.free
-    if not kernel.product or kernel.points < _LEAST_MULTIPLICATIONS or others or store.add:
+    if not _is_large_product(kernel) or others or store.add:
         return None
     # State is written only if no check has failed, which cuBLAS cannot know.
     if store.access.buffer.state or kernel.reductions != [store.value] or store.value.dtype.kind != "f":
@@ -51,6 +51,10 @@ def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
     count = batch[0].extent if batch else 1
     itemsize = store.value.dtype.itemsize
     return Matmul(itemsize, count, m.extent, n.extent, k.extent, transposed, pitches, strides), accesses
+
+
+def _is_large_product(kernel: Kernel) -> bool:
+    return kernel.product and kernel.points >= _LEAST_MULTIPLICATIONS
 
 
 def _form(access: Access, rows: Axis, columns: Axis) -> tuple[bool, int]:

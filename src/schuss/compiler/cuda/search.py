@@ -113,5 +113,5 @@ def _tile_sizes(extent: int, free: bool) -> list[int]:
     powers = [power for power in _POWERS if power <= _LONGEST_TILE]
     if free:
         return sorted({balanced(extent, power) for power in powers})
-    divisors = [size for size in range(1, _LONGEST_TILE + 1) if extent % size == 0]
-    return sorted({min(power, math.gcd(extent, power)) for power in powers} | ({extent} & set(divisors)))
+    whole = {extent} if extent <= _LONGEST_TILE else set()
+    return sorted({math.gcd(extent, power) for power in powers} | whole)
