@@ -114,6 +114,17 @@ def test_bounded_functions_stay_within_one(op, dtype, rng):
         assert abs(run(op, x.astype(dtype))).max() <= 1
 
 
+def test_remainders_are_exact(dtype, rng):
+    reach = np.finfo(np.float32).max if dtype == np.float32 else 2.0**149
+    for low, high in (1e-2, 1e4), (1e-30, reach):
+        x, y = (sizes(rng, low, high).astype(dtype) for _ in range(2))
+        near_multiples = np.nextafter(y * np.rint(sizes(rng, 1, 1e3)).astype(dtype), x)
+        for dividends in x, near_multiples:
+            assert_identical(run(p.FMOD, dividends, y), np.fmod(dividends, y))
+    x, y = (grid.ravel() for grid in np.meshgrid(*[np.array([0, -0.0, 3, -6, np.inf, np.nan], dtype)] * 2))
+    assert_identical(run(p.FMOD, x, y), np.fmod(x, y))
+
+
 def test_power_accuracy(dtype, rng):
     info = np.finfo(dtype)
     for x in abs(sizes(rng, info.tiny, info.max)), rng.uniform(0.5, 2, COUNT), 1 + sizes(rng, 1e-6, 0.1):

@@ -48,6 +48,7 @@ CASES = {
     p.SUB: lambda lib, a, b: a[:, :1] - b,
     p.MUL: lambda lib, a, b: a * b,
     p.DIV: lambda lib, a, b: a / b,
+    p.FMOD: lambda lib, a, b: (3 * b) % (b.flip(0) + 0.1),
     p.POW: lambda lib, a, b: b**a,
     p.MAXIMUM: lambda lib, a, b: lib.maximum(a, b - 1),
     p.MINIMUM: lambda lib, a, b: lib.minimum(a, b - 1),

@@ -49,6 +49,7 @@ FUNCTIONS = {
     "identity": lambda x: x,
     "maths": lambda x: x.sin() + x.cos() * x.abs().log1p() - x.expm1() / (x.abs() + 1) ** 0.3 + x.floor(),
     "logic": lambda x: schuss.where(x > 0, x < 1, x <= -1) ^ ((x.round() == 0) | x.isnan()),
+    "remainders": lambda x: x // -0.3 + x % 0.7 + (x * x + 1).log2(),
     "integers": lambda x: (x * 9).long() // -4 + (x * 9).long() % 3,
     "reductions": lambda x: x.prod(1) + x.amin(1) + x.var(1) + (x > 0).any(1) + x.argmax(1),
     "over the batch": lambda x: x - x.mean(0) + schuss.arange(len(x))[:, None, None],

@@ -14,7 +14,7 @@ COSTS = {
     **dict.fromkeys((p.DIV, p.SQRT, p.GATHER), 8),
     **dict.fromkeys((p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH), 16),
     **dict.fromkeys((p.ERF, p.SIN, p.COS), 24),
-    **dict.fromkeys((p.POW, p.FLOOR_DIV), 64),
+    **dict.fromkeys((p.POW, p.FLOOR_DIV, p.FMOD), 64),
 }
 _MOST_RECOMPUTED = 5
 _MOST_RECOMPUTED_SCALAR = 30  # paid once per kernel, and it may spare the threads a barrier
@@ -119,6 +119,4 @@ def _cheap_enough(node: Node, recipe: _Recipe, sites: int, repeated: bool) -> bo
     """To compute at each of its sites."""
     if sites <= 1 and not repeated:
         return True
-    if not _recomputable(node, recipe):
-        return False
-    return not recipe.arrays if repeated else sites <= _MOST_COPIES or not recipe.arrays
+    return _recomputable(node, recipe) and not (recipe.arrays and (repeated or sites > _MOST_COPIES))

@@ -59,9 +59,7 @@ class Dependences:
 
     def can_join(self, first: int, second: int) -> bool:
         """Whether `second` can run right after `first`, with nothing between them."""
-        return not self._leads_to(first, self.before[second] - {first}) and not self._leads_to(
-            second, {first}
-        )
+        return not (self._leads_to(first, self.before[second] - {first}) or self._leads_to(second, {first}))
 
     def join(self, first: int, second: int) -> None:
         """Make `second` a part of `first`."""

@@ -49,9 +49,8 @@ def cast(x: Value, to: Type) -> Value:
         return x if source.bits == to.bits else x.convert("fpext" if to.bits > source.bits else "fptrunc", to)
     if source.kind == "f":
         whole = x.convert("fptosi", to if to.kind == "i" else I64)
-        return cast(
-            x.function.emit(whole.type, f"freeze {whole}"), to
-        )  # out of range is any number, not poison
+        frozen = x.function.emit(whole.type, f"freeze {whole}")  # out of range is any number, not poison
+        return cast(frozen, to)
     if to.kind == "f":
         return x.convert("sitofp" if source.kind == "i" else "uitofp", to)
     if source.bits == to.bits:
@@ -78,6 +77,7 @@ OPERATIONS: dict[Primitive, Callable[..., Value]] = {
     p.MUL: operator.mul,
     p.DIV: operator.truediv,
     p.FLOOR_DIV: _floor_divide,
+    p.FMOD: mathlib.fmod,
     p.POW: mathlib.power,
     p.MAXIMUM: _extreme(operator.gt),
     p.MINIMUM: _extreme(operator.lt),

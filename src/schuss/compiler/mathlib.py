@@ -152,6 +152,16 @@ def power(x: Value, y: Value) -> Value:
     return imaginary.select(math.nan, odd.select(size.intrinsic("copysign", x), size))
 
 
+def fmod(x: Value, y: Value) -> Value:
+    """Exact. Each step takes 52 bits off the quotient, so one above 2³⁰⁰, in float64, may give NaN."""
+    rest, divisor = _resize(abs(x), 64), _resize(abs(y), 64)
+    for _ in range(6):
+        rest = (-(rest / divisor).intrinsic("floor")).fma(divisor, rest)
+    rest = (rest < 0).select(rest + divisor, rest)  # the last quotient was rounded up
+    rest = ((rest >= 0) & (rest < divisor)).select(rest, math.nan)
+    return (abs(x) < abs(y)).select(x, _resize(rest, x.type.bits).intrinsic("copysign", x))
+
+
 # Reductions to a small range, and the functions there
 
 

@@ -117,12 +117,8 @@ def _placed(graph: Graph, parts: list[tuple[Node, Region]], shape: Shape) -> Nod
 
 
 def _apart(first: tuple[Node, Region], second: tuple[Node, Region]) -> bool:
-    def spans(part: Node, at: Region) -> list[list[int]]:
-        return [
-            sorted((start, start + step * (n - 1))) for start, step, n in zip(*at, part.shape, strict=True)
-        ]
-
-    return any(a[1] < b[0] or b[1] < a[0] for a, b in zip(spans(*first), spans(*second), strict=True))
+    spans = (at.spans(part.shape) for part, at in (first, second))
+    return any(a[1] < b[0] or b[1] < a[0] for a, b in zip(*spans, strict=True))
 
 
 def _join_placements(graph: Graph, node: Node) -> Node | None:

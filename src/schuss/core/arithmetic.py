@@ -74,21 +74,31 @@ def div(x: Operand, y: Operand) -> Tensor:
 
 def floor_divide(x: Operand, y: Operand) -> Tensor:
     x, y = _numeric("floor_divide", x, y)
-    return floor(x / y) if x.dtype.kind == "f" else apply(p.FLOOR_DIV, x, y)
+    if x.dtype.kind != "f":
+        return apply(p.FLOOR_DIV, x, y)
+    rest, is_short = _truncated_remainder(x, y)
+    return round(where(y == 0, x, x - rest) / y) - cast(is_short, x.dtype)
 
 
 def remainder(x: Operand, y: Operand) -> Tensor:
     """Has the sign of `y`, like Python's `%`."""
     x, y = _numeric("remainder", x, y)
-    return x - floor_divide(x, y) * y
+    if x.dtype.kind != "f":
+        return x - floor_divide(x, y) * y
+    rest, is_short = _truncated_remainder(x, y)
+    return where(is_short, rest + y, rest)
+
+
+def _truncated_remainder(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Exact, unlike any that starts from `x / y`; and where flooring takes one step more."""
+    rest = apply(p.FMOD, x, y)
+    return rest, where(y < 0, rest > 0, rest < 0)
 
 
 def pow(x: Operand, exponent: Operand) -> Tensor:
     if not isinstance(exponent, NUMBERS):
         x, exponent = unify(x, exponent)
-        if x.dtype.kind == "f":
-            return apply(p.POW, x, exponent)
-        return cast(round(pow(cast(x, dtypes.float64), exponent)), x.dtype)
+        return apply(p.POW, x, exponent) if x.dtype.kind == "f" else _whole_power(x, exponent)
     x, power = _numeric("pow", x, exponent)
     if x.dtype.kind != "f":
         if exponent < 0:
@@ -99,6 +109,16 @@ def pow(x: Operand, exponent: Operand) -> Tensor:
         result = sqrt(x) if size == 0.5 else _multiplied(x, int(size))
         return reciprocal(result) if exponent < 0 else result
     return apply(p.POW, x, power)
+
+
+def _whole_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring. A power past 63 fits an integer only for 0 and ±1, where its parity is all that counts."""
+    exponent = cast(exponent, dtypes.int64)
+    bits = where((exponent >= 0) & (exponent < 64), exponent, 62 + (exponent & 1))
+    result, factor = as_type(1, x.dtype), x
+    for bit in range(6):
+        result, factor = where((bits & (1 << bit)) == 0, result, result * factor), factor * factor
+    return where((exponent < 0) & (abs(x) != 1), False, result)
 
 
 def _multiplied(x: Tensor, power: int) -> Tensor:
@@ -172,11 +192,19 @@ def log1p(x: Operand) -> Tensor:
 
 
 def log2(x: Operand) -> Tensor:
-    return log(x) / math.log(2)
+    return _logarithm(floating(x), 2)
 
 
 def log10(x: Operand) -> Tensor:
-    return log(x) / math.log(10)
+    return _logarithm(floating(x), 10)
+
+
+@custom_gradient(lambda g, y, x, base: g / (x * math.log(base)))
+def _logarithm(x: Tensor, base: int) -> Tensor:
+    """Whole at the powers of `base`, since programs take its floor."""
+    quotient = log(cast(x, dtypes.float64)) / math.log(base)
+    nearest = round(quotient)
+    return cast(where(abs(quotient - nearest) < abs(nearest) * 2**-51, nearest, quotient), x.dtype)
 
 
 def sin(x: Operand) -> Tensor:

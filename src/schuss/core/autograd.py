@@ -65,14 +65,8 @@ class _Sum:
 
 def _apart(patches: list[Patch]) -> bool:
     """Whether the patches follow one another along some axis, as the pieces of a split do."""
-    for axis in range(patches[0].values.ndim):
-        spans = sorted(
-            sorted((region.starts[axis], region.starts[axis] + region.steps[axis] * (values.shape[axis] - 1)))
-            for values, region in patches
-        )
-        if all(before[1] < after[0] for before, after in itertools.pairwise(spans)):
-            return True
-    return False
+    by_axis = zip(*(region.spans(values.shape) for values, region in patches), strict=True)
+    return any(all(a[1] < b[0] for a, b in itertools.pairwise(sorted(spans))) for spans in by_axis)
 
 
 def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:

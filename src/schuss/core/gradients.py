@@ -108,6 +108,7 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     p.SUB: lambda g, y, a, b: (g, lambda: -g),
     p.MUL: lambda g, y, a, b: (lambda: g * b, lambda: g * a),
     p.DIV: lambda g, y, a, b: (lambda: g / b, lambda: -(g / b) * (a / b)),
+    p.FMOD: lambda g, y, a, b: (g, lambda: g * ((y - a) / b).round()),
     p.POW: _power,
     p.MAXIMUM: lambda g, y, a, b: (lambda: _unless(a < b, a == b, g), lambda: _unless(b < a, a == b, g)),
     p.MINIMUM: lambda g, y, a, b: (lambda: _unless(b < a, a == b, g), lambda: _unless(a < b, a == b, g)),

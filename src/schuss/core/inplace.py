@@ -73,9 +73,7 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
             before = clone(x)  # for the gradient rule
             operands = [before if y is x else y for y in operands]
         result = function(*operands, **kwargs)
-        if result.storage.dtype != x.storage.dtype and dtypes.category(result.dtype) > dtypes.category(
-            x.dtype
-        ):
+        if dtypes.category(result.storage.dtype) > dtypes.category(x.storage.dtype):
             raise TypeError(
                 f"A result of type {result.dtype} cannot be stored in a tensor of type {x.dtype}."
             )

@@ -64,6 +64,10 @@ class Region(NamedTuple):
     def slices(self, shape: Shape) -> tuple[slice, ...]:
         return _slices(self, shape)
 
+    def spans(self, shape: Shape) -> list[list[int]]:
+        """Along each axis, the least and the greatest position that a block of `shape` takes."""
+        return [sorted((start, start + step * (n - 1))) for start, step, n in zip(*self, shape, strict=True)]
+
 
 @lru_cache(maxsize=1024)
 def _slices(region: Region, shape: Shape) -> tuple[slice, ...]:
@@ -143,6 +147,7 @@ SUB = _elementwise("sub", np.subtract)
 MUL = _elementwise("mul", np.multiply)
 DIV = _elementwise("div", np.divide)  # floats only
 FLOOR_DIV = _elementwise("floor_div", np.floor_divide)  # integers only; by zero gives zero
+FMOD = _elementwise("fmod", np.fmod)  # floats only; exact, with the sign of the first operand
 POW = _elementwise("pow", np.power)  # floats only
 MAXIMUM = _elementwise("maximum", np.maximum)
 MINIMUM = _elementwise("minimum", np.minimum)

@@ -234,6 +234,6 @@ def _distance(index: Index, point: Point) -> int:
 
 def _read_every_other(pointer: Value, type: Type) -> Value:
     """Two reads overlap by one element, so that the second ends on the last one that is wanted."""
-    lanes, size = type.lanes, max(1, type.bits // 8)
-    first, second = read(pointer, type), read(pointer.offset((lanes - 1) * size), type)
+    lanes = type.lanes
+    first, second = read(pointer, type), read(pointer.offset((lanes - 1) * type.size), type)
     return first.shuffle([at + (at >= lanes) for at in range(0, 2 * lanes, 2)], second)

@@ -69,9 +69,8 @@ def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
             if (factor := index.factor(split.axis)) <= 0:
                 continue
             least, greatest = index.bounds
-            if (
-                greatest // factor - least // factor == split.axis.extent - 1
-            ):  # the other terms stay within a step
+            others_stay_within_a_step = greatest // factor - least // factor == split.axis.extent - 1
+            if others_stay_within_a_step:
                 blocks.append((dimension, least // factor * factor, factor * split.share, split.parts))
                 break
         else:

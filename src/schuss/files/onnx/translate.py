@@ -85,6 +85,8 @@ def _formula(draft: Draft, op: Primitive, dtype: DType, *operands: str) -> str:
         return draft.add("Sub", draft.add("Exp", *operands), draft.constant(1, dtype))
     if op is p.LOG1P:
         return draft.add("Log", draft.add("Add", *operands, draft.constant(1, dtype)))
+    if op is p.FMOD:
+        return draft.add("Mod", *operands, fmod=1)
     if op is p.FLOOR_DIV:  # ONNX rounds towards zero, so make the division exact
         return draft.add("Div", draft.add("Sub", operands[0], draft.add("Mod", *operands)), operands[1])
     raise ExportError(f"The model applies `{op}` to integers, which this version of ONNX cannot do.")
