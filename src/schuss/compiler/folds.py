@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from schuss.compiler.views import placed, region_of, sliced
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Region, Window
@@ -52,20 +53,18 @@ def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
     signal_axes, tap_axes = [left.index(out[axis]) for axis in sliding], [right.index(tap) for tap in taps]
     reads = {axis: [phase.signal for phase in own] for axis, own in zip(signal_axes, phases, strict=True)}
     padded, origin = _padded(graph, signal, reads)
-    parts, regions = [], []
+    parts = []
     for chosen in itertools.product(*phases):
         spans, picks, places, moved = {}, {}, {}, []
         for phase, window, axis, tap_axis in zip(chosen, windows, signal_axes, tap_axes, strict=True):
             spans[axis] = range(origin[axis] + phase.signal.start, origin[axis] + phase.signal.stop)
             picks[tap_axis], places[window.axis] = phase.taps, phase.positions
             moved.append(Window(axis, len(phase.taps), dilation=window.dilation))
-        patches = graph.apply(p.UNFOLD, _sliced(graph, padded, spans), windows=tuple(moved))
-        flipped = _sliced(graph, weights, picks)
-        parts.append(graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out))
-        regions.append(_region(_ranges(node, places)))
-    if parts[0].shape == node.shape:
-        return parts[0]
-    return graph.apply(p.PLACE, *parts, regions=tuple(regions), shape=node.shape)
+        patches = graph.apply(p.UNFOLD, sliced(graph, padded, spans), windows=tuple(moved))
+        flipped = sliced(graph, weights, picks)
+        part = graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out)
+        parts.append((part, region_of(node.shape, places)))
+    return part if part.shape == node.shape else placed(graph, parts, node.shape)
 
 
 def _phases(window: Window, crop: int, length: int) -> list[_Phase]:
@@ -95,19 +94,5 @@ def _padded(graph: Graph, node: Node, reads: Mapping[int, list[range]]) -> tuple
         starts[axis] = -min(0, *(span.start for span in spans))
         shape[axis] = starts[axis] + max(shape[axis], *(span.stop for span in spans))
     if tuple(shape) != node.shape:
-        region = Region(tuple(starts), (1,) * len(shape))
-        node = graph.apply(p.PLACE, node, regions=(region,), shape=tuple(shape))
+        node = placed(graph, [(node, Region(tuple(starts), (1,) * len(shape)))], tuple(shape))
     return node, starts
-
-
-def _sliced(graph: Graph, node: Node, picks: Mapping[int, range]) -> Node:
-    ranges = _ranges(node, picks)
-    return graph.apply(p.SLICE, node, region=_region(ranges), shape=tuple(map(len, ranges)))
-
-
-def _ranges(node: Node, picks: Mapping[int, range]) -> list[range]:
-    return [picks.get(axis, range(length)) for axis, length in enumerate(node.shape)]
-
-
-def _region(ranges: list[range]) -> Region:
-    return Region(tuple(own.start for own in ranges), tuple(own.step for own in ranges))

@@ -266,6 +266,10 @@ class Kernel:
         return any(expr.op in (p.CHECK, EXCHANGE) for expr in self.exprs)
 
     @property
+    def updates(self) -> bool:
+        return any(store.access.buffer.state for store in self.stores)
+
+    @property
     def exchange(self) -> Expr | None:
         return self.stores[0].value if self.stores[0].value.op is EXCHANGE else None
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from schuss.compiler.folds import convolve_cropped_folds, convolve_instead_of_folding
+from schuss.compiler.views import parts_of, placed
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import Kind, Region, Shape, Spec
+from schuss.ir.primitives import Kind, Region, Spec
 
 Rule = Callable[[Graph, Node], Node | None]
 
@@ -75,10 +76,8 @@ def _drop_empty_arrays(graph: Graph, node: Node) -> Node | None:
     if all(0 not in arg.shape for arg in node.args):
         return None
     if node.op is p.PLACE:
-        parts = [
-            (arg, at) for arg, at in zip(node.args, node.attrs["regions"], strict=True) if 0 not in arg.shape
-        ]
-        return _placed(graph, parts, node.shape) if parts else _filled(graph, 0, node)
+        parts = [(part, at) for part, at in parts_of(node) if 0 not in part.shape]
+        return placed(graph, parts, node.shape) if parts else _filled(graph, 0, node)
     return _filled(graph, int(node.op is p.PROD), node)
 
 
@@ -110,12 +109,6 @@ def _compute_before_broadcasting(graph: Graph, node: Node) -> Node | None:
     return graph.broadcast(small, node.shape)
 
 
-def _placed(graph: Graph, parts: list[tuple[Node, Region]], shape: Shape) -> Node:
-    return graph.apply(
-        p.PLACE, *(part for part, _ in parts), regions=tuple(at for _, at in parts), shape=shape
-    )
-
-
 def _apart(first: tuple[Node, Region], second: tuple[Node, Region]) -> bool:
     spans = (at.spans(part.shape) for part, at in (first, second))
     return any(a[1] < b[0] or b[1] < a[0] for a, b in zip(*spans, strict=True))
@@ -129,10 +122,10 @@ def _join_placements(graph: Graph, node: Node) -> Node | None:
     rest, first = first.args if first.op is p.ADD else (None, first)
     if first.op is not p.PLACE:
         return None
-    old, new = (list(zip(place.args, place.attrs["regions"], strict=True)) for place in (first, second))
+    old, new = parts_of(first), parts_of(second)
     if not all(_apart(a, b) for a in old for b in new):
         return None
-    joined = _placed(graph, old + new, node.shape)
+    joined = placed(graph, old + new, node.shape)
     return graph.apply(p.ADD, rest, joined) if rest else joined
 
 

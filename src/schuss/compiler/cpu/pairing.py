@@ -6,7 +6,7 @@ is half as long. Layouts, tiles, packing and shares treat it as they treat any o
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from schuss.compiler.dependences import writes
 from schuss.compiler.indexing import Indices
 from schuss.compiler.kernel import LOAD, Access, Axis, Buffer, Expr, Index, Kernel, Store, expression, load
 from schuss.compiler.lower import build_kernel
+from schuss.compiler.views import replaced
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
-
-T = TypeVar("T")
 
 # In multiply-adds.
 _TO_CONVERT_AN_ELEMENT = 8
@@ -46,7 +45,7 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
         known = converted.setdefault(box.buffer, {})
         if box not in known:
             length = ceil_div(box.shape[box.dimension], 2)
-            known[box] = Buffer(_with(box.shape, box.dimension, length), PAIRS)
+            known[box] = Buffer(replaced(box.shape, box.dimension, length), PAIRS)
             result.extend(_conversions(box, known[box]))
         return load(Access(known[box], _in_pairs(access, box, axis, half)))
 
@@ -112,7 +111,7 @@ def _conversions(box: _Box, pairs: Buffer) -> Iterator[Kernel]:
     zero = expression(p.CONSTANT, (), box.buffer.dtype, 0)
 
     def element(at: Indices, half: int) -> Expr:
-        at = _with(at, box.dimension, Index.sum([(at[box.dimension], 2)], half))
+        at = replaced(at, box.dimension, Index.sum([(at[box.dimension], 2)], half))
         indices = (Index.sum([(index, 1)], start) for index, start in zip(at, box.starts, strict=True))
         return load(Access(box.buffer, tuple(indices)))
 
@@ -120,13 +119,9 @@ def _conversions(box: _Box, pairs: Buffer) -> Iterator[Kernel]:
         return Store(Access(pairs, at), expression(PAIR, (element(at, 0), element(at, 1)), PAIRS))
 
     def last(at: Indices, _: Indices) -> Store:
-        at = _with(at, box.dimension, Index((), whole))
+        at = replaced(at, box.dimension, Index((), whole))
         return Store(Access(pairs, at), expression(PAIR, (element(at, 0), zero), PAIRS))
 
-    yield build_kernel(_with(box.shape, box.dimension, whole), (), full)
+    yield build_kernel(replaced(box.shape, box.dimension, whole), (), full)
     if odd:
-        yield build_kernel(_with(box.shape, box.dimension, 1), (), last)
-
-
-def _with(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
-    return (*items[:position], item, *items[position + 1 :])
+        yield build_kernel(replaced(box.shape, box.dimension, 1), (), last)

@@ -9,17 +9,25 @@ from schuss.compiler.cpu.pairing import in_bfloat16
 from schuss.compiler.cpu.phases import schedule
 from schuss.compiler.cpu.pieces import compile_in_pieces
 from schuss.compiler.cpu.target import Target
+from schuss.compiler.cpu.winograd import with_fewer_products
 from schuss.compiler.front import listed, to_kernels
 from schuss.compiler.program import Observer
 from schuss.compiler.simplify import simplify
 from schuss.compiler.source import Source
+from schuss.ir.graph import Graph
 
 
 def compile_source(
     source: Source, target: Target, most_threads: int, observe: Observer = lambda name, text: None
 ) -> Executable:
-    kernels, movable, checks = to_kernels(source, source.layouts(), simplify, observe)
-    if source.precision == "bfloat16" and target.fast_bfloat16:
+    paired = source.precision == "bfloat16" and target.fast_bfloat16
+
+    def rewrite(graph: Graph) -> Graph:
+        # Winograd's sums cancel, for which bfloat16 has too few digits.
+        return simplify(graph) if paired else with_fewer_products(simplify(graph))
+
+    kernels, movable, checks = to_kernels(source, source.layouts(), rewrite, observe)
+    if paired:
         kernels = in_bfloat16(kernels, target)
     vectorised = chunk_long_reductions(lay_out(kernels, target), target)
     phases, threads = schedule(vectorised, target, most_threads)

@@ -99,16 +99,15 @@ def _splittings(kernel: Vectorised, threads: int) -> Iterator[tuple[Split, ...]]
 
 
 def _option(task: Task, written: set[Buffer], threads: int) -> Option[Task]:
-    # Updates come last and off the critical path: they all share one barrier, as do the readers of state.
-    updates = any(store.access.buffer.state for store in task.kernel.stores)
     wishes = []
     for access in task.kernel.accesses:
         if access.buffer in written:
             part = math.prod(share / axis.extent for axis, share in task.splits if axis in access.axes)
             foreign_bytes = access.bytes * part * (1 - 1 / threads)
             penalty = foreign_bytes * _CYCLES_PER_FOREIGN_BYTE
+            # Updates come last and off the critical path: they share one barrier, as do the readers of state.
             if not access.buffer.state:
-                penalty = penalty / 2 if updates else penalty + _CYCLES_PER_BARRIER
+                penalty = penalty / 2 if task.kernel.updates else penalty + _CYCLES_PER_BARRIER
             label = owners(access, task.splits)
             wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
     return Option(task, task.cycles + _seams(task) * _CYCLES_PER_SEAM, wishes)

@@ -63,7 +63,7 @@ class Block:
             for axis, first in self._first.items()
         }
         self._may_update: Conditions = []
-        if frame.failures is not None and any(store.access.buffer.state for store in kernel.stores):
+        if frame.failures is not None and kernel.updates:
             self._may_update.append(frame.failures.load(I64).equals(0))
 
     def emit(self) -> None:

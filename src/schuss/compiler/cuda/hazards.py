@@ -21,8 +21,7 @@ def find_hazards(kernels: list[Kernel]) -> dict[Kernel, list[Hazard]]:
     hazards = {}
     for kernel in kernels:
         own = [(access, False) for access in kernel.loads] + [(store.access, True) for store in kernel.stores]
-        updates = any(store.access.buffer.state for store in kernel.stores)
-        hazards[kernel] = [Hazard(check) for check in checks if updates] + [
+        hazards[kernel] = [Hazard(check) for check in checks if kernel.updates] + [
             Hazard(earlier, theirs, ours, flows=not writes)
             for ours, writes in own
             for earlier, theirs, wrote in uses[ours.buffer]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from schuss.compiler.simplify import rewrite, simplify
+from schuss.compiler.views import spread
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import INT64, Primitive, Shape, Window
@@ -30,12 +31,12 @@ def _fold_by_gathering(graph: Graph, fold: Node) -> Node:
 
     # Two axes for each window: the element's place, and the taps that may cover it.
     grid = tuple(length for table, *_ in tables for length in table.shape)
-    spread = [[_spread(graph, table, grid, 2 * n) for table in three] for n, three in enumerate(tables)]
-    positions, offsets, covers = zip(*spread, strict=True)
+    gridded = [[spread(graph, table, grid, 2 * n) for table in three] for n, three in enumerate(tables)]
+    positions, offsets, covers = zip(*gridded, strict=True)
     leading = graph.apply(p.PERMUTE, x, order=(*sliding, *taps, *others))
     terms = graph.apply(p.GATHER, leading, *positions, *offsets)
     for cover in covers:
-        terms = graph.apply(p.WHERE, _spread(graph, cover, terms.shape, 0), terms, graph.constant(0, x.dtype))
+        terms = graph.apply(p.WHERE, spread(graph, cover, terms.shape, 0), terms, graph.constant(0, x.dtype))
     places = [2 * sliding.index(a) if a in sliding else len(grid) + others.index(a) for a in range(rank)]
     terms = graph.apply(p.PERMUTE, terms, order=(*places, *range(1, len(grid), 2)))
     return graph.apply(p.SUM, terms, axes=tuple(taps))
@@ -63,12 +64,6 @@ def _taps_over(graph: Graph, window: Window, length: int, positions: int) -> tup
     )
 
 
-def _spread(graph: Graph, node: Node, shape: Shape, first: int) -> Node:
-    """Broadcast to `shape`, with the node's own axes from `first` on."""
-    after = len(shape) - first - len(node.shape)
-    return graph.broadcast(graph.reshape(node, node.shape + (1,) * after), shape)
-
-
 def _scattered(graph: Graph, x: Node, indices: tuple[Node, ...], shape: Shape, add: bool) -> Node:
     # Stores are atomic if their index is looked up, so none may stay a bare count that lowering sees through.
     opaque = (graph.apply(p.MAXIMUM, index, graph.constant(0, INT64)) for index in indices)
@@ -92,5 +87,5 @@ def _keep_the_last(graph: Graph, scatter: Node) -> Node:
     last = _scattered(graph, graph.reshape(numbers, indices[0].shape), indices, places, add=False)
     rows = graph.reshape(x, (count, *scatter.shape[len(indices) :]))
     values = graph.apply(p.GATHER, rows, graph.apply(p.MAXIMUM, graph.apply(p.SUB, last, one), zero))
-    written = _spread(graph, graph.apply(p.LESS, zero, last), scatter.shape, 0)
+    written = spread(graph, graph.apply(p.LESS, zero, last), scatter.shape, 0)
     return graph.apply(p.WHERE, written, values, graph.constant(0, x.dtype))

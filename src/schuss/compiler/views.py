@@ -1,0 +1,45 @@
+"""Views and padding along given axes, for the passes that rewrite a graph."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Region, Shape
+
+T = TypeVar("T")
+
+
+def replaced(items: tuple[T, ...], position: int, *new: T) -> tuple[T, ...]:
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+def region_of(shape: Shape, picks: Mapping[int, range]) -> Region:
+    """The elements at `picks` along those axes, and all of them along the others."""
+    ranges = [picks.get(axis, range(length)) for axis, length in enumerate(shape)]
+    return Region(tuple(own.start for own in ranges), tuple(own.step for own in ranges))
+
+
+def sliced(graph: Graph, node: Node, picks: Mapping[int, range]) -> Node:
+    if all(own == range(node.shape[axis]) for axis, own in picks.items()):
+        return node
+    shape = tuple(len(picks[axis]) if axis in picks else length for axis, length in enumerate(node.shape))
+    return graph.apply(p.SLICE, node, region=region_of(node.shape, picks), shape=shape)
+
+
+def placed(graph: Graph, parts: list[tuple[Node, Region]], shape: Shape) -> Node:
+    nodes, regions = zip(*parts, strict=True)
+    return graph.apply(p.PLACE, *nodes, regions=regions, shape=shape)
+
+
+def parts_of(node: Node) -> list[tuple[Node, Region]]:
+    """What a placement is made of. Any other node is its own one part."""
+    if node.op is p.PLACE:
+        return list(zip(node.args, node.attrs["regions"], strict=True))
+    return [(node, region_of(node.shape, {}))]
+
+
+def spread(graph: Graph, node: Node, shape: Shape, first: int) -> Node:
+    """Broadcast to `shape`, with the node's own axes from `first` on."""
+    after = len(shape) - first - len(node.shape)
+    return graph.broadcast(graph.reshape(node, node.shape + (1,) * after), shape)
