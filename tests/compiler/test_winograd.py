@@ -154,4 +154,4 @@ def test_no_transform_is_kept_for_the_backward_pass(training_step):
         return stages(step)[0].arena_bytes
 
     padded_images = 32 * 32 * 32 * 32 * 4
-    assert arena(6) - arena(3) < 3 * 2.6 * padded_images  # its input, and its gradient's border of zeros
+    assert arena(6) - arena(3) < 3 * 2 * padded_images  # a transform alone is twice or four times that

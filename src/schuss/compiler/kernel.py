@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
@@ -115,7 +115,7 @@ class Buffer:
     strides: Shape | None = None
     padded: bool = False  # rows end on whole vectors, and a load may run past the last element
     state: bool = False  # an input that the program updates
-    bordered: bool = False  # has elements that no kernel writes, which must stay zero
+    blocks: Hashable = None  # if kernels write only some blocks of it, which ones: the rest must stay zero
     in_parts: bool = False  # the kernels that fill it write different elements
     # It has no memory of its own, only some of another's. The function turns an index into one into that.
     inside: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None

@@ -31,6 +31,7 @@ from schuss.compiler.kernel import (
     position,
     within,
 )
+from schuss.compiler.views import parts_of
 from schuss.ir import primitives as p
 from schuss.ir.collectives import FAILED_ELSEWHERE, RANK_SUM
 from schuss.ir.graph import Graph, Node
@@ -150,8 +151,9 @@ class _Lowering:
 
     def _place(self, node: Node, buffer: Buffer) -> None:
         buffer.in_parts = True
-        buffer.bordered = sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape)
-        for part, region in zip(node.args, node.attrs["regions"], strict=True):
+        if sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape):
+            buffer.blocks = frozenset((part.shape, region) for part, region in parts_of(node))
+        for part, region in parts_of(node):
             self._place_part(part, buffer, region)
 
     def _place_part(self, part: Node, buffer: Buffer, region: Region) -> None:
