@@ -11,7 +11,9 @@ from schuss.nn import init, options
 from schuss.nn.dropout import dropout
 from schuss.nn.linear import Linear, linear
 from schuss.nn.module import Module, Parameter
-from schuss.nn.shapes import positions
+from schuss.nn.shapes import pad_last, positions
+
+_SHORTEST_IN_BLOCKS, _MOST_BLOCKS = 96, 8
 
 
 def _additive(mask: Tensor, dtype: DType, true_hides: bool) -> Tensor:
@@ -42,19 +44,46 @@ def _attend(
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The mixed values, and the weights of each block of queries, up to the last key that it can see."""
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    queries, keys, bias = query.shape[-2], key.shape[-2], None
+    if mask is not None:
+        bias = _additive(mask, query.dtype, true_hides=False)
+        scores = (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), queries, keys)
+        if _broadcast(bias.shape, scores) != scores:
+            raise ValueError(f"A mask of shape {bias.shape} does not fit scores of shape {scores}.")
+    if not is_causal:
+        mixed, weights = _mix(query, key, value, bias, dropout_p)
+        return mixed, [weights]
+
+    def block(rows: slice) -> tuple[Tensor, Tensor]:
+        seen = slice(rows.stop)
+        own = None if bias is None else bias.expand(*bias.shape[:-2], queries, keys)[..., rows, seen]
+        return _mix(query[..., rows, :], key[..., seen, :], value[..., seen, :], own, dropout_p, rows.start)
+
+    parts, by_block = zip(*map(block, _causal_blocks(queries)), strict=True)
+    return core.cat(parts, -2) if len(parts) > 1 else parts[0], list(by_block)
+
+
+def _causal_blocks(queries: int) -> list[slice]:
+    """More blocks skip more of the hidden half of the scores, and take longer to compile."""
+    if queries < _SHORTEST_IN_BLOCKS:
+        return [slice(0, queries)]
+    size = 16 * math.ceil(queries / 16 / min(math.isqrt(queries // 8), _MOST_BLOCKS))  # whole vectors
+    return [slice(start, min(start + size, queries)) for start in range(0, queries, size)]
+
+
+def _mix(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout_p: float, first: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The mixed values, and the weights that mixed them."""
-    scores = core.einsum(
-        "...qe,...ke->...qk", query * (query.shape[-1] ** -0.5 if scale is None else scale), key
-    )
-    bias = None if mask is None else _additive(mask, scores.dtype, true_hides=False)
-    if bias is not None and _broadcast(bias.shape, scores.shape) != scores.shape:
-        raise ValueError(f"A mask of shape {bias.shape} does not fit scores of shape {scores.shape}.")
-    if is_causal:
-        future = positions(scores.shape[-2]).unsqueeze(1) < positions(scores.shape[-1])
+    """With `first`, the position of the first query, no query sees a later key."""
+    scores, masked = core.einsum("...qe,...ke->...qk", query, key), bias is not None
+    if first is not None:
+        future = (positions(scores.shape[-2]) + first).unsqueeze(1) < positions(scores.shape[-1])
         bias = core.where(future, core.tensor(-math.inf, scores.dtype), 0 if bias is None else bias)
     blind = None
-    if mask is not None and bias is not None:  # causality alone leaves every query its first key
+    if masked and bias is not None:  # causality alone leaves every query its first key
         # Found from the mask, which is smaller than the scores. Such rows attend freely and are zeroed after.
         blind = bias.detach().amax(-1, keepdim=True) == -math.inf
         bias = core.where(blind, 0, bias)
@@ -147,10 +176,11 @@ class MultiheadAttention(Module):
             for x in self._project(query, key, value)
         )
         mask = self._mask(attn_mask, key_padding_mask, (*q.shape[:-1], k.shape[-2]), q.dtype)
-        mixed, weights = _attend(q, k, v, mask, self.dropout if self.training else 0.0, is_causal, None)
+        mixed, blocks = _attend(q, k, v, mask, self.dropout if self.training else 0.0, is_causal, None)
         output = self.out_proj(mixed.movedim(-2, time).flatten(-2))
         if not need_weights:
             return output, None
+        weights = core.cat([pad_last(block, [(0, k.shape[-2] - block.shape[-1])]) for block in blocks], -2)
         return output, weights.mean(-3) if average_attn_weights else weights
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor, time: int) -> None:
