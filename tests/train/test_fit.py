@@ -16,6 +16,7 @@ from schuss.compiler import cache
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
 from schuss.train import sweep
+from schuss.train.metrics import accuracy
 from schuss.train.order import Order
 
 
@@ -354,3 +355,21 @@ def test_a_python_counter_is_refused_only_if_the_result_depends_on_it(mlp, data,
     with pytest.raises(RuntimeError, match=r"changes `.*calls`.*buffer"):
         fit(mlp(Counting(warms_up=True)), *data)
     assert fit(mlp(Counting(warms_up=False)), *data, seed=0) == fit(mlp(), *data, seed=0)
+
+
+def test_a_summing_loss_is_a_mean_over_rows_whatever_the_batch(data, mlp, fit):
+    x, y = data[0], np.eye(3, dtype=np.float32)[data[1]]
+    expected = np.square(schuss.predict(mlp(), x) - y).sum(1).mean()
+    for size in 7, 64:
+        model = mlp()
+        options = {"optimizer": optim.SGD(model.parameters(), 0), "batch_size": size, "validation": (x, y)}
+        history = fit(model, x, y, loss=nn.MSELoss(reduction="sum"), epochs=1, **options)
+        np.testing.assert_allclose(history.loss + history.val_loss, expected, rtol=1e-5)
+
+
+def test_accuracy_skips_padding_and_never_guesses_the_class_axis():
+    labels = schuss.tensor([[0, 2, -100, 1]])
+    logits = F.one_hot(schuss.tensor([[0, 1, 0, 1]]), 3).float()
+    assert accuracy(logits, labels) == accuracy(logits.mT, labels) == pytest.approx(2 / 3)
+    with pytest.raises(ValueError, match="second or last"):
+        accuracy(logits[:, :3], labels[:, :3])

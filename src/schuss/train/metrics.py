@@ -6,21 +6,36 @@ from typing import Any
 import numpy as np
 
 from schuss.core import Tensor
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, Shape
 
 Metric = Callable[[Any, Tensor], Any]
 Metrics = Metric | str | Sequence[Metric | str] | Mapping[str, Metric | str]
 
 
 def accuracy(output: Tensor, target: Tensor) -> float:
-    """The share of labels that are right, from one logit per class or one per yes-or-no answer."""
+    """The share of labels that are right, from one logit per class or one per yes-or-no answer.
+
+    A label that names no class, such as the -100 of padding, does not count.
+    """
     logits, labels = output.numpy(), target.numpy()
     if logits.size == labels.size:
         if labels.ndim == 2 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1):  # one class per row
             return float(np.mean(logits.argmax(1) == labels.argmax(1)))
         return float(np.mean((logits.ravel() > 0) == (labels.ravel() > 0.5)))
-    classes_first = logits.ndim > 2 and logits.shape[:-1] != labels.shape
-    return float(np.mean(logits.argmax(1 if classes_first else -1).ravel() == labels.ravel()))
+    axis = _class_axis(logits.shape, labels.shape)
+    counted = (labels >= 0) & (labels < logits.shape[axis])
+    return float(np.mean((logits.argmax(axis).reshape(labels.shape) == labels)[counted]))
+
+
+def _class_axis(logits: Shape, labels: Shape) -> int:
+    if len(logits) < 3 or logits[:-1] != labels:
+        return min(1, len(logits) - 1)
+    if logits[:1] + logits[2:] == labels:
+        raise ValueError(
+            f"For labels of shape {labels}, an output of shape {logits} may have its classes second or last. "
+            "Pass a metric of your own, such as `lambda output, y: (output.argmax(1) == y).float().mean()`."
+        )
+    return -1
 
 
 def mae(output: Tensor, target: Tensor) -> float:

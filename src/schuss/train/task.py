@@ -107,10 +107,7 @@ class Task:
         """The batch's mean loss, or this rank's term of it."""
         with sharing.within(share := batch.share):
             loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
-        if share is None:
-            return loss
-        sums = batch.weights is None and loss_options(self.loss).get("reduction") == "sum"
-        return loss * (share.fraction.sign() if sums else share.fraction).to(loss.dtype)
+        return loss if share is None else loss * share.fraction.to(loss.dtype)
 
     def graph(self) -> Graph:
         """The loss of one whole batch, to look at rather than to run."""
@@ -135,7 +132,7 @@ def as_target(target: Tensor, floats: DType) -> Tensor:
 
 
 def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:
-    values = (loss if weights is None else _unreduced(loss, weights))(output, target)
+    values = _unreduced(loss, weights)(output, target)
     if not isinstance(values, Tensor):
         raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")
     if isinstance(output, Tensor) and {output.shape, target.shape} == {(len(target),), (len(target), 1)}:
@@ -163,9 +160,11 @@ def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
             )
 
 
-def _unreduced(loss: Loss, weights: Tensor) -> Loss:
-    """A built-in loss gives a value for each weight. A user's own has to do so by itself."""
-    if weights.shape[1] > 1 and (terms := losses.builtin(loss)):
+def _unreduced(loss: Loss, weights: Tensor | None) -> Loss:
+    """A built-in loss gives a value for each weight, and never sums over rows. A user's own is as it is."""
+    if weights is None and loss_options(loss).get("reduction") != "sum":
+        return loss
+    if weights is not None and weights.shape[1] > 1 and (terms := losses.builtin(loss)):
         return partial(terms, reduction="none")
     return losses.per_row(loss) or loss
 
