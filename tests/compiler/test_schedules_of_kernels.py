@@ -194,3 +194,14 @@ def test_every_pass_can_be_printed(traced):
     assert "void @run" in program.explain("llvm")
     with pytest.raises(ValueError, match="no pass 'parse'"):
         program.explain("parse")
+
+
+def test_an_embeddings_gradient_is_scattered_outside_the_product_before_it(traced):
+    model = nn.Sequential(nn.Embedding(100, 10), nn.Flatten(), nn.Linear(370, 27))
+
+    def gradient(codes):
+        return schuss.autograd.grad(model(codes).square().sum(), model[0].weight)[0]
+
+    _, texts = stages(traced(gradient, np.empty((38, 37), np.int64)))
+    (scatter,) = (kernel for kernel in kernels(texts["fuse"]) if "+=" in kernel)
+    assert "reduce" not in scatter

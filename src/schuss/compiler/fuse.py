@@ -44,7 +44,9 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
     """Axes under which one kernel could do the work of both. `second` may read what `first` writes."""
     if first.checks or second.checks or len(first.exprs) + len(second.exprs) > _MOST_EXPRESSIONS:
         return None
-    if second.product or (first.product and second.reduced):
+    # A scatter takes its points one at a time, which would leave a product neither tiles nor threads.
+    scatters = any(store.access.lookups for store in second.stores)
+    if second.product or (first.product and (second.reduced or scatters)):
         return None
     # Either `second` finishes each result of `first`, or they share all their loops.
     first_axes = first.free + first.reduced if second.reduced else first.free
