@@ -21,7 +21,7 @@ from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import INT64, Region, Shape, Window
 
 # In multiply-adds.
-_TO_TRANSFORM_AN_ELEMENT = 8
+_TO_TRANSFORM_AN_ELEMENT = 10
 _TO_START_TRANSFORMING = 1_000_000
 
 # Each row says how much of one element goes into each of the four.
@@ -72,27 +72,19 @@ def _minimised(graph: Graph, node: Node) -> Node:
     patches, left, other, right, out, window = filtering
     (position, tap), length = filtering.labels(window), patches.shape[window.axis]
     inputs = _of_inputs(graph, patches.args[0], window.axis, length)
-    if rest := tuple(
-        w._replace(axis=w.axis + (w.axis > window.axis)) for w in filtering.windows if w != window
-    ):
+    if rest := tuple(w._replace(axis=w.axis + 1) for w in filtering.windows if w != window):
         inputs = graph.apply(p.UNFOLD, inputs, windows=rest)
 
-    def with_four(labels: Shape) -> Shape:
-        """They take the taps' label, and follow the positions."""
-        return replaced(
-            tuple(label for label in labels if label != tap), labels.index(position), position, tap
-        )
-
     def products(factors: Node, right: Shape, out: Shape) -> Node:
-        node = graph.apply(p.CONTRACT, inputs, factors, left=with_four(left), right=right, out=out)
-        return _minimised(graph, node)
+        """The axis of the four takes the taps' label."""
+        labels = (tap, *(label for label in left if label != tap))
+        return _minimised(graph, graph.apply(p.CONTRACT, inputs, factors, left=labels, right=right, out=out))
 
     if filtering.sums_taps(window):
         weights = _mixed(graph, other, right.index(tap), _WEIGHTS)
-        return _results(graph, products(weights, right, with_four(out)), out.index(position), length)
-    axis = right.index(position)
-    gradients = _mixed(graph, _in_steps_of_two(graph, other, axis, length, size=2), axis + 1, _GRADIENTS)
-    sums = products(gradients, with_four(right), out)
+        return _results(graph, products(weights, right, (tap, *out)), out.index(position), length)
+    pairs = _in_steps_of_two(graph, other, right.index(position), length, size=2)
+    sums = products(_mixed(graph, pairs, 0, _GRADIENTS), (tap, *right), out)
     return _mixed(graph, sums, out.index(tap), list(zip(*_WEIGHTS, strict=True)))
 
 
@@ -152,31 +144,29 @@ def _gain(filtering: _Filtering, node: Node) -> float:
 
 
 def _in_steps_of_two(graph: Graph, node: Node, axis: int, results: int, size: int) -> Node:
-    """A window for each pair of results, with its taps right after `axis`. Zeros fill an odd one's."""
+    """A window for each pair of results; zeros fill an odd one's. Taps come first, so each lies together."""
     if results % 2:
         node = placed(graph, parts_of(node), replaced(node.shape, axis, node.shape[axis] + 1))
-    order = replaced(tuple(range(len(node.shape))), axis, axis, len(node.shape))
+    order = len(node.shape), *range(len(node.shape))
     return graph.apply(p.PERMUTE, graph.apply(p.UNFOLD, node, windows=(Window(axis, size, 2),)), order=order)
 
 
 def _of_inputs(graph: Graph, signal: Node, axis: int, results: int) -> Node:
     """Their partners, x₂, x₂, x₁ and x₁, are a view too."""
     x = _in_steps_of_two(graph, signal, axis, results, size=4)
-    middle = graph.reshape(sliced(graph, x, {axis + 1: range(2, 0, -1)}), replaced(x.shape, axis + 1, 2, 1))
-    partners = graph.reshape(graph.broadcast(middle, replaced(x.shape, axis + 1, 2, 2)), x.shape)
-    return graph.apply(p.ADD, x, _scaled(graph, partners, axis + 1, (-1, 1, -1, -1)))
+    middle = graph.reshape(sliced(graph, x, {0: range(2, 0, -1)}), (2, 1, *x.shape[1:]))
+    partners = graph.reshape(graph.broadcast(middle, (2, 2, *x.shape[1:])), x.shape)
+    return graph.apply(p.ADD, x, _scaled(graph, partners, 0, (-1, 1, -1, -1)))
 
 
 def _results(graph: Graph, products: Node, axis: int, length: int) -> Node:
-    shape, parts = (*products.shape[:axis], length, *products.shape[axis + 2 :]), []
+    shape, parts = replaced(products.shape[1:], axis, length), []
     for first, own, op in (0, 0, p.ADD), (1, 3, p.SUB):
         if places := range(first, length, 2):
-            picks = ({axis: range(len(places)), axis + 1: range(n, n + 1)} for n in (own, 1, 2))
+            picks = ({0: range(n, n + 1), 1 + axis: range(len(places))} for n in (own, 1, 2))
             m, m1, m2 = (sliced(graph, products, pick) for pick in picks)
             y = graph.apply(op, graph.apply(p.ADD, m, m1), m2)
-            parts.append(
-                (graph.reshape(y, replaced(shape, axis, len(places))), region_of(shape, {axis: places}))
-            )
+            parts.append((graph.reshape(y, y.shape[1:]), region_of(shape, {axis: places})))
     return placed(graph, parts, shape)
 
 
