@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
 
 
@@ -23,7 +24,7 @@ class Chunked(NamedTuple):
 
 
 def chunked(kernel: Kernel, cut: Cut) -> Chunked:
-    chunks = Axis(-(-cut.axis.extent // cut.length))
+    chunks = Axis(ceil_div(cut.axis.extent, cut.length))
     axes = (*cut.outer, chunks, *kernel.free)
     shape, indices = tuple(axis.extent for axis in axes), tuple(map(Index.of, axes))
     partials = {r: Access(Buffer(shape, r.dtype), indices) for r in kernel.reductions}

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
+from schuss.compiler.counts import ceil_div, round_up
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest, Packer, Panels
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import ceil_div, round_up
 from schuss.compiler.indexing import dense_strides
 from schuss.compiler.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
 from schuss.ir.storage import CACHE_LINE

@@ -8,9 +8,10 @@ import math
 from dataclasses import replace
 
 from schuss.compiler.addresses import address, by_stride, overlap
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.layout import Vectorised, set_strides
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import ceil_div, lanes_of
+from schuss.compiler.cpu.tiles import lanes_of
 from schuss.compiler.kernel import Axis, Kernel
 from schuss.compiler.partials import Cut, chunked
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.exchanges import emit_exchange
 from schuss.compiler.cpu.loops import emit_routine
 from schuss.compiler.cpu.memory import plan_arena
@@ -19,7 +20,6 @@ from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.strips import Group
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.threads import emit_barrier
-from schuss.compiler.cpu.tiles import ceil_div
 from schuss.compiler.kernel import Buffer, Expr
 from schuss.compiler.llvm import BOOL, I32, I64, POINTER, Function, Module, Value
 

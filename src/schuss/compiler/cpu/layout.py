@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from schuss.compiler.addresses import address, operands, overlap
+from schuss.compiler.counts import round_up
 from schuss.compiler.cpu.bfloat16 import PAIR
 from schuss.compiler.cpu.labelling import Option, Wish, solve
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import best_tile, inner_exprs, round_up
+from schuss.compiler.cpu.tiles import best_tile, inner_exprs
 from schuss.compiler.kernel import LOAD, Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 

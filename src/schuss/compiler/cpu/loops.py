@@ -2,13 +2,13 @@
 
 from contextlib import nullcontext
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.epilogues import finish
 from schuss.compiler.cpu.nest import Level, Nest
 from schuss.compiler.cpu.points import Block, Frame, Point, Points
 from schuss.compiler.cpu.reducing import reduce_tile
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.tile_search import even_pieces
-from schuss.compiler.cpu.tiles import ceil_div
 from schuss.compiler.kernel import PARAMETER, POSITION, Access, Axis, Expr, Index
 from schuss.compiler.llvm import BOOL, I64, POINTER, Function, Module
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from schuss.compiler.arena import first_fit
+from schuss.compiler.counts import round_up
 from schuss.compiler.cpu.phases import Phase
 from schuss.compiler.cpu.shares import Task
-from schuss.compiler.cpu.tiles import round_up
 from schuss.compiler.kernel import Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 

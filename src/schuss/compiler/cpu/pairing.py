@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.bfloat16 import DOT, PAIR, PAIRS
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import ceil_div
 from schuss.compiler.dependences import writes
 from schuss.compiler.indexing import Indices
 from schuss.compiler.kernel import LOAD, Access, Axis, Buffer, Expr, Index, Kernel, Store, expression, load

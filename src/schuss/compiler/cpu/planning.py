@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import permutations
 
 from schuss.compiler.addresses import address, operands
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.blocking import blocked
 from schuss.compiler.cpu.nest import TRANSPOSED_TOGETHER, Level, Nest
 from schuss.compiler.cpu.routines import Routine
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import best_tile, ceil_div, inner_exprs, lanes_of, outer_exprs, weight
+from schuss.compiler.cpu.tiles import best_tile, inner_exprs, lanes_of, outer_exprs, weight
 from schuss.compiler.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Kernel
 
 _MOST_UNROLLED = 64  # instructions

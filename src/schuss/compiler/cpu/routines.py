@@ -6,10 +6,11 @@ from functools import cache
 from typing import NamedTuple
 
 from schuss.compiler.addresses import address, by_stride, overlap
+from schuss.compiler.counts import ceil_div, round_up
 from schuss.compiler.cpu.shares import Task
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tile_search import BUSY_ACCUMULATORS
-from schuss.compiler.cpu.tiles import ceil_div, lanes_of, round_up
+from schuss.compiler.cpu.tiles import lanes_of
 from schuss.compiler.kernel import PARAMETER, Access, Axis, Buffer, Index, Kernel, Lookup, Store, expression
 from schuss.ir.primitives import INT64, DType
 

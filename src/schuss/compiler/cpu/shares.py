@@ -10,10 +10,11 @@ from itertools import permutations
 from typing import NamedTuple
 
 from schuss.compiler.addresses import address, overlap
+from schuss.compiler.counts import ceil_div, round_up
 from schuss.compiler.cpu.labelling import Label, Option, Wish, solve
 from schuss.compiler.cpu.layout import Vectorised
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import best_tile, ceil_div, round_up
+from schuss.compiler.cpu.tiles import best_tile
 from schuss.compiler.kernel import Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 

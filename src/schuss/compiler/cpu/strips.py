@@ -6,10 +6,10 @@ This is what turns the passes of a softmax, a normalisation or an attention into
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.layout import set_strides
 from schuss.compiler.cpu.shares import Split, Task
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.tiles import ceil_div
 from schuss.compiler.kernel import Access, Axis, Buffer, Index
 
 # For each byte that comes from beyond the core's own cache.

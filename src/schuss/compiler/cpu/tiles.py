@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from schuss.compiler.addresses import address, operands
 from schuss.compiler.boundaries import COSTS
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.cpu.tile_search import InnerLoop, Step, search
 from schuss.compiler.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
@@ -22,14 +23,6 @@ _CYCLES_PER_PACKED_VECTOR = 2
 class Tile(NamedTuple):
     shape: dict[Axis, int]  # the most elements along each free axis that has more than one
     cycles: float  # for the whole kernel
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from schuss.compiler.cpu.tiles import ceil_div
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.simplify import rewrite
 from schuss.compiler.views import parts_of, placed, region_of, replaced, sliced, spread
 from schuss.ir import primitives as p

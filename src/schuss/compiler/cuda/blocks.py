@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cuda.gpu import BLOCK
 from schuss.compiler.cuda.mapping import Mapping, Stream, pooled_bytes
 from schuss.compiler.cuda.points import Frame, Point, Points, commit
@@ -106,7 +107,7 @@ class Block:
         types = [(reduction.op, Type.of(reduction.dtype)) for reduction, _ in self._accumulators()]
         empty = [self._function.constant(type, identity(op, type)) for op, type in types]
         together = mapping.trips_together
-        with self._function.loop(-(-mapping.trips // together), empty) as loop:
+        with self._function.loop(ceil_div(mapping.trips, together), empty) as loop:
             stores: list[tuple[Conditions, Pending]] = []
             for n in range(together):
                 place, inside = self._trip(cast(loop.index, self._integer) * together + n, lanes)
@@ -194,7 +195,7 @@ class Block:
         overruns = count > BLOCK and count % (BLOCK * together)
         with (
             self._when(self._below(self._thread, count)),
-            self._function.loop(-(-self._mapping.rounds // together)) as loop,
+            self._function.loop(ceil_div(self._mapping.rounds, together)) as loop,
         ):
             stores = []
             for n in range(together):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cuda.gpu import BLOCK, RESIDENT, WARP
 from schuss.compiler.cuda.mapping import Mapping, Stream, cover
 from schuss.ir.primitives import Shape
@@ -35,8 +36,8 @@ class Cost(NamedTuple):
 
     def on(self, blocks: int, processors: int) -> float:
         """The time of so many such blocks."""
-        each = -(-blocks // processors)
-        return self.latency * -(-each // RESIDENT) + self.busy * each
+        each = ceil_div(blocks, processors)
+        return self.latency * ceil_div(each, RESIDENT) + self.busy * each
 
     @property
     def occupied(self) -> float:
@@ -70,7 +71,7 @@ def _reducing(mapping: Mapping) -> Effort:
     for stream in outline.inner.streams:
         width = mapping.width(stream)
         runs, run = cover(stream.strides, tiles, 1)
-        loads = runs * -(-run // width)
+        loads = runs * ceil_div(run, width)
         steps = tuple(stride * tile for stride, tile in zip(stream.strides, tiles, strict=True))
         instructions += loads + 2
         cycles += loads * max(_units(stream, steps, lanes, _LINE, width), width * stream.itemsize / 8)
@@ -79,11 +80,11 @@ def _reducing(mapping: Mapping) -> Effort:
     pooled = mapping.pools * mapping.registers * outline.result_bytes / 4
     narrows = mapping.parts < mapping.ways
     narrowing = narrows * pooled * mapping.ways / mapping.parts
-    warps = -(-mapping.cells * mapping.ways // WARP)
+    warps = ceil_div(mapping.cells * mapping.ways, WARP)
     total = instructions * trips + pooled + 6 * len(tiles)
     return Effort(
         start=0,
-        waits=-(-trips // mapping.trips_together) * outline.inner.waits,
+        waits=ceil_div(trips, mapping.trips_together) * outline.inner.waits,
         barriers=mapping.pools + narrows,
         thread_instructions=total + 2 * narrowing,
         warp_instructions=warps * total,
@@ -103,10 +104,10 @@ def _finishing(mapping: Mapping) -> Effort:
         instructions += 3
         cycles += _units(stream, stream.strides, lanes, _LINE)
         fetched += _units(stream, stream.strides, box, _SECTOR) * _SECTOR
-    warps = -(-mapping.points // WARP)
+    warps = ceil_div(mapping.points, WARP)
     return Effort(
         start=1,
-        waits=-(-mapping.points // (BLOCK * mapping.rounds_together)) * outline.outer.waits,
+        waits=ceil_div(mapping.points, BLOCK * mapping.rounds_together) * outline.outer.waits,
         barriers=0,
         thread_instructions=mapping.rounds * instructions,
         warp_instructions=warps * instructions,
@@ -119,7 +120,7 @@ def _first_warp(counts: Shape, fastest_first: Sequence[int]) -> Shape:
     lanes, left = [1] * len(counts), WARP
     for axis in fastest_first:
         lanes[axis] = min(counts[axis], left)
-        left = -(-left // lanes[axis])
+        left = ceil_div(left, lanes[axis])
     return tuple(lanes)
 
 
@@ -127,4 +128,4 @@ def _units(stream: Stream, strides: Shape, counts: Shape, unit: int, width: int 
     """How many pieces of memory, each of `unit` bytes, a box of accesses touches."""
     elements = unit // stream.itemsize
     runs, run = cover(strides, counts, elements, width)
-    return runs * -(-run // elements)
+    return runs * ceil_div(run, elements)

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from schuss.compiler.boundaries import COSTS
+from schuss.compiler.counts import ceil_div
 from schuss.compiler.cuda.gpu import BLOCK, VECTOR_BYTES, WARP
 from schuss.compiler.kernel import LOAD, Access, Axis, Expr, Kernel, walk
 from schuss.ir.primitives import Shape
@@ -104,7 +105,7 @@ class Mapping:
     def counts(self) -> Shape:
         """Of spans, along each axis."""
         return tuple(
-            -(-extent // span) for extent, span in zip(self.outline.extents, self.spans, strict=True)
+            ceil_div(extent, span) for extent, span in zip(self.outline.extents, self.spans, strict=True)
         )
 
     @property
@@ -175,7 +176,7 @@ class Mapping:
     @property
     def rounds(self) -> int:
         """Of finishing one point on each thread."""
-        return -(-self.points // BLOCK)
+        return ceil_div(self.points, BLOCK)
 
     @property
     def rounds_together(self) -> int:
@@ -196,7 +197,7 @@ class Mapping:
 
 def balanced(total: int, most: int) -> int:
     """The least size of part that needs no more parts than `most` does."""
-    return -(-total // -(-total // most))
+    return ceil_div(total, ceil_div(total, most))
 
 
 @lru_cache(maxsize=1 << 14)

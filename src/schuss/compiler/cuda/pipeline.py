@@ -2,6 +2,7 @@
 
 from schuss.compiler import jit
 from schuss.compiler.arena import first_fit
+from schuss.compiler.counts import round_up
 from schuss.compiler.cuda.chunks import in_chunks
 from schuss.compiler.cuda.entries import ATTRIBUTES, emit_launch
 from schuss.compiler.cuda.executable import ARENA, FAILURES, Call, Executable
@@ -48,7 +49,7 @@ def assemble(text: str, gpu: Gpu) -> bytes:
 
 
 def _room(buffer: Buffer) -> int:
-    return -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return round_up(buffer.size * buffer.dtype.itemsize, _ALIGNMENT)
 
 
 def _call(module: Module, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu) -> Call:

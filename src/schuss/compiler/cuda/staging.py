@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from schuss.compiler.counts import round_up
 from schuss.compiler.cuda.driver import Driver
 from schuss.compiler.cuda.gpu import VECTOR_BYTES
 from schuss.ir.devices import cupy, on_cuda
@@ -50,7 +51,7 @@ class Staging:
         for slot in sorted(rooms, key=lambda slot: slot not in written):
             if rooms[slot].from_host:
                 offsets[slot] = size
-                size += -(-math.prod(rooms[slot].shape) * arrays[slot].itemsize // _LINE) * _LINE
+                size += round_up(math.prod(rooms[slot].shape) * arrays[slot].itemsize, _LINE)
                 self._returning = size if slot in written else self._returning
         self._host, self._memory = driver.pinned(size), self._cupy.empty((size,), np.uint8)
         self._guests: dict[int, Array] = {
