@@ -7,12 +7,13 @@ import pytest
 import torch
 from random_graphs import RandomGraph, guarded, interpret
 from test_random_graphs import FIRST, SEEDS, compiled, targets
-from test_schedules_of_kernels import stages
+from test_schedules_of_kernels import TARGETS
 
 import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu import loading, winograd
+from schuss.compiler.cpu import loading, pipeline, winograd
+from schuss.compiler.source import Source
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Window
@@ -147,11 +148,12 @@ def test_more_channels_repay_more_transforms(channels, left, traced):
     assert windows_of_three(Program(traced(F.conv2d, x, w))) == left
 
 
-def test_no_transform_is_kept_for_the_backward_pass(training_step):
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_no_transform_is_kept_for_the_backward_pass(target, training_step):
     def arena(depth):
         layers = [m for _ in range(depth) for m in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
         step = training_step(nn.Sequential(*layers, nn.Flatten()), (32, 32, 30, 30))
-        return stages(step)[0].arena_bytes
+        return pipeline.compile_source(Source(step), TARGETS[target], 2).arena_bytes
 
     padded_images = 32 * 32 * 32 * 32 * 4
     assert arena(6) - arena(3) < 3 * 2 * padded_images  # a transform alone is twice or four times that
