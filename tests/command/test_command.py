@@ -211,6 +211,13 @@ def test_labels_in_a_long_file_keep_their_spelling(run, train, name, kind, spell
         assert "has 1,000 rows with an unknown value" in note
 
 
+def test_single_precision_labels_are_spelled_as_in_text(run, train):
+    write(sample(y=[0.1, 1e6] * 100))
+    with duckdb.connect() as database:
+        database.read_csv("data.csv", dtype={"y": "FLOAT"}).write_parquet("data.parquet")
+    assert sorted(train("data.parquet")["classes"]) == ["0.1", "1000000"]
+
+
 def test_one_column_does_not_stand_in_for_two_that_differ_in_case(run, train):
     data = sample()
     data["A"] = data.pop("b")

@@ -69,12 +69,12 @@ class Column:
         if self.codes is not None:
             return self.values.tolist(), self.codes
         numbers, codes = np.unique(self.values, return_inverse=True)
-        return list(map(spell, numbers.tolist())), codes
+        return _spelled(numbers), codes
 
     def texts(self, rows: Array | list[int]) -> list[str]:
         """The different cells among some rows."""
         if self.codes is None:
-            return list(map(spell, np.unique(self.values[rows]).tolist()))
+            return _spelled(np.unique(self.values[rows]))
         return list(self.values[np.unique(self.codes[rows])])
 
     def cite(self, rows: Array) -> str:
@@ -117,6 +117,12 @@ class Table:
                     f"The model needs both {other!r} and {name!r}, but the table has only {own!r}."
                 )
         return [self[own] for own in found]
+
+
+def _spelled(numbers: Array) -> list[str]:
+    if numbers.dtype == np.float32:  # merely widened, 0.1 would be 0.10000000149
+        numbers = numbers.astype(str).astype(np.float64)
+    return list(map(spell, numbers.tolist()))
 
 
 def factorize(values: Iterable[str]) -> tuple[list[str], Array]:
