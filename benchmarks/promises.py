@@ -196,9 +196,9 @@ def leaks(_: Path) -> None:
     for name, work, count in (
         ("1,000,000 steps of fit", partial(run, optimizer=optimizer, epochs=100), 10),
         ("1,000,000 calls of a compiled step", partial(step, x, y), 1_000_000),
-        ("1,000 models", lambda: training((784, 256), 64, epochs=1, validation=0.5)(), 1000),
+        ("5,000 models", lambda: training((784, 256), 64, epochs=1, validation=0.5)(), 5000),
     ):
-        for _ in range(count // 10):
+        for _ in range(count // 5):
             work()
         before = resident_mb()
         for _ in range(count):
