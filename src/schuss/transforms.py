@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn import options
-from schuss.nn.shapes import filler
 
 __all__ = ["Compose", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip"]
 
@@ -82,9 +81,8 @@ class RandomCrop:
         places = (core.arange(count).reshape(-1, 1, 1) * height + inner_rows) * width + inner_columns
         pixels = images.reshape(count, -1, height * width).transpose(1, 2).flatten(0, 1)  # (n·h·w, c)
         inside = ((rows == inner_rows) & (columns == inner_columns)).unsqueeze(-1)
-        crops = core.where(
-            inside, core.take_rows(pixels, places), filler(images, self.fill)
-        )  # (n, h', w', c)
+        fill = core.tensor(self.fill, images.dtype)
+        crops = core.where(inside, core.take_rows(pixels, places), fill)  # (n, h', w', c)
         return crops.permute(0, 3, 1, 2).reshape(count, *channels, *self.size)
 
 

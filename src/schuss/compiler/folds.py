@@ -6,13 +6,13 @@ convolution for each remainder of the position, and their results interleave.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from schuss.compiler.views import placed, region_of, sliced
+from schuss.compiler.views import padded, placed, region_of, sliced
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import Region, Window
+from schuss.ir.primitives import Window
 
 _MOST_PADDING_WASTE = 1.3  # times the fold's arithmetic
 _MOST_CONVOLUTIONS = 16
@@ -52,7 +52,7 @@ def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
 
     signal_axes, tap_axes = [left.index(out[axis]) for axis in sliding], [right.index(tap) for tap in taps]
     reads = {axis: [phase.signal for phase in own] for axis, own in zip(signal_axes, phases, strict=True)}
-    padded, origin = _padded(graph, signal, reads)
+    whole, origin = padded(graph, signal, reads)
     parts = []
     for chosen in itertools.product(*phases):
         spans, picks, places, moved = {}, {}, {}, []
@@ -60,7 +60,7 @@ def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
             spans[axis] = range(origin[axis] + phase.signal.start, origin[axis] + phase.signal.stop)
             picks[tap_axis], places[window.axis] = phase.taps, phase.positions
             moved.append(Window(axis, len(phase.taps), dilation=window.dilation))
-        patches = graph.apply(p.UNFOLD, sliced(graph, padded, spans), windows=tuple(moved))
+        patches = graph.apply(p.UNFOLD, sliced(graph, whole, spans), windows=tuple(moved))
         flipped = sliced(graph, weights, picks)
         part = graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out)
         parts.append((part, region_of(node.shape, places)))
@@ -85,14 +85,3 @@ def _worthwhile(windows: Sequence[Window], phases: list[list[_Phase]], product: 
     terms = math.prod(sum(len(phase.positions) * len(phase.taps) for phase in own) for own in phases)
     folded = math.prod(product.shape[window.axis] * window.size for window in windows)
     return 0 < terms <= _MOST_PADDING_WASTE * folded and math.prod(map(len, phases)) <= _MOST_CONVOLUTIONS
-
-
-def _padded(graph: Graph, node: Node, reads: Mapping[int, list[range]]) -> tuple[Node, list[int]]:
-    """With zeros wherever `reads` pass its ends along an axis; and where the original then starts."""
-    starts, shape = [0] * len(node.shape), list(node.shape)
-    for axis, spans in reads.items():
-        starts[axis] = -min(0, *(span.start for span in spans))
-        shape[axis] = starts[axis] + max(shape[axis], *(span.stop for span in spans))
-    if tuple(shape) != node.shape:
-        node = placed(graph, [(node, Region(tuple(starts), (1,) * len(shape)))], tuple(shape))
-    return node, starts

@@ -10,8 +10,8 @@ from schuss.ir.primitives import Region, Shape
 T = TypeVar("T")
 
 
-def replaced(items: tuple[T, ...], position: int, *new: T) -> tuple[T, ...]:
-    return (*items[:position], *new, *items[position + 1 :])
+def replaced(items: tuple[T, ...], position: int, new: T) -> tuple[T, ...]:
+    return (*items[:position], new, *items[position + 1 :])
 
 
 def region_of(shape: Shape, picks: Mapping[int, range]) -> Region:
@@ -30,6 +30,17 @@ def sliced(graph: Graph, node: Node, picks: Mapping[int, range]) -> Node:
 def placed(graph: Graph, parts: list[tuple[Node, Region]], shape: Shape) -> Node:
     nodes, regions = zip(*parts, strict=True)
     return graph.apply(p.PLACE, *nodes, regions=regions, shape=shape)
+
+
+def padded(graph: Graph, node: Node, reads: Mapping[int, list[range]]) -> tuple[Node, list[int]]:
+    """With zeros wherever `reads` pass its ends along an axis; and where the original then starts."""
+    starts, shape = [0] * len(node.shape), list(node.shape)
+    for axis, spans in reads.items():
+        starts[axis] = -min(0, *(span.start for span in spans))
+        shape[axis] = starts[axis] + max(shape[axis], *(span.stop for span in spans))
+    if tuple(shape) != node.shape:
+        node = placed(graph, [(node, Region(tuple(starts), (1,) * len(shape)))], tuple(shape))
+    return node, starts
 
 
 def parts_of(node: Node) -> list[tuple[Node, Region]]:

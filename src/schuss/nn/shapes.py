@@ -43,12 +43,8 @@ def pad_last(x: Tensor, widths: Widths, mode: str = "constant", value: float = 0
     padded = core.pad(x, [(0, 0)] * first + list(widths))
     if value == 0:
         return padded
-    return core.where(core.pad(core.ones(x.shape[first:], dtype=core.bool), widths), padded, filler(x, value))
-
-
-def filler(x: Tensor, value: float) -> float:
-    """`value` as the kind of number that `x` holds, so that filling with it keeps the type."""
-    return value if x.dtype.kind == "f" else bool(value) if x.dtype.kind == "b" else int(value)
+    inside = core.pad(core.ones(x.shape[first:], dtype=core.bool), widths)
+    return core.where(inside, padded, core.tensor(value, x.dtype))
 
 
 def _extend(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:

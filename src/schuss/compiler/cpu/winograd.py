@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from schuss.compiler.counts import ceil_div
 from schuss.compiler.simplify import rewrite
-from schuss.compiler.views import parts_of, placed, region_of, replaced, sliced, spread
+from schuss.compiler.views import padded, parts_of, placed, region_of, replaced, sliced, spread
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import INT64, Region, Shape, Window
+from schuss.ir.primitives import INT64, Shape, Window
 
 # In multiply-adds.
 _TO_TRANSFORM_AN_ELEMENT = 10
@@ -62,7 +62,7 @@ def with_fewer_products(graph: Graph) -> Graph:
         filtering = _best_filtering(node)
         return (filtering and _mirrored(result, filtering)) or _minimised(result, node)
 
-    return rewrite(graph, visit)
+    return rewrite(graph, visit) if any(map(_best_filtering, graph.nodes)) else graph
 
 
 def _minimised(graph: Graph, node: Node) -> Node:
@@ -99,13 +99,12 @@ def _mirrored(graph: Graph, filtering: _Filtering) -> Node | None:
     if more or not plain or x.shape != patches.shape[: -len(windows)] or set(region.steps) != {1}:
         return None
     moved = tuple(w._replace(axis=right.index(left[w.axis])) for w in windows)
-    shape, starts = list(gradient.shape), [0] * len(right)
+    reads = {}
     for old, new in zip(windows, moved, strict=True):
-        shape[new.axis] += old.size - 1
-        starts[new.axis] = old.size - 1 - region.starts[old.axis]
-    padded = placed(graph, [(gradient, Region(tuple(starts), (1,) * len(right)))], tuple(shape))
+        start = region.starts[old.axis]
+        reads[new.axis] = [range(start - old.size + 1, start + x.shape[old.axis])]
     own, taps = left[: -len(windows)], left[-len(windows) :]
-    slid = graph.apply(p.UNFOLD, padded, windows=moved)
+    slid = graph.apply(p.UNFOLD, padded(graph, gradient, reads)[0], windows=moved)
     flipped = _minimised(graph, graph.apply(p.CONTRACT, slid, x, left=right + taps, right=own, out=out))
     return sliced(graph, flipped, {axis: range(flipped.shape[axis])[::-1] for axis in map(out.index, taps)})
 
@@ -129,10 +128,8 @@ def _filterings(node: Node) -> Iterator[_Filtering]:
 def _gain(filtering: _Filtering, node: Node) -> float:
     """The multiply-adds that it saves, less those that its transforms are worth."""
     patches, left, other, right, _, window = filtering
-    lengths, positions = (
-        dict(zip(left + right, patches.shape + other.shape, strict=True)),
-        patches.shape[window.axis],
-    )
+    lengths = dict(zip(left + right, patches.shape + other.shape, strict=True))
+    positions = patches.shape[window.axis]
     growth = 4 * ceil_div(positions, 2) / positions
     weights, signal = (other, node) if filtering.sums_taps(window) else (node, other)
     elements = growth * (math.prod(patches.args[0].shape) + math.prod(signal.shape))
