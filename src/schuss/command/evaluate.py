@@ -27,6 +27,8 @@ def evaluate(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
+    no_header: options.NoHeader = False,
+    encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a model on a table that has the target column."""
@@ -34,7 +36,9 @@ def evaluate(
     trained, _ = TableModel.load(model)
     target = trained.target.column if target is None else target
     conventions = Conventions(decimal, dates, labels=trained.labels)
-    table = read_table(data, [*trained.needs, target], conventions, sheet)
+    table = read_table(
+        data, [*trained.needs, target], conventions, sheet, header=not no_header, encoding=encoding
+    )
     answers = answers_for(trained.target, table[target], table.notes)
     rows = np.flatnonzero(answers.known)
     assessment = Assessment(trained, encode(trained.features, table, table.notes, rows), answers.values[rows])

@@ -25,6 +25,12 @@ Sheet = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The workbook's sheet. By default, the first that has the columns."),
 ]
+NoHeader = Annotated[
+    bool, typer.Option("--no-header", help="The first row is data. The columns are named 1, 2 and so on.")
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The encoding of a text file, such as cp1251 or gbk.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Report = Annotated[
     Path | None,

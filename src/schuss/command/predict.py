@@ -32,12 +32,15 @@ def predict(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
+    no_header: options.NoHeader = False,
+    encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a prediction for each row of a table, in order, as CSV."""
     options.check_outputs(model, data, out=out)
     trained, _ = TableModel.load(model)
-    table = read_table(data, trained.needs, Conventions(decimal, dates, labels=trained.labels), sheet)
+    conventions = Conventions(decimal, dates, labels=trained.labels)
+    table = read_table(data, trained.needs, conventions, sheet, header=not no_header, encoding=encoding)
     notes, rows, x = table.notes, len(table), encode(trained.features, table, table.notes)
     del table  # makes room for the predictions
     predictions = trained.target.named(trained.predict(x))

@@ -47,6 +47,8 @@ def train(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
+    no_header: options.NoHeader = False,
+    encoding: options.Encoding = None,
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Decides the split and the training.")
     ] = 0,
@@ -67,7 +69,8 @@ def train(
     options.check_outputs(data, out=out, report=report)
     core.device(device)  # a missing GPU is reported before a large table is read
     labels = [name for name, kind in asked.items() if kind in LABEL_KINDS]
-    table = read_table(data, [target], Conventions(decimal, dates, labels=labels), sheet)
+    conventions = Conventions(decimal, dates, labels=labels)
+    table = read_table(data, [target], conventions, sheet, header=not no_header, encoding=encoding)
     kinds = {table[name].name: kind for name, kind in asked.items()}
     goal, notes = table[target], table.notes
     answers = read_answers(goal, kinds.pop(goal.name, None), Task.REGRESSION if quantile else task, notes)

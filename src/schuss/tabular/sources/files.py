@@ -30,26 +30,39 @@ _PARQUET_NUMBER = re.compile(
 
 
 def read_table(
-    path: Path, expected: Sequence[str], conventions: Conventions | None = None, sheet: str | None = None
+    path: Path,
+    expected: Sequence[str],
+    conventions: Conventions | None = None,
+    sheet: str | None = None,
+    *,
+    header: bool = True,
+    encoding: str | None = None,
 ) -> Table:
     """The names that the header is `expected` to hold tell it from a title, and tell the separator."""
     conventions, suffix = conventions or Conventions(), path.suffix.lower()
     if suffix in _WORKBOOKS:
-        return _read_workbook(path, expected, conventions, sheet)
+        return _read_workbook(path, expected if header else None, conventions, sheet)
     if sheet is not None:
         raise TableError(f"{path} is not a workbook, so it has no sheet {sheet!r}.")
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, conventions)
-    return _read_text(path, expected, conventions)
+    return _read_text(path, expected if header else None, conventions, encoding)
 
 
-def _read_text(path: Path, expected: Sequence[str], conventions: Conventions) -> Table:
+def _read_text(
+    path: Path, expected: Sequence[str] | None, conventions: Conventions, encoding: str | None
+) -> Table:
     # The text is read more than once, and a pipe gives it only once.
     piped = None if path.is_file() else path.read_bytes()
 
     def opened() -> BinaryIO:
         return path.open("rb") if piped is None else io.BytesIO(piped)
 
+    if encoding:
+        try:
+            return _parse(partial(_lines, opened, encoding), expected, conventions)
+        except (LookupError, UnicodeError) as error:
+            raise TableError(f"{path} cannot be read as {encoding}: {error}.") from None
     with opened() as file:
         is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
@@ -66,11 +79,15 @@ def _lines(opened: Callable[[], BinaryIO], encoding: str, errors: str = "strict"
             yield line.replace("\0", "")  # fixed-width exports pad with NUL
 
 
-def _parse(lines: Callable[[], Iterator[str]], expected: Sequence[str], conventions: Conventions) -> Table:
+def _parse(
+    lines: Callable[[], Iterator[str]], expected: Sequence[str] | None, conventions: Conventions
+) -> Table:
     headers = {separator: find_header(_split(lines(), separator), expected) for separator in _SEPARATORS}
     separator = max(headers, key=lambda separator: headers[separator].score)
     header = headers[separator]
-    below = islice(_split(lines(), separator, header.row.number, strict=True), 1, None)
+    below = islice(
+        _split(lines(), separator, header.row.number or 1, strict=True), int(expected is not None), None
+    )
     # Semicolons are the sign of a country that writes 1.234 for a thousand and more.
     return assemble(header, below, "line", conventions, None if separator == ";" else "point")
 
@@ -92,7 +109,9 @@ def _split(lines: Iterator[str], separator: str, first_line: int = 1, strict: bo
             ) from None
 
 
-def _read_workbook(path: Path, expected: Sequence[str], conventions: Conventions, sheet: str | None) -> Table:
+def _read_workbook(
+    path: Path, expected: Sequence[str] | None, conventions: Conventions, sheet: str | None
+) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
     def rows(name: str) -> Iterator[Row]:

@@ -47,8 +47,12 @@ class Header(NamedTuple):
     above: list[Row]
 
 
-def find_header(rows: Iterable[Row], expected: Sequence[str]) -> Header:
+def find_header(rows: Iterable[Row], expected: Sequence[str] | None) -> Header:
+    """Where no header is `expected`, the columns are numbered."""
     sample = list(islice((row for row in rows if row.filled), SAMPLE_ROWS))
+    if expected is None:
+        width = len(sample[0].cells) if sample else 0
+        return Header(Score(1, True, width), Row(0, [str(number + 1) for number in range(width)]), [])
     extents, names = [row.extent for row in sample], set(map(folded, expected))
 
     def candidate(index: int) -> Header:
