@@ -84,7 +84,11 @@ lib.vstack([a, v]).sum(1)
 a.new_full((2,), 3) + a.new_tensor([1, 2]) * lib.pi
 lib.Tensor([1, 2]) + lib.Tensor(3, 2).zero_()
 lib.arange(3, device=a.device).to(device=lib.device("cpu"), dtype=lib.float)
+[lib.Tensor(size).zero_() for size in (c.size(), c.shape[1:], (2,) + a.shape + (1,), s.shape)]
+lib.Tensor((2, 3))
+lib.Tensor(a) * 2
 i.type(lib.float64)
+i.type(a.type()) + a.type("torch.FloatTensor")
 lib.normal(a.detach(), 0.0)
 c.sum((0, -1), keepdim=True)
 m.sum(0)

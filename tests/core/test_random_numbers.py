@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import schuss
@@ -81,3 +82,40 @@ def test_a_saved_state_repeats_the_draws():
     generator = schuss.Generator(0)
     state, first = generator.get_state(), schuss.rand(4, generator=generator)
     assert first.equal(schuss.rand(4, generator=generator.set_state(state)))
+
+
+@pytest.mark.parametrize("wrapper", [lambda f: f, schuss.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("draw", "refused"),
+    [
+        ("lib.multinomial(x, 1)", [np.nan, np.inf, -0.5, 0]),
+        ("lib.multinomial(x, 3, True)", [np.nan, np.inf, -0.5, 0]),
+        ("lib.bernoulli(x)", [np.nan, -0.5, 1.5]),
+        ("x.clone().bernoulli_(x)", [np.nan, -0.5, 1.5]),
+        ("lib.normal(0.0, x)", [np.nan, -0.5]),
+    ],
+)
+def test_impossible_distributions_are_refused(draw, refused, wrapper):
+    ours = wrapper(lambda x: eval(draw, {"lib": schuss, "x": x}))
+    for value in refused:
+        rows = [[0.5, 0.5], [value, 0]]
+        with pytest.raises(RuntimeError):
+            eval(draw, {"lib": torch, "x": torch.tensor(rows)})
+        with pytest.raises(IndexError, match=r"NaN|all zero"):
+            ours(schuss.tensor(rows))
+    assert len(ours(schuss.tensor([[0.5, 0.5], [1, 0]]))) == 2
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "lib.normal(lib.zeros(2), -1.0)",
+        "lib.zeros(2).normal_(0, -1)",
+        "lib.zeros(2).uniform_(1, 0)",
+        "lib.randint(300, (2,), dtype=lib.uint8)",
+    ],
+)
+def test_impossible_settings_are_refused(draw):
+    for lib, error in ((torch, RuntimeError), (schuss, ValueError)):
+        with pytest.raises(error):
+            eval(draw, {"lib": lib})

@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import schuss
 from schuss import tensor
@@ -91,6 +92,35 @@ def test_copies_are_independent_leaves(duplicate):
     first, second = duplicate([x, x])
     x.data.zero_()
     assert first is second and first.requires_grad and first.tolist() == [1, 2]
+
+
+def test_a_deep_copy_keeps_gradients_and_sharing_as_in_pytorch():
+    def copied(lib):
+        x, leaves = lib.zeros(2, 2), [lib.ones(2, requires_grad=True), lib.nn.Parameter(lib.ones(2))]
+        (leaves[0] * leaves[1]).sum().backward()
+        whole, column, alias, leaf, parameter = copy.deepcopy([x, x[:, 1], x.detach(), *leaves])
+        column += 1
+        return x.tolist(), whole.tolist(), alias.tolist(), leaf.grad.tolist(), parameter.grad
+
+    assert copied(schuss) == copied(torch)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bool", "int32", "int64", "float32", "float64"])
+def test_the_class_makes_float32_of_an_array_and_names_types_as_pytorch_does(dtype):
+    def made(lib):
+        array = np.ones(2, dtype)
+        x = lib.Tensor(array).mul_(200).mul_(2)
+        return x.type(), x.tolist(), array.tolist(), lib.from_numpy(array).type()
+
+    assert made(schuss) == made(torch)
+
+
+def test_a_shape_passes_through_a_compiled_function(interpreted):
+    like = schuss.compile(lambda x, size: (schuss.Tensor(size), x.shape))
+    for size in (schuss.zeros(2, 3).shape, (2, 3)) * 2:
+        made, returned = like(schuss.zeros(4), size)
+        assert made.equal(schuss.Tensor(size)) and schuss.Tensor(returned).shape == (4,)
+    assert like.traces == 2
 
 
 def test_a_lease_keeps_the_old_memory_without_preventing_a_move():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from schuss.core.cells import Cell, Overwritten, View
@@ -34,6 +34,30 @@ class Device(str):
 DEVICES = {name: Device(name) for name in ("cpu", "cuda")}
 
 
+class Size(tuple[int, ...]):
+    """A shape. `Tensor(size)` has that shape, where a plain tuple would be its data.
+
+    Parts and sums of shapes are shapes. `storage.shape` is a plain tuple, and quicker to take apart.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def _make(cls, lengths: Iterable[int]) -> Size:
+        """As in a named tuple, so that compiled functions take and return it like one."""
+        return cls(lengths)
+
+    def __getitem__(self, key: Any) -> Any:
+        part = tuple.__getitem__(self, key)
+        return Size(part) if type(key) is slice else part
+
+    def __add__(self, other: tuple[Any, ...]) -> Any:
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: tuple[Any, ...]) -> Any:
+        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+
 class TensorBase:
     public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
 
@@ -46,7 +70,7 @@ class TensorBase:
 
     @property
     def shape(self) -> Shape:
-        return self.storage.shape
+        return Size(self.storage.shape)
 
     @property
     def dtype(self) -> DType:

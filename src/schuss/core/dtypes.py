@@ -21,6 +21,16 @@ SUPPORTED = frozenset({float32, float64, int32, int64, uint8, uint32, uint64, bo
 
 _WIDER = {"f": float32, "i": int32, "u": int32}
 _CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}
+_TORCH_NAMES = {
+    float32: "Float",
+    float64: "Double",
+    int32: "Int",
+    int64: "Long",
+    uint8: "Byte",
+    uint32: "UInt32",
+    uint64: "UInt64",
+    boolean: "Bool",
+}
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -28,6 +38,13 @@ def as_dtype(dtype: DTypeLike) -> DType:
     if result not in SUPPORTED:
         raise TypeError(f"A tensor cannot hold {result}. Use float32, float64, int64, int32, uint8 or bool.")
     return result
+
+
+def type_name(device: str, dtype: DType) -> str:
+    return f"torch.{'cuda.' if device == 'cuda' else ''}{_TORCH_NAMES[dtype]}Tensor"
+
+
+NAMED_TYPES = {type_name(device, dtype): (device, dtype) for device in ("cpu", "cuda") for dtype in SUPPORTED}
 
 
 def holding(dtype: DType) -> DType:
@@ -64,3 +81,10 @@ def promoted(operands: frozenset[tuple[DType, int]]) -> DType:
 
 def largest(dtype: DType) -> float:
     return float(np.finfo(dtype).max)
+
+
+def holds(dtype: DType, whole: Any) -> bool:
+    """Whether a whole number is within the range of the type."""
+    if dtype.kind in "iu":
+        return bool(np.iinfo(dtype).min <= whole <= np.iinfo(dtype).max)
+    return dtype.kind == "f" or whole in (0, 1)

@@ -32,6 +32,11 @@ def checked(integers: Tensor, low: int, high: int, message: str) -> Tensor:
     return apply(p.CHECK, cast(integers, dtypes.int64), low=low, high=high, message=message)
 
 
+def insist(condition: Tensor, message: str) -> None:
+    """Raise unless `condition` holds everywhere, in compiled code too."""
+    checked(cast(condition, dtypes.int64), 1, 2, message)
+
+
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     """`x[rows]`, for rows that are known to be in range."""
     return apply(p.GATHER, x, cast(rows, dtypes.int64))
@@ -101,7 +106,7 @@ def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             shape += lengths or (1,)
             axis += len(lengths)
         else:
-            whole = range(x.shape[axis])
+            whole = range(x.storage.shape[axis])
             if isinstance(item, slice):
                 ranges[axis] = whole[item]
                 shape.append(len(ranges[axis]))
@@ -166,8 +171,9 @@ def _row(shape: Shape, index: int) -> tuple[Region, Shape]:
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
-    if type(key) is int and x.shape and 0 <= key < x.shape[0]:  # iteration's case, without the parsing
-        region, shape = _row(x.shape, key)
+    whole = x.storage.shape
+    if type(key) is int and whole and 0 <= key < whole[0]:  # iteration's case, without the parsing
+        region, shape = _row(whole, key)
         return apply(p.RESHAPE, apply(p.SLICE, x, region=region, shape=shape), shape=shape[1:])
     part, indices = _basic(x, key)
     return _Gathering(part, indices).read() if indices else part

@@ -33,7 +33,9 @@ def _keep(x: Tensor, labels: Shape, wanted: Sequence[int]) -> tuple[Tensor, Shap
 
 def _drop_broadcast(x: Tensor, labels: Shape, lengths: dict[int, int]) -> tuple[Tensor, Shape]:
     """Remove the axes of length 1 that stand for longer ones."""
-    kept = tuple(label for label, length in zip(labels, x.shape, strict=True) if length == lengths[label])
+    kept = tuple(
+        label for label, length in zip(labels, x.storage.shape, strict=True) if length == lengths[label]
+    )
     return x if kept == labels else view(x, [lengths[label] for label in kept]), kept
 
 
@@ -71,7 +73,7 @@ def _factors(*operands: Operand) -> Sequence[Tensor]:
 def matmul(a: Operand, b: Operand) -> Tensor:
     """The product over the last axis of `a`. Vectors and batches follow PyTorch's rules."""
     a, b = _factors(a, b)
-    left, right, out, lengths = _matrix_labels(a.shape, b.shape)
+    left, right, out, lengths = _matrix_labels(a.storage.shape, b.storage.shape)
     return contract(*_drop_broadcast(a, left, lengths), *_drop_broadcast(b, right, lengths), out)
 
 
@@ -142,7 +144,7 @@ def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
     """Sum products of the operands, as in `einsum("bij,bjk->bik", a, b)`. They are taken left to right."""
     given: Any = operands[0] if len(operands) == 1 and isinstance(operands[0], Sequence) else operands
     tensors = _factors(*given)
-    terms, out, lengths, is_one_contraction = _parsed(equation, *[x.shape for x in tensors])
+    terms, out, lengths, is_one_contraction = _parsed(equation, *[x.storage.shape for x in tensors])
     if is_one_contraction:
         return contract(tensors[0], terms[0], tensors[1], terms[1], out)
     (a, left), *rest = [

@@ -23,6 +23,7 @@ from schuss.core.base import Operand, wrap
 from schuss.core.cells import Cell
 from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
 from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift, move, unify
+from schuss.core.indexing import insist
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
 from schuss.core.shapes import Dims, broadcast_tensors, view
@@ -145,6 +146,18 @@ def _words_in(dtype: DType) -> int:
     return dtype.itemsize // 4
 
 
+def _require_between(value: Operand, low: float, high: float, rule: str) -> None:
+    if not isinstance(value, NUMBERS):
+        value = lift(value)
+        insist((value >= low) & (value <= high), f"{rule}, but one is out of that range or NaN.")
+    elif not low <= value <= high:
+        raise ValueError(f"{rule}, unlike {value}.")
+
+
+def _require_deviation(std: Operand) -> None:
+    _require_between(std, 0, math.inf, "A standard deviation is at least 0")
+
+
 def bits(shape: Dims, *, generator: Generator | None = None, device: str = "cpu") -> Tensor:
     """Uniform uint32 values."""
     return _draw(shape_of(shape), 1, lambda word: word, generator, devices.device(device))
@@ -154,11 +167,10 @@ def keep_mask(
     shape: Dims, probability: Operand, *, generator: Generator | None = None, device: str = "cpu"
 ) -> Tensor:
     """Booleans that are true with the given probability, to within 2⁻³¹."""
-    if isinstance(probability, NUMBERS) and not 0 <= probability <= 1:
-        raise ValueError(f"A probability lies between 0 and 1, unlike {probability}.")
+    _require_between(probability, 0, 1, "A probability lies between 0 and 1")
     # The bound is computed from a float, so that another probability is data to the same program.
     share = constant(probability, dtypes.float64) if isinstance(probability, NUMBERS) else lift(probability)
-    bound = cast(cast(cast(share, dtypes.float64).clamp(0, 1) * 2.0**31, dtypes.int64), dtypes.uint32)
+    bound = cast(cast(cast(share, dtypes.float64) * 2.0**31, dtypes.int64), dtypes.uint32)
     return (bits(shape, generator=generator, device=device) >> 1) < bound
 
 
@@ -204,6 +216,7 @@ def normal(
     **options: Unpack[Leaf],
 ) -> Tensor:
     """Without `size`, one draw for each element of `mean` and `std`. No gradient flows to them."""
+    _require_deviation(std)
     mean, std = broadcast_tensors(*unify(mean, std, floating=True))
     noise = randn(mean.shape if size is None else size, generator=generator, dtype=mean.dtype)
     return leaf((noise * std + mean).detach(), **options)
@@ -223,10 +236,13 @@ def randint(
         low, high, size = 0, low, high
     elif high is None:
         low, high = 0, low
+    dtype = dtype_or(dtype, dtypes.int64)
     if low >= high:
         raise ValueError(f"There are no integers from {low} up to {high}.")
+    if not all(dtypes.holds(dtype, end) for end in (low, high - 1) if isinstance(end, NUMBERS)):
+        raise ValueError(f"The integers from {low} up to {high} do not all fit {dtype}.")
     values = _draw(shape_of(size), 2, lambda a, b: _joined(a, b, 63) % (high - low) + low, generator)
-    return leaf(cast(values, dtype_or(dtype, dtypes.int64)), **options)
+    return leaf(cast(values, dtype), **options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Leaf]) -> Tensor:
@@ -238,6 +254,10 @@ def multinomial(
 ) -> Tensor:
     """Indices along the last axis, drawn in proportion to `weights`."""
     weights = weights.detach()
+    insist(
+        (weights >= 0) & weights.isfinite(), "`multinomial` got a weight that is negative, infinite or NaN."
+    )
+    insist((weights > 0).any(-1), "`multinomial` got weights that are all zero.")
     if replacement:
         edges = weights.cumsum(-1, dtype=dtypes.float64).unsqueeze(-2)
         points = rand(*weights.shape[:-1], num_samples, 1, generator=generator, dtype=dtypes.float64)
@@ -248,10 +268,12 @@ def multinomial(
 
 
 def uniform_(x: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    _require_between(b - a, 0, math.inf, "The width `b - a` of a uniform distribution is at least 0")
     return x.copy_(rand_like(x, generator=generator) * (b - a) + a)
 
 
 def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    _require_deviation(std)
     return x.copy_(randn_like(x, generator=generator) * std + mean)
 
 

@@ -37,7 +37,7 @@ def _axes(x: Tensor, dim: Dims | None) -> Shape:
 
 
 def _count(x: Tensor, dim: Dims | None) -> int:
-    return math.prod(x.shape[axis] for axis in _axes(x, dim))
+    return math.prod(x.storage.shape[axis] for axis in _axes(x, dim))
 
 
 def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
@@ -46,11 +46,11 @@ def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
 
 
 def _reduce(op: Primitive, x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
-    axes = _axes(x, dim)
-    if 0 in x.shape and op in (p.MAX, p.MIN) and not _count(x, dim):
-        raise ValueError(f"There is no {op} of no elements: the shape is {x.shape}.")
+    axes, shape = _axes(x, dim), x.storage.shape
+    if 0 in shape and op in (p.MAX, p.MIN) and not _count(x, dim):
+        raise ValueError(f"There is no {op} of no elements: the shape is {shape}.")
     result = apply(op, x, axes=axes) if axes else clone(x)
-    return kept(result, x.shape, axes) if keepdim else result
+    return kept(result, shape, axes) if keepdim else result
 
 
 def _widened(x: Operand, dtype: DTypeLike | None) -> Tensor:

@@ -47,7 +47,7 @@ def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
 
 
 def _resolved(x: Tensor, asked: Shape) -> Shape:
-    size, shape = math.prod(x.shape), asked
+    size, shape = math.prod(x.storage.shape), asked
     if asked.count(-1) == 1 and (rest := -math.prod(asked)) > 0:
         shape = with_length(asked, asked.index(-1), size // rest)
     if math.prod(shape) != size or min(shape, default=0) < 0:
@@ -105,7 +105,7 @@ def squeeze(x: Tensor, dim: Dims | None = None) -> Tensor:
 
 
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
-    axis, shape = axis_of(x, dim, extra=1), x.shape
+    axis, shape = axis_of(x, dim, extra=1), x.storage.shape
     return reshaped(x, (*shape[:axis], 1, *shape[axis:]))
 
 
@@ -168,7 +168,7 @@ def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor
 
 def sliced(x: Tensor, ranges: dict[int, range]) -> Tensor:
     """The view that keeps a range of positions along some of the axes."""
-    whole = [range(length) for length in x.shape]
+    whole = [range(length) for length in x.storage.shape]
     kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
     if kept == whole:
         return x
@@ -230,16 +230,17 @@ def cat(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
     if not given:
         raise ValueError("There are no tensors to join.")
     parts = unify(*given)
-    first = parts[0]
-    if not first.ndim:
+    first = parts[0].storage.shape
+    if not first:
         raise ValueError("Tensors without dimensions cannot be concatenated. Use `stack`.")
-    axis, regions, length = axis_of(first, dim), [], 0
+    axis, regions, length = axis_of(parts[0], dim), [], 0
     for part in parts:
-        if part.ndim != first.ndim or with_length(part.shape, axis) != with_length(first.shape, axis):
-            raise ValueError(f"Shapes {first.shape} and {part.shape} cannot be joined along dimension {dim}.")
-        regions.append(Region(with_length((0,) * first.ndim, axis, length), (1,) * first.ndim))
-        length += part.shape[axis]
-    return apply(p.PLACE, *parts, regions=tuple(regions), shape=with_length(first.shape, axis, length))
+        shape = part.storage.shape
+        if len(shape) != len(first) or with_length(shape, axis) != with_length(first, axis):
+            raise ValueError(f"Shapes {first} and {shape} cannot be joined along dimension {dim}.")
+        regions.append(Region(with_length((0,) * len(first), axis, length), (1,) * len(first)))
+        length += shape[axis]
+    return apply(p.PLACE, *parts, regions=tuple(regions), shape=with_length(first, axis, length))
 
 
 def stack(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:

@@ -28,8 +28,8 @@ from schuss.core import (
     reductions,
     shapes,
 )
-from schuss.core.base import DISCARDED, Operand, Record, TensorBase, origin, wrap
-from schuss.core.cells import Cell
+from schuss.core.base import DISCARDED, Operand, Record, Size, TensorBase, origin, wrap
+from schuss.core.cells import Cell, View, view_of
 from schuss.core.inplace import in_place
 from schuss.core.modes import modes
 from schuss.core.shortcuts import shortcut
@@ -65,22 +65,43 @@ def _check_gradient(gradient: object, owner: Cell) -> None:
         )
 
 
+def _is_length(data: object) -> bool:
+    if isinstance(data, np.ndarray | np.generic):
+        return not data.shape and data.dtype.kind in "iu"
+    return isinstance(data, int)
+
+
+def _duplicate(cell: Cell, memo: dict[int, Any]) -> Cell:
+    """A deep copy, which shares elements with the other copies in `memo` as the originals do."""
+    if id(cell) in memo:
+        memo[id(cell)].shared = True
+    elif isinstance(cell, View):
+        memo[id(cell)] = view_of(_duplicate(cell.base, memo), cell.op, cell.attrs)
+    else:
+        memo[id(cell)] = Cell(cell.array.copy())
+    twin: Cell = memo[id(cell)]
+    return twin
+
+
 class Tensor(TensorBase):
     """An array of numbers that can remember how it was computed. The interface is PyTorch's.
 
-    `Tensor(data)` shares the storage of a tensor, copies an array, and makes float32 of a list.
-    `Tensor(2, 3)` is zeros of that shape.
+    `Tensor(data)` shares the storage of a tensor, and makes float32 of an array or a list.
+    `Tensor(2, 3)` and `Tensor(x.shape)` are zeros of that shape. With `requires_grad`, it is a leaf.
     """
 
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
-    def __init__(self, data: Any, *sizes: builtins.int, requires_grad: builtins.bool = False) -> None:
-        if sizes or isinstance(data, builtins.int):
+    def __init__(self, data: Any, *sizes: builtins.int, requires_grad: builtins.bool | None = None) -> None:
+        if sizes or isinstance(data, Size) or _is_length(data):
             data = creation.zeros(data, *sizes)
         elif not isinstance(data, Tensor):
-            data = creation.tensor(data, None if isinstance(data, np.ndarray) else dtypes.float32)
-        self.storage = data.detach().storage
-        creation.leaf(self, requires_grad=requires_grad)
+            data = creation.as_tensor(data, dtypes.float32)
+        if requires_grad is None and data.requires_grad:
+            vars(self).update(vars(dispatch.apply(p.RESHAPE, data, shape=data.shape)))
+        else:
+            self.storage = data.detach().storage
+            self.requires_grad = builtins.bool(requires_grad)
 
     # Autograd
 
@@ -176,7 +197,13 @@ class Tensor(TensorBase):
         device, dtype = devices.destination(*args, **kwargs)
         return dispatch.move(dispatch.cast(self, creation.dtype_or(dtype, self.dtype)), device or self.device)
 
-    type = type_as = to
+    type_as = to
+
+    def type(self, dtype: DTypeLike | None = None, non_blocking: builtins.bool = False) -> Any:
+        """PyTorch's name for this kind of tensor, such as "torch.FloatTensor". Given one, converts to it."""
+        if dtype is None:
+            return dtypes.type_name(self.device, self.dtype)
+        return self.to(*dtypes.NAMED_TYPES.get(str(dtype), (dtype,)))
 
     def cpu(self) -> Tensor:
         return self.to("cpu")
@@ -251,33 +278,40 @@ class Tensor(TensorBase):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has the values, but neither history nor gradient. It opens on the CPU."""
-        values = self._values("Pickling or deep-copying a tensor")
+        values = self._values("Pickling a tensor")
         return {**self._extras(), "storage": values, "_trainable": self.requires_grad}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, storage=creation.tensor(state["storage"]).storage)
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
-        """Like a pickle, but on the same device."""
+        """A leaf on the same device. As in PyTorch, only a parameter leaves its gradient and views behind."""
+        if modes.trace is not None:
+            raise refusal("Deep-copying a tensor", "Use `clone()`.")
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin.convert_(self.device)
+        vars(twin).update(copy.deepcopy(self._extras(), memo), _trainable=self.requires_grad)
+        if type(self) is Tensor:
+            twin.storage = _duplicate(self.storage, memo)
+            twin._grad = copy.deepcopy(self._grad, memo) if isinstance(self._grad, Tensor) else None
+        else:
+            twin.storage = Cell(self.storage.array.copy())
+        return twin
 
     # Shape
 
     def size(self, dim: builtins.int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[shapes.axis_of(self, dim)]
+        return self.shape if dim is None else self.storage.shape[shapes.axis_of(self, dim)]
 
     def dim(self) -> builtins.int:
         return self.ndim
 
     def numel(self) -> builtins.int:
-        return math.prod(self.shape)
+        return math.prod(self.storage.shape)
 
     def __len__(self) -> builtins.int:
-        if not self.shape:
+        if not self.storage.shape:
             raise TypeError("A tensor without dimensions has no length, and cannot be iterated over.")
-        return self.shape[0]
+        return self.storage.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))

@@ -90,7 +90,7 @@ class Window(NamedTuple):
 
 
 def _given_shape(x: Shaped, *_: Shaped, shape: Shape, **__: object) -> Spec:
-    return shape, x.dtype
+    return tuple(shape), x.dtype
 
 
 # Elementwise

@@ -55,11 +55,6 @@ def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Ten
     return terms.sum() / core.where(total == 0, 1, total)
 
 
-def insist(condition: Tensor, message: str) -> None:
-    """Raise unless `condition` holds everywhere, in compiled code too."""
-    core.checked(condition.to(core.int32), 1, 2, message)
-
-
 class Loss(Module):
     """Calls `function` with the options that it was given, which are also its attributes."""
 

@@ -4,10 +4,11 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.indexing import insist
 from schuss.ir.primitives import Array
 from schuss.nn import options
 from schuss.nn.activations import softplus
-from schuss.nn.losses.base import Loss, builtin, floats, insist, loss_function, matched, reduced
+from schuss.nn.losses.base import Loss, builtin, floats, loss_function, matched, reduced
 from schuss.nn.shapes import class_mask
 
 _IGNORED = -100
