@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -36,8 +37,40 @@ def interrupt(monkeypatch):
     return after
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background ignores it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+class Doomed:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [Doomed, lambda: weakref.finalize(set(), signal.raise_signal, signal.SIGINT)],
+    ids=["del", "finalize"],
+)
+def test_a_finaliser_does_not_swallow_it(drop, problem, network, train, ctrl_c):
+    once = iter([drop])
+    with pytest.raises(KeyboardInterrupt):
+        train(network(), *problem, epochs=5000, callbacks=[lambda *_: [each() for each in once] and None])
+
+
+def test_other_errors_in_finalisers_are_still_reported(monkeypatch):
+    seen = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: seen.append(unraisable.exc_type))
+    schuss.compile(lambda x: x + x)(schuss.ones(3))
+    weakref.finalize(set(), divmod, 1, 0)
+    assert seen == [ZeroDivisionError]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-def test_nothing_waits_for_llvm(monkeypatch, request):
+def test_nothing_waits_for_llvm(monkeypatch, ctrl_c):
     machine_code, caught, waits = jit.machine_code, threading.Event(), []
 
     def deaf(*arguments):
@@ -49,8 +82,6 @@ def test_nothing_waits_for_llvm(monkeypatch, request):
             waits.append("over")
         return machine_code(*arguments)
 
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     monkeypatch.setattr(jit, "machine_code", deaf)
     doubled, x = schuss.compile(lambda x: x + x), schuss.ones(3, 1, 7)
     with pytest.raises(KeyboardInterrupt):

@@ -48,6 +48,59 @@ def test_joblib_workers_and_pytorch_change_no_bit(problem, network, train, bits)
     assert run(network()) == expected
 
 
+FORK_DURING_PREDICT = """
+    import os, signal, sys, threading, time
+    import numpy as np
+    from schuss import nn, predict
+
+    there, forked, parent = threading.Event(), threading.Event(), os.getpid()
+
+    def pause(frame, event, _):
+        '''Until the fork is over, or has had time to start waiting for us.'''
+        if event == "call" and frame.f_code.co_name == sys.argv[1] and not there.is_set():
+            there.set()
+            forked.wait(0.2)
+
+    model, x = nn.Sequential(nn.ReLU()), np.arange(-2, 2, dtype=np.float32).reshape(2, 2)
+    right = lambda rows: (predict(model, x[:rows]) == x[:rows].clip(0)).all()
+    threading.setprofile(pause)
+    (thread := threading.Thread(target=lambda: print(right(2)))).start()
+    assert there.wait(60)
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        os._exit(not (right(2) and right(1)))
+    forked.set()
+    thread.join()
+    print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.parametrize("within", ["<module>", "machine_code", "get_num_threads"])
+def test_a_child_predicts_whatever_another_thread_was_doing(within, python, tmp_path):
+    process = python(FORK_DURING_PREDICT, within, env={**os.environ, "SCHUSS_CACHE_DIR": str(tmp_path)})
+    assert process.communicate(timeout=120)[0].split() == ["True", "0"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_child_keeps_only_the_locks_of_the_thread_that_forked(python):
+    script = """
+        import os, threading
+        from schuss.ir import locks
+
+        theirs, own, held = [locks.lock(), locks.reentrant_lock()], locks.reentrant_lock(), threading.Event()
+        hold = lambda: ([each.acquire() for each in theirs], held.set(), threading.Event().wait())
+        threading.Thread(target=hold, daemon=True).start()
+        held.wait()
+        with own:
+            child = os.fork()
+        if child:
+            os.waitpid(child, 0)
+        print([each.acquire(blocking=False) for each in theirs])
+    """
+    assert python(script).communicate(timeout=60)[0] == "[True, True]\n[False, False]\n"
+
+
 def test_processes_race_on_an_empty_cache(python, tmp_path):
     racers = [python(SQUARE, env={**os.environ, "SCHUSS_CACHE_DIR": str(tmp_path)}) for _ in range(3)]
     assert [racer.communicate(timeout=300)[0] for racer in racers] == ["9.0\n"] * 3

@@ -4,9 +4,7 @@ import gc
 import hashlib
 import json
 import os
-import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -18,11 +16,6 @@ _SUFFIX = ".schuss"  # no other file is ever deleted
 _UNUSABLE = OSError, RuntimeError  # the latter where the user has no home
 
 Entry = TypeVar("Entry", bound=tuple[Any, ...])  # a tuple of code, and of fields that JSON can hold
-
-lock = threading.RLock()  # held while a program is compiled or loaded
-if sys.platform != "win32":
-    # A child forked in the midst of compiling would find LLVM's lock held for ever.
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def folder() -> Path:

@@ -1,6 +1,7 @@
 """From LLVM IR to machine code, and from machine code to addresses in this process."""
 
 import ctypes
+import weakref
 from typing import Protocol
 
 import llvmlite.binding as llvm
@@ -10,6 +11,10 @@ from schuss.compiler.cpu.target import host
 
 # Nothing may call into a C library: no `memset` for a loop of zeros, no `__chkstk` for a large frame.
 ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm"'
+
+# Engines that are no longer used. The next `Library` frees them, since a fork waits for that and not for a
+# finaliser, which would be holding llvmlite's lock.
+_unused: list[llvm.ExecutionEngine] = []
 
 
 class Processor(Protocol):
@@ -72,9 +77,13 @@ class Library:
     """Object files linked and loaded into this process, for as long as this object lives."""
 
     def __init__(self, *objects: bytes) -> None:
+        """The caller holds `locks.compiling`."""
+        while _unused:
+            _unused.pop().close()
         # llvmlite's memory manager keeps code and constants together, as the small code model needs.
         empty = llvm.parse_assembly("", llvm.create_context())
         self._engine = llvm.create_mcjit_compiler(empty, _machine(host()), use_lmm=True)
+        weakref.finalize(self, _unused.append, self._engine)
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

@@ -1,9 +1,10 @@
 """A graph as native code, bound to its state and ready to run."""
 
-import threading
 from collections.abc import Callable
 
+from schuss.compiler.interrupts import keep_interrupts
 from schuss.compiler.source import Source
+from schuss.ir import locks
 from schuss.ir.devices import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array
@@ -29,8 +30,10 @@ class Program:
 
     def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
         self._source = Source(graph, precision)
-        self._running = threading.Lock()
-        self._prepare()
+        self._running = locks.lock()
+        keep_interrupts()
+        with locks.compiling:
+            self._prepare()
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         """Run the graph `repeat` times, at least once, and return the last run's outputs as new arrays.
@@ -43,21 +46,19 @@ class Program:
 
     def explain(self, after: str = "schedule") -> str:
         """The program as text, after a pass: trace, simplify, lower, fuse, schedule, llvm or assembly."""
-        from schuss.compiler import cache
-
         texts: dict[str, str] = {}
 
         def observe(name: str, text: Callable[[], str]) -> None:
             texts[name] = text() if name == after else ""
 
-        with cache.lock:
+        with locks.compiling:
             self._compile_again(observe)
         if after not in texts:
             raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(texts)}.")
         return texts[after]
 
     def _prepare(self) -> None:
-        """Find or compile the code."""
+        """Find or compile the code. The caller holds `locks.compiling`."""
         raise NotImplementedError
 
     def _compile_again(self, observe: Observer) -> None:

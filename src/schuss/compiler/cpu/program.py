@@ -8,6 +8,7 @@ import numpy as np
 
 from schuss.compiler import settings
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
+from schuss.ir import locks
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
 
@@ -82,10 +83,9 @@ class CpuProgram(Program):
 
     def _bind(self) -> None:
         # Here, since LLVM takes longer to import than NumPy.
-        from schuss.compiler import cache
         from schuss.compiler.cpu import loading
 
-        with cache.lock:
+        with locks.compiling:
             threads = settings.get_num_threads()
             self._code = loading.load(self._source, self._target, threads)
             if self._release:

@@ -7,7 +7,6 @@ are started, put to sleep and woken through Python's own portable C functions, w
 import ctypes
 import os
 import sys
-import threading
 from collections.abc import Callable
 from functools import cache
 
@@ -17,6 +16,7 @@ from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.jit import ATTRIBUTES, Library, machine_code
 from schuss.compiler.llvm import I32, I64, POINTER, Function, Module, Value
 from schuss.compiler.settings import MOST_THREADS
+from schuss.ir import locks
 from schuss.ir.storage import CACHE_LINE, aligned_zeros
 
 # The pool's memory is lines of eight words. The first holds the job and the system's functions, and each
@@ -131,7 +131,8 @@ def _python(name: str, result: type, *parameters: type) -> Callable[..., int]:
 
 class Pool:
     def __init__(self) -> None:
-        library = Library(machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
+        with locks.compiling:
+            library = Library(machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
         memory = aligned_zeros((MOST_THREADS + 1) * CACHE_LINE)
         for needed in (library, memory):  # workers outlive the interpreter's last clean-up
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed))
@@ -145,7 +146,7 @@ class Pool:
         functions = (give_way, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
         self._lines[0, [_YIELD, _SLEEP, _WAKE]] = [_address(function) for function in functions]
         self._workers = 0
-        self.in_use = threading.Lock()
+        self.in_use = locks.lock()
 
     def run(self, entry: int, table: int, repeats: int, threads: int) -> None:
         """The caller holds `in_use`, and is itself the first of the threads."""

@@ -1,16 +1,16 @@
 """Everything that is asked of NVIDIA's driver. Memory on the GPU comes from CuPy."""
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from schuss.compiler.cuda.cublas import Cublas
 from schuss.compiler.cuda.gpu import BLOCK, Gpu
+from schuss.ir import locks
 from schuss.ir.devices import DeviceError, cupy
 from schuss.ir.primitives import Array
 
@@ -49,7 +49,7 @@ class Driver:
         )
         self.gpu = Gpu(10 * major + minor, processors)
         self._recorder = self._call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-        self._recording = threading.Lock()
+        self._recording = locks.lock()
 
     def enter(self) -> None:
         """Each thread calls this before any other method."""
@@ -92,7 +92,7 @@ class Driver:
             "cuLaunchKernelEx", config, function, (tuple(pointers), (ctypes.c_void_p,) * len(pointers)), 0
         )
 
-    @cached_property
+    @locks.cached_property
     def cublas(self) -> Cublas:
         return Cublas(int(self._recorder))
 

@@ -117,11 +117,10 @@ def _load(source: Source, device: driver.Driver) -> tuple[Executable, Handle]:
         return pipeline.compile_source(source, device.gpu)
 
     key = device.gpu, source.structure
-    with cache.lock:
-        if key not in _loaded:
-            executable = cache.fetch(key, Executable, compile)
-            _loaded[key] = executable, device.load(executable.code)
-            if len(_loaded) > _MOST_LOADED:
-                _loaded.popitem(last=False)
-        _loaded.move_to_end(key)
-        return _loaded[key]
+    if key not in _loaded:
+        executable = cache.fetch(key, Executable, compile)
+        _loaded[key] = executable, device.load(executable.code)
+        if len(_loaded) > _MOST_LOADED:
+            _loaded.popitem(last=False)
+    _loaded.move_to_end(key)
+    return _loaded[key]
