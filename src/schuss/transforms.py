@@ -81,7 +81,7 @@ class RandomCrop:
         places = (core.arange(count).reshape(-1, 1, 1) * height + inner_rows) * width + inner_columns
         pixels = images.reshape(count, -1, height * width).transpose(1, 2).flatten(0, 1)  # (n·h·w, c)
         inside = ((rows == inner_rows) & (columns == inner_columns)).unsqueeze(-1)
-        fill = core.tensor(self.fill, images.dtype)
+        fill = core.tensor(self.fill, images.dtype) if float(self.fill).is_integer() else self.fill
         crops = core.where(inside, core.take_rows(pixels, places), fill)  # (n, h', w', c)
         return crops.permute(0, 3, 1, 2).reshape(count, *channels, *self.size)
 

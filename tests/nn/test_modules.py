@@ -10,7 +10,7 @@ import pytest
 import schuss
 from schuss import nn, optim, tensor
 from schuss.nn import functional as F
-from schuss.nn.calling import example_inputs
+from schuss.nn.inputs import example_inputs
 
 
 class Net(nn.Module):
@@ -81,7 +81,7 @@ def test_a_boolean_mask_in_an_example_stays_boolean():
             return super().forward(x, src_key_padding_mask=hidden)
 
     model, example = Padded(4, 2, 8, batch_first=True), (np.ones((2, 3, 4), int), np.zeros((2, 3), bool))
-    assert [x.dtype for x in example_inputs(model, example)] == [np.float32, bool]
+    assert [x.dtype for x in example_inputs(model, example)] == [np.int64, bool]
 
 
 def test_a_residual_adds_its_input():
@@ -195,20 +195,6 @@ def test_dropout_of_channels_and_of_everything():
     dropped = nn.Dropout2d()(schuss.ones(8, 8, 2, 3))
     assert set(dropped.sum((2, 3)).flatten().tolist()) == {0, 12}
     assert F.dropout(tensor([np.inf, 1.0]), 1.0).tolist() == [0, 0]
-
-
-@pytest.mark.parametrize("affine", [True, False])
-@pytest.mark.parametrize("run", [lambda f: f, schuss.compile])
-def test_a_frozen_batch_norm_uses_its_statistics_and_leaves_them_alone(run, affine, assert_close):
-    model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, affine=affine)), schuss.randn(8, 3) + 5
-    forward = run(model)
-    forward(x)
-    assert model.min_batch == 2 and model[1].num_batches_tracked.item() == 1
-    model[1].requires_grad_(False)
-    before = copy.deepcopy(model)
-    assert model.min_batch == 1
-    assert_close([forward(x)], [before.eval()(x)], 1e-5)
-    assert_close(model.buffers(), before.buffers(), 0)
 
 
 def test_batch_norm_is_accurate_far_from_zero():

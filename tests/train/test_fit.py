@@ -195,6 +195,24 @@ def test_frozen_layers_keep_their_bits_and_modes_come_back(mlp, data, fit, weigh
     assert all(weight.grad is None for weight in model.parameters())
 
 
+@pytest.mark.parametrize("affine", [True, False])
+def test_only_fit_holds_a_frozen_batch_norm(affine, mlp, data, fit):
+    model, counts = mlp(norm := nn.BatchNorm1d(8, affine=affine)), []
+
+    def thaw_and_freeze(history):
+        counts.append(norm.num_batches_tracked.item())
+        norm.requires_grad_(len(history.loss) == 1)
+
+    norm.requires_grad_(False)
+    fit(model, data[0][:64], data[1][:64], epochs=3, callbacks=thaw_and_freeze)
+    assert counts == [0, 2, 2]
+    x, theirs = schuss.randn(8, 8) + 5, torch.nn.BatchNorm1d(8, affine=affine).requires_grad_(False)
+    for run in norm, schuss.compile(norm):
+        theirs.load_state_dict({name: torch.tensor(each.numpy()) for name, each in norm.state_dict().items()})
+        np.testing.assert_allclose(run(x).numpy(), theirs(torch.tensor(x.numpy())), atol=1e-5)
+        np.testing.assert_allclose(norm.running_var.numpy(), theirs.running_var, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("rows", "batches"), [(65, 2), (33, 1)])
 def test_batch_norm_gets_no_batch_of_one_row(rows, batches, mlp, data, fit):
     model = mlp(nn.BatchNorm1d(8))

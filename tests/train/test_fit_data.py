@@ -42,7 +42,7 @@ def test_every_form_of_the_data_trains_alike(form, mlp, data, fit):
     assert fit(mlp(), form(x), labels, epochs=2).loss == pytest.approx(fit(mlp(), x, y, epochs=2).loss)
 
 
-def test_integers_become_floats_unless_the_model_looks_them_up(fit):
+def test_bytes_serve_as_quantities_and_as_codes(fit):
     rng = np.random.default_rng(0)
     counts, codes = rng.integers(256, size=(64, 2), dtype=np.uint8), rng.integers(5, size=64, dtype=np.uint8)
     model = Mixed()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -100,7 +102,6 @@ def test_metrics_see_every_row_though_the_loss_is_scored_in_blocks(mlp, data, fi
 @pytest.mark.parametrize(
     ("name", "output", "target", "expected"),
     [
-        ("accuracy", [[2.0], [-1.0], [0.2], [-3.0]], [1, 0, 1, 1], 0.75),
         ("accuracy", [[-1.0, -2.0], [3.0, 4.0]], [[1.0, 0.0], [0.0, 1.0]], 1),
         ("accuracy", [[[0.0, 1.0, 0.0], [1.0, 0.0, 0.0]]], [[1, 2]], 0.5),
         ("accuracy", [[[0.0, 1.0], [1.0, 0.0], [0.0, 0.0]]], [[1, 2]], 0.5),
@@ -110,6 +111,44 @@ def test_metrics_see_every_row_though_the_loss_is_scored_in_blocks(mlp, data, fi
 )
 def test_named_metrics(name, output, target, expected):
     assert metrics.KNOWN[name](schuss.tensor(output), schuss.tensor(target)) == pytest.approx(expected)
+
+
+def own_loss(output, target):
+    return (output - target.unsqueeze(1)).square()
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "metric", "threshold"),
+    [
+        (nn.Sigmoid(), nn.BCELoss(), "accuracy", 0.5),
+        (nn.Softmax(0), partial(F.binary_cross_entropy, reduction="none"), "accuracy", 0.5),
+        (nn.Identity(), nn.BCEWithLogitsLoss(), "accuracy", 0),
+        (nn.Sequential(nn.Sigmoid()), F.mse_loss, "accuracy", 0.5),
+        (nn.Identity(), own_loss, partial(metrics.accuracy, threshold=0.25), 0.25),
+    ],
+)
+def test_accuracy_cuts_where_the_output_means_yes(last, loss, metric, threshold, data, fit):
+    model, x, y = nn.Sequential(nn.Linear(4, 1), last), data[0][:32], data[1][:32] == 1
+    history = fit(model, x, y, loss=loss, metrics=metric, monitor="accuracy", epochs=1)
+    assert history.metrics["accuracy"] == [np.mean((schuss.predict(model, x)[:, 0] > threshold) == y)]
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, own_loss])
+def test_accuracy_asks_before_training_if_nothing_says(loss, data, fit, weights):
+    before = weights(model := nn.Linear(4, 1))
+    with pytest.raises(ValueError, match=r"logit.*probability.*threshold=0.5"):
+        fit(model, data[0][:32], data[1][:32] == 1, loss=loss, metrics="accuracy")
+    np.testing.assert_array_equal(weights(model), before)
+
+
+def test_an_ignored_class_counts_in_no_score(mlp, data, fit, monkeypatch):
+    monkeypatch.setattr(validation, "_BLOCK_ELEMENTS", 1)
+    model, loss, rows = mlp(), nn.CrossEntropyLoss(ignore_index=0), np.argsort(data[1]).repeat(10)
+    x, y = data[0][rows], data[1][rows]
+    history = fit(model, *data, loss=loss, validation=(x, y), metrics="accuracy", epochs=1)
+    output = schuss.predict(model, x)
+    assert history.metrics["accuracy"] == [np.mean((output.argmax(1) == y)[y != 0])]
+    assert history.val_loss[0] == pytest.approx(loss(schuss.tensor(output), schuss.tensor(y)).item())
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,21 @@ class Trace:
         self._refuse_overlaps()
         return graph
 
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """If the block fails, what it wrote to lasting tensors is taken back."""
+        written, rebound, carried = dict(self.written), dict(self._rebound), len(self._carried)
+        storages = {tensor: tensor.storage for tensor in rebound}
+        try:
+            yield
+        except Exception:
+            for tensor, storage in (self._rebound | storages).items():
+                tensor.storage = storage
+            for namespace, name, kept in self._carried[carried:]:
+                namespace[name] = kept
+            self.written, self._rebound, self._carried = written, rebound, self._carried[:carried]
+            raise
+
     def cell(self, node: Node, device: str = "cpu") -> Pending:
         cell = Pending(self.graph, node, device)
         self.uses_cuda |= device == "cuda"

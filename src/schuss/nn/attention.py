@@ -16,13 +16,17 @@ from schuss.nn.shapes import pad_last, positions
 _SHORTEST_IN_BLOCKS, _MOST_BLOCKS = 96, 8
 
 
+class MaskTypeError(TypeError):
+    """Integers could be meant as booleans or as numbers to add."""
+
+
 def _additive(mask: Tensor, dtype: DType, true_hides: bool) -> Tensor:
     """A boolean or float mask as numbers to add to the scores."""
     mask = core.as_tensor(mask)
     if mask.dtype.kind == "f":
         return mask.to(dtype)
     if mask.dtype.kind != "b":
-        raise TypeError(
+        raise MaskTypeError(
             f"An attention mask holds booleans, or floats to add to the scores, not {mask.dtype}."
         )
     hidden = core.tensor(-math.inf, dtype)

@@ -1,7 +1,11 @@
 """Normalisation: `(x - mean) / sqrt(variance + eps) * weight + bias`, over one set of axes or another."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,10 +16,48 @@ from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
 from schuss.nn.options import Sizes
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Batch norm's statistics as a plain mean over batches, whatever its momentum."""
+
+    batches: Tensor  # that are in the mean so far
+    statistics: set[Tensor] = field(default_factory=set)  # that batch norms have put to it
+
+
+_holds_frozen = ContextVar("holds_frozen", default=False)
+_estimate: ContextVar[Estimate | None] = ContextVar("estimate", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def holding_frozen() -> AbstractContextManager[None]:
+    """Within the block, a frozen batch norm acts as in evaluation mode. That is how `fit` runs a model."""
+    return _setting(_holds_frozen, True)
+
+
+def estimating(estimate: Estimate) -> AbstractContextManager[None]:
+    return _setting(_estimate, estimate)
+
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+def _floats(input: Tensor, *others: Tensor | None) -> Tensor:
+    """Integers take the type of the weights, which may be finer than float32."""
+    dtype = next((each.dtype for each in others if each is not None), core.float32)
+    return input if input.is_floating_point() else input.to(dtype)
 
 
 def _count(x: Tensor, axes: Shape) -> int:
@@ -102,6 +144,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Per channel. In training it uses the batch's statistics, and moves the running ones towards them."""
+    input = _floats(input, weight, running_mean)
     weight, bias, mean, variance = _per_channel(input, weight, bias, running_mean, running_var)
     if not training:
         if mean is None or variance is None:
@@ -116,6 +159,9 @@ def batch_norm(
         )
     output, mean, variance = _standardize(input, axes, eps, weight, bias, shared)
     values = count if shared is None else shared.total.to(variance.dtype) * (count / shared.rows)
+    if (estimate := _estimate.get()) is not None:
+        momentum = (1 / (estimate.batches + 1)).to(variance.dtype)
+        estimate.statistics.update(each for each in (running_mean, running_var) if each is not None)
     with core.no_grad():
         for running, new in ((running_mean, mean), (running_var, variance * (values / (values - 1)))):
             if running is not None:
@@ -144,15 +190,15 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Over the last axes, which have `normalized_shape`."""
-    return _affine(
-        _standardize(input, _last_axes(input, normalized_shape, weight, bias), eps)[0], weight, bias
-    )
+    axes = _last_axes(input, normalized_shape, weight, bias)
+    return _affine(_standardize(_floats(input, weight), axes, eps)[0], weight, bias)
 
 
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Divides by the root mean square of the last axes, without centring."""
+    input = _floats(input, weight)
     square = (input * input).mean(_last_axes(input, normalized_shape, weight), keepdim=True)
     eps = float(np.finfo(square.dtype).eps) if eps is None else eps
     return _affine(input * core.rsqrt(square + eps), weight, None)
@@ -169,7 +215,7 @@ def group_norm(
     weight, bias = _per_channel(input, weight, bias)
     if input.shape[1] % options.count("group_norm", "num_groups", num_groups):
         raise ValueError(f"The input has shape {input.shape}, whose axis 1 is not {num_groups} equal groups.")
-    grouped = input.unflatten(1, (num_groups, input.shape[1] // num_groups))
+    grouped = _floats(input, weight).unflatten(1, (num_groups, input.shape[1] // num_groups))
     return _affine(_standardize(grouped, tuple(range(2, grouped.ndim)), eps)[0].flatten(1, 2), weight, bias)
 
 
@@ -196,8 +242,6 @@ class _Norm(Module):
 
 
 class _BatchNorm(_Norm):
-    """Once its parameters are frozen, it uses its running statistics and leaves them alone."""
-
     _layouts: tuple[str, ...]
     running_mean: Tensor
     running_var: Tensor
@@ -236,9 +280,12 @@ class _BatchNorm(_Norm):
 
     @property
     def _uses_batch(self) -> bool:
+        return self.running_mean is None or (self.training and not (_holds_frozen.get() and self._is_frozen))
+
+    @property
+    def _is_frozen(self) -> bool:
         learning = [parameter.requires_grad for parameter in self._members(Parameter).values()]
-        frozen = not any(learning) if learning else self._frozen
-        return self.running_mean is None or (self.training and not frozen)
+        return not any(learning) if learning else self._frozen
 
     @property
     def min_batch(self) -> int:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from schuss import core
 from schuss.core import Tensor, trees
 from schuss.ir.primitives import Shape
-from schuss.nn.calling import check_model, example_inputs, in_mode
+from schuss.nn.calling import check_model, in_mode
+from schuss.nn.inputs import example_inputs
 from schuss.nn.module import Module, Parameter
 
 

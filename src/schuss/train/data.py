@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -135,9 +136,10 @@ def as_rows(data: Any, name: str) -> Array:
         if hasattr(kind, "filled") and data.mask.any():  # the gaps of a masked array
             array = np.where(data.mask, np.nan, array)
         if array.dtype == object and array.ndim:  # a dataframe with columns of several types
-            array = array.astype(np.float64)
+            whole = all(issubclass(kind, Integral | np.bool_) for kind in set(map(type, array.flat)))
+            array = array.astype(np.int64 if whole else np.float64)
         dtypes.holding(array.dtype)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
             f"{name} must be an array of numbers, with rows of one shape. Encode text and categories as "
             f"numbers first. ({error})"

@@ -99,7 +99,7 @@ class SourceFeed:
     """A source's batches, in its own order. In one process, those that are ready and alike make one block."""
 
     def __init__(self, task: Task, source: Source) -> None:
-        self._task, self._source, self._least = task, source, task.model.min_batch
+        self._task, self._source, self._least = task, source, task.min_batch
         self.expected_length, self._stage = source.stated_length, _Stage(task.device)
 
     def kinds(self) -> list[tuple[Form, int, bool]]:

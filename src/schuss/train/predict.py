@@ -19,7 +19,8 @@ from schuss.core.modes import modes
 from schuss.core.replay import Replay
 from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
-from schuss.nn.calling import check_model, device_of, evaluate
+from schuss.nn.calling import check_model, device_of
+from schuss.nn.inputs import evaluate
 from schuss.train.data import as_inputs, readable
 from schuss.train.sources import by_batch, is_source
 

@@ -13,7 +13,9 @@ from schuss.ir.devices import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array, DType
 from schuss.nn import Module, losses
-from schuss.nn.calling import float_type, input_types
+from schuss.nn.calling import float_type
+from schuss.nn.inputs import call, converted
+from schuss.nn.normalization import holding_frozen
 from schuss.train.batching import Batching
 from schuss.train.data import Examples, Form, is_readable, uploaded
 from schuss.train.sources import Source
@@ -67,8 +69,13 @@ class Task:
         """How many rows each distinct part of the data has."""
         return self.team.by_shard(len(self.examples))
 
+    @property
+    def min_batch(self) -> int:
+        with holding_frozen():
+            return self.model.min_batch
+
     def batching(self) -> Batching:
-        return Batching.of(sum(self.shards), self.batch_size, self.model.min_batch)
+        return Batching.of(sum(self.shards), self.batch_size, self.min_batch)
 
     def batches(self) -> int:
         """How many an epoch has."""
@@ -91,21 +98,21 @@ class Task:
         rows = source.beginning(_HELD_BYTES)
         return replace(self, examples=rows, batch_size=sum(self.shards), source=None)
 
-    @cached_property
-    def _types(self) -> list[DType]:
-        return input_types(self.model, self.examples.inputs)
-
     def forward(self, batch: Batch) -> tuple[Any, Tensor]:
         """The model's output, and the target to hold it against."""
-        inputs = [each.to(dtype) for each, dtype in zip(batch.inputs, self._types, strict=True)]
-        target = as_target(batch.target, float_type(self.model))
-        if self.transform is not None:
-            *inputs, target = _transformed(self.transform, inputs, target)
-        return self.model(*inputs), target
+
+        def run(*inputs: Tensor) -> tuple[Any, Tensor]:
+            target = as_target(batch.target, float_type(self.model))
+            if self.transform is None:
+                return self.model(*inputs), target
+            *changed, target = _transformed(self.transform, [*inputs], target.clone())
+            return self.model(*changed), target
+
+        return call(run, batch.inputs, self.model)
 
     def batch_loss(self, batch: Batch) -> Tensor:
         """The batch's mean loss, or this rank's term of it."""
-        with sharing.within(share := batch.share):
+        with sharing.within(share := batch.share), holding_frozen():
             loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
         return loss if share is None else loss * share.fraction.to(loss.dtype)
 
@@ -128,7 +135,7 @@ def loss_options(loss: object) -> dict[str, Any]:
 
 
 def as_target(target: Tensor, floats: DType) -> Tensor:
-    return target.to(floats if target.dtype.kind == "f" else core.int64)
+    return converted(target, floats if target.dtype.kind == "f" else core.int64)
 
 
 def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:

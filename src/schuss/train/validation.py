@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,14 +12,16 @@ import numpy as np
 from schuss import core
 from schuss.core import trees
 from schuss.ir.primitives import Array
+from schuss.nn import losses
 from schuss.nn.calling import float_type
+from schuss.nn.normalization import holding_frozen
 from schuss.train.batching import Portion
 from schuss.train.data import Examples
 from schuss.train.history import History
-from schuss.train.metrics import MODES, Metric
+from schuss.train.metrics import Metric, informed, is_accuracy, mode_of
 from schuss.train.predict import predict
 from schuss.train.sources import Source
-from schuss.train.task import Task, as_target, mean_loss
+from schuss.train.task import Task, as_target, loss_options, mean_loss
 
 _BLOCK_ELEMENTS = 1 << 22  # of inputs and outputs, held at one time
 _FEWEST_ROWS = 512  # in a block: enough for `predict` to use its largest chunk
@@ -29,7 +32,8 @@ class Scorer:
 
     def __init__(self, task: Task, held_out: Examples | Source | None, metrics: Mapping[str, Metric]) -> None:
         """Without held-out rows, the metrics are measured on the training rows."""
-        self._model, self._loss, self._metrics = task.model, task.loss, metrics
+        self._model, self._loss = task.model, task.loss
+        self._metrics = {name: informed(metric, task.loss, task.model) for name, metric in metrics.items()}
         self._data, self._validates = held_out or task.source or task.examples, held_out is not None
         self._team, self._device = task.team, task.device
         self._float_type = float_type(task.model)
@@ -44,13 +48,14 @@ class Scorer:
 
     def _scores(self) -> tuple[float, dict[str, float]]:
         """The loss and the metrics. A metric sees all the rows at once, as one such as AUC must."""
-        total, rows, kept = 0.0, 0, []
-        with core.no_grad():
+        total, rows, kept = 0.0, 0.0, []
+        with core.no_grad(), holding_frozen():
             for part in self._parts():
                 outputs = self._outputs(part)[0]
                 weights = None if part.weights is None else core.from_numpy(part.weights)
                 loss = mean_loss(self._loss, *self._tensors(outputs, part.target), weights)
-                total, rows = total + float(loss) * len(part), rows + len(part)
+                count = self._count(part)
+                total, rows = total + float(loss) * count, rows + count
                 kept += [(*outputs, part.target)] if self._metrics else []
             scores = {}
             if self._metrics:
@@ -58,7 +63,17 @@ class Scorer:
                 *outputs, target = map(np.concatenate, zip(*everything, strict=True))
                 arguments = self._tensors(outputs, target)
                 scores = {name: float(metric(*arguments)) for name, metric in self._metrics.items()}
-        return self._team.sum(total) / self._team.sum(rows), self._team.first(scores)
+        return self._team.sum(total) / (self._team.sum(rows) or 1), self._team.first(scores)
+
+    def _count(self, part: Examples) -> float:
+        """What the loss of these rows is a mean over: it may leave labels out, or weigh them."""
+        options = loss_options(self._loss)
+        if part.weights is not None or options.get("reduction", "mean") != "mean":
+            return len(part)
+        own = losses.label_weights(self._loss, part.target)
+        if own is not None:
+            return float(own.sum())
+        return part.target.size if losses.is_classification(self._loss) else len(part)
 
     def _parts(self) -> Iterator[Examples]:
         """This rank's rows."""
@@ -77,9 +92,12 @@ class Scorer:
         return output, as_target(core.from_numpy(target), self._float_type)
 
     def prepare(self) -> None:
-        """Try the model on some rows: a wrong shape shows before training, and the output's size is known."""
+        """Try the model on some rows: a mistake shows before training, and the output's size is known."""
         sample = (self._data.first if isinstance(self._data, Source) else self._data).part(0, _FEWEST_ROWS)
         outputs, self._structure = self._outputs(sample)
+        for metric in filter(is_accuracy, self._metrics.values()):
+            with warnings.catch_warnings(action="ignore"):  # these rows may all be padding
+                metric(*self._tensors(outputs, sample.target))
         elements = sum(each.size for each in (*sample.inputs, *outputs))
         self._block = max(_FEWEST_ROWS, _BLOCK_ELEMENTS * len(sample) // elements)
 
@@ -99,7 +117,7 @@ class Monitor:
         name = losses[0] if name is None else name
         if name not in (*losses, *metrics):
             raise ValueError(f"monitor must be one of {[*losses, *metrics]}, not {name!r}.")
-        mode = mode or ("min" if name in losses else MODES.get(metrics[name]))
+        mode = mode or ("min" if name in losses else mode_of(metrics[name]))
         if mode not in ("min", "max"):
             raise ValueError(f"Say whether {name!r} is best when low or high, with mode='min' or mode='max'.")
         return cls(name, mode)

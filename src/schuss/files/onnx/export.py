@@ -18,7 +18,8 @@ from schuss.ir.devices import to_host
 from schuss.ir.graph import Node, ancestors
 from schuss.ir.primitives import Array
 from schuss.nn import Module
-from schuss.nn.calling import check_model, example_inputs, in_mode
+from schuss.nn.calling import check_model, in_mode
+from schuss.nn.inputs import example_inputs
 
 OPSET, IR_VERSION = 17, 8
 

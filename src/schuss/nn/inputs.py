@@ -1,0 +1,129 @@
+"""The types in which a model gets the user's data.
+
+Floats take the model's type, and integers and booleans stay what they are, so the model computes what it does
+eagerly. Only if it refuses one of those does that input change its type, and then never its values.
+"""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from schuss import core
+from schuss.core import Tensor, tracing
+from schuss.core.cells import TraceError
+from schuss.ir.graph import Node, ancestors
+from schuss.ir.primitives import DType
+from schuss.nn.attention import MaskTypeError
+from schuss.nn.calling import float_type, in_mode
+from schuss.nn.module import Module
+
+R = TypeVar("R")
+
+
+def evaluate(model: Module, *inputs: Tensor) -> Any:
+    """The output in evaluation mode, without gradients."""
+    with in_mode(model, training=False), core.no_grad():
+        return call(model, inputs, model)
+
+
+def example_inputs(model: Module, example: Any) -> list[Tensor]:
+    """A batch, or a tuple with one for each argument, as tensors of the types that the model takes."""
+    inputs = [core.as_tensor(each) for each in (example if isinstance(example, tuple) else (example,))]
+    return _accepted(model, inputs, model)
+
+
+def call(function: Callable[..., R], inputs: Sequence[Tensor], model: Module) -> R:
+    """`function(*inputs)`, which runs `model`. In a trace it runs once, unless it refuses a type."""
+    trace = tracing.active()
+    if trace is None or all(x.is_floating_point() for x in inputs):
+        return function(*_accepted(function, inputs, model))
+    return _attempts(function, inputs, _choices(inputs, model), model, trace)
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """`x.to(dtype)`, which raises an `IndexError` rather than change an integer."""
+    result = x.to(dtype)
+    if x.dtype.kind in "iu" and x.dtype != dtype and x.dtype.itemsize >= dtype.itemsize:
+        kept = (result.to(x.dtype) == x) & ((result < 0) == (x < 0))
+        message = f"The data holds an integer ({{}} as int64) that would change when converted to {dtype}."
+        core.checked(core.where(kept, 0, x), 0, 1, f"{message} Convert it yourself, or make it smaller.")
+    return result
+
+
+@contextlib.contextmanager
+def attributes_kept(model: Module) -> Iterator[None]:
+    """For a trace that will not run. It must not use up the first call, in which a layer may initialise."""
+    restore = _attribute_restorer(model)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def _attribute_restorer(model: Module) -> Callable[[], None]:
+    saved = [(module, vars(module).copy()) for module in model.modules()]
+
+    def restore() -> None:
+        for module, attributes in saved:
+            for name in vars(module).keys() - attributes.keys():
+                delattr(module, name)
+            vars(module).update(attributes)
+
+    return restore
+
+
+def _choices(inputs: Sequence[Tensor], model: Module) -> list[list[DType]]:
+    """For each input, the types to try in turn. Unsigned integers widen, or `pixels - 128` would wrap.
+
+    Integers come last again, for an input that was suspected of a refusal along with another.
+    """
+    floats, whole = float_type(model), core.int64
+    by_kind = {"f": [floats], "u": [whole, floats, whole], "b": [core.bool, whole, floats, core.bool]}
+    return [list(by_kind.get(x.dtype.kind, [x.dtype, floats, x.dtype])) for x in inputs]
+
+
+def _accepted(function: Callable[..., Any], inputs: Sequence[Tensor], model: Module) -> list[Tensor]:
+    """The inputs in types that `function` takes. An eager call cannot be undone, so a trace finds them."""
+    choices = _choices(inputs, model)
+    if not all(x.is_floating_point() for x in inputs):
+        with attributes_kept(model), tracing.Trace() as trace, contextlib.suppress(TraceError):
+            stand_ins = [trace.argument(x.shape, x.dtype, x.device) for x in inputs]
+            _attempts(function, stand_ins, choices, model, trace)
+    return [converted(x, types[0]) for x, types in zip(inputs, choices, strict=True)]
+
+
+def _attempts(
+    function: Callable[..., R],
+    inputs: Sequence[Tensor],
+    choices: list[list[DType]],
+    model: Module,
+    trace: tracing.Trace,
+) -> R:
+    """Each refusal strikes a type from `choices`, so the attempts are at most linear in the inputs."""
+    restore, errors = _attribute_restorer(model), []
+    while True:
+        typed = [converted(x, types[0]) for x, types in zip(inputs, choices, strict=True)]
+        try:
+            with trace.undone_on_error():
+                return function(*map(Tensor.clone, typed))
+        except (TraceError, MaskTypeError):  # as floats, a mask would mean something else
+            raise
+        except Exception as error:
+            errors.append(error)
+        suspects = _suspects(errors[-1], [trace.read(x.storage) for x in typed], trace)
+        if not (changeable := [choices[place] for place in suspects if len(choices[place]) > 1]):
+            raise errors[0]
+        for types in changeable:
+            del types[0]
+        restore()
+
+
+def _suspects(error: Exception, inputs: Sequence[Node], trace: tracing.Trace) -> list[int]:
+    """The places of the inputs behind the tensors that the code had at hand when it raised `error`."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
+        cells = [value.storage for value in frame.f_locals.values() if isinstance(value, Tensor)]
+        behind = set(ancestors(trace.graph.nodes, [trace.read(c) for c in cells if tracing.is_traced(c)]))
+        if places := [place for place, node in enumerate(inputs) if node in behind]:
+            return places
+    return []
