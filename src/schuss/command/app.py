@@ -50,5 +50,6 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="schuss")
     except _EXPLAINED as error:
-        warn(f"Error: {error}")
+        for line in f"Error: {error}".split("\n"):
+            warn(line)
         sys.exit(1)

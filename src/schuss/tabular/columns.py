@@ -2,16 +2,17 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from schuss.ir.primitives import Array
-from schuss.tabular import spellings
+from schuss.tabular import spellings, units
 from schuss.tabular.spellings import folded
 from schuss.tabular.table import LABEL_KINDS, Column, Kind, TableError, factorize
 
 FEW_VALUES = 12  # so few different numbers may as well be categories
+_SAMPLE_TEXTS = 500  # that show a column's unit
 _DATE_NAME = re.compile(r"(?<![a-z])((birth|start|end)?date|datum|born|dob)(?![a-z])")
 
 
@@ -23,6 +24,7 @@ class Quantities:
     kind: Kind
     readings: Array  # (2, rows), as in `spellings`
     gaps: Array
+    unit: str = ""
 
     @cached_property
     def understood(self) -> Array:
@@ -32,6 +34,11 @@ class Quantities:
     def strays(self) -> Array:
         """The rows that hold something of another kind."""
         return ~(self.understood | self.gaps)
+
+    @property
+    def wanted(self) -> str:
+        """What the cells should be, in words."""
+        return f"{self.kind}s in {self.unit}" if self.unit else f"{self.kind}s"
 
     @cached_property
     def convention(self) -> str | None:
@@ -61,26 +68,57 @@ class Quantities:
 _CONVENTIONS = {Kind.NUMBER: ("point", "comma"), Kind.DATE: ("month-first", "day-first")}
 
 
-def read_quantities(column: Column, kind: Kind) -> Quantities:
+def read_quantities(column: Column, kind: Kind, unit: str | None = None) -> Quantities:
+    """Numbers are read in `unit`, or else in the one that most of them have."""
     if column.codes is None and (kind is Kind.DATE) == (column.declared is Kind.DATE):
         values = column.values.astype(np.float64)
+        if column.ticks:
+            unit = unit or units.CLOCK
+            values /= units.SECONDS_IN.get(unit, 1)
         gaps = np.isnan(values)
         values[abs(values) >= spellings.LARGEST] = np.nan
-        return Quantities(column, kind, np.broadcast_to(values, (2, len(values))), gaps)
+        return _bare(column, kind, values, gaps, unit)
     texts, codes = column.distinct()
-    if (
-        kind is Kind.NUMBER
-        and (plain := spellings.plain_numbers(texts, column.conventions.decimal)) is not None
-    ):
-        return Quantities(
-            column, kind, np.broadcast_to(plain[codes], (2, len(codes))), np.isnan(plain)[codes]
-        )
-    read = spellings.date_readings if kind is Kind.DATE else spellings.number_readings
-    readings = np.array([read(text) for text in texts])
-    gaps = np.array([folded(text) in spellings.GAPS_AMONG_VALUES for text in texts])
-    if kind is Kind.NUMBER and len(set(re.findall(spellings.CURRENCY, "".join(texts)))) > 1:
+    if kind is Kind.NUMBER:
+        plain = spellings.plain_numbers(texts, column.conventions.decimal)
+        if plain is not None or (plain := _flags(texts)) is not None:
+            return _bare(column, kind, plain[codes], np.isnan(plain)[codes], unit)
+    texts = list(map(folded, texts))
+    if kind is Kind.DATE:
+        readings, unit = np.array(list(map(spellings.date_readings, texts))), ""
+    else:
+        readings, unit = _numbers(texts, codes, unit)
+    gaps = np.array([units.is_gap_in(unit, text) for text in texts])
+    return Quantities(column, kind, readings.T.take(codes, axis=1), gaps[codes], unit)
+
+
+def _bare(column: Column, kind: Kind, values: Array, gaps: Array, unit: str | None) -> Quantities:
+    """Numbers with no unit are taken to be in the one asked for. But `745` in a file is no time of day."""
+    if unit in (units.CLOCK, units.STOPWATCH) and column.conventions.in_file and not column.ticks:
+        values[values != 0] = np.nan
+    return Quantities(column, kind, np.broadcast_to(values, (2, len(values))), gaps, unit or "")
+
+
+def _flags(texts: list[str]) -> Array | None:
+    """Ones and zeros for a column that holds only `true` and `false`, or the like, and gaps."""
+    if len(texts) > FEW_VALUES:
+        return None
+    keys = [key_of(text, Kind.CATEGORY) for text in texts]
+    if not all(not key or key in spellings.FLAGS for key in keys):
+        return None
+    return np.array([spellings.FLAGS.get(key, np.nan) for key in keys], np.float64)
+
+
+def _numbers(texts: list[str], codes: Array, unit: str | None) -> tuple[Array, str]:
+    if unit is None:
+        counts = np.bincount(codes, minlength=len(texts))
+        step = -(-len(texts) // _SAMPLE_TEXTS)
+        unit = units.shared_unit(texts[::step], counts[::step])
+    read = partial(units.readings_in, unit) if unit else spellings.number_readings
+    readings = np.array(list(map(read, texts)))
+    if len(set(re.findall(spellings.CURRENCY, "".join(texts)))) > 1:
         readings[[bool(re.search(spellings.CURRENCY, text)) for text in texts]] = np.nan  # do not compare
-    return Quantities(column, kind, readings.T.take(codes, axis=1), gaps[codes])
+    return readings, unit
 
 
 @dataclass(frozen=True)
@@ -91,21 +129,32 @@ class Labels:
     spellings: list[list[str]]  # of each key, the commonest first
     codes: Array
 
+    @cached_property
+    def _gap_keys(self) -> set[str]:
+        """`***` is one among words, but not among other marks, such as `*` and `**`."""
+        marks = spellings.MARKS.intersection(self.keys)
+        return {"", *marks} if len(marks) == 1 and min(map(len, marks)) > 2 else {""}
+
     @property
     def gaps(self) -> Array:
-        return np.array([not key for key in self.keys])[self.codes]
+        return np.array([key in self._gap_keys for key in self.keys])[self.codes]
 
     @property
     def names(self) -> list[str]:
-        return [texts[0] for key, texts in zip(self.keys, self.spellings, strict=True) if key]
+        pairs = zip(self.keys, self.spellings, strict=True)
+        return [texts[0] for key, texts in pairs if key not in self._gap_keys]
 
     @property
     def mostly_unique(self) -> bool:
         return len(self.names) > max(2 * FEW_VALUES, (~self.gaps).sum() / 2)
 
     def indices(self, keys: list[str]) -> Array:
-        """Each row's position in `keys`, or -1."""
+        """Each row's position in `keys`, or -1. A flag or a gap finds its like, however either is spelled."""
         index = {key: position for position, key in enumerate(keys)}
+        if all(not key or key in spellings.FLAGS for key in keys):
+            by_truth = {spellings.FLAGS.get(key): position for key, position in index.items()}
+            index = {key: by_truth.get(truth, -1) for key, truth in spellings.FLAGS.items()} | index
+        index = dict.fromkeys(self._gap_keys, index.get("", -1)) | index
         return np.array([index.get(key, -1) for key in self.keys])[self.codes]
 
     def merges(self) -> list[str]:
@@ -137,7 +186,9 @@ def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantitie
     if kind in LABEL_KINDS:
         return kind, read_labels(column, kind)
     if kind is not None:
-        return kind, read_quantities(column, kind)
+        return kind, _require_some(read_quantities(column, kind))
+    if column.codes is not None and _has_flag_words(column):
+        return interpret(column, _kind_of_labels(column))
     if _DATE_NAME.search(folded(column.name)):  # then 45323 and 20240201 are dates before they are numbers
         dates = read_quantities(column, Kind.DATE)
         if not dates.strays.any():
@@ -153,9 +204,34 @@ def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantitie
     return interpret(column, _kind_of_labels(column))
 
 
+def _has_flag_words(column: Column) -> bool:
+    texts = column.values[: FEW_VALUES + 1].tolist()
+    return _flags(texts) is not None and spellings.plain_numbers(texts, "point") is None
+
+
+def _require_some(quantities: Quantities) -> Quantities:
+    """Text may stand for most numbers, as `<5` does. Among dates it is a form that is not understood."""
+    kind, strays, understood = quantities.kind, quantities.strays, quantities.understood.sum()
+    if (
+        strays.sum() > understood
+        and (kind is Kind.DATE or not understood)
+        and quantities.column.declared is not kind
+    ):
+        example = "2024-01-31" if kind is Kind.DATE else "1234.5"
+        raise TableError(
+            f"{quantities.column.cite(strays)}, which cannot be read as a {kind}. "
+            f"Write such cells like {example}, or read the column as a category."
+        )
+    return quantities
+
+
 def _are_labels(quantities: Quantities) -> bool:
     """Other text among numbers is either a slip, or the sign of labels such as `3+` and ticket numbers."""
     column, strays, understood = quantities.column, quantities.strays, quantities.understood
+    if quantities.unit and len(column.values) <= min(FEW_VALUES, len(column) / 2):
+        texts = column.texts(understood)
+        if not any(" " in text or ":" in text for text in texts):  # such as `4WD` and `5G`
+            return quantities.unit != units.CLOCK
     if column.codes is None or strays.sum() <= max(1, understood.sum() / 50):
         return False
     return not len(column.texts(strays)) <= FEW_VALUES < len(column.texts(understood))
@@ -167,7 +243,7 @@ def _object_to_slips(quantities: Quantities) -> None:
         f"Correct the file, or pass --column {f'{name}={kind}'!r} to read such cells as gaps, "
         f"or --column {f'{name}={Kind.CATEGORY}'!r} to read them all as labels."
     )
-    quantities.column.object_to(quantities.strays, f"but otherwise holds {kind}s", cure)
+    quantities.column.object_to(quantities.strays, f"but otherwise holds {quantities.wanted}", cure)
 
 
 def _kind_of_labels(column: Column) -> Kind:

@@ -36,6 +36,7 @@ class QuantityFeature:
     knows_gaps: bool  # if not, a gap becomes the median
     date_order: str | None
     strays_are_gaps: bool
+    unit: str | None = None  # None in a file of version 1
 
     @classmethod
     def fit(cls, read: Quantities, rows: Array) -> Self:
@@ -47,21 +48,28 @@ class QuantityFeature:
             scales[0] = 1 / LARGEST
         order = read.convention if read.kind is Kind.DATE else None
         strays = bool(read.strays.any())
-        return cls(read.column.name, read.kind, centres, scales, bool(gaps.any()), order, strays)
+        return cls(read.column.name, read.kind, centres, scales, bool(gaps.any()), order, strays, read.unit)
 
     @property
     def width(self) -> int:
         return int(np.count_nonzero(self.scales))
 
     def read(self, column: Column, notes: list[str]) -> Array:
-        read = read_quantities(column, self.kind)
+        read = read_quantities(self._as_trained(column), self.kind, self.unit or "")
         if read.strays.any() and not self.strays_are_gaps:
-            column.object_to(
-                read.strays, f"where the model needs a {self.kind}", "Correct the cell, or empty it."
-            )
+            needed = f"a {self.kind} in {self.unit}" if self.unit else f"a {self.kind}"
+            column.object_to(read.strays, f"where the model needs {needed}", "Correct the cell, or empty it.")
         if gaps := int((~read.understood).sum()):
             notes.append(f"Filled {counted(gaps, 'gap')} in column {column.name!r}.")
         return read.values(self.date_order)
+
+    def _as_trained(self, column: Column) -> Column:
+        """Version 1 learned a duration in seconds from a dataframe, but in ticks from Parquet."""
+        if self.unit is None and column.ticks:
+            learned = abs(self.centres[0]) + 1 / self.scales[0]
+            if learned > np.nanmax(abs(column.values), initial=1) * column.ticks**0.5:
+                return replace(column, values=column.values * column.ticks)
+        return column
 
     def inputs(self, values: Tensor) -> list[Tensor]:
         known = values == values

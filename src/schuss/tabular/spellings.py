@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Literal
 
 import numpy as np
@@ -25,15 +25,18 @@ _GAPS = {"", "na", "n/a", "n.a", "nan", "-nan", "nat", "null", "<na>", "\\n", "?
 _SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 GAPS = frozenset(_GAPS | _SPREADSHEET_ERRORS)
 # Among labels these words say something. Among numbers and dates they can only mean a gap.
-GAPS_AMONG_VALUES = GAPS | {"none", "nil", "missing", "unknown", "not available"}
+MARKS = frozenset(mark * count for mark in "*-?_:" for count in range(1, 13))
+GAPS_AMONG_VALUES = GAPS | MARKS | {"none", "nil", "missing", "unknown", "not available"}
+
+FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "1": 1, "0": 0}
 
 _TYPOGRAPHY = str.maketrans("‘’“”‐‑–—−", "''\"\"-----")
 
 
 def folded(text: str) -> str:
     """The same for texts that differ only in letter case, spacing, typography or a final full stop."""
-    plain = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY).casefold()
-    return " ".join(plain.split()).rstrip(".")
+    plain = text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    return " ".join(plain.casefold().split()).rstrip(".")
 
 
 def label(text: str) -> str:
@@ -44,6 +47,10 @@ def label(text: str) -> str:
     return key
 
 
+def is_read(readings: Readings) -> bool:
+    return not (math.isnan(readings[0]) and math.isnan(readings[1]))
+
+
 def is_ambiguous(readings: Readings) -> bool:
     return abs(readings[0] - readings[1]) > 0
 
@@ -52,6 +59,7 @@ def is_ambiguous(readings: Readings) -> bool:
 
 LARGEST = 1e150  # beyond it squares overflow; in a table, such a number is a placeholder
 CURRENCY = "[$€£¥₹₽₩]"
+_CURRENCY = re.compile(f" ?{CURRENCY} ?")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")  # as accountants write it
 
 
@@ -66,7 +74,7 @@ _WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
 
 def number_readings(text: str) -> Readings:
     """With a decimal point, and with a decimal comma."""
-    text, sign = re.sub(f" ?{CURRENCY} ?", "", folded(text), count=1), 1
+    text, sign = _CURRENCY.sub("", folded(text), count=1), 1
     if negative := _NEGATIVE.fullmatch(text):
         text, sign = negative[1] or negative[2], -1
     return sign * _number(_WITH_POINT.fullmatch(text)), sign * _number(_WITH_COMMA.fullmatch(text))
@@ -107,17 +115,25 @@ def spell(value: object) -> str:
 
 # Dates
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
 _DAY, _YEAR = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d{4}|\d\d)"
 _TIME = r"(?:(?:t|,? )\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?))?)?"
 # dateutil makes a date of nearly anything, so it sees only what has the shape of one.
 _PLAIN_DATE = re.compile(
-    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|(?:19|20)\d\d[-/]\d\d|{_MONTH}[- ]\d{{4}}"
-    rf"|{_WEEKDAY}(?:{_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ]){_YEAR}){_TIME}"
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|(?:19|20)\d\d[-/]\d\d|{MONTH},?[- ]\d{{4}}"
+    rf"|\d{{4}}[-/ ]?{MONTH}(?:[-/ ]{_DAY})?"
+    rf"|{_WEEKDAY}(?:{_DAY}[-/ ]?{MONTH},?[-/ ]?|{MONTH}[-/ ]{_DAY},?[-/ ]){_YEAR}){_TIME}"
 )
 _DAY_AND_MONTH = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2{_YEAR}{_TIME}")
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[t ]\d\d:\d\d[\d:.+z-]*)?")
+_ISO_DATE = re.compile(
+    r"\d{4}-\d\d-\d\d(?:[t ]\d\d:\d\d[\d:.+z-]*)?|(?:19|20)\d{6}(?:[t ]\d\d:?\d\d[\d:.+z-]*)?"
+)
+# Statistical offices write a quarter as `1981 Q1`, a month as `1981M01` and a week as `1981 W01`.
+_PERIODS = (
+    re.compile(r"(?P<year>[12]\d{3})[-/:_ ]?(?P<period>[qmw])(?P<number>\d\d?)"),
+    re.compile(r"(?P<period>q)(?P<number>\d)[-/ ]?(?P<year>[12]\d{3})"),
+)
 _SPREADSHEET_DAY_OF_1970 = 25569
 
 
@@ -140,11 +156,21 @@ def date_readings(text: str) -> Readings:
             _days(text) if first <= 12 and (mark != "." or second > 12) else math.nan,
             _days(text, day_first=True) if first <= 31 and second <= 12 else math.nan,
         )
-    if _PLAIN_DATE.fullmatch(text) or re.fullmatch(r"(19|20)\d{6}", text):
+    if _ISO_DATE.fullmatch(text) or _PLAIN_DATE.fullmatch(text):
         return (days := _days(text)), days
+    if match := _PERIODS[0].fullmatch(text) or _PERIODS[1].fullmatch(text):
+        return (days := _first_day(int(match["year"]), match["period"], int(match["number"]))), days
     if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's serial number
         return (days := float(text) - _SPREADSHEET_DAY_OF_1970), days
     return NEITHER
+
+
+def _first_day(year: int, period: str, number: int) -> float:
+    if period == "w":
+        with suppress(ValueError):
+            return _days(date.fromisocalendar(year, number, 1).isoformat())
+        return math.nan
+    return _days(f"{year}-{3 * number - 2 if period == 'q' else number:02}-01")
 
 
 def _days(text: str, day_first: bool = False) -> float:

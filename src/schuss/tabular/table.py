@@ -2,15 +2,18 @@
 
 import difflib
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from schuss.ir.primitives import Array
 from schuss.tabular.spellings import DateOrder, DecimalMark, folded, spell
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Kind(StrEnum):
@@ -60,6 +63,9 @@ class Column:
     places: Places
     conventions: Conventions
     declared: Kind | None = None  # by its source. Dates are then numbers of days since 1970
+    ticks: int | None = (
+        None  # that its source counts in a second, if it holds durations. They are seconds here
+    )
 
     def __len__(self) -> int:
         return len(self.places.numbers)
@@ -110,6 +116,12 @@ class Table:
 
     def select(self, names: list[str]) -> list[Column]:
         """A column of its own for each name, so that `t` never stands in for `T` too."""
+        own_names = [column.name for column in self.columns]
+        keys = set(map(folded, own_names))
+        if len(missing := [name for name in names if folded(name) not in keys]) > 1:
+            raise TableError(
+                f"There are no columns {listed(missing, 50)}. The columns are {listed(own_names, 20)}."
+            )
         found: dict[str, str] = {}
         for name in names:
             if (other := found.setdefault(own := self[name].name, name)) != name:
@@ -117,6 +129,19 @@ class Table:
                     f"The model needs both {other!r} and {name!r}, but the table has only {own!r}."
                 )
         return [self[own] for own in found]
+
+
+def for_each(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """As `map`, but the error names every column that is at fault, a line for each."""
+    results, messages = [], []
+    for item in items:
+        try:
+            results.append(work(item))
+        except TableError as error:
+            messages.append(str(error))
+    if messages:
+        raise TableError("\n".join(dict.fromkeys(messages)))
+    return results
 
 
 def _spelled(numbers: Array) -> list[str]:

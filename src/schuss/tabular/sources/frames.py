@@ -1,7 +1,7 @@
 """Dataframes and arrays to tables. Numbers stay where they are, and are not copied."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -15,7 +15,14 @@ from schuss.tabular.table import Column, Conventions, Kind, Places, Table, Table
 _CONVENTIONS = Conventions("point", in_file=False)
 _MICROSECONDS_A_DAY = 86_400e6
 
-Contents = tuple[Array, Array | None, Kind | None]  # a column's values, codes and declared kind
+
+class Contents(NamedTuple):
+    """A column, less its name and its place."""
+
+    values: Array
+    codes: Array | None = None
+    declared: Kind | None = None
+    ticks: int | None = None
 
 
 def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
@@ -35,7 +42,7 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
     places = Places("row", range(rows))
     named = zip(names if names and len(names) == len(own) else own, contents, strict=True)
     return Table(
-        [Column(name, values, codes, places, _CONVENTIONS, kind) for name, (values, codes, kind) in named]
+        [Column(name, places=places, conventions=_CONVENTIONS, **each._asdict()) for name, each in named]
     )
 
 
@@ -45,22 +52,26 @@ def _series(series: "nw.Series[Any]") -> Contents:
         numbers = series.to_numpy()
         # A gap turns whole numbers into floats, and the longest of them would lose their last digits.
         if dtype.is_float() or not series.null_count() or not (abs(numbers) >= 2**53).any():
-            return numbers, None, None
+            return Contents(numbers)
     if dtype in (nw.Date, nw.Datetime):
-        return series.dt.timestamp("us").cast(nw.Float64).to_numpy() / _MICROSECONDS_A_DAY, None, Kind.DATE
+        return Contents(
+            series.dt.timestamp("us").cast(nw.Float64).to_numpy() / _MICROSECONDS_A_DAY, None, Kind.DATE
+        )
     if dtype == nw.Duration:
         return _array(series.to_numpy())
-    return *_spelled(series.to_list()), Kind.CATEGORY if dtype in (nw.Categorical, nw.Enum) else None
+    return Contents(
+        *_spelled(series.to_list()), Kind.CATEGORY if dtype in (nw.Categorical, nw.Enum) else None
+    )
 
 
 def _array(values: Array) -> Contents:
     if values.dtype.kind in "fiu":
-        return values, None, Kind.NUMBER
+        return Contents(values, None, Kind.NUMBER)
     if values.dtype.kind == "m":
-        return values / np.timedelta64(1, "s"), None, Kind.NUMBER
+        return Contents(values / np.timedelta64(1, "s"), None, Kind.NUMBER, ticks=1)
     if values.dtype.kind == "M":
-        return (values - np.datetime64(0, "D")) / np.timedelta64(1, "D"), None, Kind.DATE
-    return *_spelled(values.tolist()), None
+        return Contents((values - np.datetime64(0, "D")) / np.timedelta64(1, "D"), None, Kind.DATE)
+    return Contents(*_spelled(values.tolist()))
 
 
 def _spelled(values: list[object]) -> tuple[Array, Array | None]:
