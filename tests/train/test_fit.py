@@ -4,6 +4,7 @@ import pickle
 import random
 import sys
 import weakref
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -220,6 +221,48 @@ def test_batch_norm_gets_no_batch_of_one_row(rows, batches, mlp, data, fit):
     assert model[1].num_batches_tracked.item() == batches
     with pytest.raises(ValueError, match="at least 2 rows"):
         fit(model, *data, batch_size=1)
+
+
+@pytest.mark.parametrize("source", [False, True])
+def test_averaged_weights_get_statistics_of_their_own(source, mlp, data, fit):
+    model, (x, y) = mlp(nn.BatchNorm1d(8, momentum=0.01)), (each[:64] for each in data)
+    given = ([(x[:32], y[:32]), (x[32:], y[32:])],) if source else (x, y)
+    optimizer = optim.AdamW(model.parameters(), 0.1)
+    history = fit(model, *given, optimizer=optimizer, average=0.999, validation=(x, y), epochs=3)
+    hidden = model[0](schuss.tensor(x)).detach().numpy()
+    np.testing.assert_allclose(model[1].running_mean.numpy(), hidden.mean(0), atol=1e-5)
+    np.testing.assert_allclose(model[1].running_var.numpy(), hidden.var(0, ddof=1), rtol=0.1)
+    final = F.cross_entropy(schuss.tensor(schuss.predict(model, x)), schuss.tensor(y))
+    assert (history.val_loss[-1], model[1].num_batches_tracked.item()) == (pytest.approx(final.item()), 6)
+
+
+@pytest.mark.parametrize(("size", "accumulate"), [(64, 1), (32, 2)])
+def test_a_summing_loss_takes_pytorchs_steps(size, accumulate, data, fit):
+    (x, y), model, theirs = data, nn.Linear(4, 3), torch.nn.Linear(4, 3)
+    theirs.load_state_dict({name: torch.tensor(each.numpy()) for name, each in model.state_dict().items()})
+    optimizer, total = torch.optim.SGD(theirs.parameters(), 0.01, weight_decay=1), 0
+    for rows in slice(64), slice(64, None):
+        optimizer.zero_grad()
+        output = theirs(torch.tensor(x[rows]))
+        (loss := torch.nn.functional.cross_entropy(output, torch.tensor(y[rows]), reduction="sum")).backward()
+        optimizer.step()
+        total += loss.item()
+    options = {"loss": nn.CrossEntropyLoss(reduction="sum"), "batch_size": size, "accumulate": accumulate}
+    ours = optim.SGD(model.parameters(), 0.01, weight_decay=1)
+    history = fit(model, x, y, optimizer=ours, epochs=1, shuffle=False, **options)
+    np.testing.assert_allclose(model.weight.detach().numpy(), theirs.weight.detach(), atol=1e-6)
+    assert history.loss == pytest.approx([total / 100])
+
+
+@pytest.mark.parametrize("make", [optim.LBFGS, partial(optim.SGD, lr="auto")])
+def test_a_search_minimises_a_summing_loss_and_its_penalty(make, data, fit):
+    x, model = data[0], nn.Linear(4, 1, bias=False)
+    options = {"loss": nn.MSELoss(reduction="sum"), "batch_size": None, "epochs": 60}
+    optimizer = make(model.parameters())
+    optimizer.param_groups[0]["weight_decay"] = 20
+    fit(model, x, x.sum(1), optimizer=optimizer, **options)
+    ridge = np.linalg.solve(x.T @ x + 10 * np.eye(4), x.T @ x.sum(1))
+    np.testing.assert_allclose(model.weight.detach().numpy()[0], ridge, atol=2e-3)
 
 
 def test_weights_count_at_batch_size_one(mlp, data, fit, weights):

@@ -98,11 +98,12 @@ def test_bad_data_is_refused(x, y, message, mlp, fit):
 def test_a_label_out_of_range_is_named_and_nothing_changes(label, mlp, data, fit, weights):
     (x, y), model, fresh = data, mlp(), mlp()
     bad, optimizer = np.append(y[:-1], label), optim.AdamW(model.parameters())
-    for arguments in ({"y": bad}, {"y": y, "validation": (x, bad)}):
+    its_optimizer = optim.AdamW(fresh.parameters())
+    for arguments in ({"y": bad}, {"y": y, "validation": (x, bad)}):  # the second meets a used optimiser
         with pytest.raises(IndexError, match=f" {label} "):
             fit(model, x, optimizer=optimizer, shuffle=False, **arguments)
-    fit(model, x, y, optimizer=optimizer, seed=0)
-    fit(fresh, x, y, seed=0)
+        fit(model, x, y, optimizer=optimizer, seed=0)
+        fit(fresh, x, y, optimizer=its_optimizer, seed=0)
     np.testing.assert_array_equal(weights(model), weights(fresh))
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import math
+from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 
 import schuss
 from schuss import files, nn, optim
+from schuss.compiler.cpu import loading
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
 from schuss.train import CheckpointMismatchError, archive, checkpoint, loop, steps
@@ -127,6 +129,92 @@ def test_what_callbacks_change_is_kept(resumes):
     assert resumes(options).lr[-1] == pytest.approx(1e-3 * 0.9**5)
 
 
+def add_group(run):
+    known = set(run.optimizer.parameters())
+    if rest := [weight for weight in run.model.parameters() if weight not in known]:
+        run.optimizer.add_param_group({"params": rest, "lr": 0.02, "momentum": 0})
+
+
+def insert_layer(run):
+    run.model.insert(1, nn.Linear(8, 8))
+    add_group(run)
+
+
+ACTIONS = [
+    add_group,
+    insert_layer,
+    lambda run: run.model[0].requires_grad_(False),
+    lambda run: run.model[-1].weight.requires_grad_(False),
+    lambda run: run.model.requires_grad_(),
+    lambda run: run.model[-3].eval(),
+    lambda run: run.model.__setitem__(-2, nn.Sequential(nn.Tanh(), nn.Dropout(0.2))),
+    lambda run: setattr(run.model[-2], "p", 0.4),
+    lambda run: setattr(run.model[-3], "momentum", None),
+    lambda run: run.model[-1].reset_parameters(),
+    lambda run: setattr(run.loss, "label_smoothing", 0.2),
+    lambda run: run.optimizer.state.clear(),
+    lambda run: run.optimizer.param_groups[0].update(nesterov=True, weight_decay=0.1),
+    lambda run: run.optimizer.param_groups[-1].update(lr=run.optimizer.param_groups[-1]["lr"] / 2),
+    lambda run: setattr(run.schedule, "gamma", 0.5),
+    lambda run: run.schedule.step(),
+    lambda run: setattr(run.average, "decay", 0.5),
+]
+
+
+@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 3))))
+def test_a_run_resumes_with_the_same_bits_whatever_its_callbacks_do(seed, resumes, monkeypatch):
+    """Each action comes once in every three seeds."""
+    order = np.random.default_rng(seed // 3).permutation(len(ACTIONS))
+    script = np.array_split(order[seed % 3 :: 3], 2 + seed // 3 % 3)
+
+    def options(model):
+        if seed >= 3:
+            monkeypatch.setattr(loading, "_loaded", OrderedDict())  # as in a new process
+        optimizer = optim.SGD(model[1:].parameters(), 0.1, momentum=0.9)
+        run = SimpleNamespace(optimizer=optimizer, loss=nn.CrossEntropyLoss())
+        run.schedule = lr_scheduler.StepLR(optimizer, 1, 0.9)
+        run.average = optim.WeightAverage(model.parameters(), 0.9)
+        arguments = vars(run).copy()
+        run.model = model
+
+        def callback(history):
+            for action in dict(enumerate(script, 1)).get(len(history.loss), ()):
+                ACTIONS[action](run)
+
+        return {**arguments, "callbacks": callback, "epochs": len(script) + 2}
+
+    resumes(options)
+
+
+def test_a_change_that_no_file_can_hold_must_be_made_again(problem, network, train, bits, path, every_epoch):
+    def run(due, crash=None, **options):
+        def callback(history):
+            if due(len(history.loss)) and not model[0]._hooks:
+                model[0].register_forward_hook(lambda module, args, output: output * 2)
+            if len(history.loss) == crash:
+                raise Crash
+
+        train(model := network(), *problem, callbacks=callback, epochs=4, **options)
+        return bits(model)
+
+    with pytest.raises(Crash):
+        run(lambda epoch: epoch == 1, crash=2, checkpoint=path)
+    with pytest.raises(CheckpointMismatchError, match=r"model\.0\._hooks"):
+        run(lambda epoch: epoch == 1, checkpoint=path)
+    assert run(lambda epoch: epoch >= 1, checkpoint=path) == run(lambda epoch: epoch == 1)
+
+
+def test_an_edited_function_is_noticed_under_its_old_name(problem, network, train, path):
+    def run(transform, **options):
+        train(network(), *problem, epochs=0, transform=transform, checkpoint=path, **options)
+
+    train(network(), *problem, epochs=1, transform=lambda x: x * 2, checkpoint=path)
+    run(lambda images: images * 2)
+    for edited, options in (lambda x: x * 3, {}), (lambda x: x + 2, {"callbacks": print}):
+        with pytest.raises(CheckpointMismatchError, match="computed something else"):
+            run(edited, **options)
+
+
 def test_a_finished_run_does_nothing_more_unless_it_is_given_more(problem, network, train, bits, path):
     whole, model, calls = network(), network(), []
     expected = train(whole, *problem, epochs=6, seed=0)
@@ -197,7 +285,7 @@ def test_a_bad_file_says_what_it_is_and_is_left_alone(problem, network, train, p
         refused(message)
     schuss.save(network().state_dict(), path)
     refused("not a checkpoint")
-    schuss.save({}, path, {"format": "checkpoint", "version": 2})
+    schuss.save({}, path, {"format": "checkpoint", "version": archive.FORMAT_VERSION + 1})
     refused("newer")
 
 

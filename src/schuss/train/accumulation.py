@@ -18,7 +18,7 @@ def steps_for(
 
 
 class AccumulatedSteps(Steps):
-    """One program adds up gradients, and another follows their mean over the rows."""
+    """One program adds up gradients, and another follows their mean over the rows, or their sum."""
 
     def __init__(
         self, task: Task, method: Method, space: Workspace, update: Callable[[], None] | None = None
@@ -38,13 +38,13 @@ class AccumulatedSteps(Steps):
             if weight not in sums:
                 with tracing.suspended():
                     sums[weight] = core.zeros_like(weight)
-            sums[weight].add_(gradient * batch.size)
+            sums[weight].add_(gradient if self.task.sums else gradient * batch.size)
         self._space.rows.add_(batch.size)
 
     def _use_gradients(self) -> None:
         self._zero_grad()
         for weight, total in self._space.gradients.items():
-            weight.grad = total * (1 / self._space.rows).to(total.dtype)
+            weight.grad = total * (1 if self.task.sums else (1 / self._space.rows).to(total.dtype))
         self._descend()
         self._forget()
 

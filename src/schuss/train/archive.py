@@ -14,7 +14,7 @@ from schuss.ir.devices import is_array, to_host
 from schuss.ir.primitives import Array
 from schuss.train.data import chunks, readable
 
-FORMAT, FORMAT_VERSION = "checkpoint", 1
+FORMAT, FORMAT_VERSION = "checkpoint", 2
 
 
 def write(path: Path, tree: Any) -> None:
@@ -32,10 +32,10 @@ def read(path: Path) -> Any:
     header = load_metadata(path)
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise FileFormatError(f"{path} holds tensors, but is not a checkpoint. Choose another path.")
-    if header.get("version") != FORMAT_VERSION:
+    if header.get("version") not in range(1, FORMAT_VERSION + 1):
         raise FileFormatError(
             f"{path} is a checkpoint of version {header.get('version')}, from a newer schuss; this one reads "
-            f"version {FORMAT_VERSION}. Upgrade schuss."
+            f"up to version {FORMAT_VERSION}. Upgrade schuss."
         )
     arrays = {name: tensor.numpy() for name, tensor in load(path).items()}
     if header.get("checksum") != _seal(header.get("tree"), arrays):

@@ -66,7 +66,7 @@ class CheckedSteps:
             self._steps.epoch(order, report)
             self._side_effects.restore()  # the same dropout masks, and one update of running statistics
             after = self._objective.evaluate()
-            self._known = after, after + self._method.optimizer.penalty().item()
+            self._known = self._with_value(after)
             decrease, promise = value - self._known[1], self._promise.item()
             measurable = promise > self._rounding * abs(value)
             if decrease >= (_ENOUGH * promise if measurable else 0):
@@ -81,11 +81,13 @@ class CheckedSteps:
         self._known = loss, value
 
     def _present(self) -> tuple[float, float]:
-        """The loss, and the loss with the penalty. One program gives them all, so rounding makes no rise."""
+        """The mean loss, and all that is minimised. One program gives them all, so rounding makes no rise."""
         if self._known is None or self._objective.side_effects or self._disturbed:
-            loss = self._objective.peek()
-            return loss, loss + self._method.optimizer.penalty().item()
+            return self._with_value(self._objective.peek())
         return self._known
+
+    def _with_value(self, loss: float) -> tuple[float, float]:
+        return loss, loss * self._objective.scale + self._method.optimizer.penalty().item()
 
     def _guess_rate(self, order: Array, value: float) -> None:
         """The rate at which the tangent reaches zero. It suits any scale of data, and errs high."""

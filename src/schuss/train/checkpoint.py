@@ -19,12 +19,17 @@ class CheckpointMismatchError(ValueError):
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str], identity: Mapping[str, str], team: Team) -> None:
-        """Only a run with the same `identity` may resume from the file, or replace it. It is rank 0's."""
+    def __init__(
+        self, path: str | os.PathLike[str], identity: Mapping[str, str], code: Mapping[str, int], team: Team
+    ) -> None:
+        """Only a run with the same `identity` may resume from the file, or replace it. It is rank 0's.
+
+        Of the checksums in `code`, those that the file has too must match.
+        """
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}.")
         self._path, self._identity, self._team = Path(path).absolute(), dict(identity), team
-        self._next_write = 0.0
+        self._code, self._next_write = dict(code), 0.0
 
     def read(self) -> State | None:
         return self._team.from_first(self._read)
@@ -41,6 +46,11 @@ class Checkpoint:
                     f"The checkpoint {self._path} is from another run, whose {name} differs: "
                     f"it had {before}, and this has {now}. Choose another path, or delete it to start again."
                 )
+        if any(state.get("code", {}).get(name, own) != own for name, own in self._code.items()):
+            raise CheckpointMismatchError(
+                f"The checkpoint {self._path} is from another run, whose model, loss or transform computed "
+                "something else. Choose another path, or delete it to start again."
+            )
         return state
 
     @property
@@ -53,7 +63,7 @@ class Checkpoint:
     def _write(self, state: Callable[[], State]) -> None:
         began = time.perf_counter()
         try:
-            archive.write(self._path, {"identity": self._identity, **state()})
+            archive.write(self._path, {"identity": self._identity, "code": self._code, **state()})
         except OSError as error:
             raise OSError(
                 error.errno,

@@ -128,7 +128,7 @@ def fit(
         run = identity.Run(task, held_out, method, stopping, others)
         if team.size > 1:
             run.require_same_on_all_ranks()
-        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), team)
+        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), run.code(), team)
 
         scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
         method = stack.enter_context(scheduled(method, schedule, task, epochs))

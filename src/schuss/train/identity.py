@@ -4,13 +4,17 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from schuss.core.watched import clock
 from schuss.ir.devices import to_host
+from schuss.ir.graph import Graph
 from schuss.nn import Module
+from schuss.nn.inputs import attributes_kept
 from schuss.optim import Optimizer
 from schuss.train import archive
 from schuss.train.data import Examples
@@ -44,6 +48,23 @@ class Run:
             **self._settings(),
         }
 
+    def code(self) -> dict[str, int]:
+        """Checksums of what the model, the loss and the transform compute, under names that say when."""
+        task, ticks = self.task, clock.ticks
+        with attributes_kept(task.model):
+            graph = task.graph()
+            if clock.ticks != ticks:  # that was a first call, which the same model will not make again
+                graph = task.graph()
+        frozen = [each._frozen for each in task.model.modules()]
+        trained = [each.requires_grad for each in task.model.parameters()]
+        when = _checksum(
+            (_library(), task.device, task.batching().size, task.examples.form(), frozen, trained)
+        )
+        checksums = {f"operations {when}": _checksum(_operations(graph, numbers=False))}
+        if not self.stopping.callbacks:  # which may have left other values in the variables that it reads
+            checksums[f"numbers {when}"] = _checksum(_operations(graph, numbers=True))
+        return checksums
+
     def require_same_on_all_ranks(self) -> None:
         task, stopping, team = self.task, self.stopping, self.task.team
         trained = [name for name, weight in task.model.named_parameters() if weight.requires_grad]
@@ -60,7 +81,8 @@ class Run:
             samples = {name: _describe_sample(data) for name, data in self._data().items()}
             team.require_same(samples, SAME_OR_SHARDED)
         if not (team.sharded and task.source):  # whose batches may differ in any dimension
-            checksum = zlib.crc32(repr(computation(task)).encode())
+            with attributes_kept(task.model):
+                checksum = _checksum(computation(task))
             team.require_same(
                 {"model, loss, transform or shape of a row": f"code with checksum {checksum:08x}"}
             )
@@ -83,6 +105,25 @@ class Run:
             **self.others,
         }
         return {name: _describe(value) for name, value in settings.items()}
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _operations(graph: Graph, numbers: bool) -> list[object]:
+    places = {node: place for place, node in enumerate(graph.live())}
+    return [
+        (node.op.name, [places[arg] for arg in node.args], node.attrs if numbers or node.args else node.shape)
+        for node in places
+    ]
+
+
+@cache
+def _library() -> int:
+    """Another version of schuss may compute the same thing by other operations."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return zlib.crc32(b"".join(map(Path.read_bytes, files)))
 
 
 def _describe(setting: Any) -> str:

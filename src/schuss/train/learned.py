@@ -1,11 +1,15 @@
 """What training changes in the model and the method, under names that hold from one process to the next."""
 
+import operator
 from collections.abc import Mapping
 
 from schuss import core
 from schuss.core import Tensor
-from schuss.ir.devices import assign
+from schuss.ir.devices import assign, on_cuda
+from schuss.ir.primitives import Shape
 from schuss.ir.storage import Storage
+from schuss.nn.inputs import attributes_kept
+from schuss.train.changes import Changes
 from schuss.train.checkpoint import CheckpointMismatchError, State
 from schuss.train.method import Method
 from schuss.train.task import Task
@@ -15,9 +19,11 @@ from schuss.train.team import Team
 class Learned:
     def __init__(self, task: Task, method: Method) -> None:
         self._model, self._method = task.model, method
-        graph = task.graph()
+        with attributes_kept(task.model):
+            graph = task.graph()
         self._side_effects = [storage for storage, node in graph.states.items() if node in graph.updates]
         self._flags_at_start = self._flags()
+        self.changes = Changes(task, method)
 
     def state(self) -> State:
         optimizer, schedule = self._method.optimizer, self._method.schedule
@@ -30,15 +36,20 @@ class Learned:
                 {name: number.item() for name, number in group.numbers.items()}
                 for group in optimizer.param_groups
             ],
+            "awaiting": [number for number, group in enumerate(optimizer.param_groups) if group.awaits_rate],
+            "changes": self.changes.state(),
             "schedule": None if schedule is None else schedule.state_dict(),
             # Only what callbacks have changed, so that a script may still freeze layers between two calls.
             "trainable": dict(sorted(self._flags().items() - self._flags_at_start.items())),
         }
 
     def restore(self, state: State) -> None:
+        if "changes" in state:  # since version 2
+            self.changes.restore(state["changes"])
         optimizer, schedule, storages = self._method.optimizer, self._method.schedule, self._storages()
-        saved = {(name, array.shape) for name, array in state["tensors"].items()}
-        if odd := saved ^ {(name, storage.array.shape) for name, storage in storages.items()}:
+        saved = {(name, array.shape, str(array.dtype)) for name, array in state["tensors"].items()}
+        own = {(name, each.array.shape, str(each.array.dtype)) for name, each in storages.items()}
+        if odd := saved ^ own:
             raise CheckpointMismatchError(
                 f"The checkpoint is from another run: only one of the two has the tensor {min(odd)}. "
                 "Choose another path, or delete it to start again."
@@ -46,16 +57,27 @@ class Learned:
         optimizer.load_state_dict(state["optimizer"])
         for name, storage in storages.items():
             assign(storage.array, state["tensors"][name])
-        for group, numbers in zip(optimizer.param_groups, state["settings"], strict=True):
-            group.awaits_rate = False  # the first epoch chose it
+        for place, (group, numbers) in enumerate(zip(optimizer.param_groups, state["settings"], strict=True)):
+            group.awaits_rate = place in state.get("awaiting", ())
             for name, number in numbers.items():
                 group.set_number(name, number)
         if schedule is not None:
             schedule.load_state_dict(state["schedule"])
         for name, module in self._model.named_modules():
             module._frozen = not state["trainable"].get(name, not module._frozen)
-        for name, weight in self._model.named_parameters():
+        for name, weight in self._weights().items():
             weight.requires_grad_(state["trainable"].get(name, weight.requires_grad))
+        self._lay_out(state.get("strides", {}))
+
+    def _lay_out(self, strides: Mapping[str, Shape]) -> None:
+        for storage, name in self.names().items():
+            if name in strides and not on_cuda(storage.array) and storage.movable:
+                storage.move(strides[name], max(map(operator.mul, strides[name], storage.array.shape)))
+
+    def strides(self) -> dict[Storage, Shape]:
+        """Of the tensors that compiled steps have laid out. The order of later steps' sums follows them."""
+        moved = [storage for storage in self.names() if storage.padded]
+        return {each: tuple(step // each.array.itemsize for step in each.array.strides) for each in moved}
 
     def align(self, team: Team) -> None:
         """Give every rank the weights, moments and random state of the first."""
@@ -94,7 +116,14 @@ class Learned:
 
     def _flags(self) -> dict[str, bool]:
         modules = {name: not module._frozen for name, module in self._model.named_modules()}
-        return modules | {name: weight.requires_grad for name, weight in self._model.named_parameters()}
+        return modules | {name: weight.requires_grad for name, weight in self._weights().items()}
+
+    def _weights(self) -> dict[str, Tensor]:
+        """The model's, and any others that the optimiser trains."""
+        own = set(self._model.parameters())
+        others = enumerate(self._method.optimizer.parameters())
+        named: dict[str, Tensor] = {f".{number}": weight for number, weight in others if weight not in own}
+        return named | dict(self._model.named_parameters())
 
 
 def _numbered(prefix: str, parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:

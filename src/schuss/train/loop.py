@@ -1,13 +1,17 @@
 """The loop over epochs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.primitives import Shape
+from schuss.ir.storage import Storage
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
 from schuss.train.accumulation import steps_for
@@ -23,6 +27,7 @@ from schuss.train.progress import Report, progress_display
 from schuss.train.quasi_newton import QuasiNewton
 from schuss.train.reuse import prepared
 from schuss.train.snapshot import Snapshot
+from schuss.train.statistics import Statistics
 from schuss.train.steps import Steps, Trainer
 from schuss.train.task import Task
 from schuss.train.trials import Trials
@@ -58,13 +63,15 @@ class Loop:
         self.best: Snapshot | None = None
         self._checkpoint, self._team = checkpoint, task.team
         self._has_callbacks = task.team.any(bool(stopping.callbacks))  # on any rank
-        saved = self._start()
-        self._untrained = method.untrained
+        self._learned: Learned | None = None  # if there is a checkpoint, or there are other ranks
+        self._strides: dict[Storage, Shape] = {}
+        saved, untrained = self._start(), method.untrained
         self._compile()  # before anything is copied, since it may lay the weights out anew
         if scorer is not None:
             scorer.prepare()
-        self._weights = [*task.model.parameters(), *task.model.buffers(), *method.optimizer.parameters()]
+        self._weights = self._present_weights()
         self._last_good = LastGood(self._weights)
+        self._first_memory = None if untrained else Snapshot(method.memory())
         if saved:
             self._resume(saved)
 
@@ -81,11 +88,18 @@ class Loop:
 
     def _compile(self) -> None:
         task = self._task
+        # As they were before, so that a run that resumes compiles from the same start, to the same code.
+        self._strides = self._learned.strides() if self._learned else {}
+        vars(self).pop("_statistics", None)
         self._prepared = prepared(task, self._method)
         self._trainer = self._fitting_trainer()
         self._prepared.seal(task, self._method)
         measures = self._stopping.tol is not None
         self._objective = Objective(task, self._method.optimizer.parameters()) if measures else None
+
+    def _present_weights(self) -> list[Tensor]:
+        model = self._task.model
+        return [*model.parameters(), *model.buffers(), *self._method.optimizer.parameters()]
 
     def _fitting_trainer(self) -> Trainer:
         task, method = self._task, self._method
@@ -98,6 +112,7 @@ class Loop:
 
     def run(self, progress: bool) -> History:
         history, rewind, resumed = self.history, self._method.rewinding(), len(self.history.loss)
+        in_step = self._team.size == 1  # ranks that leave on an error cannot count on each other
         try:
             with progress_display(history, self._stopping.epochs, progress and self._team.leads) as show:
                 history.stop_reason = self._reason_not_to_start()
@@ -107,15 +122,18 @@ class Loop:
                 raise self._divergence()
             if self._checkpoint is not None and len(history.loss) > resumed:
                 self._checkpoint.write(self._state)
+            in_step = True
         except IndexError:
             if not history.loss:  # a label out of range shows only once its batch comes up
                 self._last_good.start.restore()
                 rewind()
-                if self._untrained:  # any other keeps its moments: a copy would be a cost to every run
+                if self._first_memory is None:
                     self._method.forget()
+                else:
+                    self._first_memory.restore()
             raise
         finally:
-            self._settle()
+            self._settle(measures=in_step and history.stop_reason != "diverged")
         self._share(self._weights)  # a norm over a tensor may round differently from one rank to the next
         return history
 
@@ -137,33 +155,50 @@ class Loop:
         return "callback" if self._callbacks_say_stop() else self._reason_to_stop()
 
     def _follow_callbacks(self) -> None:
-        """They may have changed anything, or scored the model and left it in evaluation mode."""
-        if not self._task.model.training:
-            self._task.model.train()
+        """They may have changed anything."""
+        if self._learned is not None:
+            self._learned.changes.require_none_lost()
         if self._team.size > 1:
             rates = [f"a rate of {rate:.6g}" for rate in self._method.rates()]
             frozen = f"{sum(not each.requires_grad for each in self._weights)} frozen tensors"
             self._team.require_same({"training": "\n".join([*rates, frozen])}, "Run callbacks on all alike.")
         if not self._prepared.holds(self._task, self._method):
             self._compile()
+            self._weights = self._present_weights()
+            if {each.storage for each in self._weights} != self._last_good.start.storages:
+                self._last_good = LastGood(self._weights)
 
     def _record(self, loss: float) -> float:
         """Measure the epoch, keep its weights if they are the best, and return the monitored score."""
         history, monitor = self.history, self._stopping.monitor
         if self._objective is not None:
             history.grad_norm.append(self._team.first(self._gradient_norm(self._objective)))
-        if self._scorer is not None:
-            with self._method.averaged():
+        with self._averaged() if self._scorer is not None else nullcontext():
+            if self._scorer is not None:
                 self._scorer.record(history)
-        history.loss.append(loss)
-        history.lr.append(self._method.optimizer.param_groups[0].numbers["lr"].storage.array.item())
-        scores = history.series(monitor.name)
-        if monitor.improves(scores[-1], None if history.best_epoch is None else scores[history.best_epoch]):
-            history.best_epoch = len(scores) - 1
-            if self._stopping.patience is not None and self._stayed_finite():
-                with self._method.averaged():
+            history.loss.append(loss)
+            history.lr.append(self._method.optimizer.param_groups[0].numbers["lr"].storage.array.item())
+            scores = history.series(monitor.name)
+            best = None if history.best_epoch is None else scores[history.best_epoch]
+            if monitor.improves(scores[-1], best):
+                history.best_epoch = len(scores) - 1
+                if self._stopping.patience is not None and self._stayed_finite():
                     self.best = Snapshot(self._weights)
         return scores[-1]
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """The model as the run would leave it."""
+        with ExitStack() as stack:
+            if self._method.average is not None:
+                stack.enter_context(self._method.average.applied())
+                if self._statistics is not None:
+                    stack.enter_context(self._statistics.measured())
+            yield
+
+    @cached_property
+    def _statistics(self) -> Statistics | None:
+        return Statistics.of(self._task)
 
     def _share(self, tensors: Iterable[Tensor]) -> None:
         self._team.copy_from_first(dict.fromkeys(tensor.storage for tensor in tensors))
@@ -180,7 +215,10 @@ class Loop:
     def _callbacks_say_stop(self) -> bool:
         if not self._has_callbacks:
             return False
-        answers = [callback(self.history) for callback in self._stopping.callbacks]
+        with self._learned.changes.watching() if self._learned and self._checkpoint else nullcontext():
+            answers = [callback(self.history) for callback in self._stopping.callbacks]
+            if not self._task.model.training:  # one has scored it, and left it so
+                self._task.model.train()
         return self._team.any(any(answer is True or answer is np.True_ for answer in answers))
 
     def _reason_to_stop(self) -> str | None:
@@ -210,10 +248,13 @@ class Loop:
             self._checkpoint.write(self._state)
 
     def _state(self) -> State:
+        assert self._learned is not None
         names, trainer = self._learned.names(), self._trainer
         replaced = self._stopping.callbacks and not self._prepared.holds(self._task, self._method)
+        strides = self._learned.strides() if replaced else self._strides
         return {
             **self._learned.state(),
+            "strides": {name: strides[storage] for storage, name in names.items() if storage in strides},
             "order": self.order.state(),
             "history": self.history.state(),
             "best": None if self.best is None else self.best.by_name(names),
@@ -221,11 +262,13 @@ class Loop:
         }
 
     def _resume(self, state: State) -> None:
+        assert self._learned is not None
         names = self._learned.names()
         self.order.resume(state["order"])
         self.history = History.from_state(state["history"])
         if state["best"] is not None:
-            self.best = Snapshot(self._weights).holding(state["best"], names)
+            held = (storage for storage, name in names.items() if name in state["best"])
+            self.best = Snapshot(held).holding(state["best"], names)
         if state["tuning"] is not None and isinstance(self._trainer, TunedSteps):
             self._trainer.resume(state["tuning"], names)
 
@@ -247,9 +290,11 @@ class Loop:
                 suggestion = float(f"{rate * factor:.2g}")
         return DivergenceError(epoch, rate, suggestion, history)
 
-    def _settle(self) -> None:
+    def _settle(self, measures: bool) -> None:
         """However the run ended, leave the weights that it stands for."""
         if self.best is not None:
             self.best.restore()
         elif self._method.average is not None and self.history.loss:
             self._method.average.apply()
+            if measures and self._statistics is not None:
+                self._statistics.measure()

@@ -1,7 +1,6 @@
 """How gradients become new weights: the optimiser, and what goes around it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,6 +52,11 @@ class Method:
     def moments(self) -> list[Tensor]:
         return [tensor for state in self.optimizer.state.values() for tensor in state.values()]
 
+    def memory(self) -> list[Tensor]:
+        """All that it has gathered from past steps."""
+        averages = [] if self.average is None else [*self.average.averages, self.average.mass]
+        return [*self.moments(), *(group.steps for group in self.optimizer.param_groups), *averages]
+
     @property
     def untrained(self) -> bool:
         # On the host, since CuPy takes seconds to compile its first reduction.
@@ -63,9 +67,6 @@ class Method:
         if self.schedule is None:
             return lambda: None
         return partial(self.schedule.load_state_dict, self.schedule.state_dict())
-
-    def averaged(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.average is None else self.average.applied()
 
     # Rates
 
@@ -84,16 +85,17 @@ class Method:
 
     def rates(self) -> list[float]:
         """Each group's rate, before any schedule."""
+        bases, groups = {}, self.optimizer.param_groups
         if isinstance(self.schedule, LRScheduler):
-            return self.schedule.base_lrs
-        return [group.numbers["lr"].item() for group in self.optimizer.param_groups]
+            bases = dict(zip(self.schedule.groups, self.schedule.base_lrs, strict=True))
+        return [bases[group] if group in bases else group.numbers["lr"].item() for group in groups]
 
     def rescale(self, factors: Sequence[float]) -> None:
-        if isinstance(self.schedule, LRScheduler):
-            self.schedule.rescale(factors)
-            return
-        for group, rate, factor in zip(self.optimizer.param_groups, self.rates(), factors, strict=True):
-            group.set_number("lr", rate * factor)
+        by_group = dict(zip(self.optimizer.param_groups, factors, strict=True))
+        if isinstance(self.schedule, LRScheduler):  # which knows no group that a callback has added
+            self.schedule.rescale([by_group.pop(group, 1) for group in self.schedule.groups])
+        for group, factor in by_group.items():
+            group.set_number("lr", group.numbers["lr"].item() * factor)
 
     @property
     def awaiting(self) -> list[ParamGroup]:

@@ -27,7 +27,9 @@ def gradients(
 
 
 class Objective:
-    """`evaluate` gives the mean loss, and leaves the mean of `derive(loss, weights)` in `derivatives`."""
+    """`evaluate` gives the mean loss, and leaves `derive(scale * loss, weights)` in `derivatives`."""
+
+    scale = 1  # or the number of rows, if the task sums over them
 
     def __init__(self, task: Task, weights: Sequence[Tensor] = (), derive: Derive = gradients) -> None:
         self.weights = [weight for weight in weights if weight.requires_grad]
@@ -42,8 +44,9 @@ class Objective:
 
     def _add(self, batch: Batch) -> None:
         loss, share = self._task.batch_loss(batch), batch.size / self._expected_rows
-        for total, part in zip(self._sums, [loss.double(), *self._derive(loss, self.weights)], strict=True):
-            total.add_(part.detach() * share)
+        self._loss.add_(loss.detach().double() * share)
+        for total, part in zip(self.derivatives, self._derive(loss, self.weights), strict=True):
+            total.add_(part.detach() if self._task.sums else part.detach() * share)
 
     def evaluate(self) -> float:
         for total in self._sums:
@@ -56,8 +59,9 @@ class Objective:
             for total, everyones in zip(self._sums, ranks.sum(self._sums), strict=True):
                 total.copy_(everyones)
         if rows != self._expected_rows:
-            for total in self._sums:
+            for total in [self._loss] if self._task.sums else self._sums:
                 total.mul_(self._expected_rows / rows)
+        self.scale = rows if self._task.sums else 1
         return float(self._loss)
 
     @contextmanager

@@ -26,10 +26,10 @@ class QuasiNewton:
 
         def closure() -> Tensor:
             chance.restore()  # the search needs one function, so dropout keeps its masks through an epoch
-            return core.tensor(objective.evaluate(), core.float64)
+            return core.tensor(objective.evaluate() * objective.scale, core.float64)
 
         with objective.as_grad(), Snapshot(objective.weights).restored_on_interrupt():
-            loss = float(self._optimizer.step(closure, search=True))
+            loss = float(self._optimizer.step(closure, search=True)) / objective.scale
         match self._optimizer.outcome:
             case Outcome(iterations=0, converged=False):  # there was no finite gradient to follow
                 return math.nan

@@ -1,6 +1,6 @@
 """Copies of state, to go back to."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from contextlib import contextmanager
 from typing import Self
 
@@ -20,6 +20,10 @@ class Snapshot:
         storages = {each.storage if isinstance(each, Tensor) else each for each in state}
         # In the order that the elements lie in, which makes copying fastest.
         self._copies = {storage: storage.array.copy(order="K") for storage in storages}
+
+    @property
+    def storages(self) -> KeysView[Storage]:
+        return self._copies.keys()
 
     def retake(self) -> None:
         for storage, copy in self._copies.items():

@@ -93,9 +93,9 @@ class Task:
             return list(map(uploaded, arrays)) if on_cuda(arrays[0]) else None
         return arrays if all(map(is_readable, arrays)) else None
 
-    def held(self, source: Source) -> Self:
+    def held(self, source: Source, most_bytes: int = _HELD_BYTES) -> Self:
         """The same task on the first batches of its source, held in memory."""
-        rows = source.beginning(_HELD_BYTES)
+        rows = source.beginning(most_bytes)
         return replace(self, examples=rows, batch_size=sum(self.shards), source=None)
 
     def forward(self, batch: Batch) -> tuple[Any, Tensor]:
@@ -110,11 +110,17 @@ class Task:
 
         return call(run, batch.inputs, self.model)
 
+    @property
+    def sums(self) -> bool:
+        """Whether what is minimised is the sum over rows. The losses that are reported are means even so."""
+        return loss_options(self.loss).get("reduction") == "sum"
+
     def batch_loss(self, batch: Batch) -> Tensor:
-        """The batch's mean loss, or this rank's term of it."""
+        """The batch's mean loss, or this rank's term of it. If the task `sums`, the gradient is the sum's."""
         with sharing.within(share := batch.share), holding_frozen():
             loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
-        return loss if share is None else loss * share.fraction.to(loss.dtype)
+        loss = loss if share is None else loss * share.fraction.to(loss.dtype)
+        return _steeper(loss, batch.size) if self.sums else loss
 
     def graph(self) -> Graph:
         """The loss of one whole batch, to look at rather than to run."""
@@ -127,6 +133,11 @@ class Task:
         """At most this many rows, spread evenly over the examples, to run eagerly."""
         chosen = self.examples.take(self.examples.rows()[:: math.ceil(len(self.examples) / rows)])
         return Batch(list(map(core.from_numpy, chosen.inputs)), core.from_numpy(chosen.target))
+
+
+def _steeper(loss: Tensor, factor: int | Tensor) -> Tensor:
+    """The same value, with `factor` times the gradient."""
+    return loss.detach() + ((loss - loss.detach()) * factor).to(loss.dtype)
 
 
 def loss_options(loss: object) -> dict[str, Any]:
@@ -168,7 +179,7 @@ def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
 
 
 def _unreduced(loss: Loss, weights: Tensor | None) -> Loss:
-    """A built-in loss gives a value for each weight, and never sums over rows. A user's own is as it is."""
+    """A built-in loss gives a value for each weight, and leaves the rows apart. A user's own is as it is."""
     if weights is None and loss_options(loss).get("reduction") != "sum":
         return loss
     if weights is not None and weights.shape[1] > 1 and (terms := losses.builtin(loss)):

@@ -37,7 +37,8 @@ class Trials:
         if schedule := self._method.step_schedule:
             ahead = self._span.start + (np.arange(length) + 0.5) * len(self._span) // length
             plan = schedule.table(ahead)
-            plan[:, : len(factors)] *= factors
+            by_group = dict(zip(self._groups, factors, strict=True))
+            plan[:, : len(schedule.groups)] *= [by_group.get(group, 1) for group in schedule.groups]
         try:
             for group, rate, factor in zip(self._groups, self._method.rates(), factors, strict=True):
                 group.set_number("lr", rate * factor)
