@@ -54,7 +54,7 @@ class Job:
         """Validation has fewer rows than there are ranks, and only the last rank asks to stop."""
         stop = [lambda history: len(history.loss) == 4] if self.rank == self.ranks - 1 else []
         options = {"validation": (X[:3], Y[:3]), "metrics": "accuracy", "patience": 5, "callbacks": stop}
-        return self.fit(epochs=9, **options)
+        return self.fit(epochs=9, average=0.9, **options)
 
     def ignored_labels_and_a_transform(self):
         labels = np.where(np.arange(len(Y)) % 3, Y, -100)
@@ -75,7 +75,7 @@ class Job:
 
     def a_common_source(self):
         batches = [(X[start : start + 11], Y[start : start + 11]) for start in range(0, len(X), 11)]
-        return self.fit(batches, validation=batches[:3])
+        return self.fit(batches, validation=batches[:3], average=0.9)
 
     def shards(self):
         x, y = self.own(X), self.own(Y)

@@ -175,6 +175,19 @@ def test_an_interrupted_fit_keeps_what_it_has_learned():
     assert_array_equal(model.predict(X), regressor(max_iter=3).fit(X, Y).predict(X))
 
 
+@pytest.mark.parametrize("solver", ["adam", "sgd"])
+def test_a_failed_call_leaves_no_trace_in_the_next(solver):
+    model, twin = (regressor(solver=solver, random_state=np.random.RandomState(0)) for _ in range(2))
+    rate = model.partial_fit(X, Y).learning_rate_init
+    for call in model.partial_fit, model.set_params(warm_start=True).fit:
+        model.set_params(learning_rate_init=1e30)
+        with pytest.raises(ValueError, match="non-finite"):
+            call(X, Y)
+    model.set_params(learning_rate_init=rate).partial_fit(X, Y)
+    assert_array_equal(model.predict(X), twin.partial_fit(X, Y).partial_fit(X, Y).predict(X))
+    assert model.loss_curve_ == twin.loss_curve_
+
+
 def test_divergence_with_early_stopping_warns_and_keeps_the_best_weights():
     with pytest.warns(ConvergenceWarning, match="diverged"):
         model = regressor(solver="sgd", learning_rate_init=2, activation="identity", early_stopping=True)

@@ -27,8 +27,7 @@ TASKS = {
 
 def pair(task, **settings):
     name, y, own = TASKS[task]
-    # The two Adams add epsilon at different scales, so it is made too small to matter.
-    common = {"hidden_layer_sizes": 6, "alpha": 0.1, "max_iter": 15, "epsilon": 1e-30, "random_state": 0}
+    common = {"hidden_layer_sizes": 6, "alpha": 0.1, "max_iter": 15, "random_state": 0}
     settings = {**common, "learning_rate_init": 0.02, **own, **settings}
     return getattr(schuss.sklearn, name)(**settings), getattr(neural_network, name)(**settings), y
 

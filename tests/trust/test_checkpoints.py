@@ -161,15 +161,14 @@ ACTIONS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_run_resumes_with_the_same_bits_whatever_its_callbacks_do(seed, resumes, monkeypatch):
     """Each action comes once in every three seeds."""
     order = np.random.default_rng(seed // 3).permutation(len(ACTIONS))
     script = np.array_split(order[seed % 3 :: 3], 2 + seed // 3 % 3)
 
     def options(model):
-        if seed >= 3:
-            monkeypatch.setattr(loading, "_loaded", OrderedDict())  # as in a new process
+        monkeypatch.setattr(loading, "_loaded", OrderedDict())  # as in a new process
         optimizer = optim.SGD(model[1:].parameters(), 0.1, momentum=0.9)
         run = SimpleNamespace(optimizer=optimizer, loss=nn.CrossEntropyLoss())
         run.schedule = lr_scheduler.StepLR(optimizer, 1, 0.9)

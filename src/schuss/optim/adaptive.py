@@ -119,13 +119,16 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
-def adam_update(optimizer: Optimizer, group: ParamGroup, slopes: Sequence[Slope]) -> None:
+def adam_update(
+    optimizer: Optimizer, group: ParamGroup, slopes: Sequence[Slope], raw_eps: bool = False
+) -> None:
+    """With `raw_eps`, `ε` is added to `√s` before its correction, as in scikit-learn."""
     first, second = _moments(group)
     steps = optimizer.count_step(group, slopes).clamp(min=1)  # one that never stepped must not divide by 0
     # The corrections go into the scalars, which leaves each weight one root and one division.
     root = second.filled(steps).sqrt()
     rates = by_position(group.numbers["lr"] * root / first.filled(steps))
-    floors = by_position(group.numbers["eps"] * root)
+    floors = by_position(group.numbers["eps"] * (core.ones_like(root) if raw_eps else root))
     amsgrad = group.get("amsgrad")
     for position, weight, gradient in slopes:
         mean = first.add(optimizer.slot(weight, "exp_avg"), gradient)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Integral, Real
@@ -167,14 +167,18 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """A call that fails leaves the fitted attributes as they were."""
+        """After a call that fails, the next goes as if that one had never been made."""
         self._validate_params()
-        before = vars(self).copy()
-        try:
+        before, curve, random = vars(self).copy(), getattr(self, "loss_curve_", []), self.random_state
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "__dict__", before)
+            undo.callback(curve.__delitem__, slice(len(curve), None))
+            if "_solver" in before:
+                undo.callback(self._solver.rewinding())
+            if isinstance(random, np.random.RandomState):
+                undo.callback(random.set_state, random.get_state(legacy=False))
             yield
-        except Exception:
-            self.__dict__ = before
-            raise
+            undo.pop_all()
 
     def _forget(self) -> None:
         for name in _LEARNED:

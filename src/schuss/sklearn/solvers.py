@@ -1,6 +1,7 @@
 """scikit-learn's solvers, as optimisers and a call of `fit`."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +10,14 @@ from scipy import sparse
 from schuss import nn, optim
 from schuss.ir.primitives import Array, DType
 from schuss.nn.calling import float_type
+from schuss.optim.adaptive import adam_update
+from schuss.optim.group import ParamGroup
+from schuss.optim.parts import Slope
 from schuss.sklearn.network import Design, Network, Weights
 from schuss.sklearn.rows import Rows
 from schuss.sklearn.sparse import SparseRows
 from schuss.train import fit
+from schuss.train.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from schuss.sklearn.base import BaseMLP
@@ -24,7 +29,12 @@ class _LBFGS(optim.LBFGS):
         return 1 / float(np.linalg.norm(gradient))
 
 
-_OPTIMIZERS: dict[str, type[optim.Optimizer]] = {"adam": optim.Adam, "sgd": optim.SGD, "lbfgs": _LBFGS}
+class _Adam(optim.Adam):
+    def update(self, group: ParamGroup, slopes: Sequence[Slope], everyone: Sequence[Slope]) -> None:
+        adam_update(self, group, slopes, raw_eps=True)
+
+
+_OPTIMIZERS: dict[str, type[optim.Optimizer]] = {"adam": _Adam, "sgd": optim.SGD, "lbfgs": _LBFGS}
 
 
 def _settings(mlp: "BaseMLP") -> dict[str, Any]:
@@ -62,6 +72,21 @@ class Solver:
         group.update({name: value for name, value in settings.items() if value != present[name]})
         self._settings = settings
         self._device, self._precision = mlp.device, "bfloat16" if mlp.precision == "bfloat16" else "float32"
+
+    def rewinding(self) -> Callable[[], None]:
+        """A function that takes the optimiser back to where it is now. The weights are the estimator's."""
+        state, group, settings = self.optimizer.state, self.optimizer.param_groups[0], self._settings
+        moments, present = {weight: dict(own) for weight, own in state.items()}, group.settings()
+        contents = Snapshot([group.steps, *(each for own in moments.values() for each in own.values())])
+
+        def rewind() -> None:
+            contents.restore()
+            state.clear()
+            state.update(moments)
+            group.update(present)
+            self._settings = settings
+
+        return rewind
 
     @property
     def rate(self) -> float:
