@@ -199,3 +199,15 @@ def test_set_grad_enabled_works_as_a_call_and_as_a_block():
     after = schuss.is_grad_enabled()
     schuss.set_grad_enabled(True)
     assert inside and not after
+
+
+@pytest.mark.parametrize("wrapper", [lambda f: f, schuss.compile], ids=["eager", "compiled"])
+def test_gradients_are_added_and_cleared_in_place(wrapper):
+    w, flat = schuss.ones(2, requires_grad=True), schuss.zeros(3)
+    w.grad = flat[1:]
+    step = wrapper(lambda: (w * w).sum().backward())
+    step()
+    step()
+    assert flat.tolist() == [0, 4, 4]
+    wrapper(schuss.autograd.zero_grad)([w], set_to_none=False)
+    assert flat.tolist() == [0, 0, 0]

@@ -189,6 +189,8 @@ c[k % 2, :, k]
 c[0, :, k]
 c[:, k, k]
 c[..., k[0]]
+c[k[2], :, [1, 2]]
+c[k[2], k[0], k[1]]
 a[[]]
 a[m]
 c[:, m]
@@ -229,6 +231,16 @@ row = y[1]; row *= 2; y = y * row.clone()
 z = lib.zeros(3, 4, dtype=y.dtype); row = z[1]; z += y; y = row
 z = y.T.reshape(-1); z += 1
 z = y.T.contiguous(); z += 1
+z = y[:, ::2].reshape(-1); z += 1
+z = y.T.reshape(2, 2, 3); z *= 2
+z = y[:, :3].reshape(-1); z += 1
+z = y[:1].T.contiguous(); z += 1
+y[k[0]] += v
+y[k[0]][k[1]] = 1
+y = y.detach(); y[k[2]][1:].mul_(2)
+row = y[k[0]]; y += p; y = row * 2
+row = y[k[0]][1:]; y[k[3]].add_(v); y = row * 2
+y = c * 1; y[k[2], :, [1, 2]] = p[:, :2]
 """
 
 EXPRESSIONS = (ELEMENTWISE + REDUCTIONS + PRODUCTS + SHAPES + INDEXING).split("\n")
@@ -324,6 +336,9 @@ def test_random_indexing_agrees_with_numpy(seed):
         ("a[k - 3]", IndexError, "Index -4"),
         ("a[0, 0, 0]", IndexError, "too many"),
         ("a[v]", TypeError, "integers"),
+        ("a.gather(1, m)", TypeError, "integers"),
+        ("i // (k + 1)", IndexError, "divided by zero"),
+        ("i % 0", IndexError, "divided by zero"),
         ("i.add_(0.5)", TypeError, "float32.*int64"),
         ("m - m", TypeError, "booleans"),
         ("a + 'text'", TypeError, "str"),
@@ -345,3 +360,9 @@ def test_softmax_family_is_stable():
     assert x.softmax(1).tolist() == [[1, 0, 0], [0.5, 0, 0.5]]
     assert x.grad.tolist() == [[1, 0, 0], [1.5, 0, 0]]
     assert schuss.full((2,), -np.inf).logsumexp(0).item() == -np.inf
+
+
+@pytest.mark.parametrize("end", [3, 2.5, np.float32(3), np.int32(3)])
+def test_arange_takes_the_number_in_a_tensor(end):
+    ours, theirs = (lib.arange(lib.tensor(1), lib.tensor(end)).numpy() for lib in (schuss, torch))
+    np.testing.assert_array_equal(ours, theirs, strict=True)

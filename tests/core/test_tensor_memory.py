@@ -25,6 +25,8 @@ from schuss.core.tracing import Trace
         (np.ones(2), "float64"),
         (np.float64(1), "float64"),
         ([np.ones(2)], "float64"),
+        ([np.float64(0.1), 0.1], "float64"),
+        ([np.float32(0.1), 1], "float32"),
         (np.ones(2, "float16"), "float32"),
         (np.ones(2, "int8"), "int32"),
         (np.arange(3, dtype=">f4"), "float32"),

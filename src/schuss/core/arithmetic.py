@@ -15,6 +15,7 @@ from schuss.core.dispatch import (
     cast,
     clone,
     custom_gradient,
+    insist,
     lift,
     unify,
 )
@@ -73,8 +74,11 @@ def div(x: Operand, y: Operand) -> Tensor:
 
 
 def floor_divide(x: Operand, y: Operand) -> Tensor:
+    divisor = y
     x, y = _numeric("floor_divide", x, y)
     if x.dtype.kind != "f":
+        if not isinstance(divisor, NUMBERS) or divisor == 0:
+            insist(y != 0, "An integer tensor was divided by zero.")
         return apply(p.FLOOR_DIV, x, y)
     rest, is_short = _truncated_remainder(x, y)
     return round(where(y == 0, x, x - rest) / y) - cast(is_short, x.dtype)
@@ -82,9 +86,10 @@ def floor_divide(x: Operand, y: Operand) -> Tensor:
 
 def remainder(x: Operand, y: Operand) -> Tensor:
     """Has the sign of `y`, like Python's `%`."""
+    divisor = y
     x, y = _numeric("remainder", x, y)
     if x.dtype.kind != "f":
-        return x - floor_divide(x, y) * y
+        return x - floor_divide(x, divisor) * y
     rest, is_short = _truncated_remainder(x, y)
     return where(is_short, rest + y, rest)
 

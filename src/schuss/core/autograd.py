@@ -17,6 +17,7 @@ from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, l
 from schuss.core.gradients import RULES, Patch
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped
+from schuss.core.tracing import is_traced
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
 
@@ -158,6 +159,13 @@ def _is_discarded(x: Tensor) -> bool:
     return x._grad is DISCARDED if modes.trace is None else modes.trace.finds_discarded(x)
 
 
+def _is_cheaper_to_replace(x: Tensor, gradient: Tensor) -> bool:
+    """A gradient from before a trace is an argument, and dear to write back. Only a view is worth that."""
+    if modes.trace is None or (isinstance(x._grad, TensorBase) and x._grad.storage.root is not None):
+        return False
+    return is_traced(gradient.storage) and modes.trace.read(gradient.storage).op is p.INPUT
+
+
 @functools.cache
 def _keep_freed_memory() -> None:
     """An eager step frees all its temporaries, and faulting them in again can take a quarter of the next.
@@ -184,8 +192,12 @@ def backward(
         for source, g in _propagate([(output, gradient)], history([output]), None, retain):
             owner = (source.retained and source.retained()) if isinstance(source, Record) else source
             if isinstance(owner, TensorBase) and not _is_discarded(owner):  # or else the sum is unknown too
-                earlier = owner.grad
-                owner.grad = clone(g) if earlier is None else earlier + g
+                if (earlier := owner.grad) is None:
+                    owner.grad = clone(g)
+                elif create_graph or owner is not source or _is_cheaper_to_replace(owner, earlier):
+                    owner.grad = earlier + g
+                else:
+                    earlier.add_(g)
 
 
 class Context:
@@ -228,7 +240,12 @@ class Function:
 
 def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
     for x in tensors:
-        x.grad = None if set_to_none or (not _is_discarded(x) and x.grad is None) else zeros_like(x)
+        if set_to_none:
+            x.grad = None
+        elif _is_discarded(x) or (x.grad is not None and _is_cheaper_to_replace(x, x.grad)):
+            x.grad = zeros_like(x)
+        elif x.grad is not None:
+            x.grad = (x.grad.detach() if x.grad.requires_grad else x.grad).zero_()
 
 
 def grad(

@@ -65,7 +65,9 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
         source = stack([tensor(item, dtype) for item in data])
     else:
         array = np.array(data)
-        own = dtypes.float32 if _holds_python_floats(data) else dtypes.holding(array.dtype)
+        own = dtypes.holding(array.dtype)
+        if own == dtypes.float64 and not _holds_float64(data):
+            own = dtypes.float32
         source = wrap(Cell(modes.quietly(array.astype, dtype_or(dtype, own))))
     converted = cast(source, dtype_or(dtype, source.dtype))
     return leaf(clone(source) if converted is source else converted, **options)
@@ -78,10 +80,11 @@ def _holds_tensors(data: Any) -> bool:
     return isinstance(data, list | tuple) and any(map(_holds_tensors, data))
 
 
-def _holds_python_floats(data: Any) -> bool:
+def _holds_float64(data: Any) -> bool:
+    """Python's own floats do not count."""
     if isinstance(data, list | tuple):
-        return not data or any(map(_holds_python_floats, data))
-    return type(data) is float
+        return any(map(_holds_float64, data))
+    return type(data) not in (float, int) and np.asarray(data).dtype == dtypes.float64
 
 
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
@@ -124,6 +127,10 @@ def ones_like(x: Tensor, *, dtype: DTypeLike | None = None, **options: Unpack[Le
     return full_like(x, 1, dtype=dtype, **options)
 
 
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, TensorBase.public | np.ndarray | np.generic) else value
+
+
 def arange(
     start: float,
     end: float | None = None,
@@ -135,9 +142,10 @@ def arange(
     """From `start` up to but not including `end`; with one argument, from 0 up to it."""
     if end is None:
         start, end = 0, start
+    start, end, step = map(_number, (start, end, step))
     if step == 0 or (end - start) / step < 0:
         raise ValueError(f"Steps of {step} do not lead from {start} to {end}.")
-    whole = all(isinstance(number, int | np.integer) for number in (start, end, step))
+    whole = all(isinstance(number, int) for number in (start, end, step))
     length = len(range(int(start), int(end), int(step))) if whole else math.ceil((end - start) / step)
     values = apply(p.ARANGE, length=length, dtype=dtypes.int64)
     if (start, step) != (0, 1):

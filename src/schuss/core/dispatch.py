@@ -142,6 +142,11 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.storage.dtype == dtype else apply(p.CAST, x, dtype=dtype)
 
 
+def insist(condition: Tensor, message: str) -> None:
+    """Raise `IndexError` unless `condition` holds everywhere, in compiled code too."""
+    apply(p.CHECK, cast(condition, dtypes.int64), low=1, high=2, message=message)
+
+
 def move(x: Tensor, device: str) -> Tensor:
     return x if x.storage.device == device else _moved(x, device)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.cells import Cell
 from schuss.core.creation import as_tensor, positions
-from schuss.core.dispatch import apply, as_type, cast, lift
+from schuss.core.dispatch import NUMBERS, apply, as_type, cast, lift
 from schuss.core.inplace import copy_, put_
 from schuss.core.modes import modes
+from schuss.core.selections import linked
 from schuss.core.shapes import axis_of, broadcast_tensors, expand, inverse, movedim, permute, sliced, view
 from schuss.core.tracing import refusal
 from schuss.ir import primitives as p
@@ -27,14 +29,13 @@ if TYPE_CHECKING:
 
 def checked(integers: Tensor, low: int, high: int, message: str) -> Tensor:
     """`integers` as int64. One outside [low, high) raises `IndexError(message.format(it))`, compiled too."""
-    if integers.dtype.kind not in "iu":
-        raise TypeError(f"Indices must be integers, not {integers.dtype}. Call `.long()` first.")
-    return apply(p.CHECK, cast(integers, dtypes.int64), low=low, high=high, message=message)
+    return apply(p.CHECK, _integers(integers), low=low, high=high, message=message)
 
 
-def insist(condition: Tensor, message: str) -> None:
-    """Raise unless `condition` holds everywhere, in compiled code too."""
-    checked(cast(condition, dtypes.int64), 1, 2, message)
+def _integers(indices: Tensor) -> Tensor:
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"Indices must be integers, not {indices.dtype}. Call `.long()` first.")
+    return cast(indices, dtypes.int64)
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -68,20 +69,33 @@ def _is_mask(item: Any) -> bool:
 
 def _parsed(item: Any) -> Any:
     """One part of a key as None, `...`, a slice, an integer or a tensor."""
-    if item is None or item is ... or isinstance(item, slice | TensorBase):
+    if item is None or item is ... or type(item) in (slice, int):
         return item
+    if isinstance(item, np.ndarray) and not item.shape and item.dtype.kind in "iu" and item.dtype != "uint8":
+        return operator.index(item)  # which is known in traced code too
     if isinstance(item, list | tuple | range):
-        return as_tensor(item, None if item else dtypes.int64)
-    if isinstance(item, np.ndarray | bool | np.bool_):
-        return lift(item)
-    if not hasattr(item, "__index__"):
-        raise TypeError(f"A tensor cannot be indexed with a {type(item).__name__}.")
-    return operator.index(item)
+        item = as_tensor(item, None if item else dtypes.int64)
+    elif isinstance(item, np.ndarray | bool | np.bool_):
+        item = lift(item)
+    if not isinstance(item, TensorBase.public):
+        if not hasattr(item, "__index__"):
+            raise TypeError(f"A tensor cannot be indexed with a {type(item).__name__}.")
+        return operator.index(item)
+    if item.dtype == dtypes.uint8:  # PyTorch's older form of a mask
+        return item != 0
+    return int(item) if not item.ndim and item.dtype.kind in "iu" and modes.trace is None else item
+
+
+def _parts(key: Any) -> Sequence[Any]:
+    """As in PyTorch, a short list that holds more than numbers is read as a tuple."""
+    if isinstance(key, list) and len(key) < 32 and not all(isinstance(item, NUMBERS) for item in key):
+        return key
+    return key if isinstance(key, tuple) else (key,)
 
 
 def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """The view that the integers and slices of `key` select, and the tensors that index its axes."""
-    items = [_parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_parsed(item) for item in _parts(key)]
     spare = x.ndim - sum(
         item.ndim if _is_mask(item) else item is not None and item is not ... for item in items
     )
@@ -99,7 +113,7 @@ def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
         if item is None:
             shape.append(1)
         elif isinstance(item, TensorBase.public):
-            lengths = x.shape[axis : axis + (item.ndim if _is_mask(item) else 1)]
+            lengths = x.storage.shape[axis : axis + (item.ndim if _is_mask(item) else 1)]
             if _is_mask(item) and item.shape != lengths:
                 raise IndexError(f"A mask of shape {item.shape} does not fit a tensor of shape {x.shape}.")
             indices[len(shape)] = item
@@ -115,7 +129,19 @@ def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             else:
                 raise IndexError(_out_of_range(len(whole)).format(item))
             axis += 1
-    return view(sliced(x, ranges), shape), indices
+    part = view(sliced(x, ranges), shape)
+    for axis, index in reversed(indices.items()):
+        if not index.ndim and not _is_mask(index):  # a traced integer
+            part = _selected(part, axis, index.clone())
+            indices = {a - (a > axis): other for a, other in indices.items() if a != axis}
+    return part, indices
+
+
+def _selected(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    def gathering() -> _Gathering:
+        return _Gathering(x, {axis: index})
+
+    return linked(x, lambda: gathering().read(), lambda value: copy_(x, gathering().written(value)))
 
 
 class _Gathering:
@@ -127,11 +153,11 @@ class _Gathering:
             if _is_mask(index):
                 indices.update(enumerate(nonzero(view(index, index.shape or 1), as_tuple=True), axis))
             else:
-                indices[axis] = _in_range(index, x.shape[axis])
+                indices[axis] = _in_range(index, x.storage.shape[axis])
         axes = list(indices)
         self.order = axes + [axis for axis in range(x.ndim) if axis not in indices]
         self.source = permute(x, self.order)
-        self.rest = self.source.shape[len(axes) :]
+        self.rest = self.source.storage.shape[len(axes) :]
         self.indices = broadcast_tensors(*indices.values())
         # Where the indices' axes are in the user's result: in place if the indexed axes are adjacent.
         start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
@@ -139,7 +165,8 @@ class _Gathering:
         self.shown = range(start, start + len(self.leading))
 
     def read(self) -> Tensor:
-        return movedim(apply(p.GATHER, self.source, *self.indices), self.leading, self.shown)
+        gathered = apply(p.GATHER, self.source, *self.indices)
+        return movedim(gathered, self.leading, self.shown) if self.shown.start else gathered
 
     def aligned(self, value: Tensor) -> Tensor:
         """A value for what `read` gives, with its axes in the order of `source`."""
@@ -196,12 +223,12 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _Gathering(x, {axis_of(x, dim): index.flatten()}).read()
+    return _Gathering(x, {axis_of(x, dim): _integers(index).flatten()}).read()
 
 
 def _along(x: Tensor, dim: int, index: Tensor) -> _Gathering:
     """Each element of `index` names a position along `dim`, and stands at its own along the other axes."""
-    along = axis_of(x, dim)
+    along, index = axis_of(x, dim), _integers(index)
     longer = [axis for axis, (a, b) in enumerate(zip(index.shape, x.shape, strict=False)) if a > b]
     if index.ndim != x.ndim or not x.ndim or set(longer) - {along}:
         raise ValueError(f"Indices of shape {index.shape} do not fit dimension {dim} of shape {x.shape}.")

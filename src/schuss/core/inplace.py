@@ -11,6 +11,7 @@ from schuss.core.base import Operand, TensorBase, origin, wrap
 from schuss.core.cells import Cell, Mirror, View
 from schuss.core.dispatch import apply, as_type, clone, lift, move
 from schuss.core.modes import modes
+from schuss.core.selections import pass_on_write
 from schuss.core.shapes import expand, inverse, permute, view
 from schuss.core.tracing import is_traced
 from schuss.ir import primitives as p
@@ -30,10 +31,17 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
         value = expand(value, cell.shape)
     if cell.root is not None or cell.borrowed:
         _check_writable(cell)
-    if not modes.grad or (origin(x) is None and origin(value) is None):
+    if modes.grad and (origin(x) is not None or origin(value) is not None):
+        _write_with_history(x, value)
+    else:
         _write(cell, value)
-        return x
-    whole, value = x, clone(move(value, cell.device))
+    if modes.trace is not None:
+        pass_on_write(modes.trace, cell.root or cell)
+    return x
+
+
+def _write_with_history(x: Tensor, value: Tensor) -> None:
+    whole, value = x, clone(move(value, x.storage.device))
     while whole._viewed is not None and not whole._trainable:
         assert isinstance(whole.storage, View)
         value = _embedded(whole._viewed, whole.storage, value)
@@ -45,7 +53,6 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
         )
     _write(whole.storage, value)
     whole._record = value._record
-    return x
 
 
 def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor) -> bool:

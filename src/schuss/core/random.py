@@ -22,8 +22,7 @@ from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.cells import Cell
 from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
-from schuss.core.dispatch import NUMBERS, apply, cast, constant, lift, move, unify
-from schuss.core.indexing import insist
+from schuss.core.dispatch import NUMBERS, apply, cast, constant, insist, lift, move, unify
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
 from schuss.core.shapes import Dims, broadcast_tensors, view

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from schuss.core.cells import View
+from schuss.core.cells import Cell, View
 from schuss.core.dispatch import apply, clone, common_shape, lift, unify
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Shape, Window
@@ -66,22 +66,48 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 
 def reshape(x: Tensor, *shape: Dims) -> Tensor:
-    """A view if `x` is contiguous, and otherwise a copy."""
-    return view(contiguous(lift(x)), *shape)
+    """A view if the strides of `x` allow one, and otherwise a copy."""
+    x = lift(x)
+    cell, asked = x.storage, _resolved(x, integers(*shape))
+    is_view = cell.root is None or _restrided(cell.shape, _strides(cell), asked) is not None
+    return reshaped(x if is_view else clone(x), asked)
 
 
 def is_contiguous(x: Tensor) -> bool:
     """Whether the views that made `x` kept its elements together and in order, whatever their layout."""
     cell = x.storage
-    while isinstance(cell, View):
-        if cell.op is p.SLICE:
-            first = next((axis + 1 for axis, length in enumerate(cell.shape) if length > 1), len(cell.shape))
-            if cell.shape[first:] != cell.base.shape[first:] or set(cell.attrs["region"].steps) != {1}:
-                return False
-        elif cell.op is not p.RESHAPE:
-            return False
-        cell = cell.base
-    return True
+    return cell.root is None or _restrided(cell.shape, _strides(cell), (x.numel(),)) in ((0,), (1,))
+
+
+def _strides(cell: Cell) -> Shape | None:
+    """Those that a view would have if its root were in row-major order. None if it may repeat elements."""
+    if not isinstance(cell, View):
+        return _restrided((math.prod(cell.shape),), (1,), cell.shape)
+    if (strides := _strides(cell.base)) is None:
+        return None
+    if cell.op is p.SLICE:
+        return tuple(map(operator.mul, strides, cell.attrs["region"].steps))
+    if cell.op is p.PERMUTE:
+        return tuple([strides[axis] for axis in cell.attrs["order"]])
+    return _restrided(cell.base.shape, strides, cell.shape) if cell.op is p.RESHAPE else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _restrided(shape: Shape, strides: Shape | None, asked: Shape) -> Shape | None:
+    """The strides that show the same elements in the shape `asked`, if there are any."""
+    if strides is None or 0 in shape:
+        return strides and (0,) * len(asked)
+    axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length > 1]
+    result, room, step = [], 1, 0  # `room` elements, `step` apart, have yet to be handed out
+    for length in reversed(asked):
+        while room % length:
+            more, stride = axes.pop()
+            if room > 1 and stride != room * step:
+                return None
+            room, step = room * more, step if room > 1 else stride
+        result.append(step)
+        room, step = room // length, step * length
+    return tuple(reversed(result))
 
 
 def contiguous(x: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
 
 _BRANCHLESS = 1024  # the size of a mask from which `where` is faster in bit operations
+# Rounding errors grow with the number of terms that are added one after another. These bound that number.
+_SHORT_SUM, _FAN_IN, _SHORT_PRODUCT = 512, 16, 4096
 
 
 class Shaped(Protocol):
@@ -213,6 +215,44 @@ def _reduction(name: str, run: Callable[..., Any]) -> Primitive:
     return Primitive(name, Kind.REDUCTION, run, infer)
 
 
+def _sum(x: Array, *, axes: Shape) -> Any:
+    """NumPy sums pairwise along the innermost axis only, and adds one term after another along the rest."""
+    if type(x) is not np.ndarray:  # a GPU sums in a tree
+        return x.sum(axes, x.dtype)
+    if (
+        not _is_long(x.shape, axes)
+        or (x.flags.c_contiguous and axes[0] == x.ndim - len(axes))
+        or x.dtype.kind != "f"
+    ):
+        return np.add.reduce(x, axes, x.dtype)
+    for done, axis in enumerate(axes):
+        x = _cascade(x, axis - done)
+    return x
+
+
+@lru_cache(maxsize=1024)
+def _is_long(shape: Shape, axes: Shape) -> bool:
+    return math.prod(shape[axis] for axis in axes) > _SHORT_SUM
+
+
+def _cascade(x: Array, axis: int) -> Any:
+    """Sums of a few terms, then sums of a few of those."""
+    length, strides = x.shape[axis], x.strides
+    if length <= 2 * _FAN_IN or (
+        strides[axis] == x.itemsize == min(strides) and strides.count(x.itemsize) == 1
+    ):
+        return x.sum(axis)
+    groups, rest = divmod(length, _FAN_IN)
+    before, after, lead = x.shape[:axis], x.shape[axis + 1 :], (slice(None),) * axis
+    total = _cascade(x[*lead, rest:].reshape(*before, _FAN_IN, groups, *after).sum(axis), axis)
+    return total + x[*lead, :rest].sum(axis) if rest else total
+
+
+def _product(x: Array, *, axes: Shape) -> Any:
+    is_long = x.dtype.kind == "f" and _is_long(x.shape, axes)
+    return x.prod(axes, np.float64).astype(x.dtype) if is_long else x.prod(axes, x.dtype)
+
+
 def _contracted(a: Shaped, b: Shaped, *, left: Shape, right: Shape, out: Shape) -> Spec:
     lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
     return tuple(lengths[label] for label in out), a.dtype
@@ -236,17 +276,24 @@ def _as_matrices(a: Shape, b: Shape, left: Shape, right: Shape, out: Shape) -> l
     return [operand(left, batch, rows, summed), operand(right, batch, summed, columns), result]
 
 
+def _matmul(a: Array, b: Array) -> Array:
+    """In halves if it is long, since BLAS may add all of a dot product's terms in one run."""
+    if (length := a.shape[-1]) <= _SHORT_PRODUCT:
+        return a @ b
+    half = length // 2
+    return _matmul(a[..., :half], b[..., :half, :]) + _matmul(a[..., half:], b[..., half:, :])
+
+
 def _contract(a: Array, b: Array, *, left: Shape, right: Shape, out: Shape) -> Array:
     if len(left) == len(right) == len(out) == 2 and out[0] not in right and out[1] not in left:  # matrices
-        product: Array = (a if left[0] == out[0] else a.T) @ (b if right[1] == out[1] else b.T)
-        return product
+        return _matmul(a if left[0] == out[0] else a.T, b if right[1] == out[1] else b.T)
     (a_order, a_shape), (b_order, b_shape), (order, shape) = _as_matrices(a.shape, b.shape, left, right, out)
-    product = a.transpose(a_order).reshape(a_shape) @ b.transpose(b_order).reshape(b_shape)
+    product = _matmul(a.transpose(a_order).reshape(a_shape), b.transpose(b_order).reshape(b_shape))
     return product.reshape(shape).transpose(order)
 
 
-SUM = _reduction("sum", lambda x, *, axes: x.sum(axes, x.dtype))
-PROD = _reduction("prod", lambda x, *, axes: x.prod(axes, x.dtype))
+SUM = _reduction("sum", _sum)
+PROD = _reduction("prod", _product)
 MAX = _reduction("max", lambda x, *, axes: x.max(axes))
 MIN = _reduction("min", lambda x, *, axes: x.min(axes))
 # An einsum of two operands. `left`, `right` and `out` label the axes with integers. A label stands in at
@@ -286,9 +333,18 @@ def put(target: Array, indices: tuple[Array, ...], values: Array) -> None:
     target[indices] = values
 
 
+def _accumulator(x: Array, rows: Array) -> DType:
+    """The type in which to add the elements of `x` to their rows."""
+    if on_cuda(x):  # which cannot add every type of integer atomically. Sums that wrap around serve for all.
+        return x.dtype if x.dtype.kind == "f" else np.dtype(np.uint64)
+    is_crowded = (
+        x.dtype.kind == "f" and rows.size > _SHORT_SUM and np.bincount(rows.ravel()).max() > _SHORT_SUM
+    )
+    return np.dtype(np.float64) if is_crowded else x.dtype
+
+
 def _scatter(x: Array, *indices: Array, shape: Shape, add: bool) -> Array:
-    # A GPU cannot add every type of integer atomically. Sums that wrap around serve for all.
-    dtype = np.uint64 if add and on_cuda(x) and x.dtype.kind != "f" else x.dtype
+    dtype = _accumulator(x, indices[0]) if add else x.dtype
     result: Array = library(x).zeros(shape, dtype)
     if add:
         library(x).add.at(result, indices, x.astype(dtype, copy=False))

@@ -4,7 +4,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
-from schuss.core.indexing import insist
+from schuss.core.dispatch import insist
 from schuss.ir.primitives import Array
 from schuss.nn import options
 from schuss.nn.activations import softplus
