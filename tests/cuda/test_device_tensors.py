@@ -59,7 +59,7 @@ OPERATIONS = """
     (-x.abs()) ** (n * 0.0 + 3)
     schuss.maximum(x, y) - schuss.minimum(x, 0.5)
     schuss.maximum(x.detach().log(), y.detach())
-    n // 3 + n % -4 + n // (n - n)
+    n // 3 + n % -4 + apply(p.FLOOR_DIV, n, n - n)
     (x < y) & (x <= 0) | (n == 2) ^ (y > 1)
     (n.to(np.uint64) * 0xBF58476D1CE4E5B9) >> 31
     (n.to(np.uint32) * 0x735A2D97) >> 15

@@ -214,3 +214,27 @@ def test_comparisons_of_rows_agree_with_pytorch(call, assert_close):
     assert_close(
         [call(F, tensor(a), tensor(b))], [call(torch.nn.functional, torch.tensor(a), torch.tensor(b))]
     )
+
+
+@pytest.mark.parametrize("wrapper", [lambda f: f, schuss.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.cross_entropy(x, shares)",
+        "F.cross_entropy(x, shares + 0.25, shares[0], label_smoothing=0.1)",
+        "F.cross_entropy(x, labels, shares[0], label_smoothing=0.1)",
+        "F.cross_entropy(x, labels, shares[0], label_smoothing=1.0)",
+        "F.nll_loss(x.log_softmax(1), labels, shares[0])",
+        "F.kl_div(x.log_softmax(1), shares, reduction='sum')",
+        "F.kl_div(x.log_softmax(1), x.detach().log_softmax(1) - 1, reduction='sum', log_target=True)",
+    ],
+)
+def test_an_impossible_class_with_no_share_is_the_limit_of_an_unlikely_one(loss, wrapper):
+    def run(lib, logit):
+        x = lib.tensor([[0.0, 0.0, logit], [1.0, -1.0, logit]], requires_grad=True)
+        given = {"shares": lib.tensor([[0.5, 0.5, 0.0]] * 2), "labels": lib.tensor([0, 2])}
+        value = eval(loss, {"F": lib.nn.functional, "x": x, **given})
+        return value.detach(), *lib.autograd.grad(value, x)
+
+    for ours, theirs in zip(wrapper(run)(schuss, -np.inf), run(torch, -1e3), strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn import options
@@ -17,6 +19,7 @@ Factors = float | Sequence[float]
 
 # Each with the numbers of axes that it can resize.
 _MODES = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
+_SMALL_IMAGE = 128  # the height and width of the result together
 
 
 def _trims(owner: object, sliding: Sliding, padding: Sizes, output_padding: Sizes) -> Widths:
@@ -117,21 +120,26 @@ def _picked(x: Tensor, axis: int, places: Tensor) -> Tensor:
     return core.take_rows(x.movedim(axis, 0), places.clamp(max=x.shape[axis] - 1)).movedim(0, axis)
 
 
-def _nearest(x: Tensor, axis: int, count: int, factor: float) -> Tensor:
-    if factor.is_integer():
-        return x.repeat_interleave(int(factor), axis)
-    places = core.arange(count).float() * (1 / factor)  # in float32, to round as PyTorch does
-    return _picked(x, axis, places.long())
+def _nearest(x: Tensor, axis: int, count: int, step: float, is_small_image: bool) -> Tensor:
+    """Rounds as PyTorch does, whose kernel for small images ignores the factor if it can keep or double."""
+    length = x.shape[axis]
+    precision = np.float64 if x.dtype == np.float64 and not is_small_image else np.float32
+    places = (np.arange(count, dtype=precision) * precision(step)).astype(np.float32).astype(np.int64)
+    times = max(count // length, 1)
+    is_even = np.array_equal(places, np.arange(length).repeat(times))
+    if is_even or (is_small_image and count in (length, 2 * length)):
+        return x.repeat_interleave(times, axis)
+    return _picked(x, axis, (core.arange(count).to(precision) * step).float().long())
 
 
-def _blended(x: Tensor, axis: int, count: int, factor: float, align_corners: bool) -> Tensor:
+def _blended(x: Tensor, axis: int, count: int, step: float, align_corners: bool) -> Tensor:
     if count == x.shape[axis]:
         return x.clone()
     index = core.arange(count).double()
     if align_corners:
         place = index * ((x.shape[axis] - 1) / max(count - 1, 1))
     else:
-        place = ((index + 0.5) / factor - 0.5).clamp(min=0)
+        place = ((index + 0.5) * step - 0.5).clamp(min=0)
     below = place.long()
     share = (place - below).to(x.dtype).reshape(count, *[1] * (x.ndim - 1 - axis))
     return _picked(x, axis, below).lerp(_picked(x, axis, below + 1), share)
@@ -154,16 +162,20 @@ def interpolate(
         raise TypeError(f"{mode!r} takes floats, not {input.dtype}. Convert the input with .float().")
     if scale_factor is None:
         counts = options.sizes("interpolate", "size", size, len(lengths))
-        factors = [count / length for count, length in zip(counts, lengths, strict=True)]
+        steps = [length / count for count, length in zip(counts, lengths, strict=True)]
     else:
         given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(lengths)
         factors = list(map(float, given))
         counts = tuple(math.floor(length * factor) for length, factor in zip(lengths, factors, strict=False))
         if len(factors) != len(lengths) or min(counts) < 1:
             raise ValueError(f"A scale_factor of {scale_factor} does not fit a size of {lengths}.")
-    resized = _nearest if mode == "nearest" else partial(_blended, align_corners=bool(align_corners))
-    for axis, (count, factor) in enumerate(zip(counts, factors, strict=True), 2):
-        input = resized(input, axis, count, factor)
+        steps = [1 / factor for factor in factors]
+    is_small_image = len(counts) == 2 and sum(counts) <= _SMALL_IMAGE
+    for axis, (count, step) in enumerate(zip(counts, steps, strict=True), 2):
+        if mode == "nearest":
+            input = _nearest(input, axis, count, step, is_small_image)
+        else:
+            input = _blended(input, axis, count, step, bool(align_corners))
     return input
 
 

@@ -43,6 +43,11 @@ def _picked(values: Tensor, mask: Tensor) -> Tensor:
     return core.where(mask, values, 0).sum(-1)
 
 
+def _times(logs: Tensor, shares: Tensor) -> Tensor:
+    """A class that is impossible adds nothing if its share is 0."""
+    return core.where(logs.isinf() & (shares == 0), 0, logs) * shares
+
+
 class _Labelled:
     """Scores with the classes last, a mask of each label's class, and the weight of each label."""
 
@@ -59,7 +64,7 @@ class _Labelled:
         return values if self.ignored is None else core.where(self.ignored, 0, values)
 
     def weighted(self, terms: Tensor) -> Tensor:
-        return terms if self.weights is None else terms * self.weights
+        return terms if self.weights is None else _times(terms, self.weights)
 
     def reduced(self, terms: Tensor, reduction: str) -> Tensor:
         if self.ignored is None and self.weights is None and terms.numel():
@@ -98,8 +103,9 @@ def cross_entropy(
     exps = core.exp(logits)
     terms = rows.weighted(_surprise(logits, rows.mask, exps, exps.sum(-1)))
     if smoothing:
-        uniform = (core.log_softmax(rows.scores, -1) * _class_weights(weight, rows.scores)).mean(-1)
-        terms = terms * (1 - smoothing) - uniform * smoothing
+        logs = core.log_softmax(rows.scores, -1)
+        uniform = (logs if weight is None else _times(logs, _class_weights(weight, logs))).mean(-1)
+        terms = (terms * (1 - smoothing) if smoothing < 1 else 0) - uniform * smoothing
     return rows.reduced(terms, reduction)
 
 
@@ -112,7 +118,7 @@ def _soft_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, sm
     scores, shares = _classes_last(input), _classes_last(target.to(input.dtype))
     if smoothing:
         shares = shares * (1 - smoothing) + smoothing / scores.shape[-1]
-    return -(core.log_softmax(scores, -1) * (shares * _class_weights(weight, scores))).sum(-1)
+    return -_times(core.log_softmax(scores, -1), shares * _class_weights(weight, scores)).sum(-1)
 
 
 @loss_function
@@ -133,9 +139,9 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     """For log-probabilities. The reduction `"batchmean"` gives the mean of the rows' divergences."""
     input, target = matched(input, target)
     if log_target:
-        terms = core.exp(target) * (target - input)
+        terms = core.exp(target) * core.where(target == -core.inf, 0, target - input)
     else:
-        terms = target * (core.log(core.where(target == 0, 1, target)) - input)
+        terms = _times(core.log(core.where(target == 0, 1, target)) - input, target)
     return terms.sum() / len(terms) if reduction == "batchmean" else reduced(terms, reduction)
 
 
