@@ -118,6 +118,14 @@ def test_a_refused_attempt_leaves_nothing_behind():
     assert (model.layer.bias.tolist(), model.layer.num_batches_tracked.item()) == ([1, 1], 1)
 
 
+def test_ids_among_floats_are_refused_only_if_rounding_changes_them():
+    model = Applies(lambda table, x: table(x[:, 0].long() % 1000) * x[:, 1:].tanh(), nn.Embedding(1000, 2))
+    frame = pd.DataFrame({"id": np.arange(8), "seconds": 1e9 + np.arange(8)})
+    assert_gives(model, frame, model(schuss.tensor(frame.to_numpy())))
+    with pytest.raises(IndexError, match="takes 1000000001 out of a float64 input"):
+        schuss.predict(model, frame[:2] + 10**9)
+
+
 def test_no_cast_changes_an_integer():
     model, x = Applies(in_place, nn.Linear(1, 1)), np.full((8, 1), 2**30)
     assert np.isfinite(schuss.predict(model, x)).all()

@@ -47,6 +47,8 @@ def _convolve(
     widths = _widths(owner, padding, sliding)
     sliding.check_room(input.shape, widths)
 
+    if not input.is_floating_point():  # before the patches repeat each element
+        input = input.to(weight.dtype)
     group, places, taps = "g" if groups > 1 else "", "xy"[:axes], "ij"[:axes]
     if group:
         input = input.unflatten(channel, (groups, weight.shape[1]))

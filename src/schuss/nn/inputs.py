@@ -11,14 +11,20 @@ from typing import Any, TypeVar
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.base import wrap
 from schuss.core.cells import TraceError
 from schuss.ir.graph import Node, ancestors
-from schuss.ir.primitives import DType
+from schuss.ir.primitives import CAST, DType, Kind
 from schuss.nn.attention import MaskTypeError
 from schuss.nn.calling import float_type, in_mode
 from schuss.nn.module import Module
 
 R = TypeVar("R")
+
+_ROUNDED = (
+    "The model takes {} out of a float64 input as an integer, but its own float32 has rounded that. "
+    "Pass such codes as an array of integers, in a tuple beside the other inputs."
+)
 
 
 def evaluate(model: Module, *inputs: Tensor) -> Any:
@@ -35,10 +41,15 @@ def example_inputs(model: Module, example: Any) -> list[Tensor]:
 
 def call(function: Callable[..., R], inputs: Sequence[Tensor], model: Module) -> R:
     """`function(*inputs)`, which runs `model`. In a trace it runs once, unless it refuses a type."""
-    trace = tracing.active()
-    if trace is None or all(x.is_floating_point() for x in inputs):
+    if (trace := tracing.active()) is None:
         return function(*_accepted(function, inputs, model))
-    return _attempts(function, inputs, _choices(inputs, model), model, trace)
+    given, start = [trace.read(x.storage) for x in inputs], len(trace.graph.nodes)
+    if all(x.is_floating_point() for x in inputs):
+        result = function(*_accepted(function, inputs, model))
+    else:
+        result = _attempts(function, inputs, _choices(inputs, model), model, trace)
+    _refuse_rounded_codes({node for node in given if node.dtype == core.float64}, start, trace)
+    return result
 
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
@@ -49,6 +60,21 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
         message = f"The data holds an integer ({{}} as int64) that would change when converted to {dtype}."
         core.checked(core.where(kept, 0, x), 0, 1, f"{message} Convert it yourself, or make it smaller.")
     return result
+
+
+def _refuse_rounded_codes(inputs: set[Node], start: int, trace: tracing.Trace) -> None:
+    """A table with any fractions holds its ids as float64 too, and the model takes them out again."""
+    exact: dict[Node, Node] = {}  # what each rounded input, and each view of one, was before
+    for node in trace.graph.nodes[start:] if inputs else ():
+        source = node.args[0] if len(node.args) == 1 else None
+        if node.op is CAST and source in inputs and node.dtype == core.float32:
+            exact[node] = source
+        elif source in exact and node.op.kind is Kind.VIEW:
+            exact[node] = trace.graph.apply(node.op, exact[source], **node.attrs)
+        elif source in exact and node.op is CAST and node.dtype.kind == "i":
+            before, after = (wrap(trace.cell(each)) for each in (exact[source], node))
+            changed = (before == before.floor()) & (before.to(node.dtype) != after)
+            core.checked(core.where(changed, before, 0).long(), 0, 1, _ROUNDED)
 
 
 @contextlib.contextmanager
