@@ -5,9 +5,16 @@ Programs, LLVM's objects, threads and temporary files all have finalisers, which
 
 import _thread
 import sys
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from types import FrameType
 from typing import Any
+
+
+def keep_interrupts() -> None:
+    """From now on, such a Ctrl-C is sent again. Other errors go to the hook that was there."""
+    if not isinstance(sys.unraisablehook, _Hook):
+        sys.unraisablehook = _Hook(sys.unraisablehook)
 
 
 class _Hook:
@@ -15,15 +22,14 @@ class _Hook:
         self._earlier = earlier
 
     def __call__(self, unraisable: Any) -> None:
-        if issubclass(unraisable.exc_type, KeyboardInterrupt):
-            with suppress(RuntimeError):  # no thread starts once Python is shutting down
-                # From another thread, or it would land in this hook.
-                _thread.start_new_thread(_thread.interrupt_main, ())
-                return
-        self._earlier(unraisable)
+        if issubclass(unraisable.exc_type, KeyboardInterrupt) and not sys.is_finalizing():
+            _thread.start_new_thread(_interrupt_after, (sys._getframe(),))
+        else:
+            self._earlier(unraisable)
 
 
-def keep_interrupts() -> None:
-    """From now on, such a Ctrl-C is sent again. Other errors go to the hook that was there."""
-    if not isinstance(sys.unraisablehook, _Hook):
-        sys.unraisablehook = _Hook(sys.unraisablehook)
+def _interrupt_after(hook: FrameType) -> None:
+    """One that landed in the hook would be lost for good."""
+    while hook in sys._current_frames().values():
+        time.sleep(0.001)
+    _thread.interrupt_main()
