@@ -8,20 +8,83 @@ import weakref
 import joblib
 import numpy as np
 import pytest
-import torch
 
 import schuss
 from schuss import nn
-from schuss.compiler import settings
+from schuss.compiler import capacity, cgroups, settings
 from schuss.compiler.cpu import loading
 
 SQUARE = "import schuss; print(schuss.compile(lambda x: (x * x).sum())(schuss.ones(9)).item())"
 
 
+GIB = 1 << 30
+
+# What /proc/self/cgroup says, and the files under /sys/fs/cgroup. Each leaves three cores and half a GiB.
+CGROUPS = {
+    "v2, in a container": ("0::/", {"cpu.max": "250000 100000", "memory.max": GIB // 2}),
+    "v2, under systemd": (
+        "0::/a.slice/b:c.scope",
+        {
+            "a.slice/cpu.max": "300000 100000",
+            "a.slice/memory.max": 4 * GIB,
+            "a.slice/memory.stat": f"file {GIB}\nanon {7 * GIB // 2}\nanon_thp {GIB}",
+            "a.slice/b:c.scope/cpu.max": "max 100000",
+            "a.slice/b:c.scope/memory.max": "max",
+            "a.slice/other.scope/cpu.max": "100000 100000",
+        },
+    ),
+    "v1, under Slurm": (
+        "5:memory:/slurm/job/step\n4:cpu,cpuacct:/slurm/job/step\n3:cpuset:/other\n1:name=systemd:/\n0::/",
+        {
+            "cpu,cpuacct/slurm/job/step/cpu.cfs_quota_us": 150000,
+            "cpu,cpuacct/slurm/job/step/cpu.cfs_period_us": 50000,
+            "cpu,cpuacct/cpu.cfs_quota_us": -1,
+            "cpu,cpuacct/cpu.cfs_period_us": 100000,
+            "memory/slurm/job/step/memory.limit_in_bytes": 2**63 - 4096,
+            "memory/slurm/job/memory.limit_in_bytes": 4 * GIB,
+            "memory/slurm/job/memory.stat": f"rss 0\ntotal_rss {7 * GIB // 2}",
+            "memory/other/memory.limit_in_bytes": 1,
+        },
+    ),
+    "v1, in a container that is told its path on the host": (
+        "5:memory:/docker/1f\n4:cpuacct,cpu:/docker/1f",
+        {
+            "cpu/cpu.cfs_quota_us": 300000,
+            "cpu/cpu.cfs_period_us": 100000,
+            "memory/memory.limit_in_bytes": GIB // 2,
+        },
+    ),
+}
+
+
+@pytest.fixture
+def cgroup(monkeypatch, tmp_path):
+    """Starts with no group at all, and gives the function that makes one."""
+    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+
+    def make(memberships, files):
+        for name, content in (files | {"memberships": memberships}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+
+    return make
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("kind", CGROUPS)
+def test_memory_is_limited_by_the_own_cgroup_and_those_above(kind, cgroup):
+    assert capacity.free_memory() > GIB // 2
+    cgroup(*CGROUPS[kind])
+    assert min(limit - held for limit, held in cgroups.memory_limits()) == GIB // 2
+    with pytest.raises(MemoryError, match="GB are free"):
+        nn.Linear(1 << 14, 1 << 14)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs affinity")
-def test_the_default_thread_count_is_the_least_of_the_limits(monkeypatch, tmp_path):
+@pytest.mark.parametrize("kind", CGROUPS)
+def test_the_default_thread_count_is_the_least_of_the_limits(kind, cgroup, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
-    monkeypatch.setattr(settings, "Path", lambda *parts: tmp_path / parts[-1])
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(settings, "_threads", None)
     monkeypatch.setattr(settings, "_usable_cores", settings._usable_cores.__wrapped__)
@@ -30,7 +93,7 @@ def test_the_default_thread_count_is_the_least_of_the_limits(monkeypatch, tmp_pa
         with settings.sharing_cores(processes):
             assert cores() == expected
     assert cores() == 8
-    (tmp_path / "cpu.max").write_text("250000 100000\n")
+    cgroup(*CGROUPS[kind])
     assert cores() == 3
     for text, expected in {"2": 2, "2,1": 2, "64": 3, "0": 3, "many": 3}.items():
         monkeypatch.setenv("OMP_NUM_THREADS", text)
@@ -38,6 +101,8 @@ def test_the_default_thread_count_is_the_least_of_the_limits(monkeypatch, tmp_pa
 
 
 def test_joblib_workers_and_pytorch_change_no_bit(problem, network, train, bits):
+    import torch
+
     def run(model):
         train(model, *problem, epochs=2, seed=0)
         return bits(model)

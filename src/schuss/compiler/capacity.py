@@ -6,6 +6,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from schuss.compiler import cgroups
+
 _SURELY_FREE = 64 << 20
 
 
@@ -23,7 +25,5 @@ def free_memory() -> float:
         text = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
         sizes = {name: int(count) << 10 for name, count in re.findall(r"(\w+):\s+(\d+) kB", text)}
         limits.append(sizes["MemAvailable"] + sizes["SwapFree"])
-        for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups v2 and v1
-            with suppress(OSError, ValueError):
-                limits.append(int(Path("/sys/fs/cgroup", name).read_text()) - sizes["RssAnon"])
+        limits += [max(0, limit - max(held, sizes["RssAnon"])) for limit, held in cgroups.memory_limits()]
     return min(limits)

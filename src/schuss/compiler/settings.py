@@ -1,14 +1,13 @@
 """How many threads programs may use, and which processor they are compiled for."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 from typing import TypeVar
 
+from schuss.compiler import cgroups
 from schuss.compiler.cpu.target import Target, host
 
 T = TypeVar("T")
@@ -43,11 +42,7 @@ def sharing_cores(processes: int) -> AbstractContextManager[None]:
 @cache
 def _usable_cores(processes: int) -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2 and v1
-        with suppress(OSError, ValueError):
-            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
-            limits.append(math.ceil(int(quota) / int(period)))
-    limits = [max(1, cores // processes) for cores in limits if cores > 0]
+    limits = [max(1, cores // processes) for cores in (*limits, *cgroups.core_limits())]
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     return min(MOST_THREADS, *(limit for limit in limits if limit > 0))
