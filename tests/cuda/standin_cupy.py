@@ -214,6 +214,7 @@ def _atomic(ufunc):
 add, maximum = _atomic(np.add), _atomic(np.maximum)
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_on_device(np.lib.stride_tricks.as_strided)))
 cuda = SimpleNamespace(
+    Device=lambda: SimpleNamespace(compute_capability="90"),
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,

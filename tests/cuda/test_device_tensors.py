@@ -427,25 +427,32 @@ def test_a_full_device_is_explained():
 
 
 def without_device(status):
-    """A CuPy whose runtime fails with one of CUDA's error codes."""
+    """A CuPy whose runtime fails with one of CUDA's error codes, or else finds only a V100."""
 
     class CUDARuntimeError(RuntimeError):
         pass
 
     def count():
-        raise CUDARuntimeError
+        if status:
+            raise CUDARuntimeError
+        return 1
 
     CUDARuntimeError.status = status
     package = ModuleType("cupy")
     package.ndarray = type("ndarray", (), {})
     runtime = SimpleNamespace(getDeviceCount=count, CUDARuntimeError=CUDARuntimeError)
-    package.cuda = SimpleNamespace(runtime=runtime)
+    package.cuda = SimpleNamespace(runtime=runtime, Device=lambda: SimpleNamespace(compute_capability="70"))
     return package
 
 
 @pytest.mark.parametrize(
     ("package", "cause"),
-    [(None, r"schuss\[cuda\]"), (without_device(35), "driver is missing"), (without_device(100), "no GPU")],
+    [
+        (None, r"schuss\[cuda\]"),
+        (without_device(35), "driver is missing"),
+        (without_device(100), "no GPU"),
+        (without_device(0), r"capability 7\.0.*Turing"),
+    ],
 )
 def test_what_is_missing_is_named(monkeypatch, package, cause):
     monkeypatch.setitem(sys.modules, "cupy", package)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]  # CuPy's arrays have the same interface, and pass under this name too
 
+_LEAST_CAPABILITY = 75
 _NO_DEVICE = 100  # cudaErrorNoDevice
 
 
@@ -37,7 +38,7 @@ def _require_device(package: Any) -> None:
     runtime = package.cuda.runtime
     try:
         if runtime.getDeviceCount():
-            return
+            return _require_capability(int(package.cuda.Device().compute_capability))
     except runtime.CUDARuntimeError as error:
         if error.status != _NO_DEVICE:
             raise DeviceError(
@@ -47,6 +48,14 @@ def _require_device(package: Any) -> None:
     raise DeviceError(
         'NVIDIA\'s driver finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use device="cpu".'
     )
+
+
+def _require_capability(capability: int) -> None:
+    if capability < _LEAST_CAPABILITY:
+        raise DeviceError(
+            f"This GPU has compute capability {capability / 10}. CUDA 13 needs {_LEAST_CAPABILITY / 10}, "
+            'which came with Turing. Choose another with CUDA_VISIBLE_DEVICES, or use device="cpu".'
+        )
 
 
 def on_cuda(array: object) -> bool:

@@ -20,7 +20,7 @@ class Gpu(NamedTuple):
     @property
     def cpu(self) -> str:
         """The driver translates PTX for any later GPU too."""
-        return f"sm_{max(known for known in (50, 70, 80, 90) if known <= self.capability)}"
+        return f"sm_{max(known for known in (75, 80, 90) if known <= self.capability)}"
 
     @property
     def features(self) -> str:
