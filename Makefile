@@ -3,14 +3,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= build/lowest
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lowest lint bench gpu
 
 demo: $(VENV)/has-schuss
 	$(BIN)/schuss train examples/penguins.csv --target species --out model.safetensors
 
 test: $(VENV)/has-torch $(VENV)/has-extra-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+# The tests again, with the lowest version of each dependency that pyproject.toml admits. Use the lowest Python.
+lowest:
+	$(MAKE) VENV=$(LOWEST) $(LOWEST)/has-torch $(LOWEST)/has-floors
+	$(LOWEST)/bin/$(PYTEST)
 
 lint: $(VENV)/has-extra-lint
 	$(BIN)/ruff check .
@@ -37,6 +44,11 @@ $(VENV)/has-schuss: pyproject.toml | $(BIN)/pip
 
 $(VENV)/has-extra-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(VENV)/has-floors: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --resolution lowest-direct --upgrade --editable ".[test]"
 	touch $@
 
 # The oracle of the tests, and a peer in the benchmarks.

@@ -1,8 +1,34 @@
+import importlib.metadata
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
+
+# A new Python has neither for its first months.
+OPTIONAL_ORACLES = "torch", "onnxruntime"
+
+# Before 1.8, scikit-learn's own networks lack features that ours are held against.
+if Version(importlib.metadata.version("scikit-learn")) < Version("1.8"):
+    collect_ignore = ["sklearn/test_sklearn_agreement.py"]
+
+
+def skipped_without_oracle(report, path):
+    missing = re.search(rf"No module named '({'|'.join(OPTIONAL_ORACLES)})'", report.longreprtext)
+    if report.failed and missing:
+        report.outcome, report.longrepr = "skipped", (str(path), 0, f"needs {missing[1]}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skipped_without_oracle((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skipped_without_oracle((yield), item.path)
 
 
 @pytest.fixture(scope="session", autouse=True)

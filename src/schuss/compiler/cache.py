@@ -23,7 +23,7 @@ def folder() -> Path:
         return Path(chosen, "programs")
     from platformdirs import user_cache_path
 
-    return user_cache_path("schuss") / "programs"
+    return user_cache_path("schuss").expanduser() / "programs"
 
 
 def fetch(key: object, kind: Callable[..., Entry], compile: Callable[[], Entry]) -> Entry:
