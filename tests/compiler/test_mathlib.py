@@ -11,7 +11,6 @@ from schuss.ir.graph import Graph
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references overflow on purpose
 
 COUNT = 1 << 17  # every call has this length, so each function compiles once per type
-SINE_LIMIT = 1e14
 
 # The reference, the interval that is swept densely, and the allowed error in units of the last place.
 FUNCTIONS = {
@@ -67,9 +66,8 @@ def assert_identical(actual, expected):
 @each_function
 def test_accuracy(op, dtype, rng):
     reference, interval, ulps = FUNCTIONS[op]
-    largest = SINE_LIMIT if op in (p.SIN, p.COS) else np.finfo(dtype).max
-    sweeps = rng.uniform(*interval, COUNT), sizes(rng, 1e-3, 1e3), sizes(rng, np.finfo(dtype).tiny, largest)
-    for x in sweeps:
+    info = np.finfo(dtype)
+    for x in rng.uniform(*interval, COUNT), sizes(rng, 1e-3, 1e3), sizes(rng, info.tiny, info.max):
         assert_accurate(op, reference, ulps, x.astype(dtype))
 
 
@@ -105,7 +103,7 @@ def test_overflow_starts_at_the_right_float(op, dtype):
 @pytest.mark.parametrize("op", [p.SIN, p.COS], ids=str)
 def test_sines_keep_their_precision_near_zeros(op, dtype, rng):
     reference, _, ulps = FUNCTIONS[op]
-    assert_accurate(op, reference, ulps, (np.rint(sizes(rng, 1, 1e9)) * (np.pi / 2)).astype(dtype))
+    assert_accurate(op, reference, ulps, (np.rint(sizes(rng, 1, 1e18)) * (np.pi / 2)).astype(dtype))
 
 
 @pytest.mark.parametrize("op", [p.TANH, p.ERF, p.SIN, p.COS], ids=str)
@@ -115,8 +113,8 @@ def test_bounded_functions_stay_within_one(op, dtype, rng):
 
 
 def test_remainders_are_exact(dtype, rng):
-    reach = np.finfo(np.float32).max if dtype == np.float32 else 2.0**149
-    for low, high in (1e-2, 1e4), (1e-30, reach):
+    info = np.finfo(dtype)
+    for low, high in (1e-2, 1e4), (info.tiny / info.eps**2, info.max):
         x, y = (sizes(rng, low, high).astype(dtype) for _ in range(2))
         near_multiples = np.nextafter(y * np.rint(sizes(rng, 1, 1e3)).astype(dtype), x)
         for dividends in x, near_multiples:

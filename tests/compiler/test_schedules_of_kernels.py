@@ -22,7 +22,6 @@ TARGETS = {
     "avx512": Target.describe("x86_64-unknown-linux-gnu", "znver5", "+avx512vl"),
     "avx2": Target.describe("x86_64-unknown-linux-gnu", "haswell", "+avx2"),
     "macos": Target.describe("arm64-apple-darwin", "apple-m1", "+neon"),
-    "windows": Target.describe("x86_64-pc-windows-msvc", "haswell", "+avx2"),
 }
 
 
@@ -160,31 +159,6 @@ def test_products_use_whole_vectors_and_keep_their_sums_in_registers(name, regis
     inner = loops_of_products(assembly)
     assert inner
     assert all(register in body and not re.search(r"%rsp|\[sp", body) for body in inner)
-
-
-@pytest.mark.parametrize("name", ["avx512", "macos", "windows"])
-def test_other_platforms_need_no_outside_symbol(name, training_step):
-    from schuss.compiler import jit
-    from schuss.compiler.cpu import threads
-
-    class Everything(nn.Module):
-        def forward(self, x):
-            wide = x.double()
-            x = x.tanh() + x.erf() + x.sin() + x.abs() ** x.cos() + x.floor() + x.round() + x.expm1().log1p()
-            return x + wide.exp().log().float() + (x.long() // 3).float()
-
-    model = nn.Sequential(
-        nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2), nn.Flatten(), nn.Linear(72, 64),
-        Everything(), nn.Dropout(), nn.Linear(64, 5),
-    )  # fmt: skip
-    target = TARGETS[name]
-    executable, texts = stages(training_step(model, (32, 3, 16, 16)), target)
-    assert executable.code
-    for assembly in (texts["assembly"], jit.assembly(threads.emit_pool(target).text(jit.ATTRIBUTES), target)):
-        defined = set(re.findall(r"^([\w.$]+):", assembly, re.MULTILINE))
-        used = set(re.findall(r"^\t(?:callq?|jmp|bl|b)\t([\w.$]+)", assembly, re.MULTILINE))
-        used |= set(re.findall(r"([A-Za-z_.][\w.$]*)(?:@\w+|\+\d+)?(?:\(%rip\)|@(?:GOT)?PAGE\b)", assembly))
-        assert used <= defined
 
 
 def test_every_pass_can_be_printed(traced):

@@ -111,11 +111,16 @@ def test_cublas_takes_products_in_every_layout(monkeypatch, formula, dtype):
 @pytest.mark.parametrize("name", ["exp", "log", "log1p", "expm1", "tanh", "sin", "cos", "sqrt"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_elementary_functions_agree_with_numpy(name, dtype):
-    x = np.concatenate([np.linspace(-30, 30, 1001), [0, np.inf, -np.inf, np.nan, 1e-20]]).astype(dtype)
+    x = np.concatenate([np.linspace(-30, 30, 1001), [0, np.inf, -np.inf, np.nan, 1e-20, -1e30]]).astype(dtype)
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(x.astype(np.float64))
     (result,) = on_gpu(getattr(schuss, name), x)(x)
     np.testing.assert_allclose(to_host(result), expected, rtol=8 * np.finfo(dtype).eps)
+
+
+def test_remainders_of_huge_quotients_are_exact():
+    x, y = noise(2, 300, dtype=np.float64) * [np.logspace(0, 200, 300), np.logspace(0, -200, 300)]
+    np.testing.assert_array_equal(to_host(on_gpu(lambda x, y: x % y, x, y)(x, y)[0]), x % y)
 
 
 def test_a_step_on_the_cpu_refuses_state_on_the_gpu():

@@ -10,7 +10,6 @@ from schuss.compiler.inplace import update_in_place
 from schuss.compiler.kernel import Buffer, Kernel
 from schuss.compiler.lower import lower
 from schuss.compiler.program import Observer
-from schuss.compiler.simplify import fuse_multiply_adds
 from schuss.compiler.source import Layout, Source
 from schuss.ir.graph import Graph
 
@@ -26,7 +25,7 @@ def to_kernels(
 ) -> Kernels:
     graph = source.generalised()
     observe("trace", graph.__str__)
-    graph = fuse_multiply_adds(simplify(graph))
+    graph = simplify(graph)
     observe("simplify", graph.__str__)
 
     inputs = []

@@ -1,16 +1,24 @@
 """From LLVM IR to machine code, and from machine code to addresses in this process."""
 
 import ctypes
+import re
 import weakref
 from typing import Protocol
 
+import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from schuss.compiler.cpu.target import host
 
 # Nothing may call into a C library: no `memset` for a loop of zeros, no `__chkstk` for a large frame.
-ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm"'
+ATTRIBUTES = 'nounwind noredzone "no-builtins" "probe-stack"="inline-asm"'
+
+# llvmlite's private names are used only with the version that they were tried on. Any other compiles
+# one piece at a time.
+_KNOWN_INTERNALS = llvmlite.__version__.startswith("0.50.")
+
+_BADLY_MODELLED = "ampere1b", "oryon-1"  # LLVM aborts on a pair of loads when it schedules for these
 
 # Engines that are no longer used. The next `Library` frees them, since a fork waits for that and not for a
 # finaliser, which would be holding llvmlite's lock.
@@ -33,13 +41,21 @@ class Processor(Protocol):
 def _machine(target: Processor) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    triple = target.triple + "-elf" * ("windows" in target.triple)  # the only format that LLVM can load there
+    triple, features = target.triple, target.features
+    if "windows" in triple:
+        # LLVM loads only ELF there, and probes the stack inline only for other systems. So the code is
+        # Linux's, but for Windows' calling convention and the register that it keeps to itself on Arm.
+        triple = triple.partition("-")[0] + "-unknown-linux-gnu"
+        features += "" if triple.startswith("x86") else ",+reserve-x18"
+    cpu = "generic" if target.cpu in _BADLY_MODELLED else target.cpu
     return llvm.Target.from_triple(triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        cpu, features, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def _parsed(text: str, machine: llvm.TargetMachine, optimise: bool) -> llvm.ModuleRef:
+def _parsed(text: str, target: Processor, machine: llvm.TargetMachine, optimise: bool) -> llvm.ModuleRef:
+    if "windows" in target.triple and target.triple.startswith("x86"):
+        text = re.sub(r"(?:ccc )?void (?=[@%](?!llvm\.))", "win64cc void ", text)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -49,16 +65,21 @@ def _parsed(text: str, machine: llvm.TargetMachine, optimise: bool) -> llvm.Modu
         builder = llvm.create_pass_builder(machine, options)
         passes = builder.getModulePassManager()
         passes.run(module, builder)
-        llvm.NewPassManager._dispose(passes)  # its own `close` frees nothing, and it holds 130 KB
-        passes.detach()
+        if _KNOWN_INTERNALS:  # its own `close` frees nothing, and it holds 130 KB
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
     return module
 
 
 def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
     """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
     machine = _machine(target)
-    module = _parsed(text, machine, optimise)
-    # `emit_object`, without llvmlite's global lock: no other thread has this context or this machine.
+    module = _parsed(text, target, machine, optimise)
+    return _emit_unlocked(machine, module) if _KNOWN_INTERNALS else bytes(machine.emit_object(module))
+
+
+def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`emit_object`, without llvmlite's global lock: no other thread has this context or this machine."""
     with ffi.OutputString() as error:
         buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
         if not buffer:
@@ -70,7 +91,7 @@ def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
 
 def assembly(text: str, target: Processor, optimise: bool = False) -> str:
     machine = _machine(target)
-    return str(machine.emit_assembly(_parsed(text, machine, optimise)))
+    return str(machine.emit_assembly(_parsed(text, target, machine, optimise)))
 
 
 class Library:

@@ -165,6 +165,13 @@ class Value:
         """`self * factor + addend`, rounded once where the processor can."""
         return self.intrinsic("fmuladd", factor, addend)
 
+    def any(self) -> "Value":
+        """Whether this condition holds in any lane."""
+        if self.type.lanes == 1:
+            return self
+        mask = Type("u", self.type.lanes)
+        return self.function.emit(mask, f"bitcast {self} to {mask}") > 0
+
     def convert(self, instruction: str, to: Type) -> "Value":
         """Apply a cast instruction, such as `bitcast` or `fptosi`, lane by lane."""
         to = to.with_lanes(self.type.lanes)
@@ -215,6 +222,7 @@ class Loop:
 
     index: Value
     carried: list[Value]
+    done: Value | None = None  # assign a condition to end the loop by it, and not by its count
 
 
 @dataclass
@@ -222,6 +230,7 @@ class Module:
     declarations: dict[str, str] = field(default_factory=dict)
     definitions: dict[str, str] = field(default_factory=dict)  # a function's text after its name, to its name
     exported: set[str] = field(default_factory=set)
+    fused_multiply_add: bool = True  # whether the processor has one
 
     def define(self, function: "Function", name: str | None = None, attributes: str = "") -> str:
         """Finish `function` and return its name. Unnamed ones are private, and equal ones share a name."""
@@ -276,6 +285,13 @@ class Function:
         text = ", ".join(f"{name} {_literal(element, number)}" for number in numbers)
         return Value(self, element.with_lanes(len(numbers)), f"<{text}>")
 
+    def table(self, name: str, element: Type, numbers: Sequence[float]) -> Value:
+        """The address of constants that all the module's functions share."""
+        self.module.declarations[name] = (
+            f"@{name} = internal constant {self.vector(element, numbers)}, align 8"
+        )
+        return Value(self, POINTER, f"@{name}")
+
     def stack(self, size: int) -> Value:
         slot = Value(self, POINTER, self.fresh("%s"))
         self.stack_slots.append(f"{slot.name} = alloca [{size} x i8], align 64")
@@ -320,6 +336,24 @@ class Function:
         self.start(after)
 
     @contextmanager
+    def rarely(self, condition: Value, values: Sequence[Value]) -> Iterator[list[Value]]:
+        """Like `when`, out of the way. Assign to the list's items within, and read them afterwards."""
+        before, then, after = self.block, self.fresh("then"), self.fresh("after")
+        self.write(
+            f'br {condition}, label %{then}, label %{after}, !prof !{{!"branch_weights", i32 0, i32 1}}'
+        )
+        self.start(then)
+        results = list(values)
+        yield results
+        last = self.block
+        self.jump(after)
+        self.start(after)
+        results[:] = [
+            self.emit(old.type, f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{last}]")
+            for old, new in zip(values, results, strict=True)
+        ]
+
+    @contextmanager
     def loop(self, count: Value | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
         """Run the body `count` times, which is at least once; -1 is for ever."""
         zero = self.constant(I64, 0)
@@ -339,7 +373,7 @@ class Function:
             f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{later.name}, %{self.block}]"
             for phi, first, later in zip(phis, firsts, [following, *loop.carried], strict=True)
         ]
-        self.branch(following.equals(count), after, body)
+        self.branch(loop.done or following.equals(count), after, body)
         self.start(after)
 
 

@@ -1,18 +1,32 @@
-"""Elementary functions of float32 and float64 values, as branch-free code that calls no library.
+"""Elementary functions of float32 and float64 values, as code that calls no library.
 
-Results are within a few units in the last place, and special values follow NumPy. The code counts on a fused
-multiply-add, and on denormals being flushed to zero.
+Results are within a few units in the last place, and special values follow NumPy. The code counts on
+denormals being flushed to zero. It branches only for the huge arguments of `fmod`, `sin` and `cos`.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
 from schuss.compiler.llvm import Type, Value
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755")
-HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
+
+
+def _half_pi(bits: int) -> Fraction:
+    """By Euler's series, of which each term adds a bit."""
+    total, term = 0, 1 << bits
+    for k in range(1, bits):
+        total, term = total + term, term * k // (2 * k + 1)
+    return Fraction(total, 1 << bits)
+
+
+HALF_PI = _half_pi(1250)  # enough to count the turns in the largest float
+_MOST_SUBTRACTED = 2.0**46  # up to here, three floats hold enough of π
+_DIGIT_BITS, _DIGITS = 24, 49
 
 
 class Format(NamedTuple):
@@ -114,7 +128,7 @@ def tanh(x: Value) -> Value:
     limit = (format.fraction_bits + 4) * step  # 2ⁿ ± 1 rounds to 2ⁿ, so the quotient is exactly one
     x = _clamp(x, -limit, limit)
     n, biased = _round_product(x, 1 / step, offset=format.bias)
-    r = n.fma(-step, x)  # tanh flattens faster than the error of the rounded step grows
+    r = _cancelling(n, -step, x)  # tanh flattens faster than the error of the rounded step grows
     scale = _power_of_two(biased)
     rest = r * _polynomial(r * r, format.tanh)
     plus, minus = scale + 1, -(1 - scale)  # not `scale - 1`, which would lose the sign of a zero
@@ -125,17 +139,17 @@ def erf(x: Value) -> Value:
     """As v / √(1 + v²), which one polynomial v fits over the whole range and which cannot exceed one."""
     format = _format(x)
     x = _clamp(x, -format.erf_limit, format.erf_limit)
-    v = x.fma(_polynomial(x * x, format.erf), x)
+    series = _polynomial(x * x, format.erf)
+    # For a tiny x, the bare product would be flushed to zero.
+    v = x.fma(series, x) if x.function.module.fused_multiply_add else x * (series + 1)
     return v / v.fma(v, 1).intrinsic("sqrt")
 
 
 def sin(x: Value) -> Value:
-    """Accurate for |x| up to 1e14. Beyond that, results only stay within [-1, 1]."""
     return _is_negligible(x).select(x, _sine(x, quarter_turns=0))
 
 
 def cos(x: Value) -> Value:
-    """Accurate over the same range as `sin`."""
     return _sine(x, quarter_turns=1)
 
 
@@ -153,12 +167,19 @@ def power(x: Value, y: Value) -> Value:
 
 
 def fmod(x: Value, y: Value) -> Value:
-    """Exact. Each step takes 52 bits off the quotient, so one above 2³⁰⁰, in float64, may give NaN."""
-    rest, divisor = _resize(abs(x), 64), _resize(abs(y), 64)
-    for _ in range(6):
-        rest = (-(rest / divisor).intrinsic("floor")).fma(divisor, rest)
+    """Exact, by long division. One step is enough for a quotient below 2²⁴."""
+    divisor = _resize(abs(y), 64)
+    with x.function.loop(-1, [_resize(abs(x), 64)]) as loop:
+        (rest,) = loop.carried
+        # A quotient may have more bits than any exponent, so the divisor is scaled up in two equal steps.
+        rest_exponent, exponent = (_bits(each) >> DOUBLE.fraction_bits for each in (abs(rest), divisor))
+        least = exponent + (_DIGIT_BITS - 1)
+        half = (rest_exponent > least).select((rest_exponent - least) >> 1, 0)
+        scale = _from_bits((half + DOUBLE.bias) << DOUBLE.fraction_bits)
+        unit = divisor * scale * scale
+        rest = _cancelling(-(rest / unit).intrinsic("floor"), unit, rest)
+        loop.carried, loop.done = [rest], ~(abs(rest) >= divisor).any()
     rest = (rest < 0).select(rest + divisor, rest)  # the last quotient was rounded up
-    rest = ((rest >= 0) & (rest < divisor)).select(rest, math.nan)
     return (abs(x) < abs(y)).select(x, _resize(rest, x.type.bits).intrinsic("copysign", x))
 
 
@@ -205,7 +226,12 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     format, wide = _format(x), _resize(x, 64)
     n, turns = _round_product(wide, float(1 / HALF_PI), offset=quarter_turns)
     r = _subtract_multiple(wide, n, _parts(HALF_PI, wide, count=3))
-    r = _clamp(_resize(r, x.type.bits), -1, 1)
+    huge = abs(x) > _MOST_SUBTRACTED
+    with x.function.rarely(huge.any(), [r, turns]) as reduced:
+        n, fraction = _quarter_turns(wide)
+        _, turns = _round_product(n, 1, offset=quarter_turns)
+        reduced[:] = map(huge.select, (fraction * float(HALF_PI), turns), reduced)
+    r, turns = _resize(reduced[0], x.type.bits), reduced[1]
     square = r * r
     sine, cosine = r * _polynomial(square, format.sin), _polynomial(square, format.cos)
     quadrant = _resize(_bits(turns), x.type.bits)
@@ -213,11 +239,33 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     return (quadrant & 2).equals(0).select(result, -result)
 
 
+def _quarter_turns(x: Value) -> tuple[Value, Value]:
+    """Payne and Hanek's reduction: x / (π / 2) modulo 4, as a whole number and the rest.
+
+    Half of x's bits times one digit of 2 / π is exact, and so is dropping the whole turns from that.
+    """
+    digits = x.function.table("two_over_pi", x.type.with_lanes(1), _digits(1 / HALF_PI))
+    with x.function.loop(_DIGITS, [*_halves(x), x.like(0), x.like(0)]) as loop:
+        *halves, high, low = loop.carried
+        halves = [half * 0.5**_DIGIT_BITS for half in halves]
+        digit = digits.offset(loop.index * 8).load(x.type.with_lanes(1)).splat(x.type.lanes)
+        for half in halves:
+            term = half * digit
+            term -= 4 * (term * 0.25).intrinsic("rint")
+            total = high + term
+            taken = total - high
+            high, low = total, low + ((high - (total - taken)) + (term - taken))
+        loop.carried = [*halves, high, low]
+    *_, high, low = loop.carried
+    whole = high.intrinsic("rint")
+    return whole, high - whole + low
+
+
 def _positive_power(x: Value, y: Value) -> Value:
     """exp(y log(x)). The exponent's error grows with it, so it is carried in two floats, high and low."""
     high, low = _precise_log(x)
     exponent = y * _with_log_limits(x, high)
-    exponent_low = y.fma(low, y.fma(high, -exponent))
+    exponent_low = y.fma(low, _cancelling(y, high, -exponent))
     half_scale, r = _reduce_exp(exponent)
     r = (abs(exponent) < _format(x).bias).select(r + exponent_low, r)  # out of range, the low part is noise
     return _small_expm1(r).fma(2, 2) * half_scale
@@ -227,13 +275,13 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     """log(x) = n ln(2) + 2 atanh(s), and what its rounding loses."""
     n, f = _reduce_log(x)
     s = f / (f + 2)
-    remainder = (-s).fma(f, s.fma(-2, f))
+    remainder = _cancelling(-s, f, s.fma(-2, f))
     low = remainder / (1 + s)  # the quotient's error, remainder / (2 + f), times the slope 2 / (1 - s²)
     square = s * s
     tail = 2 * s * square * _polynomial(square, _format(x).atanh)
     ln2, ln2_low = _parts(LN2, x, count=2)
     high = n * ln2
-    low += n.fma(ln2_low, n.fma(ln2, -high))
+    low += n.fma(ln2_low, _cancelling(n, ln2, -high))
     for term in (2 * s, tail):
         total = high + term
         high, low = total, low + (term - (total - high))
@@ -255,6 +303,25 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _cancelling(x: Value, factor: Value | float, addend: Value) -> Value:
+    """`x * factor + addend`, where the two nearly cancel, so that the product must not be rounded.
+
+    Without a fused multiply-add, Dekker's product finds what the rounding added.
+    """
+    if x.function.module.fused_multiply_add:
+        return x.fma(factor, addend)
+    excess = product = x * factor
+    for left, right in itertools.product(_halves(x), _halves(x.like(factor))):
+        excess -= left * right
+    return (product + addend) - excess
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """The upper half of x's significant bits, and the rest."""
+    high = _from_bits(_bits(x) & -(2 << _format(x).fraction_bits // 2))
+    return high, x - high
+
+
 def _clamp(x: Value, low: float, high: float) -> Value:
     """Keeps NaN. In this form each bound is one instruction on x86."""
     x = (x > high).select(high, x)
@@ -270,7 +337,7 @@ def _round_product(x: Value, factor: float, offset: int) -> tuple[Value, Value]:
 
 def _subtract_multiple(x: Value, n: Value, parts: Sequence[float]) -> Value:
     for part in parts:
-        x = n.fma(-part, x)
+        x = _cancelling(n, -part, x)
     return x
 
 
@@ -283,6 +350,14 @@ def _parts(constant: Fraction, like: Value, count: int) -> list[float]:
         parts.append(float(part))
         constant -= part
     return parts
+
+
+@cache
+def _digits(fraction: Fraction) -> list[int]:
+    base = 1 << _DIGIT_BITS
+    return [
+        fraction.numerator * base**place // fraction.denominator % base for place in range(1, _DIGITS + 1)
+    ]
 
 
 def _is_negligible(x: Value) -> Value:

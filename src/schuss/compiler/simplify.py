@@ -1,7 +1,6 @@
 """Rewrites of the graph. Each rule gives a better node for one operation, or None."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -40,24 +39,6 @@ def simplify(graph: Graph) -> Graph:
     for rules in _PASSES:
         graph = rewrite(graph, partial(visit, rules))
     return graph
-
-
-def fuse_multiply_adds(graph: Graph) -> Graph:
-    """Not left to LLVM, so that a value has the same bits in every kernel that computes it."""
-    uses = Counter([*(arg for node in graph.live() for arg in node.args), *graph.results()])
-
-    def visit(result: Graph, original: Node, node: Node) -> Node:
-        if node.op not in (p.ADD, p.SUB) or node.dtype.kind != "f":
-            return node
-        for side in (1, 0):
-            if node.args[side].op is p.MUL and uses[original.args[side]] == 1:
-                (x, y), z = node.args[side].args, node.args[1 - side]
-                if node.op is p.SUB:
-                    x, z = (result.apply(p.NEG, x), z) if side else (x, result.apply(p.NEG, z))
-                return result.apply(p.FMA, x, y, z)
-        return node
-
-    return rewrite(graph, visit)
 
 
 def _filled(graph: Graph, value: float, like: Node) -> Node:

@@ -6,6 +6,7 @@ in memory, and then one more: the number of ranks whose step has failed a check.
 
 import ctypes
 import math
+import platform
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ FAILED_ELSEWHERE = "An index was out of range on another rank, whose own error s
 # The words of `handles`. MPI's name for each of `DTYPES` follows the last.
 ALLREDUCE, COMMUNICATOR, OPERATION, IN_PLACE, FIRST_TYPE = range(5)
 
+_ON_WINDOWS = {"Microsoft MPI": "msmpi.dll", "Intel MPI": "impi.dll"}
+
 
 def handles(comm: Any) -> Array:
     """What native code needs to sum over an mpi4py communicator.
@@ -28,10 +31,20 @@ def handles(comm: Any) -> Array:
     """
     from mpi4py import MPI
 
-    allreduce = ctypes.cast(ctypes.CDLL(MPI.__file__).MPI_Allreduce, ctypes.c_void_p).value
+    allreduce = ctypes.cast(_library(MPI).MPI_Allreduce, ctypes.c_void_p).value
     types = [MPI.Datatype.fromcode(dtype.char).handle for dtype in DTYPES]
     words = [allreduce, comm.handle, MPI.SUM.handle, int(MPI.IN_PLACE) % 2**64, *types]
     return np.array(words, np.uint64).view(INT64)
+
+
+def _library(mpi: Any) -> ctypes.CDLL:
+    """Windows looks for a function in one library alone. Other systems also search those that it needs."""
+    if platform.system() != "Windows":
+        return ctypes.CDLL(mpi.__file__)
+    vendor, _ = mpi.get_vendor()
+    if vendor not in _ON_WINDOWS:
+        raise RuntimeError(f"On Windows, ranks need {' or '.join(_ON_WINDOWS)}, and mpi4py uses {vendor}.")
+    return ctypes.CDLL(_ON_WINDOWS[vendor])  # mpi4py has loaded it, so its name is enough
 
 
 def _sum_over_ranks(handles: Array, *parts: Array) -> Array:

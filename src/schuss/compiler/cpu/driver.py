@@ -99,7 +99,7 @@ class _Driver:
         tasks = [task for group in groups for task in group.tasks]
         optimised = len(tasks) <= _MOST_OPTIMISED_CALLS
         self.inlined = optimised and sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
-        self.module = Module()
+        self.module = Module(fused_multiply_add=target.fused_multiply_add)
 
         routines = Routines(target)
         self.calls = {

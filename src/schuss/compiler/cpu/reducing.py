@@ -71,7 +71,7 @@ def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
 
 def _with_term(code: Points, reduction: Expr, point: Point, total: Value) -> Value:
     (term,), lanes = reduction.args, code.nest.lanes
-    if reduction.op is p.SUM and term.op in (p.MUL, DOT) and total.type.kind == "f":
+    if code.nest.kernel.product and term.op in (p.MUL, DOT) and total.type.kind == "f":
         x, y = (code.widened(code.value(factor, point), lanes) for factor in term.args)
         return add_dot(total, x, y, term.detail) if term.op is DOT else x.fma(y, total)
     return STEPS[reduction.op](total, code.widened(code.value(term, point), lanes))

@@ -34,6 +34,10 @@ class Target:
         return "+bf16" in enabled and "apple" not in self.cpu
 
     @property
+    def fused_multiply_add(self) -> bool:
+        return not self.x86 or "+fma" in self.features.split(",")
+
+    @property
     def x86(self) -> bool:
         return self.triple.startswith("x86")
 

@@ -10,7 +10,7 @@ reach results outside its windows.
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 from schuss.compiler.counts import ceil_div
@@ -153,7 +153,7 @@ def _of_inputs(graph: Graph, signal: Node, axis: int, results: int) -> Node:
     x = _in_steps_of_two(graph, signal, axis, results, size=4)
     middle = graph.reshape(sliced(graph, x, {0: range(2, 0, -1)}), (2, 1, *x.shape[1:]))
     partners = graph.reshape(graph.broadcast(middle, (2, 2, *x.shape[1:])), x.shape)
-    return graph.apply(p.ADD, x, _scaled(graph, partners, 0, (-1, 1, -1, -1)))
+    return graph.apply(p.FMA, partners, _table(graph, partners, 0, (-1, 1, -1, -1)), x)
 
 
 def _results(graph: Graph, products: Node, axis: int, length: int) -> Node:
@@ -170,16 +170,17 @@ def _results(graph: Graph, products: Node, axis: int, length: int) -> Node:
 def _mixed(graph: Graph, node: Node, axis: int, matrix: Sequence[Sequence[float]]) -> Node:
     """The product with a small matrix along `axis`, as elementwise work."""
     elements = (sliced(graph, node, {axis: range(number, number + 1)}) for number in range(len(matrix)))
-    terms = (_scaled(graph, element, axis, row) for element, row in zip(elements, matrix, strict=True))
-    return reduce(partial(graph.apply, p.ADD), terms)
+    first, *rest = ((x, _table(graph, x, axis, row)) for x, row in zip(elements, matrix, strict=True))
+    return reduce(lambda total, term: graph.apply(p.FMA, *term, total), rest, graph.apply(p.MUL, *first))
 
 
-def _scaled(graph: Graph, node: Node, axis: int, factors: Sequence[float]) -> Node:
+def _table(graph: Graph, like: Node, axis: int, factors: Sequence[float]) -> Node:
+    """The factors along `axis`, spread over the other axes of `like`."""
     numbers = graph.apply(p.ARANGE, length=len(factors), dtype=INT64)
     commonest = max(factors, key=factors.count)
-    table = graph.constant(commonest, node.dtype)
+    table = graph.constant(commonest, like.dtype)
     for number, factor in enumerate(factors):
         if factor != commonest:
             here = graph.apply(p.EQUAL, numbers, graph.constant(number, INT64))
-            table = graph.apply(p.WHERE, here, graph.constant(factor, node.dtype), table)
-    return graph.apply(p.MUL, node, spread(graph, table, replaced(node.shape, axis, len(factors)), axis))
+            table = graph.apply(p.WHERE, here, graph.constant(factor, like.dtype), table)
+    return spread(graph, table, replaced(like.shape, axis, len(factors)), axis)
