@@ -66,6 +66,13 @@ def test_adam(task, weights):
     assert_agree(ours.fit(X, y, weights), theirs.fit(X, y, weights))
 
 
+def test_lbfgs_reports_the_mean_over_outputs():
+    ours, _, y = pair("numbers", solver="lbfgs")
+    errors = np.average(np.square(ours.fit(X, y, WEIGHTS).predict(X) - y), 0, WEIGHTS).mean()
+    penalty = ours.alpha * sum(np.square(coef).sum() for coef in ours.coefs_) / WEIGHTS.sum()
+    assert ours.loss_ == pytest.approx((errors + penalty) / 2)
+
+
 def test_batches_in_order_with_a_short_last_one():
     ours, theirs, y = pair("number", batch_size=25, shuffle=False)
     assert_agree(ours.set_params(precision="float64").fit(X, y), theirs.fit(X, y))

@@ -168,7 +168,8 @@ def test_a_run_resumes_with_the_same_bits_whatever_its_callbacks_do(seed, resume
     script = np.array_split(order[seed % 3 :: 3], 2 + seed // 3 % 3)
 
     def options(model):
-        monkeypatch.setattr(loading, "_loaded", OrderedDict())  # as in a new process
+        if seed % 3 == 1:  # as in a new process
+            monkeypatch.setattr(loading, "_loaded", OrderedDict())
         optimizer = optim.SGD(model[1:].parameters(), 0.1, momentum=0.9)
         run = SimpleNamespace(optimizer=optimizer, loss=nn.CrossEntropyLoss())
         run.schedule = lr_scheduler.StepLR(optimizer, 1, 0.9)
@@ -180,9 +181,29 @@ def test_a_run_resumes_with_the_same_bits_whatever_its_callbacks_do(seed, resume
             for action in dict(enumerate(script, 1)).get(len(history.loss), ()):
                 ACTIONS[action](run)
 
-        return {**arguments, "callbacks": callback, "epochs": len(script) + 2}
+        return {**arguments, "callbacks": callback, "epochs": len(script) + seed % 3}
 
     resumes(options)
+
+
+def test_callbacks_that_stopped_a_run_do_not_act_twice(problem, network, train, bits, path):
+    def run(stop, **options):
+        model = network()
+        optimizer = optim.SGD(model[1:].parameters(), 0.1, momentum=0.9)
+
+        def callback(history):
+            optimizer.param_groups[0]["lr"] /= 2
+            model[0].bias.requires_grad_(not model[0].bias.requires_grad)
+            if len(history.loss) == 2:
+                model.insert(1, nn.Linear(8, 8))
+                optimizer.add_param_group({"params": model[:2].parameters()})
+            return len(history.loss) == stop
+
+        history = train(model, *problem, optimizer=optimizer, callbacks=callback, epochs=3, **options)
+        return bits(model), history
+
+    assert run(2, checkpoint=path) == run(2, checkpoint=path)
+    assert run(None, checkpoint=path) == run(None)
 
 
 def test_a_change_that_no_file_can_hold_must_be_made_again(problem, network, train, bits, path, every_epoch):

@@ -251,6 +251,11 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         self._keep(solver.network.weights())
         outcome = solver.optimizer.outcome
         self.n_iter_, self.loss_ = outcome.iterations, outcome.loss
+        if self.out_activation_ == "identity":  # the sum over outputs is minimised, and the mean reported
+            penalty = (
+                0.5 * self.alpha * sum(np.square(coef).sum() for coef in self.coefs_) / rows.weights.sum()
+            )
+            self.loss_ = float(penalty + (self.loss_ - penalty) / self.n_outputs_)
         return bool(outcome.converged)
 
     def _descend(self, rows: Rows, held_out: Rows | None, incremental: bool, seed: int) -> bool:

@@ -17,6 +17,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.core.tracing import is_traced
 from schuss.nn import Module, Parameter
+from schuss.optim.group import ParamGroup
 from schuss.train.checkpoint import CheckpointMismatchError, State
 from schuss.train.method import Method
 from schuss.train.task import Task
@@ -46,6 +47,7 @@ class Changes:
             self._learn(name, root, is_root=True)
         self._learn("parameter", self._optimizer.parameters())
         self._groups = list(self._optimizer.param_groups)
+        self._latest_groups: list[ParamGroup] = []  # that the callbacks added when last called
 
     def _learn(self, name: str, value: Any, is_root: bool = False) -> None:
         if isinstance(value, _PLAIN) or id(value) in self._names or not self._has_identity(value):
@@ -68,12 +70,18 @@ class Changes:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Note which attributes the block changes."""
-        before = self._sketches()
+        before, groups = self._sketches(), set(self._optimizer.param_groups)
         yield
         after = self._sketches()
         changed = {name for name in {*before, *after} if before.get(name) != after.get(name)}
         self._changed |= changed
         self._lost -= changed
+        self._latest_groups = [group for group in self._optimizer.param_groups if group not in groups]
+
+    def drop_latest_groups(self) -> None:
+        """So that the callbacks' last call can be repeated: a parameter may not be added twice."""
+        for group in self._latest_groups:
+            self._optimizer.param_groups.remove(group)
 
     def _sketches(self) -> dict[Attribute, object]:
         return {
@@ -125,6 +133,7 @@ class Changes:
                 "origin": self._groups.index(group) if group in self._groups else None,
                 "settings": encoded("optimizer", group),
                 "auto": group.auto,
+                "latest": group in self._latest_groups,
             }
             for group in self._optimizer.param_groups
         ]
@@ -132,7 +141,8 @@ class Changes:
 
     def restore(self, state: State) -> None:
         known = dict(self._known)
-        self._changed, self._lost = set(state["changed"]), set(state["lost"])
+        self._lost = set(state["lost"]) - (self._changed - self._lost)  # less any that have been made again
+        self._changed.update(state["changed"])
         try:
             values = {name: _decoded_all(each["values"], known) for name, each in state["owners"].items()}
             settings = [_decoded_all(group["settings"], known) for group in state["groups"]]
@@ -162,6 +172,7 @@ class Changes:
                 own.append(self._groups[saved["origin"]])
                 own[-1].update(entries)
             own[-1].auto = saved["auto"]
+        self._latest_groups = [group for group, saved in zip(own, groups, strict=True) if saved["latest"]]
 
 
 def _members(value: Any) -> dict[Any, Any] | None:

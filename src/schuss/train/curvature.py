@@ -23,8 +23,8 @@ _FEW_WEIGHTS = 20  # up to here, the whole Hessian takes no more products than L
 def curvature(model: Module, x: Any, y: Any, *, loss: Loss, batch_size: int = 256) -> float:
     """The gradient's local Lipschitz constant `L`: the largest magnitude among the Hessian's eigenvalues.
 
-    Full-batch descent is stable here at rates below `2 / L`. The Hessian is that of the mean loss in the
-    weights that are not frozen, in evaluation mode. `batch_size` only bounds the memory.
+    Full-batch descent is stable here at rates below `2 / L`. The Hessian is that of the loss over all rows
+    in the weights that are not frozen, in evaluation mode. `batch_size` only bounds the memory.
     """
     from scipy.sparse.linalg import LinearOperator, eigsh
 

@@ -68,7 +68,7 @@ def fit(
         x: Rows of inputs: an array, tensor, list or dataframe, or a tuple with one for each of the model's
             arguments. Without `y`, anything that gives batches `(x, y)` each time it is iterated.
         y: Their targets.
-        loss: A function of (output, target) that gives the batch's mean, or one value per row.
+        loss: A function of (output, target) that gives the batch's loss, or one value per row.
         optimizer: AdamW by default. With the same one, a second `fit` carries on.
         batch_size: None is the full batch, and 1 is on-line learning.
         accumulate: Update once for this many batches, or once an "epoch", from their mean gradient.

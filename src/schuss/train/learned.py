@@ -63,10 +63,11 @@ class Learned:
                 group.set_number(name, number)
         if schedule is not None:
             schedule.load_state_dict(state["schedule"])
+        flags = self._flags() | self._flags_at_start | state["trainable"]
         for name, module in self._model.named_modules():
-            module._frozen = not state["trainable"].get(name, not module._frozen)
+            module._frozen = not flags[name]
         for name, weight in self._weights().items():
-            weight.requires_grad_(state["trainable"].get(name, weight.requires_grad))
+            weight.requires_grad_(flags[name])
         self._lay_out(state.get("strides", {}))
 
     def _lay_out(self, strides: Mapping[str, Shape]) -> None:

@@ -65,6 +65,7 @@ class Loop:
         self._has_callbacks = task.team.any(bool(stopping.callbacks))  # on any rank
         self._learned: Learned | None = None  # if there is a checkpoint, or there are other ranks
         self._strides: dict[Storage, Shape] = {}
+        self._stopped_again = False
         saved, untrained = self._start(), method.untrained
         self._compile()  # before anything is copied, since it may lay the weights out anew
         if scorer is not None:
@@ -84,6 +85,13 @@ class Loop:
         if self._checkpoint is None or (saved := self._checkpoint.read()) is None:
             return None
         self._learned.restore(saved)
+        self.history = history = History.from_state(saved["history"])
+        if history.stop_reason == "callback":  # they are asked again, but their work is in the file
+            history.stop_reason = None
+            self._learned.changes.drop_latest_groups()
+            self._stopped_again = self._callbacks_say_stop()
+            history.stop_reason = "callback"
+            self._learned.restore(saved)
         return saved
 
     def _compile(self) -> None:
@@ -235,7 +243,7 @@ class Loop:
         if not self.history.loss:
             return None if self._stopping.epochs else "epochs"
         earlier, self.history.stop_reason = self.history.stop_reason, None
-        stopped = earlier in (None, "callback") and self._callbacks_say_stop()
+        stopped = self._stopped_again or (earlier is None and self._callbacks_say_stop())
         return "callback" if stopped else self._reason_to_stop()
 
     # Checkpoints
@@ -265,7 +273,6 @@ class Loop:
         assert self._learned is not None
         names = self._learned.names()
         self.order.resume(state["order"])
-        self.history = History.from_state(state["history"])
         if state["best"] is not None:
             held = (storage for storage, name in names.items() if name in state["best"])
             self.best = Snapshot(held).holding(state["best"], names)
@@ -296,5 +303,7 @@ class Loop:
             self.best.restore()
         elif self._method.average is not None and self.history.loss:
             self._method.average.apply()
+            if self._has_callbacks:  # their last call may have changed the model
+                vars(self).pop("_statistics", None)
             if measures and self._statistics is not None:
                 self._statistics.measure()
