@@ -77,6 +77,59 @@ def test_tensor_code_exports_with_a_free_batch(name, path):
         assert_agrees(model, path, batch(rows, 4, 6))
 
 
+EXTREMES = [
+    0,
+    1e-30,
+    1e-10,
+    1e-4,
+    0.3,
+    0.5,
+    1,
+    3,
+    5.5,
+    20,
+    50,
+    1e10,
+    np.finfo(np.float32).max,
+    np.inf,
+    np.nan,
+]
+AT_EXTREMES = {
+    "small results": lambda x: [F.softplus(x), F.logsigmoid(x), F.mish(x), F.elu(x), x.log1p(), x.sinh()],
+    "erf": lambda x: [x.erf(), F.gelu(x.clamp(min=-1))],
+    "pairs": lambda x: [x.relu(), x.clamp(0, 1), x.maximum(x.flip(2)), x.minimum(x.flip(2))],
+    "extremes": lambda x: [x.amax(1), x.amin(2), x.amax((1, 2)), x.argmax(2), x.argmin(1)],
+    "pools": lambda x: [F.max_pool1d(y, 2, *more) for y in (x, x.relu()) for more in ([], [1, 1], [1, 0, 2])],
+}
+
+
+def assert_all_agree(forward, path, x, rtol):
+    model = Function(forward)
+    model.sets_the_type = nn.Parameter(np.zeros(1, x.dtype))
+    schuss.export_onnx(model, x, path)
+    outputs = session(path).run(None, {"input": x})
+    for output, expected in zip(outputs, forward(schuss.tensor(x)), strict=True):
+        np.testing.assert_allclose(output, expected.numpy(), rtol, np.finfo(np.float32).tiny, strict=True)
+        assert output.dtype.kind == "f" or output.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+@pytest.mark.parametrize("name", AT_EXTREMES)
+def test_extreme_values_give_the_eager_results(name, dtype, rtol, path):
+    values = np.array([*EXTREMES, *np.negative(EXTREMES)], dtype)
+    x = np.random.default_rng(0).choice(values, (300, 2, 4))
+    x[0], x[1] = -np.inf, np.finfo(np.float32).min
+    assert_all_agree(AT_EXTREMES[name], path, x, rtol)
+
+
+def test_large_integers_keep_every_digit(path):
+    def forward(x):
+        x = x.long() * 2**40 + 1
+        return [x.sum(1), x.sum(), x.prod(1), x // 3, x // -7, (x - 2**62 - 2**62) % 5]
+
+    assert_all_agree(forward, path, np.array([[2**20, -3, 0], [2**22, 5, 1]], np.float32), 0)
+
+
 def convolutional():
     block = nn.Residual(nn.Conv2d(4, 4, 3, padding=1, groups=2), nn.BatchNorm2d(4), nn.Dropout2d())
     pools = nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)
@@ -93,7 +146,7 @@ def test_a_network_uses_the_operators_that_runtimes_are_fast_at(path):
     onnx.checker.check_model(path, full_check=True)
     operators = [node.op_type for node in graph.node]
     counts = [operators.count(op) for op in ("Conv", "MaxPool", "AveragePool", "MatMul", "Relu", "Gather")]
-    assert counts == [2, 2, 1, 1, 1, 0]
+    assert counts == [2, 2, 3, 1, 1, 0]  # an average beside each maximum looks for NaN
     assert [d.dim_param or d.dim_value for d in graph.output[0].type.tensor_type.shape.dim] == ["batch", 3]
     assert "model.0.weight" in {initializer.name for initializer in graph.initializer}
     assert_agrees(model, path, batch(5, 1, 12, 12))
@@ -112,8 +165,9 @@ def test_several_inputs_and_outputs(path):
     np.testing.assert_array_equal(outputs, [a + b, a])
 
 
-def test_a_negative_embedding_index_does_not_wrap_around(path):
-    schuss.export_onnx(nn.Embedding(4, 2), np.array([0]), path)
+@pytest.mark.parametrize("model", [nn.Embedding(4, 2), Function(lambda x: F.one_hot(x, 4))])
+def test_a_negative_index_or_label_fails(model, path):
+    schuss.export_onnx(model, np.array([0]), path)
     with pytest.raises(Exception, match="out of data bounds"):
         session(path).run(None, {"input": np.array([-1])})
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from schuss.files.onnx.draft import Draft
+from schuss.files.onnx.formulas import with_nans_of
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
 from schuss.ir.primitives import Shape, Window
@@ -84,13 +85,21 @@ def _pooled(node: Node) -> tuple[Node, Sequence[Window]] | None:
 def pooling(draft: Draft, node: Node) -> str | None:
     if (found := _pooled(node)) is None or not _spatial(*found, leading=2) or len(found[1]) > 3:
         return None
-    x, attrs = draft[found[0]], _geometry(found[1])
-    if node.op is p.MAX:
-        return draft.add("MaxPool", x, **attrs)
-    if node.op is not p.SUM or "dilations" in attrs:
+    x, attrs = found[0], _geometry(found[1])
+    if node.op not in (p.SUM, p.MAX) or "dilations" in attrs:
         return None
-    taps = draft.constant(math.prod(attrs["kernel_shape"]), node.dtype)
-    return draft.add("Mul", draft.add("AveragePool", x, **attrs), taps)
+
+    def times(values: str, factor: float) -> str:
+        return draft.add("Mul", values, draft.constant(factor, node.dtype))
+
+    if node.op is p.SUM:
+        return times(draft.add("AveragePool", draft[x], **attrs), math.prod(attrs["kernel_shape"]))
+    if _is_rectified(x):
+        sizes, largest = draft[x], draft.add("MaxPool", draft[x], **attrs)
+    else:  # MaxPool gives the lowest finite number for −∞, and doubling that brings it back
+        sizes = draft.add("Abs", draft[x])
+        largest = times(draft.add("MaxPool", times(draft[x], 0.5), **attrs), 2)
+    return with_nans_of(draft, draft.add("AveragePool", sizes, **attrs), largest)
 
 
 def matrix_product(draft: Draft, node: Node) -> str | None:
@@ -120,9 +129,14 @@ def concatenation(draft: Draft, node: Node) -> str | None:
     return None
 
 
-def rectifier(draft: Draft, node: Node) -> str | None:
-    x, bound = node.args
+def _is_rectified(node: Node) -> bool:
+    if node.op is not p.MAXIMUM or node.dtype.kind != "f":
+        return False
+    bound = node.args[1]
     while bound.op is p.BROADCAST:
         bound = bound.args[0]
-    is_zero = bound.op is p.CONSTANT and bound.attrs["value"] == 0
-    return draft.add("Relu", draft[x]) if is_zero and node.dtype.kind == "f" else None
+    return bound.op is p.CONSTANT and bound.attrs["value"] == 0
+
+
+def rectifier(draft: Draft, node: Node) -> str | None:
+    return draft.add("Relu", draft[node.args[0]]) if _is_rectified(node) else None

@@ -1,12 +1,13 @@
 """Each primitive in ONNX operators, for fixed shapes."""
 
+import functools
 import math
 import string
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from schuss.files.onnx import patterns
+from schuss.files.onnx import formulas, patterns
 from schuss.files.onnx.draft import Draft, ExportError
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
@@ -23,7 +24,6 @@ _OPERATORS = {
     p.EXP: "Exp",
     p.LOG: "Log",
     p.TANH: "Tanh",
-    p.ERF: "Erf",
     p.SIN: "Sin",
     p.COS: "Cos",
     p.ADD: "Add",
@@ -36,10 +36,18 @@ _OPERATORS = {
     p.LESS: "Less",
     p.LESS_EQUAL: "LessOrEqual",
     p.EQUAL: "Equal",
+    p.WHERE: "Where",
     p.SUM: "ReduceSum",
     p.PROD: "ReduceProd",
     p.MAX: "ReduceMax",
     p.MIN: "ReduceMin",
+}
+_FORMULAS: dict[Primitive, Callable[..., str]] = {
+    p.EXPM1: formulas.expm1,
+    p.LOG1P: formulas.log1p,
+    p.ERF: formulas.erf,
+    p.FMOD: formulas.fmod,
+    p.FLOOR_DIV: formulas.floor_divide,
 }
 _COMPARISONS = (p.LESS, p.LESS_EQUAL, p.EQUAL)
 _LOGIC = {p.AND: "And", p.OR: "Or", p.XOR: "Xor"}
@@ -79,45 +87,63 @@ def _elementwise(draft: Draft, node: Node) -> str:
 def _formula(draft: Draft, op: Primitive, dtype: DType, *operands: str) -> str:
     if op in _OPERATORS:
         return draft.add(_OPERATORS[op], *operands)
-    if op is p.WHERE:
-        return draft.add("Where", *operands)
-    if op is p.EXPM1:
-        return draft.add("Sub", draft.add("Exp", *operands), draft.constant(1, dtype))
-    if op is p.LOG1P:
-        return draft.add("Log", draft.add("Add", *operands, draft.constant(1, dtype)))
-    if op is p.FMOD:
-        return draft.add("Mod", *operands, fmod=1)
-    if op is p.FLOOR_DIV:  # ONNX rounds towards zero, so make the division exact
-        return draft.add("Div", draft.add("Sub", operands[0], draft.add("Mod", *operands)), operands[1])
+    if op in _FORMULAS:
+        return _FORMULAS[op](draft, dtype, *operands)
     raise ExportError(f"The model applies `{op}` to integers, which this version of ONNX cannot do.")
 
 
 def _check(draft: Draft, node: Node) -> str:
-    """ONNX cannot raise, and lets negative indices wrap. So a bad index becomes one that no table has."""
+    """ONNX cannot raise, and lets negative indices wrap. So a bad value looks past the end of a table."""
     x, low, high = draft[node.args[0]], draft.constant(node.attrs["low"]), draft.constant(node.attrs["high"])
     inside = draft.add("And", draft.add("LessOrEqual", low, x), draft.add("Less", x, high))
-    return draft.add("Where", inside, x, draft.constant(np.iinfo(np.int32).max))
+    zeros = draft.add("Gather", draft.constant([0]), draft.cast(draft.add("Not", inside), p.INT64))
+    return draft.add("Add", x, zeros)
 
 
 def _reduction(draft: Draft, node: Node) -> str:
     if pooled := patterns.pooling(draft, node):
         return pooled
-    axes, working = node.attrs["axes"], _working_type(node.dtype)
-    x = _converted(draft, draft[node.args[0]], node.dtype, working)
-    if node.op is p.SUM:
+    (operand,), axes, working = node.args, node.attrs["axes"], _working_type(node.dtype)
+    x = _converted(draft, draft[operand], node.dtype, working)
+    is_count = operand.op is p.CAST and operand.args[0].dtype == BOOL
+    if working.kind == "i" and node.op in (p.SUM, p.PROD) and not is_count and 0 not in operand.shape:
+        result = _exactly(draft, node, x)
+    elif node.op is p.SUM:
         result = draft.add(_OPERATORS[node.op], x, draft.constant(axes), keepdims=0)
     else:
         result = draft.add(_OPERATORS[node.op], x, axes=axes, keepdims=0)
+    if working.kind == "f" and node.op in (p.MAX, p.MIN):
+        sizes = draft.add("ReduceSum", draft.add("Abs", x), draft.constant(axes), keepdims=0)
+        result = formulas.with_nans_of(draft, sizes, result)
     return _converted(draft, result, working, node.dtype)
 
 
+def _exactly(draft: Draft, node: Node, x: str) -> str:
+    """A sum or product of integers. onnxruntime's own reductions round them to float64."""
+    for axis in reversed(node.attrs["axes"]):
+        if node.op is p.SUM:
+            x = draft.add(
+                "Gather", draft.add("CumSum", x, draft.constant(axis)), draft.constant(-1), axis=axis
+            )
+        else:
+            places = map(draft.constant, range(node.args[0].shape[axis]))
+            factors = [draft.add("Gather", x, place, axis=axis) for place in places]
+            x = functools.reduce(functools.partial(draft.add, "Mul"), factors)
+    return x
+
+
 def _contraction(draft: Draft, node: Node) -> str:
-    if product := patterns.convolution(draft, node) or patterns.matrix_product(draft, node):
+    working = _working_type(node.dtype)
+    if working == node.dtype and (
+        product := patterns.convolution(draft, node) or patterns.matrix_product(draft, node)
+    ):
         return product
     terms = (
         "".join(string.ascii_letters[label] for label in node.attrs[key]) for key in ("left", "right", "out")
     )
-    return draft.add("Einsum", *map(draft.__getitem__, node.args), equation="{},{}->{}".format(*terms))
+    operands = [_converted(draft, draft[arg], node.dtype, working) for arg in node.args]
+    product = draft.add("Einsum", *operands, equation="{},{}->{}".format(*terms))
+    return _converted(draft, product, working, node.dtype)
 
 
 def _slice(draft: Draft, x: str, region: Region, shape: Shape, whole: Shape) -> str:
