@@ -57,6 +57,15 @@ def test_from_numpy_shares_or_refuses():
         schuss.from_numpy(array)[0] = 1
 
 
+def test_a_contiguous_copy_of_a_transposed_array_is_a_copy():
+    array = np.zeros((2, 3))
+    schuss.from_numpy(array.T).contiguous().add_(1)
+    schuss.from_numpy(array.T).flatten().add_(1)
+    assert not array.any()
+    schuss.from_numpy(array).contiguous().flatten().add_(1)
+    assert array.all()
+
+
 def test_views_do_not_depend_on_the_layout():
     x = schuss.zeros(2, 3)
     x.storage.move((16, 1), 32)

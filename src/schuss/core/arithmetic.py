@@ -51,17 +51,18 @@ def _bitwise(op: Primitive, x: Operand, y: Operand) -> Tensor:
 
 def add(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
     """x + alpha·y"""
-    x, y = unify(x, _scaled(y, alpha))
+    x, y = unify(x, _scaled(y, alpha, x))
     return apply(p.OR if x.storage.dtype.kind == "b" else p.ADD, x, y)
 
 
 def sub(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
     """x − alpha·y"""
-    return apply(p.SUB, *_numeric("sub", x, _scaled(y, alpha)))
+    return apply(p.SUB, *_numeric("sub", x, _scaled(y, alpha, x)))
 
 
-def _scaled(x: Operand, factor: Operand) -> Operand:
-    return x if type(factor) is int and factor == 1 else x * factor
+def _scaled(x: Operand, factor: Operand, partner: Operand) -> Operand:
+    """In the type of its sum with `partner`, so that it does not overflow a narrower one."""
+    return x if type(factor) is int and factor == 1 else mul(unify(x, partner)[0], factor)
 
 
 def mul(x: Operand, y: Operand) -> Tensor:
@@ -225,10 +226,12 @@ def tan(x: Operand) -> Tensor:
 
 
 def sinh(x: Operand) -> Tensor:
+    x = floating(x)
     return (expm1(x) - expm1(neg(x))) * 0.5
 
 
 def cosh(x: Operand) -> Tensor:
+    x = floating(x)
     return (exp(x) + exp(neg(x))) * 0.5
 
 
@@ -273,10 +276,12 @@ def lerp(start: Tensor, end: Operand, weight: Operand) -> Tensor:
 
 
 def addcmul(x: Tensor, a: Operand, b: Operand, *, value: Operand = 1) -> Tensor:
+    x, a, b = unify(x, a, b)
     return add(x, mul(a, b), alpha=value)
 
 
 def addcdiv(x: Tensor, a: Operand, b: Operand, *, value: Operand = 1) -> Tensor:
+    x, a, b = unify(x, a, b)
     return add(x, div(a, b), alpha=value)
 
 

@@ -131,6 +131,11 @@ def _number(value: Any) -> Any:
     return value.item() if isinstance(value, TensorBase.public | np.ndarray | np.generic) else value
 
 
+def _is_whole(dtype: DTypeLike | None) -> bool:
+    """PyTorch cuts the ends of a range of integers first, and spaces its elements after."""
+    return dtype_or(dtype, dtypes.float32).kind in "iu"
+
+
 def arange(
     start: float,
     end: float | None = None,
@@ -143,6 +148,10 @@ def arange(
     if end is None:
         start, end = 0, start
     start, end, step = map(_number, (start, end, step))
+    if _is_whole(dtype):
+        if dtype != dtypes.int64 and step:  # only there does PyTorch count the elements before it cuts
+            end = int(start) + int(step) * math.ceil((end - start) / step)
+        start, end, step = int(start), int(end), int(step)
     if step == 0 or (end - start) / step < 0:
         raise ValueError(f"Steps of {step} do not lead from {start} to {end}.")
     whole = all(isinstance(number, int) for number in (start, end, step))
@@ -156,9 +165,12 @@ def arange(
 def linspace(
     start: float, end: float, steps: int, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
+    if _is_whole(dtype):
+        start, end = int(start), int(end)
     last = max(steps - 1, 1)
     index = arange(steps, dtype=dtypes.float64)
-    values = where(index == last, end, start + index * ((end - start) / last))
+    step = (end - start) / last
+    values = where(index < max(steps // 2, 1), start + index * step, end - (last - index) * step)
     return leaf(cast(values, dtype_or(dtype, dtypes.float32)), **options)
 
 

@@ -224,6 +224,8 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
                 return operands
             if (number := _adopted(other, dtype)) is not None:
                 return (operands[0], number) if tensor is x else (number, operands[1])
+    elif not floating and _are_alike(operands):
+        return operands
     items: list[Any] = [x if isinstance(x, NUMBERS) else lift(x) for x in operands]
     says = [
         (x.dtype, 1 + bool(x.shape)) if isinstance(x, TensorBase) else (dtypes.of_number(x), 0) for x in items
@@ -232,6 +234,11 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
     if floating and dtype.kind != "f":
         dtype = dtypes.float32
     return [cast(x, dtype) if isinstance(x, TensorBase.public) else constant(x, dtype) for x in items]
+
+
+def _are_alike(operands: Sequence[Any]) -> bool:
+    types = {x.storage.dtype if isinstance(x, TensorBase) else None for x in operands}
+    return len(types) == 1 and None not in types
 
 
 def _adopted(number: object, dtype: DType) -> Tensor | None:

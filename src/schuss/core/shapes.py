@@ -69,18 +69,24 @@ def reshape(x: Tensor, *shape: Dims) -> Tensor:
     """A view if the strides of `x` allow one, and otherwise a copy."""
     x = lift(x)
     cell, asked = x.storage, _resolved(x, integers(*shape))
-    is_view = cell.root is None or _restrided(cell.shape, _strides(cell), asked) is not None
+    is_view = _is_whole(cell) or _restrided(cell.shape, _strides(cell), asked) is not None
     return reshaped(x if is_view else clone(x), asked)
 
 
 def is_contiguous(x: Tensor) -> bool:
     """Whether the views that made `x` kept its elements together and in order, whatever their layout."""
     cell = x.storage
-    return cell.root is None or _restrided(cell.shape, _strides(cell), (x.numel(),)) in ((0,), (1,))
+    return _is_whole(cell) or x.numel() < 2 or _restrided(cell.shape, _strides(cell), (x.numel(),)) == (1,)
+
+
+def _is_whole(cell: Cell) -> bool:
+    return cell.root is None and not cell.borrowed
 
 
 def _strides(cell: Cell) -> Shape | None:
-    """Those that a view would have if its root were in row-major order. None if it may repeat elements."""
+    """In elements, with our own memory taken to be row-major. None if the view may repeat elements."""
+    if cell.borrowed and not cell.padded:
+        return tuple([stride // cell.dtype.itemsize for stride in cell.array.strides])
     if not isinstance(cell, View):
         return _restrided((math.prod(cell.shape),), (1,), cell.shape)
     if (strides := _strides(cell.base)) is None:

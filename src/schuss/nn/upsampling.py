@@ -123,8 +123,8 @@ def _picked(x: Tensor, axis: int, places: Tensor) -> Tensor:
 def _nearest(x: Tensor, axis: int, count: int, step: float, is_small_image: bool) -> Tensor:
     """Rounds as PyTorch does, whose kernel for small images ignores the factor if it can keep or double."""
     length = x.shape[axis]
-    precision = np.float64 if x.dtype == np.float64 and not is_small_image else np.float32
-    places = (np.arange(count, dtype=precision) * precision(step)).astype(np.float32).astype(np.int64)
+    precision = core.float64 if x.dtype == core.float64 and not is_small_image else core.float32
+    places = (np.arange(count, dtype=precision) * precision.type(step)).astype(np.float32).astype(np.int64)
     times = max(count // length, 1)
     is_even = np.array_equal(places, np.arange(length).repeat(times))
     if is_even or (is_small_image and count in (length, 2 * length)):
