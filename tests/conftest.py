@@ -15,7 +15,9 @@ if Version(importlib.metadata.version("scikit-learn")) < Version("1.8"):
 
 
 def skipped_without_oracle(report, path):
-    missing = re.search(rf"No module named '({'|'.join(OPTIONAL_ORACLES)})'", report.longreprtext)
+    missing = re.search(
+        rf"No module named '({'|'.join(OPTIONAL_ORACLES)})'", report.longreprtext + report.capstderr
+    )
     if report.failed and missing:
         report.outcome, report.longrepr = "skipped", (str(path), 0, f"needs {missing[1]}")
     return report
