@@ -104,6 +104,8 @@ a.std(1, correction=0, keepdim=True)
 a.norm()
 (a * 0).norm()
 a.norm(1, dim=0)
+t.norm(0.5)
+m.any(()) ^ m.all(0)
 a.norm(3, dim=1)
 a.norm(float("inf"))
 t.max()
@@ -141,6 +143,8 @@ lib.einsum("bij,kl->l", c, a)
 lib.einsum("ij->ji", a)
 lib.einsum("ii->i", a[:, :3])
 lib.einsum("ii", a[:, :3])
+lib.einsum("iji->ji", c[:, :, :2])
+lib.einsum("iii->i", c[:, :2, :2])
 lib.einsum("bij,kj,k->ib", c, a, v[:3])
 lib.einsum("ij,ij->ij", a[:1], a)
 """
@@ -176,6 +180,8 @@ lib.arange(9, 2, -3)
 lib.arange(0.5, 7.5, 2.5, dtype=lib.long)
 lib.linspace(4.3, -3, 50, dtype=lib.long)
 lib.linspace(2, 3, 1)
+lib.tensor([i[0, :1], i[1, :1]])
+lib.full((2,), np.sqrt(2))
 lib.zeros_like(i) + lib.ones_like(i)
 """
 
@@ -240,6 +246,9 @@ z = y[:, ::2].reshape(-1); z += 1
 z = y.T.reshape(2, 2, 3); z *= 2
 z = y[:, :3].reshape(-1); z += 1
 z = y[:1].T.contiguous(); z += 1
+lib.einsum('ii->i', y[:, :3]).zero_()
+y.retain_grad(); y.mul_(3); y.sum().backward(); y = y.grad
+y = y * p; p.requires_grad_(False)
 y[k[0]] += v
 y[k[0]][k[1]] = 1
 y = y.detach(); y[k[2]][1:].mul_(2)
@@ -273,7 +282,7 @@ def evaluate(lib, case, tensors):
     """The results, and then the gradients of a fixed combination of them."""
     scope = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
     floats = [x for x in scope.values() if x.requires_grad]
-    scope["lib"] = lib
+    scope |= {"lib": lib, "np": np}
     exec(case, scope)
     results = list(scope["y"]) if isinstance(scope["y"], tuple | list) else [scope["y"]]
     weighted = [(y.flatten() * (lib.arange(y.numel()) % 5 - 1)).sum() for y in results if y.requires_grad]

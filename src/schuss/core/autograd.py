@@ -191,7 +191,8 @@ def backward(
     with GradMode(create_graph):
         for source, g in _propagate([(output, gradient)], history([output]), None, retain):
             owner = (source.retained and source.retained()) if isinstance(source, Record) else source
-            if isinstance(owner, TensorBase) and not _is_discarded(owner):  # or else the sum is unknown too
+            # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
+            if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
                 if (earlier := owner.grad) is None:
                     owner.grad = clone(g)
                 elif create_graph or owner is not source or _is_cheaper_to_replace(owner, earlier):

@@ -62,7 +62,7 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
         own = dtypes.holding(data.dtype) if isinstance(data, np.generic) else dtypes.of_number(data)
         source = constant(data, dtype_or(dtype, own))
     elif _holds_tensors(data):
-        source = stack([tensor(item, dtype) for item in data])
+        source = stack([tensor(view(item, ()) if _is_single(item) else item, dtype) for item in data])
     else:
         array = np.array(data)
         own = dtypes.holding(array.dtype)
@@ -73,10 +73,15 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
     return leaf(clone(source) if converted is source else converted, **options)
 
 
+def _is_single(item: Any) -> bool:
+    """In a list, a tensor of one element stands for a number."""
+    return isinstance(item, TensorBase) and math.prod(item.shape) == 1
+
+
 def _holds_tensors(data: Any) -> bool:
-    """Whether it holds any that NumPy cannot read."""
+    """Whether it holds any that NumPy cannot read, or would read otherwise."""
     if isinstance(data, TensorBase):
-        return modes.trace is not None or data.device == "cuda"
+        return modes.trace is not None or data.device == "cuda" or (data.ndim > 0 and _is_single(data))
     return isinstance(data, list | tuple) and any(map(_holds_tensors, data))
 
 
@@ -98,6 +103,7 @@ def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = No
 def full(
     size: Dims, fill_value: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
 ) -> Tensor:
+    fill_value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     value, shape = tensor(fill_value, dtype, device=options.get("device")), shape_of(size)
     if value.device == "cpu":
         require_room(shape, value.dtype)

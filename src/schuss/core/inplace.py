@@ -52,6 +52,8 @@ def _write_with_history(x: Tensor, value: Tensor) -> None:
             "recorded. Do it under `with schuss.no_grad():`."
         )
     _write(whole.storage, value)
+    if whole._record is not None and value._record is not None:
+        value._record.retained, whole._record.retained = whole._record.retained, None
     whole._record = value._record
 
 

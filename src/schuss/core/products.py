@@ -6,11 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from schuss.core.arithmetic import where
 from schuss.core.base import Operand
-from schuss.core.creation import positions
 from schuss.core.dispatch import apply, unify
-from schuss.core.shapes import permute, view
+from schuss.core.shapes import movedim, permute, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
 
@@ -105,10 +103,11 @@ def _labels(term: str, broadcast: int) -> Shape:
 
 
 def _diagonal(x: Tensor, labels: Shape) -> tuple[Tensor, Shape]:
-    """Where a label repeats, keep the elements whose positions agree."""
+    """Where a label repeats, a view of the elements whose positions agree."""
     for axis in reversed(range(len(labels))):
         if (first := labels.index(labels[axis])) != axis:
-            x = where(positions(x.shape, first) == positions(x.shape, axis), x, 0).sum(axis)
+            length, pairs = x.shape[first], movedim(x, (first, axis), (-2, -1))
+            x = movedim(view(pairs, *pairs.shape[:-2], length * length)[..., :: length + 1], -1, first)
     return x, tuple(dict.fromkeys(labels))
 
 

@@ -114,15 +114,21 @@ def norm(x: Tensor, p: float | str = 2, dim: Dims | None = None, keepdim: bool =
         return (amax if p > 0 else amin)(abs(x), dim, keepdim)
     if p == 0:
         return sum(x != 0, dim, keepdim, dtype=x.dtype)
-    return _root(sum(abs(x) ** p, dim, keepdim), p)
+    sizes = where(x == 0, 0, abs(x)) if p < 1 else abs(x)  # a zero gets no gradient, rather than 0·∞
+    return _root(sum(sizes**p, dim, keepdim), p)
+
+
+def _count_true(x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
+    """Unlike in `sum`, no axes do not stand for all."""
+    return x if dim in ((), []) else sum(x, dim, keepdim)
 
 
 def any(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
-    return sum(truth(x), dim, keepdim) > 0
+    return _count_true(truth(x), dim, keepdim) > 0
 
 
 def all(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
-    return sum(~truth(x), dim, keepdim) == 0
+    return _count_true(~truth(x), dim, keepdim) == 0
 
 
 def equal(x: Tensor, y: Tensor) -> bool:
