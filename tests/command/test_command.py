@@ -235,7 +235,7 @@ def test_the_model_file_holds_no_rows(train):
         )
     )
     assert b"secret" not in Path("model").read_bytes().lower()
-    assert load_metadata("model")["version"] == 1
+    assert load_metadata("model")["version"] == 2
 
 
 def test_users_text_stays_text(run):
@@ -268,7 +268,7 @@ def test_the_report_stands_alone_and_shows_users_text_as_text(train):
     result = train(write(data), "--report", "page.html")
     page = Page("page.html")
     assert not page.tags & {"script", "iframe", "link"}
-    assert [link[:19] for link in page.links] == ["data:image/svg+xml;"]
+    assert [link[:19] for link in page.links] == ["data:image/svg+xml;"] * 2
     start, end = page.texts.index("Confusion matrix"), page.texts.index("Column importances")
     assert page.texts[start + 2 : start + 4] == [label, "down"]
     assert sum(int(text) for text in page.texts[start:end] if text.isdigit()) == result["rows"]["held_out"]
@@ -319,7 +319,7 @@ def test_one_model_serves_the_command_python_and_onnx(run, train):
         session.run(["prediction"], {name: frame[name].to_numpy() for name in inputs})[0].tolist() == expected
     )
     lines = [" ".join(line.split()) for line in run("info", "model").out.splitlines()]
-    assert {"Classes: '2', '10'.", "colour category 'red', 'blue'"} <= set(lines)
+    assert {"Classes: '2', '10'.", "colour category 'blue', 'red'"} <= set(lines)
 
 
 def test_an_output_never_overwrites_an_input(run, train):
@@ -385,7 +385,7 @@ def test_what_cannot_be_trained_is_refused(run, data, options, code, message):
     ("metadata", "message"),
     [
         (None, "not how to read a table"),
-        ({"format": "table model", "version": 2}, "Upgrade schuss"),
+        ({"format": "table model", "version": 3}, "Upgrade schuss"),
         ({"format": "table model", "version": 1}, "is damaged"),
     ],
 )

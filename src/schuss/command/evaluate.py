@@ -7,7 +7,7 @@ import typer
 
 from schuss.command import options
 from schuss.command.report import render
-from schuss.command.scores import score_table
+from schuss.command.scores import rare_class, remarks, score_table
 from schuss.command.terminal import say, say_json, say_table
 from schuss.files import atomic_write
 from schuss.tabular import Conventions, read_table
@@ -21,7 +21,8 @@ def evaluate(
     model: options.Model,
     data: options.Data,
     target: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The true values. By default, the training target.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The true values. By default, the training target."),
     ] = None,
     report: options.Report = None,
     decimal: options.Decimal = None,
@@ -33,18 +34,20 @@ def evaluate(
 ) -> None:
     """Score a model on a table that has the target column."""
     options.check_outputs(model, data, report=report)
+    if len(set(target or ())) > 1:
+        raise typer.BadParameter("a model has one target.", param_hint="--target")
     trained, _ = TableModel.load(model)
-    target = trained.target.column if target is None else target
+    truth = target[0] if target else trained.target.column
     conventions = Conventions(decimal, dates, labels=trained.labels)
     table = read_table(
-        data, [*trained.needs, target], conventions, sheet, header=not no_header, encoding=encoding
+        data, [*trained.needs, truth], conventions, sheet, header=not no_header, encoding=encoding
     )
-    answers = answers_for(trained.target, table[target], table.notes)
+    answers = answers_for(trained.target, table[truth], table.notes)
     rows = np.flatnonzero(answers.known)
     assessment = Assessment(trained, encode(trained.features, table, table.notes, rows), answers.values[rows])
     if report:
         with atomic_write(report) as temporary:
-            temporary.write_bytes(render(assessment, data, table.notes))
+            temporary.write_bytes(render([assessment], data, table.notes))
     if as_json:
         say_json(
             {
@@ -54,6 +57,8 @@ def evaluate(
                 "rows": {"read": len(table), "scored": len(rows)},
                 "score": assessment.score,
                 "baseline": assessment.baseline,
+                **rare_class(assessment),
+                "remarks": remarks(assessment),
             }
         )
         return
@@ -61,4 +66,6 @@ def evaluate(
         say(note)
     say(f"Score on {counted(len(rows), 'row')} from {data}:")
     say_table(score_table(assessment))
+    for remark in remarks(assessment):
+        say(remark)
     say("Rows that the model was trained on flatter it.")

@@ -2,8 +2,9 @@
 
 from schuss.command import options
 from schuss.command.terminal import say, say_json, say_table
+from schuss.files import load_metadata
 from schuss.tabular.features import LabelFeature
-from schuss.tabular.model import FORMAT_VERSION, TableModel
+from schuss.tabular.model import TableModel
 from schuss.tabular.table import counted, listed
 from schuss.tabular.targets import ClassTarget, QuantileTarget
 
@@ -30,7 +31,7 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
                 ],
                 "networks": networks,
                 "weights": weights,
-                "format_version": FORMAT_VERSION,
+                "format_version": load_metadata(model)["version"],
             }
         )
         return

@@ -7,14 +7,15 @@ import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from schuss.command.scores import METRICS, figure, score_table
+from schuss.command.scores import METRICS, figure, remarks, score_table, scored_rows
 from schuss.command.terminal import printable
 from schuss.tabular.assessment import Assessment
 from schuss.tabular.features import ColumnReport
+from schuss.tabular.ranking import Ranking
 from schuss.tabular.targets import ERROR, ClassTarget, MeanTarget
 from schuss.train import History
 
@@ -24,17 +25,20 @@ if TYPE_CHECKING:
 
 _MOST_CLASSES = 30
 _MOST_POINTS = 1500
+_ROWS_PER_BIN = 20
 _INK = "#2563a8"
+_CHANCE: dict[str, Any] = {"color": "gray", "linewidth": 0.8, "linestyle": "--"}
 
 
 def render(
-    assessment: Assessment,
+    assessments: Sequence[Assessment],
     data: Path,
     notes: Sequence[str],
     columns: Sequence[ColumnReport] = (),
     history: History | None = None,
+    giveaways: Sequence[str] = (),
 ) -> bytes:
-    """`columns` and `history` are there for a model that has just been trained."""
+    """The first assessment is plotted. The defaults stand for a model that has not just been trained."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -45,13 +49,17 @@ def render(
         trim_blocks=True,
     )
     environment.filters["figure"] = figure
+    assessment = assessments[0]
     target = assessment.model.target
     page = environment.get_template("report.html").render(
         target=target,
         data=data.name,
-        rows=len(assessment.truth),
+        rows=scored_rows(assessment),
         notes=notes,
-        scores=score_table(assessment),
+        scores=[(scored_rows(each), score_table(each)) for each in assessments],
+        remarks=remarks(assessment, giveaways),
+        giveaways=giveaways,
+        ranking=_ranking(assessment, target) if isinstance(target, ClassTarget) else None,
         confusion=_confusion(assessment, target) if isinstance(target, ClassTarget) else None,
         residuals=_residuals(assessment, target) if isinstance(target, MeanTarget) else None,
         importances=assessment.importances(),
@@ -75,11 +83,42 @@ def _confusion(assessment: Assessment, target: ClassTarget) -> list[tuple[str, l
     return list(zip(names, counts[:, : len(names)].tolist(), strict=False))
 
 
+def _ranking(assessment: Assessment, target: ClassTarget) -> tuple[str, str] | None:
+    """The rarest class that the rows have, and its ROC, precision-recall and calibration plots."""
+    present = np.unique(assessment.truth)
+    if len(present) < 2:
+        return None
+    chosen = min(present[present >= 0], key=lambda index: target.frequencies[index] or np.inf)
+    chances, positive = assessment.predictions[:, chosen], assessment.truth == chosen
+    ranking, score = Ranking.of(chances, positive), assessment.score
+    plot, (roc, trade, calibration) = _panels(3)
+    roc.plot([0, 1], [0, 1], **_CHANCE)
+    roc.plot(*ranking.roc, color=_INK)
+    roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
+    trade.axhline(positive.mean(), **_CHANCE)
+    trade.plot(
+        np.append(0, ranking.recall),
+        [ranking.precision[0], *ranking.precision],
+        color=_INK,
+        drawstyle="steps-pre",
+    )
+    if "recall" in score:
+        trade.plot(score["recall"], score["precision"], "o", color="black", label="at the threshold")
+        trade.legend(frameon=False)
+    trade.set(title="Precision-recall", xlabel="recall", ylabel="precision", ylim=(-0.05, 1.05))
+    bins = np.array_split(np.argsort(chances), np.clip(len(chances) // _ROWS_PER_BIN, 2, 10))
+    predicted, observed = ([each[rows].mean() for rows in bins] for each in (chances, positive))
+    calibration.plot(*[[0, max(*predicted, *observed)]] * 2, **_CHANCE)
+    calibration.plot(predicted, observed, color=_INK, marker="o", markersize=4)
+    calibration.set(title="Calibration", xlabel="predicted probability", ylabel="share of rows")
+    return str(target.classes[chosen]), _embedded(plot)
+
+
 def _residuals(assessment: Assessment, target: MeanTarget) -> str:
     predicted = target.central(assessment.predictions)
     residuals = assessment.truth - predicted
     some = np.random.default_rng(0).permutation(len(predicted))[:_MOST_POINTS]
-    plot, (points, spread) = _two_panels()
+    plot, (points, spread) = _panels(2)
     points.scatter(predicted[some], residuals[some], s=9, alpha=0.45, color=_INK, linewidths=0)
     points.axhline(0, color="black", linewidth=0.8)
     points.set(xlabel="predicted", ylabel="true − predicted")
@@ -89,7 +128,7 @@ def _residuals(assessment: Assessment, target: MeanTarget) -> str:
 
 
 def _curves(history: History, error_name: str) -> str:
-    plot, (losses, errors) = _two_panels()
+    plot, (losses, errors) = _panels(2)
     epochs = np.arange(len(history.loss)) + 1
     losses.plot(epochs, history.loss, color="gray", label="training")
     losses.plot(epochs, history.val_loss, color=_INK, label="validation")
@@ -102,11 +141,11 @@ def _curves(history: History, error_name: str) -> str:
     return _embedded(plot)
 
 
-def _two_panels() -> tuple["Figure", Sequence["Axes"]]:
+def _panels(count: int) -> tuple["Figure", Sequence["Axes"]]:
     from matplotlib.figure import Figure
 
     plot = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = list(plot.subplots(1, 2))
+    panels = list(plot.subplots(1, count))
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return plot, panels

@@ -1,21 +1,72 @@
-"""A model's score beside the baseline's, in the terminal and on the page."""
+"""A model's scores beside the baseline's, in the terminal and on the page."""
+
+from collections.abc import Sequence
 
 from schuss.tabular.assessment import Assessment
+from schuss.tabular.intervals import LEVEL
+from schuss.tabular.table import counted
+from schuss.tabular.targets import ClassTarget
 
 METRICS = {
     "accuracy": "accuracy",
     "log_loss": "log loss",
+    "auc": "AUC",
+    "precision": "precision",
+    "recall": "recall",
     "rmse": "RMSE",
     "mae": "MAE",
+    "r2": "R²",
     "pinball": "pinball loss",
 }
 
 
 def score_table(assessment: Assessment) -> list[list[str]]:
-    baseline = f"baseline ({assessment.model.target.baseline_name})"
-    scores = {"model": assessment.score, baseline: assessment.baseline}
-    header = ["", *(METRICS[metric] for metric in scores["model"])]
-    return [header, *([name, *map(figure, score.values())] for name, score in scores.items())]
+    score, baseline, interval = assessment.score, assessment.baseline, assessment.interval
+    ranges = [" to ".join(map(figure, interval.get(metric, ()))) for metric in score]
+    return [
+        ["", *(METRICS[metric] for metric in score)],
+        ["model", *map(figure, score.values())],
+        *([[f"{LEVEL:.0%} interval", *ranges]] if interval else []),
+        [f"baseline ({assessment.model.target.baseline_name})", *map(figure, baseline.values())],
+    ]
+
+
+def scored_rows(assessment: Assessment) -> str:
+    if assessment.held_out is None:
+        return counted(len(assessment.truth), "row")
+    return f"{counted(len(assessment.truth), 'held-out row')} {assessment.held_out.description}"
+
+
+def rare_class(assessment: Assessment) -> dict[str, str | float | None]:
+    """For JSON: what precision and recall refer to."""
+    target = assessment.model.target
+    if not isinstance(target, ClassTarget) or not target.has_rare_class:
+        return {"rare_class": None, "threshold": None}
+    return {"rare_class": str(target.classes[target.rarest]), "threshold": target.threshold}
+
+
+def remarks(assessment: Assessment, giveaways: Sequence[str] = ()) -> list[str]:
+    """What a reader must know to take the score rightly."""
+    target, lines = assessment.model.target, []
+    if isinstance(target, ClassTarget):
+        rarest = str(target.classes[target.rarest])
+        if (only := assessment.only_class) is not None:
+            lines.append(
+                f"The model predicts only one class, {only!r}, for these rows. Use its probabilities."
+            )
+        if target.threshold is not None and "recall" in assessment.score:
+            lines.append(
+                f"AUC, precision and recall are for the rare class {rarest!r}. The last two flag a row from "
+                f"a probability of {figure(target.threshold)}, the threshold with the best F1 out of fold."
+            )
+        elif "auc" in assessment.score and target.outputs > 2:
+            lines.append(f"AUC is for the rare class {rarest!r}.")
+    lines += [
+        f"Column {name!r} alone gives the answer away. If it is not known at the time of a prediction, "
+        f"pass --column {f'{name}=ignore'!r}."
+        for name in giveaways
+    ]
+    return lines
 
 
 def figure(value: float) -> str:

@@ -3,22 +3,27 @@
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 import typer
 
 from schuss import core, tabular
 from schuss.command import options
 from schuss.command.report import render
-from schuss.command.scores import score_table
+from schuss.command.scores import rare_class, remarks, score_table, scored_rows
 from schuss.command.terminal import say, say_json, say_table
 from schuss.files import atomic_write
 from schuss.tabular import Conventions, Kind, read_table
 from schuss.tabular.answers import Answers, read_answers
-from schuss.tabular.assessment import Assessment, hold_out
-from schuss.tabular.model import encode
-from schuss.tabular.table import LABEL_KINDS, Table, counted, listed
+from schuss.tabular.assessment import Assessment, assess
+from schuss.tabular.dependence import find_time, giveaways
+from schuss.tabular.ids import has_lost_digits
+from schuss.tabular.splits import hold_out
+from schuss.tabular.survey import survey
+from schuss.tabular.table import LABEL_KINDS, Column, Table, counted, listed
 from schuss.tabular.targets import Task
 
 if TYPE_CHECKING:
@@ -27,7 +32,7 @@ if TYPE_CHECKING:
 
 def train(
     data: options.Data,
-    target: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")],
+    target: Annotated[list[str], typer.Option(metavar="COLUMN", help="The column to predict.")],
     out: Annotated[
         Path | None, typer.Option(metavar="MODEL", dir_okay=False, help="The safetensors file to save to.")
     ] = None,
@@ -36,6 +41,20 @@ def train(
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=KIND", help=f"How to read a column: {', '.join(Kind)}. May be repeated."),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Hold out whole groups of this column. By default, an id that recurs; '' for none.",
+        ),
+    ] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Score on the latest rows too. By default, a date that the target drifts with; '' for none.",
+        ),
     ] = None,
     quantile: Annotated[
         list[float] | None,
@@ -69,46 +88,67 @@ def train(
     options.check_outputs(data, out=out, report=report)
     core.device(device)  # a missing GPU is reported before a large table is read
     labels = [name for name, kind in asked.items() if kind in LABEL_KINDS]
-    conventions = Conventions(decimal, dates, labels=labels)
-    table = read_table(data, [target], conventions, sheet, header=not no_header, encoding=encoding)
+    read = partial(read_table, data, target, sheet=sheet, header=not no_header, encoding=encoding)
+    table = read(conventions=Conventions(decimal, dates, labels=labels))
+    if rounded := [each.name for each in table.columns if has_lost_digits(each, each.name == group)]:
+        table = read(conventions=Conventions(decimal, dates, labels=labels + rounded))
     kinds = {table[name].name: kind for name, kind in asked.items()}
-    goal, notes = table[target], table.notes
+    goal, notes = _goal(table, target, group=group, time=time), table.notes
     answers = read_answers(goal, kinds.pop(goal.name, None), Task.REGRESSION if quantile else task, notes)
-    training, held_out = hold_out(answers, seed)
+    inputs = Table([each for each in table.columns if each is not goal])
+    found = survey(inputs, answers, kinds, group)
+    clock = find_time(inputs, found.features, answers, time)
+    sets = hold_out(answers, found.groups, clock, seed)
+    held_out = np.concatenate([each.rows for each in sets])
 
     verbose = sys.stderr.isatty() if progress is None else progress
     settings = {"kinds": kinds, "time_limit": time_limit, "random_state": seed, "verbose": verbose}
     estimator = _estimator(answers, quantile, **settings, device=device, precision=precision)
-    estimator.fit_rows(Table([each for each in table.columns if each is not goal]), answers, training)
-    model, history = estimator.model_, estimator.history_
-    assessment = Assessment(model, encode(model.features, table, [], held_out), answers.values[held_out])
+    scored, complete = estimator.fit_without(held_out, inputs, answers, found)
+    if out:
+        complete()
+    assessments, history = assess(scored, inputs, answers, sets), estimator.history_
+    suspects = [each for each in found.features if not clock or each.column != clock.column]
+    headline, leaks = assessments[0], giveaways(inputs, suspects, answers, found.groups)
     result = {
         "target": goal.name,
-        "task": model.target.task,
+        "task": scored.target.task,
         "task_reason": answers.reason,
         "classes": answers.classes and list(map(str, answers.classes)),
         "columns": list(map(asdict, estimator.columns_)),
         "notes": notes,
-        "rows": {"read": len(table), "training": len(training), "held_out": len(held_out)},
+        "rows": {
+            "read": len(table),
+            "training": int(answers.known.sum()) - len(held_out),
+            "held_out": len(held_out),
+        },
         "epochs": len(history.loss),
         "best_epoch": (history.best_epoch or 0) + 1,
-        "score": assessment.score,
-        "baseline": assessment.baseline,
+        **_as_json(headline),
+        "scores": [_as_json(each) | {"rows": len(each.truth)} for each in assessments],
+        "group": found.groups and found.groups.column,
+        "time": clock and clock.column,
+        **rare_class(headline),
+        "giveaways": leaks,
+        "remarks": remarks(headline, leaks),
         "seed": seed,
         "model": out and str(out),
     }
 
     with ExitStack() as stack:  # the page replaces the old one only once the model has
         if report:
-            page = render(assessment, data, notes, estimator.columns_, history)
+            page = render(assessments, data, notes, estimator.columns_, history, leaks)
             stack.enter_context(atomic_write(report)).write_bytes(page)
         if out:
             estimator.save(out)
     if as_json:
         say_json(result)
         return
-    _say_result(data, result, assessment)
-    say(f"Saved the model to {out}." if out else "The model was not saved: --out MODEL does that.")
+    _say_result(data, result, assessments)
+    if out:
+        say(f"The model then learned from the held-out rows too. Saved the model to {out}.")
+    else:
+        say("The model was not saved: --out MODEL does that.")
     if report:
         say(f"Wrote the report to {report}.")
 
@@ -119,6 +159,21 @@ def _parse_kind(text: str) -> tuple[str, Kind]:
         problem = f"{text!r} is not NAME=KIND, where KIND is one of {', '.join(Kind)}."
         raise typer.BadParameter(problem, param_hint="--column")
     return name, Kind(kind)
+
+
+def _goal(table: Table, targets: list[str], **splitters: str | None) -> Column:
+    """The column to predict. Each of the `splitters` is named after its option."""
+    goal = table[targets[0]]
+    if any(table[name] is not goal for name in targets):
+        problem = (
+            f"a model has one target, and these are {listed(targets)}. Train a model for each, and keep the "
+            "others out of its inputs with --column NAME=ignore."
+        )
+        raise typer.BadParameter(problem, param_hint="--target")
+    for option, name in splitters.items():
+        if name and table[name] is goal:
+            raise typer.BadParameter("it cannot be the target.", param_hint=f"--{option}")
+    return goal
 
 
 def _check_settings(task: Task | None, quantiles: list[float] | None, time_limit: float | None) -> None:
@@ -136,7 +191,18 @@ def _estimator(answers: Answers, quantiles: list[float] | None, **settings: Any)
     return tabular.TabularRegressor(quantiles=sorted(set(quantiles)) if quantiles else None, **settings)
 
 
-def _say_result(data: Path, result: dict[str, Any], assessment: Assessment) -> None:
+def _as_json(assessment: Assessment) -> dict[str, Any]:
+    assert assessment.held_out is not None
+    return {
+        "split": assessment.held_out.split,
+        "split_details": scored_rows(assessment),
+        "score": assessment.score,
+        "interval": assessment.interval,
+        "baseline": assessment.baseline,
+    }
+
+
+def _say_result(data: Path, result: dict[str, Any], assessments: list[Assessment]) -> None:
     rows = result["rows"]
     say(f"Read {counted(rows['read'], 'row')} from {data}.")
     for note in result["notes"]:
@@ -148,9 +214,12 @@ def _say_result(data: Path, result: dict[str, Any], assessment: Assessment) -> N
     say(f"Task: {result['task']} of {result['target']!r} ({result['task_reason']}).")
     if result["classes"]:
         say(f"Classes: {listed(result['classes'], 10)}.")
-    say("--column NAME=KIND and --task override these choices.")
+    say("--column NAME=KIND, --task, --group and --time override these choices.")
     say()
-    networks, epochs = assessment.model.ensemble.design.networks, counted(result["epochs"], "epoch")
+    networks, epochs = assessments[0].model.ensemble.design.networks, counted(result["epochs"], "epoch")
     say(f"Trained {networks} networks on {counted(rows['training'], 'row')} for {epochs}.")
-    say(f"Score on {counted(rows['held_out'], 'held-out row')}:")
-    say_table(score_table(assessment))
+    for each in assessments:
+        say(f"{'Score' if each is assessments[0] else 'Less cautious score'} on {scored_rows(each)}:")
+        say_table(score_table(each))
+    for remark in result["remarks"]:
+        say(remark)

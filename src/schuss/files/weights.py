@@ -92,7 +92,7 @@ def _unwrapped(path: StrPath, text: str | None) -> Any:
         header = json.loads(text)
         if header["version"] <= FORMAT_VERSION:
             return header["metadata"]
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise FileFormatError(f"{path} is damaged: its metadata cannot be read.") from None
     raise FileFormatError(
         f"{path} has format version {header['version']}, from a newer schuss; this one reads up to "

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from schuss.ir.primitives import Array
+from schuss.tabular import names
 from schuss.tabular.columns import FEW_VALUES, Labels, interpret, key_of, read_labels, read_quantities
 from schuss.tabular.spellings import number_readings
 from schuss.tabular.table import Column, Kind, TableError
 from schuss.tabular.targets import ClassTarget, Target, Task
+
+_LARGEST_COUNT, _THIN = 100, 0.02  # the share of rows that the largest count may have
 
 
 @dataclass(frozen=True)
@@ -60,21 +63,45 @@ def _interpreted(column: Column, kind: Kind | None, task: Task | None, notes: li
         len(distinct) <= min(FEW_VALUES, known.sum() / 2) and not (distinct % 1).any()
     )
     reason = "as asked" if task else f"it holds {'only ' if few else ''}{len(distinct):,} different numbers"
+    if task is None and few and len(distinct) > 2 and distinct[0] >= 0:
+        if is_count(column.name, values[known]):
+            reason = "it looks like a count; if these are classes, pass --task classification"
+            return Answers(column.name, values, known, None, reason)
+        if not names.is_class(column.name):
+            reason += "; if these are counts or amounts, pass --task regression"
     if task is Task.CLASSIFICATION or (task is None and few):
         return _classes(column, read_labels(column, Kind.CATEGORY), known, reason, notes)
     _require_variety(column, len(distinct))
     return Answers(column.name, values, known, None, reason)
 
 
+def is_count(name: str, values: Array) -> bool:
+    """A few small whole numbers from 0, by their name or because they thin out as counts of events do."""
+    if (
+        values.min() < 0
+        or not 2 <= values.max() <= _LARGEST_COUNT
+        or (values % 1).any()
+        or names.is_class(name)
+    ):
+        return False
+    rows = np.bincount(values.astype(np.int64))
+    if np.count_nonzero(rows) > FEW_VALUES:
+        return False
+    tail = rows[rows.argmax() :]
+    falls = (np.diff(tail) <= 2 * np.sqrt(tail[:-1] + 1)).all()  # but for chance
+    thins_out = rows[0] and rows.argmax() <= 2 and falls and tail[-1] <= max(1, _THIN * len(values))
+    return names.is_count(name) or bool(thins_out and len(tail) > 2)
+
+
 def _classes(column: Column, labels: Labels, known: Array, reason: str, notes: list[str]) -> Answers:
-    names: dict[int, Any] = {code: labels.spellings[code][0] for code in np.unique(labels.codes[known])}
-    _require_variety(column, len(names))
+    classes: dict[int, Any] = {code: labels.spellings[code][0] for code in np.unique(labels.codes[known])}
+    _require_variety(column, len(classes))
     notes += [f"In column {column.name!r}: {merge}." for merge in labels.merges()]
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in names.values()):
-        names = {code: int(name) for code, name in names.items()}
-    present = sorted(names, key=names.__getitem__)
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in classes.values()):
+        classes = {code: int(name) for code, name in classes.items()}
+    present = sorted(classes, key=classes.__getitem__)
     values = labels.indices([labels.keys[code] for code in present])
-    return Answers(column.name, values, known, [names[code] for code in present], reason)
+    return Answers(column.name, values, known, [classes[code] for code in present], reason)
 
 
 def _require_variety(column: Column, distinct: int) -> None:
@@ -92,12 +119,12 @@ def answers_for(target: Target, column: Column, notes: list[str]) -> Answers:
                 numbers.strays, "but the model predicts numbers", "Correct the cell, or empty it."
             )
         return _noting_gaps(Answers(column.name, numbers.values(), numbers.understood, None), column, notes)
-    names = list(map(str, target.classes))
-    stay_apart = len({key_of(name, Kind.CATEGORY) for name in names} - {""}) == len(names)
+    classes = list(map(str, target.classes))
+    stay_apart = len({key_of(name, Kind.CATEGORY) for name in classes} - {""}) == len(classes)
     kind = Kind.CATEGORY if stay_apart else Kind.CODE
     labels = read_labels(column, kind)
-    values, known = labels.indices([key_of(name, kind) for name in names]), ~labels.gaps
-    if not np.isnan([number_readings(name) for name in names]).all(axis=1).any():
+    values, known = labels.indices([key_of(name, kind) for name in classes]), ~labels.gaps
+    if not np.isnan([number_readings(name) for name in classes]).all(axis=1).any():
         known &= ~read_quantities(column, Kind.NUMBER).gaps  # among numbers, `unknown` is no class
     if (unknown := known & (values < 0)).any():
         notes.append(

@@ -7,27 +7,13 @@ import numpy as np
 
 from schuss.ir.primitives import Array
 from schuss.tabular.answers import Answers
-from schuss.tabular.model import TableModel
-from schuss.tabular.table import TableError, counted
-from schuss.train.split import split_rows
+from schuss.tabular.intervals import Interval, Score, intervals
+from schuss.tabular.model import TableModel, encode
+from schuss.tabular.splits import HeldOut
+from schuss.tabular.table import Table
+from schuss.tabular.targets import ClassTarget
 
-_MIN_ROWS = 10
-_HELD_OUT, _MOST_HELD_OUT = 0.2, 50_000
 _SHUFFLED_ROWS = 2048  # a smaller set is shuffled several times over
-
-
-def hold_out(answers: Answers, seed: int) -> tuple[Array, Array]:
-    """Rows to train on and to score on. Each class is shared out evenly, and is trained on."""
-    rows = np.flatnonzero(answers.known)
-    if len(rows) < (least := max(_MIN_ROWS, 2 * len(answers.classes or ()))):
-        why = ", two for each class" if least > _MIN_ROWS else ""
-        raise TableError(
-            f"The table has {counted(len(rows), 'row')} with a value for {answers.column!r}. "
-            f"Training and scoring need at least {least:,}{why}."
-        )
-    labels = answers.values[rows] if answers.classes else None
-    kept, held = split_rows(len(rows), min(round(_HELD_OUT * len(rows)), _MOST_HELD_OUT), seed, labels)
-    return rows[kept], rows[held]
 
 
 @dataclass(frozen=True)
@@ -35,17 +21,42 @@ class Assessment:
     model: TableModel
     x: Array  # encoded
     truth: Array  # as in `Answers`
+    held_out: HeldOut | None = None  # if the rows are known to be so
 
     @cached_property
     def predictions(self) -> Array:
         return self.model.predict(self.x)
 
-    @property
-    def score(self) -> dict[str, float]:
+    @cached_property
+    def score(self) -> Score:
         return self.model.target.score(self.predictions, self.truth)
 
+    @cached_property
+    def interval(self) -> dict[str, Interval]:
+        if self.held_out is None:
+            return {}
+        target = self.model.target
+        rare = int((self.truth == target.rarest).sum()) if isinstance(target, ClassTarget) else 0
+        return intervals(
+            lambda rows: target.score(self.predictions[rows], self.truth[rows]),
+            self.held_out.units,
+            lambda metric: len(self.truth) if metric == "accuracy" else rare,
+        )
+
     @property
-    def baseline(self) -> dict[str, float]:
+    def loss(self) -> float:
+        return self.score[self.model.target.main_loss]
+
+    @property
+    def only_class(self) -> str | None:
+        """The class that is predicted for every row, though the rows have others."""
+        target, predicted = self.model.target, self.predictions.argmax(axis=1)
+        if not isinstance(target, ClassTarget) or np.ptp(predicted) or (self.truth == predicted).all():
+            return None
+        return str(target.classes[predicted[0]])
+
+    @property
+    def baseline(self) -> Score:
         target = self.model.target
         return target.score(np.broadcast_to(target.baseline, self.predictions.shape), self.truth)
 
@@ -64,3 +75,12 @@ class Assessment:
             x[:, inputs] = random.permutation(x[:, inputs])
             growth[feature.column] = loss(x) - unshuffled
         return dict(sorted(growth.items(), key=lambda item: -item[1]))
+
+
+def assess(model: TableModel, table: Table, answers: Answers, sets: list[HeldOut]) -> list[Assessment]:
+    """The most cautious comes first."""
+    found = [
+        Assessment(model, encode(model.features, table, [], each.rows), answers.values[each.rows], each)
+        for each in sets
+    ]
+    return sorted(found, key=lambda each: -each.loss)

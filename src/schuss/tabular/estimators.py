@@ -2,8 +2,9 @@
 
 import math
 import time
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
@@ -16,17 +17,21 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from schuss.files import FileFormatError
 from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
-from schuss.tabular.answers import Answers
+from schuss.tabular.answers import Answers, is_count
+from schuss.tabular.dependence import Groups
 from schuss.tabular.export import export_model
-from schuss.tabular.features import fit_features
 from schuss.tabular.model import TableModel, encode
-from schuss.tabular.recipe import Labelled, Recipe
+from schuss.tabular.recipe import Labelled, Recipe, Trained
 from schuss.tabular.sources.frames import as_table
 from schuss.tabular.spellings import spell
-from schuss.tabular.table import Table
-from schuss.tabular.targets import ClassTarget, MeanTarget, QuantileTarget, Target
+from schuss.tabular.survey import AS_ASKED, Survey, survey
+from schuss.tabular.table import Kind, Table, factorize
+from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, QuantileTarget, Target
+
+_SCORING_TIME = 0.7  # of a time limit; the rest is for the held-out rows
 
 
 @dataclass(repr=False, eq=False)
@@ -77,8 +82,12 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
-        """`X_val` and `y_val` take the place of the folds, for stopping and for calibration."""
+    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None, groups: Any = None) -> Self:
+        """`X_val` and `y_val` take the place of the folds, for stopping and for calibration.
+
+        `groups` has a label for each row, or names a column of `X`. A fold holds out whole groups. By default
+        they are those of an id that recurs.
+        """
         began = time.monotonic()
         if (X_val is None) != (y_val is None):
             raise ValueError("A validation set needs both X_val and y_val.")
@@ -94,28 +103,47 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         if X_val is not None:
             other = self._table(X_val, [column.name for column in table.columns])
             validation = Labelled(other, self._answers(other, y_val, answers).values)
-        return self._fit(table, answers, np.arange(len(table)), validation, began)
-
-    def fit_rows(self, table: Table, answers: Answers, rows: Array) -> Self:
-        """`fit` for some rows of a table that has been read from a file."""
-        self._name_inputs([column.name for column in table.columns])
-        return self._fit(table, answers, rows, None, time.monotonic())
-
-    def _fit(
-        self, table: Table, answers: Answers, rows: Array, validation: Labelled | None, began: float
-    ) -> Self:
         self._validate_params()
-        target = self._target(answers, rows)
-        reports, features = fit_features(table, self.kinds or {}, rows, answers.column)
-        deadline = began + (self.time_limit or math.inf)
-        limits = int(self.folds), self.max_epochs, deadline
-        recipe = Recipe(features, target, *limits, bool(self.verbose), self.device, self.precision)
-        random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
-        trained = recipe.train(Labelled(table, answers.values), rows, validation, random)
-        self.columns_, self.history_ = reports, trained.history
-        kinds = {report.name: report.kind for report in reports}
-        self.model_ = TableModel(kinds, features, trained.target, trained.ensemble)
+        found = survey(table, answers, self.kinds or {}, groups if isinstance(groups, str) else None)
+        if groups is not None and not isinstance(groups, str):
+            found = _grouped(found, groups, len(table))
+        if dropped := [
+            each for each in found.reports if each.kind is Kind.IGNORE and each.details != AS_ASKED
+        ]:
+            reasons = "; ".join(f"{each.name!r} ({each.details})" for each in dropped[:10])
+            more = f", and {len(dropped) - 10:,} more" if len(dropped) > 10 else ""
+            warnings.warn(f"The model leaves out {reasons}{more}. kinds= overrides that.", stacklevel=2)
+        rows = np.arange(len(table))
+        recipe = self._recipe(found, answers, rows, began)
+        trained = recipe.train(Labelled(table, answers.values), rows, validation, self._random())
+        self.columns_, self.history_, self.model_ = found.reports, trained.history, _model(found, trained)
         return self
+
+    def fit_without(
+        self, held_out: Array, table: Table, answers: Answers, found: Survey
+    ) -> tuple[TableModel, Callable[[], None]]:
+        """A model to score on the `held_out` rows, and a function that completes `fit` with them."""
+        began, data, random = time.monotonic(), Labelled(table, answers.values), self._random()
+        self._validate_params()
+        rows = np.flatnonzero(answers.known)
+        first = np.setdiff1d(rows, held_out, assume_unique=True)
+        trained = self._recipe(found, answers, first, began, _SCORING_TIME).train(data, first, None, random)
+        self.columns_, self.history_ = found.reports, trained.history
+
+        def complete() -> None:
+            recipe = self._recipe(found, answers, rows, began)
+            self._adopt(_model(found, recipe.extend(trained, data, held_out, random)))
+
+        return _model(found, trained), complete
+
+    def _recipe(self, found: Survey, answers: Answers, rows: Array, began: float, share: float = 1) -> Recipe:
+        """It may take a `share` of the time limit."""
+        limits = int(self.folds), self.max_epochs, began + share * (self.time_limit or math.inf)
+        settings = bool(self.verbose), self.device, self.precision
+        return Recipe(found.features, self._target(answers, rows), *limits, *settings, found.groups)
+
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
 
     def _answers(self, table: Table, y: Any, like: Answers | None) -> Answers:
         """`like` is the training set's, if this is the validation set."""
@@ -132,8 +160,10 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _target(self, answers: Answers, rows: Array) -> Target: ...
 
-    def _name_inputs(self, names: list[str]) -> None:
-        self.n_features_in_, self.feature_names_in_ = len(names), np.array(names, object)
+    def _adopt(self, model: TableModel) -> None:
+        """For a model that scikit-learn's checks of `X` and `y` have not described."""
+        self.model_ = model
+        self.n_features_in_, self.feature_names_in_ = len(model.columns), np.array([*model.columns], object)
 
     def _table(self, X: Any, names: Sequence[str]) -> Table:
         table = as_table(X, names)
@@ -146,6 +176,9 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _predictions(self, X: Any) -> Array:
         x = self._encoded(X, [])
+        for name in self.model_.mostly_unknown(x):
+            problem = "was rare or absent in training, so the predictions cannot use it"
+            warnings.warn(f"Most of what column {name!r} holds {problem}. notes(X) shows it.", stacklevel=3)
         return self.model_.predict(x)
 
     def notes(self, X: Any) -> list[str]:
@@ -166,21 +199,38 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         """The estimator in a file from `save` or from `schuss train`."""
         model, settings = TableModel.load(path)
         kind = TabularClassifier if isinstance(model.target, ClassTarget) else TabularRegressor
-        estimator = kind().set_params(**settings.get("parameters", {}))
+        try:
+            estimator = kind(**settings.get("parameters", {}))
+            estimator._validate_params()
+        except TypeError as error:
+            raise FileFormatError(f"{path} is damaged: its settings are wrong ({error}).") from None
         if not isinstance(estimator, cls):
             raise TypeError(f"{path} holds a model for {model.target.task}. Use {kind.__name__}.load.")
-        estimator.model_ = model
-        estimator._name_inputs(list(model.columns))
+        estimator._adopt(model)
         if not settings.get("named"):
             del estimator.feature_names_in_
-        if isinstance(model.target, ClassTarget):
-            estimator.classes_ = np.array(model.target.classes)
         return estimator
 
     def export_onnx(self, path: StrPath) -> None:
         """Write the model with its preprocessing, as a graph with an input for each column that it uses."""
         check_is_fitted(self)
         export_model(self.model_, path)
+
+
+def _model(found: Survey, trained: Trained) -> TableModel:
+    kinds = {report.name: report.kind for report in found.reports}
+    return TableModel(kinds, found.features, trained.target, trained.ensemble)
+
+
+def _grouped(found: Survey, groups: Any, rows: int) -> Survey:
+    """With the user's labels in the place of the groups that were guessed."""
+    labels, codes = factorize(map(spell, column_or_1d(groups).tolist()))
+    check_consistent_length(range(rows), codes)
+    if len(labels) < 2:
+        raise ValueError("groups has only one value, so no group can be held out.")
+    gaps = np.array([not label for label in labels])[codes]
+    given = Groups.of("groups", np.where(gaps, -1, codes), False)
+    return found if found.groups and found.groups.is_like(given) else found._replace(groups=given)
 
 
 def _as_json(parameter: Any) -> Any:
@@ -211,9 +261,10 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         assert answers.classes is not None
         return ClassTarget.fit(answers.column, answers.classes, answers.values[rows])
 
-    def fit_rows(self, table: Table, answers: Answers, rows: Array) -> Self:
-        self.classes_ = np.array(answers.classes)
-        return super().fit_rows(table, answers, rows)
+    def _adopt(self, model: TableModel) -> None:
+        super()._adopt(model)
+        assert isinstance(model.target, ClassTarget)
+        self.classes_ = np.array(model.target.classes)
 
     def predict_proba(self, X: Any) -> Array:
         return self._predictions(X)
@@ -247,7 +298,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def _target(self, answers: Answers, rows: Array) -> Target:
         if self.quantiles is None:
-            return MeanTarget.fit(answers.column, answers.values[rows])
+            values = answers.values[rows]
+            return (CountTarget if is_count(answers.column, values) else MeanTarget).fit(
+                answers.column, values
+            )
         levels = np.ravel(self.quantiles).astype(np.float64)
         if not len(levels) or not (np.diff([0, *levels, 1]) > 0).all():
             raise ValueError(f"quantiles must rise, and lie between 0 and 1, but are {self.quantiles!r}.")

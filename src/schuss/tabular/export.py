@@ -9,12 +9,12 @@ import numpy as np
 from schuss import core, files, nn
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath
-from schuss.tabular.features import Feature, LabelFeature
+from schuss.tabular.features import LabelFeature
 from schuss.tabular.model import TableModel
+from schuss.tabular.onnx_text import IR_VERSION, ML_DOMAIN, ML_OPSET, OPSET, encoding_nodes
 from schuss.tabular.table import Kind
 from schuss.tabular.targets import ClassTarget
 
-_ML = "ai.onnx.ml"
 _INNER = "schuss/"  # keeps the graph's own names apart from the columns'
 _TAKES = {
     Kind.NUMBER: "double, NaN for a gap",
@@ -42,7 +42,7 @@ class _Whole(nn.Module):
     def forward(self, *columns: Tensor) -> Tensor:
         pairs = zip(self._model.features, columns, strict=True)
         x = core.stack([part for feature, column in pairs for part in feature.inputs(column)], dim=1)
-        return self._model.combine(self.ensemble(core.stack([x] * self.ensemble.design.folds, dim=1)))
+        return self._model.combine(self.ensemble(core.stack([x] * self.ensemble.design.folds, dim=1)), x)
 
 
 def export_model(model: TableModel, path: StrPath) -> Signature:
@@ -50,40 +50,30 @@ def export_model(model: TableModel, path: StrPath) -> Signature:
         files.export_onnx(_Whole(model), (np.zeros(2),) * len(model.features), Path(folder, "whole.onnx"))
         import onnx  # which the export has just found, or asked for
 
-        proto = onnx.compose.add_prefix(onnx.load(Path(folder, "whole.onnx")), _INNER)
-    graph = proto.graph
-    entries = [
-        _entry(feature, inner.name) for feature, inner in zip(model.features, graph.input, strict=True)
+        whole = onnx.version_converter.convert_version(onnx.load(Path(folder, "whole.onnx")), OPSET)
+    proto = onnx.compose.add_prefix(whole, _INNER)
+    graph, helper, types = proto.graph, onnx.helper, onnx.TensorProto
+    labels = [each for each in model.features if isinstance(each, LabelFeature)]
+    nodes, codes = encoding_nodes(labels, f"{_INNER}text/")
+    for feature, inner in zip(model.features, graph.input, strict=True):
+        source = codes.get(feature.column, feature.column)
+        nodes.append(helper.make_node("Cast", [source], [inner.name], to=types.DOUBLE))
+    inputs = [
+        helper.make_tensor_value_info(name, types.STRING if name in codes else types.DOUBLE, ["batch"])
+        for name in model.needs
     ]
     exits, outputs = _exits(model, graph.output[0].name)
-    nodes = [*(node for nodes, _ in entries for node in nodes), *graph.node, *exits]
-    declared = {value.name: value for _, value in entries}
-    inputs = [declared[name] for name in model.needs]
-    graph.CopyFrom(onnx.helper.make_graph(nodes, "TableModel", inputs, outputs, graph.initializer))
-    proto.opset_import.append(onnx.helper.make_opsetid(_ML, 2))
+    graph.CopyFrom(
+        helper.make_graph([*nodes, *graph.node, *exits], "TableModel", inputs, outputs, graph.initializer)
+    )
+    proto.opset_import.append(helper.make_opsetid(ML_DOMAIN, ML_OPSET))
+    proto.ir_version = IR_VERSION
     onnx.checker.check_model(proto)
     with files.atomic_write(path) as temporary:
         temporary.write_bytes(proto.SerializeToString())
     return Signature(
         {name: _TAKES[model.columns[name]] for name in model.needs}, [each.name for each in outputs]
     )
-
-
-def _entry(feature: Feature, inner: str) -> tuple[list[Any], Any]:
-    """The nodes that lead from a column to the input `inner`, and the column's declaration."""
-    from onnx import TensorProto, helper
-
-    name = feature.column
-    if not isinstance(feature, LabelFeature):
-        declared = helper.make_tensor_value_info(name, TensorProto.DOUBLE, ["batch"])
-        return [helper.make_node("Identity", [name], [inner])], declared
-    codes = {text: code for texts in (feature.keys, feature.names) for code, text in enumerate(texts, 1)}
-    table = {"keys_strings": list(codes), "values_int64s": list(codes.values()), "default_int64": 0}
-    nodes = [
-        helper.make_node("LabelEncoder", [name], [f"{inner}/code"], domain=_ML, **table),  # type: ignore[arg-type]
-        helper.make_node("Cast", [f"{inner}/code"], [inner], to=TensorProto.DOUBLE),
-    ]
-    return nodes, helper.make_tensor_value_info(name, TensorProto.STRING, ["batch"])
 
 
 def _exits(model: TableModel, inner: str) -> tuple[list[Any], list[Any]]:

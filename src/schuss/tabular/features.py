@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,15 +11,15 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
-from schuss.tabular.columns import Labels, Quantities, interpret, key_of, read_labels, read_quantities
-from schuss.tabular.spellings import LARGEST, folded
-from schuss.tabular.table import Column, Kind, Table, TableError, counted, listed
+from schuss.tabular.columns import Labels, Quantities, key_of, read_labels, read_quantities
+from schuss.tabular.spellings import LARGEST
+from schuss.tabular.table import LABEL_KINDS, Column, Kind, counted, listed
 
 BOUND = 3.0  # no number's input gets as far from zero
 GAP = 4.0  # the input for a gap
-_MAX_CATEGORIES = 1000
+MAX_CATEGORIES = 30_000  # of a column: each costs time at every step
 _CYCLES = (365.2425, 7.0, 1.0)  # in days
-_ID_NAME = re.compile(r"(.*[ _.-])?id|index|row|unnamed.*|__index_level_0__")
+_LEADING_ZEROS = re.compile(r"^0+(?=\d+$)")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class QuantityFeature:
     @property
     def width(self) -> int:
         return int(np.count_nonzero(self.scales))
+
+    @property
+    def is_sound(self) -> bool:
+        parts = 1 + len(_CYCLES) * (self.kind is Kind.DATE)
+        return len(self.centres) == len(self.scales) == parts and self.scales[0] > 0
 
     def read(self, column: Column, notes: list[str]) -> Array:
         read = read_quantities(self._as_trained(column), self.kind, self.unit or "")
@@ -106,25 +111,36 @@ class LabelFeature:
     column: str
     kind: Kind
     names: list[str]
+    is_id: bool = False  # then new values are to be expected, and `007` is `7`
+    variants: Sequence[str] = ()  # the other spellings that training saw
 
     @classmethod
     def fit(cls, column: str, kind: Kind, read: Labels, rows: Array) -> Self:
         counts = np.bincount(read.codes[rows], minlength=len(read.keys))
         recurring = np.flatnonzero((counts > 1) & (counts < len(rows)))
-        commonest = sorted(recurring, key=lambda code: (-counts[code], read.keys[code]))[:_MAX_CATEGORIES]
-        return cls(column, kind, [read.keys[code] and read.spellings[code][0] for code in commonest])
+        commonest = sorted(recurring, key=lambda code: (-counts[code], read.keys[code]))[:MAX_CATEGORIES]
+        names = [read.keys[code] and read.spellings[code][0] for code in commonest]
+        return cls(
+            column, kind, names, variants=[text for code in commonest for text in read.spellings[code][1:]]
+        )
 
     @property
     def width(self) -> int:
         return 1 if self.names else 0
 
     @property
+    def is_sound(self) -> bool:
+        return self.kind in LABEL_KINDS and bool(self.names)
+
+    @property
     def keys(self) -> list[str]:
         return [key_of(name, self.kind) for name in self.names]
 
     def read(self, column: Column, notes: list[str]) -> Array:
-        read = read_labels(column, self.kind)
-        codes = read.indices(self.keys) + 1
+        read, keys = read_labels(column, self.kind), self.keys
+        if self.is_id:
+            read, keys = replace(read, keys=_unpadded(read.keys)), _unpadded(keys)
+        codes = read.indices(keys) + 1
         if (unknown := (codes == 0) & ~read.gaps).any():
             notes.append(
                 f"Column {column.name!r} has {counted(int(unknown.sum()), 'row')} with an unknown value, one "
@@ -134,6 +150,10 @@ class LabelFeature:
 
     def inputs(self, codes: Tensor) -> list[Tensor]:
         return [codes.float()]
+
+
+def _unpadded(keys: list[str]) -> list[str]:
+    return [_LEADING_ZEROS.sub("", key) for key in keys]
 
 
 Feature = QuantityFeature | LabelFeature
@@ -149,71 +169,7 @@ class ColumnReport:
     details: str
 
 
-def _describe(column: Column, kind: Kind, read: Quantities | Labels) -> ColumnReport:
-    if isinstance(read, Labels):
-        details = [listed(read.names, 4), *read.merges()]
-        return ColumnReport(column.name, kind, int(read.gaps.sum()), "; ".join(details))
-    details = []
-    if read.understood.any():
-        ends = np.nanmin(values := read.values()), np.nanmax(values)
-        texts = (
-            str(np.datetime64(math.floor(end), "D")) if kind is Kind.DATE else f"{end:.7g}" for end in ends
-        )
-        details.append(" to ".join(texts))
-    if read.strays.any():
-        details.append(f"{listed(column.texts(read.strays), 3)} read as gaps")
-    return ColumnReport(column.name, kind, int((~read.understood).sum()), "; ".join(details))
-
-
-def fit_features(
-    table: Table, kinds: Mapping[str, str], rows: Array, target: str
-) -> tuple[list[ColumnReport], list[Feature]]:
-    """Learns from `rows` alone. A column's kind is guessed unless `kinds` names it."""
-    if unknown := [kind for kind in kinds.values() if kind not in list(Kind)]:
-        raise ValueError(f"A column's kind is one of {listed(list(map(str, Kind)))}, not {unknown[0]!r}.")
-    asked = {table[str(name)].name: Kind(kind) for name, kind in kinds.items()}
-    columns = [table[column.name] for column in table.columns]  # refuses twins
-    results = [_fit_feature(column, asked.get(column.name), rows, len(columns) == 1) for column in columns]
-    reports, features = [report for report, _ in results], [feature for _, feature in results if feature]
-    if not features:
-        reasons = "".join(f" {report.name!r} is left out: {report.details}." for report in reports[:5])
-        raise TableError(f"There is no column to predict {target!r} from.{reasons}")
-    # Numbers go first, and the order of the table's columns does not change the model.
-    return reports, sorted(features, key=lambda each: (isinstance(each, LabelFeature), folded(each.column)))
-
-
-def _fit_feature(
-    column: Column, asked: Kind | None, rows: Array, alone: bool
-) -> tuple[ColumnReport, Feature | None]:
-    if asked is Kind.IGNORE:
-        texts, codes = column.distinct()
-        gaps = np.array([not text for text in texts])[codes]
-        return ColumnReport(column.name, asked, int(gaps.sum()), "as asked"), None
-    kind, read = interpret(column, asked)
-    report, guessed = _describe(column, kind, read), asked is None and column.declared is None
-    feature: Feature
-    if isinstance(read, Labels):
-        feature = LabelFeature.fit(column.name, kind, read, rows)
-    else:
-        feature = QuantityFeature.fit(read, rows)
-    if report.gaps == len(column):
-        reason = "it is empty"
-    elif guessed and isinstance(read, Labels) and read.mostly_unique:
-        reason = f"free text or an id, with {len(read.names):,} different values"
-    elif guessed and isinstance(read, Quantities) and not alone and _is_id(read):
-        reason = "an id or a row number"
-    elif not feature.width:
-        reason = "its training rows are all alike, or no category recurs in them"
-    else:
-        return report, feature
-    return replace(report, kind=Kind.IGNORE, details=reason), None
-
-
-def _is_id(read: Quantities) -> bool:
-    """In a sorted file an id gives the target away, and the score would promise too much."""
-    values, name = read.values(), folded(read.column.name)
-    if read.kind is Kind.DATE or (values % 1 != 0).any() or len(np.unique(values)) < len(values):
-        return False
-    counts_rows = values[0] in (0, 1) and (np.diff(values) == 1).all()
-    dense = np.ptp(values) < 2 * len(values)
-    return bool(counts_rows or _ID_NAME.fullmatch(name) or (dense and name.endswith("id")))
+def shown(value: float, kind: Kind) -> str:
+    if kind is Kind.DATE:
+        return str(np.datetime64(math.floor(value), "D"))
+    return f"{value:.7g}" if value % 1 else f"{value:.15g}"

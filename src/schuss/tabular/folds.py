@@ -17,19 +17,48 @@ class Folds(NamedTuple):
     validation: Array
     batch_size: int
 
+    def joined(self, other: "Folds") -> "Folds":
+        training, validation = map(np.concatenate, zip(self[:2], other[:2], strict=True))
+        return Folds(training, validation, self.batch_size)
 
-def deal(values: Array, count: int, most: int, holds_out: bool, random: np.random.Generator) -> Folds:
-    """Each class, or each range of `values`, is dealt out evenly. A fold trains on at `most` so many rows."""
-    order = random.permutation(len(values))
-    order = order[np.argsort(values[order], kind="stable")]
-    hands = [random.permutation(order[fold::count]) for fold in range(count)]
+
+def deal(
+    values: Array,
+    count: int,
+    most: int,
+    holds_out: bool,
+    random: np.random.Generator,
+    groups: Array | None = None,
+    batch_size: int | None = None,
+) -> Folds:
+    """Each class, or each range of `values`, is dealt out evenly. A fold trains on at `most` so many rows.
+
+    No fold validates on one of the `groups` that it trains on. A `batch_size` is that of folds which these
+    will join.
+    """
+    hands = _hands(values, count, random) if groups is None else _whole_hands(values, count, random, groups)
     held = min(max(1, len(values) // count), _MOST_VALIDATION_ROWS) if holds_out else 0
-    kept = min(len(values) - held, most)
-    size = min(max(2 ** round(math.log2(kept / _BATCHES_PER_EPOCH)), _LEAST_BATCH), _MOST_BATCH)
-    length = size * max(math.ceil(kept / size), _LEAST_BATCHES)
+    unseen = [held if groups is None else len(hand) for hand in hands]
+    kept = max(1, min(len(values) - min(unseen), most))
+    size = batch_size or min(max(2 ** round(math.log2(kept / _BATCHES_PER_EPOCH)), _LEAST_BATCH), _MOST_BATCH)
+    length = size * max(math.ceil(kept / size), 1 if batch_size else _LEAST_BATCHES)
     training, validation = np.empty((length, count), np.int64), np.empty((held, count), np.int64)
     for fold in range(count):
-        circle = np.concatenate(hands[fold:] + hands[:fold])
-        validation[:, fold] = circle[:held]
-        training[:, fold] = np.resize(random.permutation(circle[held : held + kept]), length)
+        first = fold % len(hands)
+        own, others = np.split(np.concatenate(hands[first:] + hands[:first]), [unseen[first]])
+        validation[:, fold] = np.resize(own, held)
+        training[:, fold] = np.resize(random.permutation(others[:kept]), length)
     return Folds(training, validation, size)
+
+
+def _hands(values: Array, count: int, random: np.random.Generator) -> list[Array]:
+    order = random.permutation(len(values))
+    order = order[np.argsort(values[order], kind="stable")]
+    return [random.permutation(order[fold::count]) for fold in range(count)]
+
+
+def _whole_hands(values: Array, count: int, random: np.random.Generator, groups: Array) -> list[Array]:
+    """There are fewer than `count` if the groups are."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    hands = _hands(np.bincount(groups, values) / sizes, min(count, len(sizes)), random)
+    return [random.permutation(np.flatnonzero(np.isin(groups, hand))) for hand in hands]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +13,18 @@ from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
 from schuss.tabular.network import Design, Ensemble
-from schuss.tabular.table import LABEL_KINDS, Kind, Table
-from schuss.tabular.targets import ClassTarget, MeanTarget, QuantileTarget, Target
+from schuss.tabular.stored import checksum, record, require
+from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, for_each
+from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, QuantileTarget, Target
 from schuss.train import predict
 
-FORMAT, FORMAT_VERSION = "table model", 1
-_TARGETS: dict[str, type[Target]] = {"class": ClassTarget, "mean": MeanTarget, "quantile": QuantileTarget}
+FORMAT, FORMAT_VERSION = "table model", 2
+_TARGETS: dict[str, type[Target]] = {
+    "class": ClassTarget,
+    "mean": MeanTarget,
+    "count": CountTarget,
+    "quantile": QuantileTarget,
+}
 _BATCH_ROWS = 128
 _BLOCK_ROWS = 64 * _BATCH_ROWS  # whose outputs are combined at a time
 
@@ -27,11 +34,25 @@ def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Ar
     shape = (len(table),) if rows is None else rows.shape
     x = np.empty((*shape, sum(each.width for each in features)), np.float32)
     places = iter(np.moveaxis(x, -1, 0))
-    for feature, column in zip(features, table.select([each.column for each in features]), strict=True):
+
+    def fill(pair: tuple[Feature, Column]) -> None:
+        feature, column = pair
         values = feature.read(column, notes)
         for part in feature.inputs(core.from_numpy(values if rows is None else values[rows])):
             next(places)[:] = part.numpy()
+
+    for_each(fill, zip(features, table.select([each.column for each in features]), strict=True))
     return x
+
+
+def id_inputs(features: Sequence[Feature]) -> list[int]:
+    """Which of the inputs are ids."""
+    ends = accumulate(each.width for each in features)
+    return [
+        end - 1
+        for each, end in zip(features, ends, strict=True)
+        if isinstance(each, LabelFeature) and each.is_id
+    ]
 
 
 def for_each_fold(rows: Array, folds: int) -> Array:
@@ -59,18 +80,33 @@ class TableModel:
         """A row as the target defines it for each row of encoded inputs."""
         predictions = np.empty((len(x), self.target.outputs))
         for start in range(0, len(x), _BLOCK_ROWS):
-            firsts = range(start, min(start + _BLOCK_ROWS, len(x)), _BATCH_ROWS)
-            outputs = np.concatenate([self._outputs(x[first : first + _BATCH_ROWS]) for first in firsts])
-            predictions[start : start + _BLOCK_ROWS] = self.combine(core.from_numpy(outputs)).numpy()
+            block = x[start : start + _BLOCK_ROWS]
+            batches = np.split(block, range(_BATCH_ROWS, len(block), _BATCH_ROWS))
+            outputs = core.from_numpy(np.concatenate(list(map(self._outputs, batches))))
+            predictions[start : start + _BLOCK_ROWS] = self.combine(outputs, core.from_numpy(block)).numpy()
         return predictions
+
+    def mostly_unknown(self, x: Array) -> list[str]:
+        """The columns of labels for which most rows of encoded inputs have the code for unknown values."""
+        labels = self.features[len(self.features) - len(self.ensemble.design.categories) :]
+        unknown = (x[:, self.ensemble.design.numbers :] == 0).mean(axis=0)
+        return [each.column for each, share in zip(labels, unknown, strict=True) if share > 0.5]
 
     def _outputs(self, x: Array) -> Array:
         """Every batch has one size, so that a row's bits do not depend on how many come with it."""
         batch = for_each_fold(np.resize(x, (_BATCH_ROWS, x.shape[1])), self.ensemble.design.folds)
         return np.asarray(predict(self.ensemble, batch)[: len(x)])
 
-    def combine(self, outputs: Tensor) -> Tensor:
-        return self.target.decode(outputs.double().mean(dim=(1, 2)))
+    def combine(self, outputs: Tensor, x: Tensor) -> Tensor:
+        """A fold that held out a row's id has no say, unless all of them did."""
+        if not (places := id_inputs(self.features)):
+            return self.target.decode(outputs.double().mean(dim=(1, 2)))
+        numbers, categories = self.ensemble.design.numbers, self.ensemble.categories
+        known = core.stack([categories.knows(place - numbers, x[:, place]).double() for place in places]).sum(
+            0
+        )
+        weights = (known == known.amax(1, keepdim=True)).double().unsqueeze(-1)
+        return self.target.decode((outputs.double().mean(2) * weights).sum(1) / weights.sum(1))
 
     def save(self, path: StrPath, settings: dict[str, Any]) -> None:
         """`settings` is JSON that `load` hands back."""
@@ -84,7 +120,8 @@ class TableModel:
             "target": asdict(self.target),
             "design": asdict(self.ensemble.design),
         }
-        files.save(self.ensemble.state_dict(), path, metadata)
+        weights = self.ensemble.state_dict()
+        files.save(weights, path, metadata | {"checksum": checksum(metadata, weights)})
 
     @classmethod
     def load(cls, path: StrPath) -> tuple[Self, dict[str, Any]]:
@@ -94,26 +131,41 @@ class TableModel:
                 f"{path} holds weights, but not how to read a table. "
                 "Only `schuss train` and the estimators of schuss.tabular write that."
             )
-        if metadata.get("version") != FORMAT_VERSION:
+        if (version := metadata.get("version")) not in range(1, FORMAT_VERSION + 1):
             raise files.FileFormatError(
-                f"{path} is a table model of version {metadata.get('version')}, and this schuss reads "
+                f"{path} is a table model of version {str(version)[:20]}, and this schuss reads up to "
                 f"version {FORMAT_VERSION}. Upgrade schuss."
             )
         weights = files.load(path)
+        if (version != 1 or "checksum" in metadata) and metadata.get("checksum") != checksum(
+            metadata, weights
+        ):
+            raise files.FileFormatError(f"{path} is damaged: its checksum is wrong. Copy or save it again.")
         try:
-            columns = {name: Kind(kind) for name, kind in metadata["columns"].items()}
-            features = [_feature(**fields) for fields in metadata["features"]]
-            target = _TARGETS[metadata["predicts"]](**metadata["target"])
-            design, settings = Design(**metadata["design"]), dict(metadata["settings"])
-            if (design.inputs, design.outputs) != (sum(each.width for each in features), target.outputs):
-                raise ValueError("the networks were made for other columns")
-            return cls(columns, features, target, Ensemble.holding(design, weights)), settings
-        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            return cls._assembled(metadata, weights), dict(metadata["settings"])
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise files.FileFormatError(
-                f"{path} is damaged: its parts do not fit together ({error})."
+                f"{path} is damaged: its parts do not fit together ({str(error)[:200]})."
             ) from None
 
-
-def _feature(kind: str, **fields: Any) -> Feature:
-    feature = LabelFeature if kind in LABEL_KINDS else QuantityFeature
-    return feature(kind=Kind(kind), **fields)
+    @classmethod
+    def _assembled(cls, metadata: dict[str, Any], weights: dict[str, Tensor]) -> Self:
+        columns = {name: Kind(kind) for name, kind in metadata["columns"].items()}
+        numbers = [
+            record(QuantityFeature, each) for each in metadata["features"] if each["kind"] not in LABEL_KINDS
+        ]
+        labels = [record(LabelFeature, each) for each in metadata["features"][len(numbers) :]]
+        features: list[Feature] = [*numbers, *labels]
+        target = record(_TARGETS[metadata["predicts"]], metadata["target"])
+        design = record(Design, metadata["design"])
+        used = [(name, kind) for name, kind in columns.items() if kind is not Kind.IGNORE]
+        require(
+            sorted(used) == sorted((each.column, each.kind) for each in features), "it lists other columns"
+        )
+        require(features and all(each.is_sound for each in features), "a column cannot be encoded")
+        require(target.is_sound, "the target cannot be decoded")
+        sizes = sum(each.width for each in numbers), [len(each.names) + 1 for each in labels], target.outputs
+        require(
+            sizes == (design.numbers, design.categories, design.outputs), "the networks are for other columns"
+        )
+        return cls(columns, features, target, Ensemble.restored(design, weights))

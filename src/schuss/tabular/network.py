@@ -16,6 +16,7 @@ from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.nn import functional as F
 from schuss.tabular.features import BOUND, GAP
+from schuss.tabular.stored import require
 
 TWINS = 2
 
@@ -39,6 +40,19 @@ class Design:
     @property
     def networks(self) -> int:
         return self.folds * TWINS
+
+    @property
+    def starts(self) -> list[int]:
+        """Where the embeddings of each fold and column start in their table, and then where it ends."""
+        return list(accumulate(self.categories * self.folds, initial=0))
+
+    @property
+    def least_weights(self) -> int:
+        """The entries of the networks' large tensors."""
+        widths = [self.inputs * self.embedding + self.steps * bool(self.numbers), *self.hidden, self.outputs]
+        layers = TWINS * sum(inputs * outputs for inputs, outputs in pairwise(widths))
+        embeddings = (self.numbers * self.pieces + sum(self.categories)) * self.embedding
+        return self.folds * (layers + embeddings + self.numbers * self.steps)
 
 
 class Curves(nn.Module):
@@ -101,12 +115,23 @@ class Categories(nn.Module):
 
     def __init__(self, design: Design) -> None:
         super().__init__()
-        *starts, size = accumulate(design.categories * design.folds, initial=0)
+        *starts, size = design.starts
         self.register_buffer("starts", core.tensor(starts).reshape(design.folds, 1, -1))
         self.table = nn.Parameter(core.randn(size, design.embedding) * 0.1)
 
     def forward(self, codes: Tensor) -> Tensor:
         return F.embedding(codes.long() + self.starts, self.table)
+
+    def forget(self, fold: int, column: int, codes: Array) -> None:
+        """The fold takes these codes for unknown values."""
+        table, start = self.table.detach().numpy(), self.starts.numpy()[fold, 0, column]
+        table[start + codes] = table[start]
+
+    def knows(self, column: int, codes: Tensor) -> Tensor:
+        """For each row and fold, whether the code is to the fold any more than an unknown value."""
+        starts, firsts = self.starts[:, 0, column], self.table[:, :1]
+        own = F.embedding(codes.long().unsqueeze(1) + starts, firsts)
+        return (own != F.embedding(starts, firsts)).squeeze(-1)
 
 
 class Dense(nn.Module):
@@ -147,6 +172,25 @@ class Ensemble(nn.Module):
         with core.random.using(core.Generator(0)):  # leaves the user's own random numbers alone
             ensemble = cls(design)
         ensemble.load_state_dict(weights)
+        return ensemble
+
+    @classmethod
+    def restored(cls, design: Design, weights: Mapping[str, Tensor]) -> Self:
+        """As `holding`, for a file. It takes only the memory that the weights justify."""
+        sizes = design.folds, design.outputs, design.embedding, design.pieces, design.steps, *design.hidden
+        require(min(sizes) > 0 and 0 <= design.dropout < 1, "a size is impossible")
+        stored = sum(each.numel() for each in weights.values())
+        require(design.least_weights <= stored and len(design.hidden) < len(weights), "weights are missing")
+        for name, weight in weights.items():  # a file without a checksum has only this to show damage
+            values = weight.numpy()
+            require(
+                np.isfinite(values).all() and (values.any() or not name.endswith("weight")), f"{name} is lost"
+            )
+        ensemble = cls.holding(design, weights)
+        if design.categories:
+            require(
+                ensemble.categories.starts.flatten().tolist() == design.starts[:-1], "codes are misplaced"
+            )
         return ensemble
 
     def forward(self, x: Tensor) -> Tensor:

@@ -12,10 +12,11 @@ import numpy as np
 from schuss import core, optim
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
-from schuss.tabular import landmarks
+from schuss.tabular import landmarks, strangers
+from schuss.tabular.dependence import Groups
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
-from schuss.tabular.folds import deal
-from schuss.tabular.model import encode, for_each_fold
+from schuss.tabular.folds import Folds, deal
+from schuss.tabular.model import encode, for_each_fold, id_inputs
 from schuss.tabular.network import TWINS, Design, Ensemble
 from schuss.tabular.table import Table
 from schuss.tabular.targets import ERROR, Target
@@ -31,6 +32,8 @@ _MOST_ROWS_SEEN = 2_000_000  # by each fold, over all epochs
 _MOST_CELLS = 1 << 25  # of inputs, in all the folds together
 _ROWS_PER_SECOND = 10_000  # of each fold: a third of what one core manages
 _SURVEYED_ROWS = 10_000  # for the landmarks
+_EXTRA_WORK = 0.35  # what `extend` may add to the steps that `train` took
+_FREE_ROWS = 20_000  # and so many rows more, which take less time than starting does
 
 
 class Labelled(NamedTuple):
@@ -42,6 +45,7 @@ class Trained(NamedTuple):
     ensemble: Ensemble
     target: Target  # calibrated
     history: History
+    folds: Folds  # as rows of the table
 
 
 @dataclass(frozen=True)
@@ -54,32 +58,72 @@ class Recipe:
     progress: bool
     device: str
     precision: str
+    groups: Groups | None = None
 
     def train(
         self, data: Labelled, rows: Array, validation: Labelled | None, random: np.random.Generator
     ) -> Trained:
         """With a `validation` set, every fold trains on all the `rows`."""
-        design, target = self._design(), self.target
-        folds = deal(
-            data.values[rows], design.folds, self._most_rows(design, len(rows)), validation is None, random
-        )
-        x, y = self._encoded(data, rows[np.concatenate([folds.training, folds.validation])])
-        training, unseen = slice(len(folds.training)), slice(len(folds.training), None)
-        x_unseen, y_unseen = x[unseen], y[unseen]
+        folds = self._deal(data, rows, len(rows), validation is None, random)
+        return self._run(data, folds, validation, _MOST_ROWS_SEEN, None, random)
+
+    def extend(self, trained: Trained, data: Labelled, rows: Array, random: np.random.Generator) -> Trained:
+        """Carries on with more `rows` in the folds, for a fraction of the work that `trained` took."""
+        before = trained.folds
+        total = len(np.union1d(before.training, before.validation)) + len(rows)
+        folds = before.joined(self._deal(data, rows, total, True, random, before.batch_size))
+        work = _EXTRA_WORK * len(trained.history.loss) * len(before.training) + _FREE_ROWS
+        return self._run(data, folds, None, work - len(folds.training) / 2, trained.ensemble, random)
+
+    def _deal(
+        self,
+        data: Labelled,
+        rows: Array,
+        total: int,
+        holds_out: bool,
+        random: np.random.Generator,
+        batch_size: int | None = None,
+    ) -> Folds:
+        """`rows` are some of a `total` that the folds will have."""
+        most = math.ceil(self._most_rows(self._design(), total) * len(rows) / total)
+        units = strangers.kept_whole(self.groups, rows, random) if holds_out else None
+        dealt = deal(data.values[rows], self.folds, most, holds_out, random, units, batch_size)
+        return Folds(rows[dealt.training], rows[dealt.validation], dealt.batch_size)
+
+    def _run(
+        self,
+        data: Labelled,
+        folds: Folds,
+        validation: Labelled | None,
+        rows_seen: float,
+        start: Ensemble | None,
+        random: np.random.Generator,
+    ) -> Trained:
+        """Trains new networks, or a copy of `start`, until each fold has seen about `rows_seen` rows."""
+        design, ids = self._design(), id_inputs(self.features)
+        x, y = self._encoded(data, np.concatenate([folds.training, folds.validation]))
+        (x, x_unseen), (y, y_unseen) = (np.split(each, [len(folds.training)]) for each in (x, y))
         if validation is not None:
             encoded = self._encoded(validation, np.arange(len(validation.table)))
             x_unseen, y_unseen = (for_each_fold(each, design.folds) for each in encoded)
+        strangers.hide_unseen(x_unseen, x, ids)
         with core.random.using(core.Generator(int(random.integers(2**63)))):
-            ensemble = _started(design, x[training][:_SURVEYED_ROWS], y[training][:_SURVEYED_ROWS], random)
-            history = self._fit(ensemble, x[training], y[training], (x_unseen, y_unseen), folds.batch_size)
+            if start is None:
+                ensemble = _started(design, x[:_SURVEYED_ROWS], y[:_SURVEYED_ROWS], random)
+            else:
+                ensemble = Ensemble.holding(design, start.state_dict())
+            epochs = min(self.max_epochs, max(1, math.ceil(rows_seen / len(x))))
+            history = self._fit(ensemble, x, y, (x_unseen, y_unseen), folds, epochs)
         outputs = predict(ensemble, x_unseen).mean(axis=2)
         if validation is None:
-            target = target.calibrated(_joined(outputs), _joined(y_unseen))
+            target = self.target.calibrated(_joined(outputs), _joined(y_unseen))
         else:
-            target = target.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
+            target = self.target.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
         # Training chose the weights' device and layout, and so the order of sums. A copy is on the CPU, and
         # predicts as a loaded one does.
-        return Trained(Ensemble.holding(design, ensemble.state_dict()), target, history)
+        ensemble = Ensemble.holding(design, ensemble.state_dict())
+        strangers.forget_unseen(ensemble, x, ids)
+        return Trained(ensemble, target, history, folds)
 
     def _design(self) -> Design:
         numbers = sum(each.width for each in self.features if isinstance(each, QuantityFeature))
@@ -97,16 +141,24 @@ class Recipe:
         return encode(self.features, data.table, [], rows), self.target.encode(data.values[rows])
 
     def _fit(
-        self, ensemble: Ensemble, x: Array, y: Array, validation: tuple[Array, Array], batch_size: int
+        self,
+        ensemble: Ensemble,
+        x: Array,
+        y: Array,
+        validation: tuple[Array, Array],
+        folds: Folds,
+        epochs: int,
     ) -> History:
         """Ends with the running average of the weights as it was in the best epoch."""
+        design, batch_size = ensemble.design, folds.batch_size
+        attributes = strangers.attributes(x[:, 0, : design.numbers], folds.training[:, 0], self.groups)
         return fit(
             ensemble,
             x,
             y,
             loss=partial(_loss, self.target),
             optimizer=_optimizer(ensemble),
-            epochs=min(self.max_epochs, math.ceil(_MOST_ROWS_SEEN / len(x))),
+            epochs=epochs,
             batch_size=batch_size,
             average=1 - 1 / min(_AVERAGED_STEPS, 3 * len(x) / batch_size),
             validation=validation,
@@ -114,6 +166,7 @@ class Recipe:
             monitor=ERROR,
             mode="min",
             patience=_PATIENCE,
+            transform=strangers.disguise(design.inputs, id_inputs(self.features), attributes),
             callbacks=_timer(self.deadline),
             progress=self.progress,
             device=self.device,

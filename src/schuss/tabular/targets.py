@@ -10,9 +10,12 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.nn import functional as F
+from schuss.tabular.ranking import Ranking
 
 ERROR = "error"  # the name of a target's `error` among a history's metrics
 _LEAST_PROBABILITY = 1e-15  # keeps the log loss finite
+_RARE = 0.4  # of an even share: a fifth of the rows, if there are two classes
+_MOST_LOG_RATE = 12.0
 
 
 class Task(StrEnum):
@@ -28,6 +31,7 @@ class ClassTarget:
     classes: list[Any]
     frequencies: list[float]
     temperature: float = 1.0
+    threshold: float | None = None  # on the rare class's probability, where it has the best F1 score
 
     task: ClassVar = Task.CLASSIFICATION
     baseline_name: ClassVar = "commonest class"
@@ -43,9 +47,21 @@ class ClassTarget:
         return len(self.classes)
 
     @property
+    def is_sound(self) -> bool:
+        return len(set(self.classes)) == len(self.frequencies) == self.outputs > 1 and self.temperature > 0
+
+    @property
     def baseline(self) -> list[float]:
         """The best prediction for a model that cannot see its inputs."""
         return self.frequencies
+
+    @property
+    def rarest(self) -> int:
+        return int(np.argmin([each or np.inf for each in self.frequencies]))
+
+    @property
+    def has_rare_class(self) -> bool:
+        return self.frequencies[self.rarest] * self.outputs < _RARE
 
     def encode(self, values: Array) -> Array:
         return values
@@ -72,7 +88,12 @@ class ClassTarget:
             scaled = logits / float(np.exp(log_temperature))
             return float(F.cross_entropy(scaled, core.from_numpy(encoded), label_smoothing=doubt))
 
-        return replace(self, temperature=float(np.exp(minimize_scalar(log_loss, bounds=(-2, 3)).x)))
+        tempered = replace(self, temperature=float(np.exp(minimize_scalar(log_loss, bounds=(-2, 3)).x)))
+        if not self.has_rare_class or not (rare := encoded == self.rarest).any():
+            return tempered
+        return replace(
+            tempered, threshold=Ranking.of(tempered.decode(logits).numpy()[:, self.rarest], rare).best_cut
+        )
 
     def decode(self, outputs: Tensor) -> Tensor:
         return F.softmax(outputs / self.temperature, dim=1)
@@ -85,10 +106,21 @@ class ClassTarget:
     def score(self, predictions: Array, values: Array) -> dict[str, float]:
         """A value of -1 is a class that the model does not know."""
         given = np.where(values < 0, 0, predictions[np.arange(len(values)), values])
-        return {
+        score = {
             "accuracy": float(np.mean(predictions.argmax(axis=1) == values)),
             "log_loss": float(-np.log(given.clip(_LEAST_PROBABILITY)).mean()),
         }
+        rare, chances = values == self.rarest, predictions[:, self.rarest]
+        if (self.outputs == 2 or self.has_rare_class) and 0 < rare.sum() < len(rare):
+            score["auc"] = Ranking.of(chances, rare).auc
+            if self.threshold is not None:
+                flagged = chances >= self.threshold
+                found = (flagged & rare).sum()
+                score |= {
+                    "precision": float(found / max(1, flagged.sum())),
+                    "recall": float(found / rare.sum()),
+                }
+        return score
 
 
 @dataclass(frozen=True)
@@ -105,12 +137,16 @@ class MeanTarget:
     error_name: ClassVar[str] = "squared error"
 
     @classmethod
-    def fit(cls, column: str, values: Array) -> "MeanTarget":
+    def fit(cls, column: str, values: Array) -> Self:
         return cls(column, float(values.mean()), float(values.std()) or 1.0)
 
     @property
     def outputs(self) -> int:
         return 1
+
+    @property
+    def is_sound(self) -> bool:
+        return self.deviation > 0
 
     @property
     def baseline(self) -> list[float]:
@@ -146,7 +182,31 @@ class MeanTarget:
 
     def score(self, predictions: Array, values: Array) -> dict[str, float]:
         errors = self.central(predictions) - values
-        return {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
+        score = {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
+        return score | ({"r2": float(1 - np.mean(errors**2) / values.var())} if np.ptp(values) else {})
+
+
+@dataclass(frozen=True)
+class CountTarget(MeanTarget):
+    """The networks give the logarithm of the expected count over the mean, as in Poisson regression."""
+
+    error_name: ClassVar = "Poisson loss"
+
+    def encode(self, values: Array) -> Array:
+        return (values[..., None] / self.mean).astype(np.float32)
+
+    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        rates = self.guesses(outputs)  # past the bound, the loss goes on as its tangent
+        return (rates * (1 + F.relu(outputs - _MOST_LOG_RATE)) - encoded * outputs).mean()
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return outputs.clamp(max=_MOST_LOG_RATE).exp()
+
+    def error(self, guesses: Array, encoded: Array) -> float:
+        return float(np.mean(guesses - encoded * np.log(guesses.clip(_LEAST_PROBABILITY))))
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        return self.guesses(outputs) * self.mean
 
 
 @dataclass(frozen=True)
@@ -169,6 +229,10 @@ class QuantileTarget(MeanTarget):
     @property
     def outputs(self) -> int:
         return len(self.levels)
+
+    @property
+    def is_sound(self) -> bool:
+        return super().is_sound and len(self.overall) == len(self.shifts) == self.outputs
 
     @property
     def baseline(self) -> list[float]:

@@ -1,0 +1,177 @@
+"""A first look at a table: which columns become inputs, and which rows belong together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from schuss.ir.primitives import Array
+from schuss.tabular import names
+from schuss.tabular.answers import Answers
+from schuss.tabular.columns import FEW_VALUES, Labels, Quantities, interpret, read_labels, read_quantities
+from schuss.tabular.dependence import SIGNIFICANT, Groups, effect_on_target
+from schuss.tabular.features import (
+    MAX_CATEGORIES,
+    ColumnReport,
+    Feature,
+    LabelFeature,
+    QuantityFeature,
+    shown,
+)
+from schuss.tabular.ids import IdFinder, codes_of
+from schuss.tabular.spellings import folded
+from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError, counted, for_each, listed
+
+AS_ASKED = "as asked"
+_FEW_SUBJECTS = 5
+_LARGE_GROUP = 20  # rows: enough to learn from, even where the mean of the target shows no effect
+
+
+class Survey(NamedTuple):
+    reports: list[ColumnReport]  # in the table's order
+    features: list[Feature]  # in the order of the networks' inputs
+    groups: Groups | None
+
+
+class _Finding(NamedTuple):
+    report: ColumnReport
+    feature: Feature | None = None
+    groups: Groups | None = None
+    leak: float = 0.0  # how much of the target a random split would give away through these groups
+
+
+def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str | None = None) -> Survey:
+    """A column's kind is guessed unless `kinds` names it, and so is the column of groups. "" is none."""
+    if unknown := [kind for kind in kinds.values() if kind not in list(Kind)]:
+        raise ValueError(f"A column's kind is one of {listed(list(map(str, Kind)))}, not {unknown[0]!r}.")
+    asked = {table[str(name)].name: Kind(kind) for name, kind in kinds.items()}
+    group = group and table[group].name
+    surveyor = _Surveyor(IdFinder(table), answers, group, len(table.columns) == 1, [])
+    columns = [table[column.name] for column in table.columns]  # refuses twins
+    # The order of the table's columns does not change the model.
+    in_order = sorted(columns, key=lambda each: (each.name != group, folded(each.name)))
+    findings = for_each(lambda column: surveyor.look_at(column, asked.get(column.name)), in_order)
+    found = {each.report.name: each for each in findings}
+    reports = [found[column.name].report for column in columns]
+    features = [found[name].feature for name in sorted(found, key=folded)]
+    if not any(features):
+        reasons = "".join(f" {report.name!r} is left out: {report.details}." for report in reports[:5])
+        raise TableError(f"There is no column to predict {answers.column!r} from.{reasons}")
+    grouping = [each for name, each in found.items() if each.groups and group in (None, name)]
+    groups = max(grouping, key=lambda each: each.leak).groups if grouping else None
+    return Survey(reports, sorted(filter(None, features), key=lambda each: each.kind in LABEL_KINDS), groups)
+
+
+@dataclass(frozen=True)
+class _Surveyor:
+    ids: IdFinder
+    answers: Answers
+    group: str | None
+    alone: bool  # the table has one column
+    kept_ids: list[Groups]
+
+    def look_at(self, column: Column, asked: Kind | None) -> _Finding:
+        is_group = column.name == self.group
+        if asked is Kind.IGNORE:
+            return self._left_out(column, is_group)
+        kind, read = _interpreted(column, asked, is_group)
+        report = _describe(column, kind, read)
+        if report.gaps == len(column):
+            return _ignored(report, "it is empty")
+        if is_group and (asked is Kind.NUMBER or kind is Kind.DATE):
+            return self._with_groups(self._input(report, read), codes_of(read))
+        may_be_id = Kind.NUMBER not in (asked, column.declared) and not self.alone
+        if is_group or (may_be_id and self.ids.is_id(column, read)):
+            return self._id(report, read, asked)
+        if isinstance(read, Labels) and read.mostly_unique and not (asked or column.declared):
+            return _ignored(report, f"free text or an id, with {len(read.names):,} different values")
+        return self._input(report, read)
+
+    def _left_out(self, column: Column, is_group: bool) -> _Finding:
+        """If it is an id, its rows still belong together."""
+        texts, codes = column.distinct()
+        gaps = np.array([not text for text in texts])[codes]
+        finding = _Finding(ColumnReport(column.name, Kind.IGNORE, int(gaps.sum()), AS_ASKED))
+        if is_group or names.is_id(column.name) or self.ids.has_repeated_measures(column, len(texts)):
+            return self._with_groups(finding, np.where(gaps, -1, codes.astype(np.int64)))
+        return finding
+
+    def _input(self, report: ColumnReport, read: Quantities | Labels, is_id: bool = False) -> _Finding:
+        rows = np.flatnonzero(self.answers.known)
+        feature: Feature
+        if isinstance(read, Quantities):
+            feature = QuantityFeature.fit(read, rows)
+        else:
+            feature = replace(LabelFeature.fit(report.name, report.kind, read, rows), is_id=is_id)
+            rest = f"; all but {MAX_CATEGORIES:,} read as one" * (len(feature.names) == MAX_CATEGORIES)
+            report = replace(report, details="an id: " * is_id + report.details + rest)
+        if not feature.width:
+            return _ignored(report, "its training rows are all alike, or no category recurs in them")
+        return _Finding(report, feature)
+
+    def _id(self, report: ColumnReport, read: Quantities | Labels, asked: Kind | None) -> _Finding:
+        """In a sorted file an id gives the target away, so it is never a quantity."""
+        codes = codes_of(read)
+        if codes.max() + 1 == (codes >= 0).sum():
+            return self._with_groups(_ignored(report, "an id or a row number"), codes)
+        grouping = self._may_be_groups(report.name, codes)
+        if grouping and not asked and (flaw := self._why_no_input(codes)):
+            return self._with_groups(_ignored(report, f"an id {flaw}"), codes)
+        if isinstance(read, Quantities):
+            column, read = read.column, read_labels(read.column, Kind.CATEGORY)
+            report = _describe(column, Kind.CATEGORY, read)
+        if grouping:
+            self.kept_ids.append(Groups.of(report.name, codes, True))
+        return self._with_groups(self._input(report, read, grouping), codes)
+
+    def _may_be_groups(self, name: str, codes: Array) -> bool:
+        """Or else they are categories, which new rows will have too."""
+        count, few = codes.max() + 1, _FEW_SUBJECTS if names.is_subject(name) else FEW_VALUES
+        return name == self.group or (few < count < (codes >= 0).sum() and not names.is_closed_set(name))
+
+    def _why_no_input(self, codes: Array) -> str | None:
+        count, rows = int(codes.max()) + 1, int((codes >= 0).sum())
+        effect, own = effect_on_target(codes, self.answers), Groups.of("", codes, True)
+        if twin := next(filter(own.is_like, self.kept_ids), None):
+            return f"that says the same as {twin.column!r}"
+        if rows < 2 * count:
+            return "that seldom recurs"
+        if effect.share > 1 - 1e-6:
+            return f"of {counted(count, 'group')}, within which the target never varies"
+        if effect.p_value > SIGNIFICANT and rows < _LARGE_GROUP * count:
+            return f"of {counted(count, 'group')}, which says little of the target"
+        return None
+
+    def _with_groups(self, finding: _Finding, codes: Array) -> _Finding:
+        if not self._may_be_groups(finding.report.name, codes):
+            return finding
+        groups = Groups.of(finding.report.name, codes, isinstance(finding.feature, LabelFeature))
+        repeats = 1 - (groups.codes.max() + 1) / len(codes)
+        return finding._replace(groups=groups, leak=repeats * effect_on_target(codes, self.answers).share)
+
+
+def _interpreted(column: Column, asked: Kind | None, is_group: bool) -> tuple[Kind, Quantities | Labels]:
+    """Among ids, `C1043` beside `1042` is no slip."""
+    if not asked and not column.declared and (is_group or names.is_id(column.name)):
+        numbers = read_quantities(column, Kind.NUMBER)
+        if numbers.strays.any() and numbers.understood.any():
+            asked = Kind.CATEGORY
+    return interpret(column, asked)
+
+
+def _ignored(report: ColumnReport, reason: str) -> _Finding:
+    return _Finding(replace(report, kind=Kind.IGNORE, details=reason))
+
+
+def _describe(column: Column, kind: Kind, read: Quantities | Labels) -> ColumnReport:
+    if isinstance(read, Labels):
+        details = [listed(read.names, 4), *read.merges()]
+        return ColumnReport(column.name, kind, int(read.gaps.sum()), "; ".join(details))
+    details = []
+    if read.understood.any():
+        ends = np.nanmin(values := read.values()), np.nanmax(values)
+        details.append(" to ".join(shown(end, kind) for end in ends))
+    if read.strays.any():
+        details.append(f"{listed(column.texts(read.strays), 3)} read as gaps")
+    return ColumnReport(column.name, kind, int((~read.understood).sum()), "; ".join(details))
