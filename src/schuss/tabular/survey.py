@@ -127,8 +127,8 @@ class _Surveyor:
 
     def _may_be_groups(self, name: str, codes: Array) -> bool:
         """Or else they are categories, which new rows will have too."""
-        count, few = codes.max() + 1, _FEW_SUBJECTS if names.is_subject(name) else FEW_VALUES
-        return name == self.group or (few < count < (codes >= 0).sum() and not names.is_closed_set(name))
+        count, few = int(codes.max()) + 1, _FEW_SUBJECTS if names.is_subject(name) else FEW_VALUES
+        return name == self.group or (few < count < int((codes >= 0).sum()) and not names.is_closed_set(name))
 
     def _why_no_input(self, codes: Array) -> str | None:
         count, rows = int(codes.max()) + 1, int((codes >= 0).sum())
