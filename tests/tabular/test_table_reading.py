@@ -1,11 +1,14 @@
 """A file as people save it gives the values of the clean one, or a message that names the cause."""
 
+import bz2
 import csv
 import datetime
 import gzip
 import io
+import lzma
 import math
 import re
+import zipfile
 
 import duckdb
 import numpy as np
@@ -37,6 +40,11 @@ def text(separator=",", **options):
     return buffer.getvalue()
 
 
+def aligned(side):
+    rows = [["" if cell is None else str(cell) for cell in row] for row in [HEADER, *ROWS]]
+    return "".join("".join(f"{cell:{side}12}" for cell in row) + "\n" for row in rows)
+
+
 CLEAN = text()
 HEAD, BODY = CLEAN.split("\n", 1)
 
@@ -59,9 +67,11 @@ def contents(table):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(data, target="pet", name="table.csv", **conventions):
+    def read(data, target="pet", name="table.csv", header=True, encoding=None, **conventions):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_table(tmp_path / name, [target], Conventions(**conventions))
+        return read_table(
+            tmp_path / name, [target], Conventions(**conventions), header=header, encoding=encoding
+        )
 
     return read
 
@@ -101,11 +111,35 @@ SAME = {
     "separator after all rows": CLEAN.replace("\n", ",\n"),
     "separator after the header": HEAD + ",\n" + BODY,
     "repeated header": CLEAN + HEAD,
+    "joined with their marks": ("\ufeff" + CLEAN + "\ufeff" + HEAD).encode(),
+    "long preamble": "# A line about the pet, its owner, and so on\n" * 150 + CLEAN,
+    "title as full as the header": "Who,When,How much,Club,What\n" + CLEAN,
+    "source note": CLEAN + "Source: a survey\n",
+    "padded source note": CLEAN + "Source: a survey,,,,\n",
+    "notes with commas and quotes": CLEAN
+    + '\nData of the Bureau, Bern, 2020\n"Pet" is 5" or more\n* guessed\n',
+    "note in two cells": CLEAN + "Source:,a survey,,,\n",
+    "count of rows": CLEAN + "(4 rows)\n\x1a",
+    "totals": CLEAN + "Total,,1235.6,,\n",
+    "second table": CLEAN + "\ncode,meaning\n1,tame\n2,wild\n",
+    "padded second table": CLEAN + ",,,,\ncode,meaning,,,\n1,tame,,,\n2,wild,,,\n",
+    "units": f"{HEAD}\n,,EUR,,\n{BODY}",
+    "units for all": f"{HEAD}\n(name),(date),[EUR/a],-,-\n{BODY}",
+    "rule": f"{HEAD}\n----,----,------,---,---\n{BODY}",
+    "title and header between blocks": CLEAN.replace("\nZürich,1970", f"\nThe south\n{HEAD}\nZürich,1970"),
+    "title between blocks": CLEAN.replace("\nZürich,1970", "\n\nThe south\nZürich,1970"),
+    "padded title between blocks": CLEAN.replace("\nZürich,1970", "\n,,,,\nThe south,,,,\nZürich,1970"),
+    "comment between rows": CLEAN.replace("\nZürich,1970", "\n# checked, twice\nZürich,1970"),
+    "Markdown": re.sub("(?m)^(.+)$", r"| \1 |", text("|")).replace("\n", "\n|---|---|---|---|---|\n", 1),
+    "spaces and quotes": text(" ", quoting=csv.QUOTE_NONNUMERIC),
+    "aligned left": aligned("<"),
+    "aligned right": aligned(">"),
+    "aligned under a title": "Pet owners of the town\n\n" + aligned("<") + "\nSource: a survey of 2020\n",
     "serial dates": re.sub(r"19..-..-..", lambda date: str(serial(date[0])), CLEAN),
     **{f"gaps as {gap}": CLEAN.replace(",,", f",{gap},").replace("\n,", f"\n{gap},") for gap in "?-"},
     **{
         f"gap as {gap}": CLEAN.replace(",,", f",{gap},")
-        for gap in ["NA", "n/a", "NULL", "None", "#DIV/0!", "."]
+        for gap in ["NA", "n/a", "NULL", "None", "#DIV/0!", ".", "***", "---"]
     },
 }
 
@@ -157,10 +191,22 @@ def test_whatever_is_skipped_is_reported(read):
         ("", "empty"),
         (HEAD, "no rows of data"),
         (CLEAN.replace('"', ""), "Line 3 has 6 cells .* header on line 1 has 5"),
-        (CLEAN + "Source: a survey\n", "Line 6 has 1 cell"),
+        (CLEAN + "Zürich,1990-01-25\n", "Line 6 has 2 cells"),
+        (CLEAN + "Zürich\n", "Line 6 has 1 cell"),
+        (CLEAN.replace(",1.125", ""), "Line 4 has 4 cells"),
+        (CLEAN.replace(",True,dog", ""), "Line 4 has 3 cells"),
+        (CLEAN.replace("Zürich,1970-01-02,1.125,", "Zürich;1970-01-02;1.125;"), "Line 4 has 2 cells"),
+        (CLEAN.replace("1990-01-25,", "").replace("1970-01-02,", "") + BODY * 2, "Line 2 has 4 cells"),
+        (HEAD + ",note\n" + BODY, "Line 2 has 5 cells"),
+        (HEAD + "\n" + BODY.replace("\n", ",7\n"), "Line 2 has 6 cells"),
+        (f"{CLEAN}\ntown,died,debt,paid,bird\n{BODY}", "Line 7 .* header of a second table"),
+        (BODY, "no column 'pet'.* pass --no-header"),
         (CLEAN.replace("cat", '"cat', 1), "starts on line 2 .* quote"),
-        (CLEAN + "Total,,1235.6,,\n", "line 6, so the last row seems to hold totals"),
-        (f"{HEAD}\n,,EUR,,\n{BODY}", "'income' has 'EUR' on line 2, but otherwise holds numbers"),
+        (CLEAN + "Total,,999,,\n", "line 6, so the last row seems to hold totals"),
+        (
+            CLEAN.replace("1234.5", "EUR") + BODY * 2,
+            "'income' has 'EUR' on line 2, but otherwise holds numbers",
+        ),
         (CLEAN.replace("1.125", "inf"), "'inf' on line 4"),
         (CLEAN.replace("1.125", "1.8e307"), "'1.8e307' on line 4"),
         (CLEAN.replace("1985-03-02", "1985-02-30"), "'1985-02-30' on line 3, but otherwise holds dates"),
@@ -294,6 +340,7 @@ def test_a_long_column_is_held_as_numbers_and_a_late_slip_is_still_found(column,
     assert long.values.dtype == np.float64
     assert values(long) == [*numbers, None]
     late = column(*cells, "tall", separator=separator)
+    assert values(late, Kind.CODE) == [*cells, "tall"]
     assert values(late, Kind.NUMBER) == [*numbers, None, None]
     with pytest.raises(TableError, match="'tall' on line 9003"):
         interpret(late)
@@ -307,3 +354,215 @@ def test_a_long_column_keeps_its_leading_zeros(column):
 def test_a_late_letter_of_cp1252(read):
     table = read(("x,pet\n" + "1,cat\n" * 9000 + "2,Bär\n").encode("cp1252"))
     assert (len(table), values(table["pet"])[-1]) == (9001, "bär")
+
+
+def cells(table):
+    return {column.name: column.written().tolist() for column in table.columns}
+
+
+@pytest.mark.parametrize("first", [0, 8000])
+def test_a_long_column_keeps_the_digits_of_its_ids(column, first):
+    ids = [str(10**17 * (number >= first) + number) for number in range(9000)]
+    assert values(column(*ids), Kind.CODE) == ids
+
+
+def test_what_surrounds_the_table_is_reported(read):
+    blocks = CLEAN.replace("\nZürich,1970", "\n\nSouth\nZürich,1970").replace("\n", "\n,,EUR,,\n", 1)
+    assert read(blocks + "Total,,1235.6,,\nSource: a survey\n").notes == [
+        "Skipped 1 line above the first row of data: 'EUR'.",
+        "Skipped 1 line between rows of data: 'South'.",
+        "Skipped 1 line below the table: 'Source: a survey'.",
+        "Skipped 1 blank row, starting on line 5.",
+        "Skipped the totals on line 9.",
+    ]
+
+
+@pytest.mark.parametrize("count", [4094, 4195, 4196])
+def test_a_full_width_note_is_found_wherever_a_batch_ends(read, count):
+    table = read(
+        "x,y,pet\n" + "1,2,cat\n2,3,dog\n" * (count // 2) + "1,3,cat\n" * (count % 2) + "From,the,zoo\n" * 2
+    )
+    assert len(table) == count
+
+
+def test_a_row_that_has_only_its_name_is_data(read):
+    assert len(read(CLEAN.replace("\n", "\nOslo,,,,\n"))) == 9
+
+
+def test_rows_that_leave_out_empty_last_cells(read):
+    table = read("x,pet,y,note\n1,cat,2,ill\n2,dog,3\n3,cat\n4,dog,5\n")
+    assert [cells(table)[name] for name in ("y", "note")] == [["2", "3", "", "5"], ["ill", "", "", ""]]
+    assert table.notes == ["Took the missing last cells as gaps in 3 rows, starting on line 3."]
+
+
+def test_spaces_do_not_tell_which_cell_a_row_lacks(read):
+    with pytest.raises(TableError, match="Line 3 has 2 cells"):
+        read("x y pet\n1 2 3\n10 20\n30 40\n" + "1 22 3\n" * 5)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        '"x" "pet"\n"a" 1 "old cat"\n"b" 2 "dog"\n',
+        '"x","pet"\n"a",1,"old cat"\n"b",2,"dog"\n',
+        "x\tpet\na\t1\told cat\nb\t2\tdog\n",
+        "   x      pet\na  1  old cat\nb  2      dog\n",
+    ],
+)
+def test_row_names_without_a_heading(read, data):
+    assert cells(read(data)) == {"unnamed 1": ["a", "b"], "x": ["1", "2"], "pet": ["old cat", "dog"]}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "x y pet\n1 2.5 cat\n10   3 dog\n",
+        "# x y pet\n1 2.5 cat\n10 3 dog\n",
+        "x\ty\tpet\n1\t\t2.5\tcat\n10\t3\tdog\n",
+        "  x\t y pet \n  1\t2.5 cat \n 10\t 3 dog \n",
+    ],
+)
+def test_white_space_between_columns(read, data):
+    assert cells(read(data)) == {"x": ["1", "10"], "y": ["2.5", "3"], "pet": ["cat", "dog"]}
+
+
+def test_aligned_names_and_values_that_hold_spaces(read):
+    table = read("id   years at school  pet\n 1       12-15 years  cat\n 2        < 12 years  dog\n")
+    assert cells(table)["years at school"] == ["12-15 years", "< 12 years"]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", "   "])
+def test_no_header(read, separator):
+    data = "1,2,3\n4.5,5,6\n7,8,9\n".replace(",", separator)
+    assert cells(read(data, "3", header=False)) == {
+        "1": ["1", "4.5", "7"],
+        "2": ["2", "5", "8"],
+        "3": ["3", "6", "9"],
+    }
+
+
+@pytest.mark.parametrize("target", ["cat", "dog", "3", "species"])
+def test_a_file_without_a_header_is_not_read_as_if_it_had_one(read, target):
+    with pytest.raises(TableError, match="--no-header"):
+        read("5.1,3.5,cat\n4.9,3,dog\n4.7,3.2,cat\n4.6,3.1,cat\n", target)
+
+
+def test_numbers_may_name_the_columns(read):
+    assert len(read("0,1,2\n5,7,1\n6,3,0\n", "2")) == len(read("land,2020,2019\na,7,1\nb,3,0\n", "2019")) == 2
+
+
+@pytest.mark.parametrize(
+    ("separator", "written", "meant"),
+    [
+        ("\t", ['"Big deal', "plain", 'a 5"', "end"], None),
+        ("\t", ['"Big" deal', '"open', "never closed"], None),
+        ("|", ['"Big deal', "plain", 'a 5"'], None),
+        (",", ['a 5" nail', '"Big" deal'], None),
+        (",", [r'"say \"hi\", twice"', r'"a 5\""', '"plain"'], ['say "hi", twice', 'a 5"', "plain"]),
+        (",", ['"say "hi, you" twice"', '"C:\\dir\\"'], ['say "hi, you" twice', "C:\\dir\\"]),
+        (",", ['"two\nlines, and, more"', '"a 5"" nail"'], ["two\nlines, and, more", 'a 5" nail']),
+        ("\t", ['"two\nlines"', '"a\tb"'], ["two\nlines", "a\tb"]),
+        (
+            ",",
+            ['"' + "long, " * 40_000 + 'cell"', "x" * 200_000],
+            ["long, " * 40_000 + "cell", "x" * 200_000],
+        ),
+    ],
+    ids=range(9),
+)
+@pytest.mark.parametrize("order", ["n text pet", "pet n text", "text pet n"])
+def test_quotes(read, separator, written, meant, order):
+    rows = [{"n": "n", "text": "text", "pet": "pet"}]
+    rows += [{"n": str(n), "text": cell, "pet": "cat"} for n, cell in enumerate(written)]
+    table = read("".join(separator.join(map(row.get, order.split())) + "\n" for row in rows))
+    assert cells(table)["text"] == (meant or written)
+
+
+def test_stray_quotes_between_commas_do_not_swallow_rows(read):
+    with pytest.raises(TableError, match=r"starts on line 2 .* quote"):
+        read('n,text,pet\n1,"Big,cat\n2,plain,dog\n3,a 5",cat\n')
+
+
+def test_thousands_beside_small_numbers(read):
+    assert values(read('x,pet\n"12,426",cat\n776,dog\n')["x"]) == [12426, 776]
+    with pytest.raises(TableError, match="two ways"):
+        values(read('x,pet\n"12,426",cat\n"1,776",dog\n')["x"])
+
+
+def zipped(data, names=("table.csv",)):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "compress"),
+    [("a.csv.gz", gzip.compress), ("a.BZ2", bz2.compress), ("a.txt.xz", lzma.compress), ("a.zip", zipped)],
+)
+def test_compressed_text(read, name, compress):
+    packed = compress(CLEAN.encode("cp1252"))
+    assert contents(read(packed, name=name)) == VALUES
+    for damaged in (packed[:-20], CLEAN):
+        with pytest.raises(TableError, match="cannot be read to its end"):
+            read(damaged, name=name)
+
+
+def test_an_archive_of_several_files(read):
+    with pytest.raises(TableError, match=r"holds 'test\.csv', 'train\.csv'"):
+        read(zipped(CLEAN, ["test.csv", "train.csv"]), name="a.zip")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1251", "Москва"), ("gbk", "北京"), ("shift_jis", "東京、女")]
+)
+def test_other_encodings_are_named(read, encoding, word):
+    data = f"{word},pet\n{word}1,cat\n".encode(encoding)
+    for unicode in ("utf-8", "utf-16"):
+        table = read(data.decode(encoding).encode(unicode), word)
+        assert (cells(table)[word], table.notes) == ([word + "1"], [])
+    assert cells(read(data, word, encoding=encoding))[word] == [word + "1"]
+    assert re.search("taken to be (cp1252|latin-1).*--encoding", read(data).notes[0])
+    for lookup in (lambda: read(data, word), lambda: read(data)[word]):
+        with pytest.raises(TableError, match=r"no column .* taken to be (cp1252|latin-1)"):
+            lookup()
+    with pytest.raises(TableError, match="not all in the encoding utf-8"):
+        read(data, encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64"])
+def test_an_unknown_encoding(read, name):
+    with pytest.raises(TableError, match="not the name of an encoding"):
+        read(CLEAN, encoding=name)
+
+
+def test_missing_columns_are_named_at_once(read):
+    with pytest.raises(TableError, match=r"no columns 'incme', 'age'\. Did you mean 'income'"):
+        read(CLEAN).select(["city", "incme", "age"])
+
+
+def test_a_hidden_sheet_is_read_only_when_asked(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        old, new = book.add_worksheet("Old"), book.add_worksheet("New")
+        old.write_column(0, 0, ["pet", "dodo"])
+        new.write_column(0, 0, ["pet", "cat"])
+        new.activate()
+        old.hide()
+    table = read_table(tmp_path / "a.xlsx", ["pet"])
+    assert cells(table) == {"pet": ["cat"]}
+    assert "not the hidden 'Old'" in table.notes[0]
+    assert cells(read_table(tmp_path / "a.xlsx", ["pet"], sheet="old")) == {"pet": ["dodo"]}
+
+
+@pytest.mark.parametrize("stray", ["x", 7])
+@pytest.mark.parametrize("place", ["Z1048576", "XFD1048576"])  # the second would take 500 GB as a rectangle
+def test_a_stray_cell_in_a_far_corner(tmp_path, place, stray):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([HEADER, *ROWS], 10):
+            sheet.write_row(number, 2, row)
+        sheet.write(place, stray)
+    table = read_table(tmp_path / "a.xlsx", ["pet"])
+    assert contents(table) == VALUES
+    assert table["pet"].places[0] == "row 12"
+    assert f"Skipped 1 row below the table: '{stray}'." in table.notes

@@ -6,11 +6,14 @@ from typing import Annotated
 
 import typer
 
+from schuss.tabular.sources.parquet import parts_of
 from schuss.tabular.spellings import DateOrder, DecimalMark
 
 Data = Annotated[
     Path,
-    typer.Argument(metavar="DATA", exists=True, dir_okay=False, help="A CSV, TSV, Parquet or xlsx file."),
+    typer.Argument(
+        metavar="DATA", exists=True, help="A CSV, TSV, xlsx or Parquet file, or a folder of Parquet files."
+    ),
 ]
 Model = Annotated[
     Path, typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="A file from schuss train.")
@@ -23,7 +26,9 @@ Dates = Annotated[
 ]
 Sheet = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="The workbook's sheet. By default, the first that has the columns."),
+    typer.Option(
+        metavar="NAME", help="The workbook's sheet. By default, the first visible one that has the columns."
+    ),
 ]
 NoHeader = Annotated[
     bool, typer.Option("--no-header", help="The first row is data. The columns are named 1, 2 and so on.")
@@ -43,10 +48,11 @@ Report = Annotated[
 def check_outputs(*inputs: Path, **outputs: Path | None) -> None:
     """Before the work starts, so that none is wasted. Each output is named after its option."""
     taken: set[Path] = set()
+    files = [file for each in inputs for file in (parts_of(each) if each.is_dir() else [each])]
     for option, path in outputs.items():
         if path is None:
             continue
-        if path.exists() and any(map(path.samefile, inputs)):
+        if path.exists() and any(map(path.samefile, files)):
             problem = f"{str(path)!r} is an input, and would be overwritten."
         elif path.resolve() in taken:
             problem = f"{str(path)!r} is the other output too."

@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, TypeVar
@@ -39,9 +40,13 @@ class Conventions:
     dates: DateOrder | None = None
     in_file: bool = True  # so its user has the command's options, and not Python
     labels: Collection[str] = ()  # columns that must not be held as numbers, which forget `007` and `2.50`
+    verbatim: Collection[str] = ()  # others whose spellings are wanted, whatever they hold
 
     def holds_labels(self, name: str) -> bool:
         return folded(name) in map(folded, self.labels)
+
+    def keeps_spellings(self, name: str) -> bool:
+        return folded(name) in map(folded, (*self.labels, *self.verbatim))
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,18 @@ class Column:
             return _spelled(np.unique(self.values[rows]))
         return list(self.values[np.unique(self.codes[rows])])
 
+    def written(self) -> Array:
+        """Each row's cell as its file has it, or as a person would write it if the file holds no text."""
+        if self.codes is not None:
+            return np.asarray(self.values.astype(object)[self.codes])
+        known = np.isfinite(self.values)
+        if self.declared is Kind.DATE:
+            moments = (np.where(known, self.values, 0) * 86_400e3).round().astype("datetime64[ms]")
+            texts = np.datetime_as_string(moments, "auto")
+        else:
+            texts = np.array([text.removesuffix(".0") for text in self.values.astype(str)])
+        return np.where(known, texts, "").astype(object)
+
     def cite(self, rows: Array) -> str:
         """Points at the first of the rows that a mask selects."""
         first, count = int(rows.argmax()), int(rows.sum())
@@ -100,6 +117,7 @@ class Column:
 class Table:
     columns: list[Column]
     notes: list[str] = field(default_factory=list)  # on whatever the file held beside the table
+    doubt: str = ""  # a choice in reading it that may be why a column is not found
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -111,17 +129,14 @@ class Table:
         if len(found) > 1:
             raise TableError(f"{len(found)} columns are named {name!r}. Give each a name of its own.")
         if not found:
-            raise TableError(no_such("column", name, [column.name for column in self.columns]))
+            raise self._lacks([name])
         return found[0]
 
     def select(self, names: list[str]) -> list[Column]:
         """A column of its own for each name, so that `t` never stands in for `T` too."""
-        own_names = [column.name for column in self.columns]
-        keys = set(map(folded, own_names))
-        if len(missing := [name for name in names if folded(name) not in keys]) > 1:
-            raise TableError(
-                f"There are no columns {listed(missing, 50)}. The columns are {listed(own_names, 20)}."
-            )
+        keys = {folded(column.name) for column in self.columns}
+        if missing := [name for name in names if folded(name) not in keys]:
+            raise self._lacks(missing)
         found: dict[str, str] = {}
         for name in names:
             if (other := found.setdefault(own := self[name].name, name)) != name:
@@ -129,6 +144,19 @@ class Table:
                     f"The model needs both {other!r} and {name!r}, but the table has only {own!r}."
                 )
         return [self[own] for own in found]
+
+    def _lacks(self, names: list[str]) -> TableError:
+        problem = no_such("column", names, [column.name for column in self.columns])
+        return TableError(f"{problem} {self.doubt}".rstrip())
+
+
+@contextmanager
+def doubting(doubt: str) -> Iterator[None]:
+    """Adds to an error the choice that may have led to it."""
+    try:
+        yield
+    except TableError as error:
+        raise TableError(f"{error} {doubt}".rstrip()) from None
 
 
 def for_each(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
@@ -156,11 +184,14 @@ def factorize(values: Iterable[str]) -> tuple[list[str], Array]:
     return list(index), codes
 
 
-def no_such(noun: str, name: str, names: list[str]) -> str:
+def no_such(noun: str, missing: list[str], names: list[str]) -> str:
     by_key = {folded(other): other for other in names}
-    nearest = difflib.get_close_matches(folded(name), by_key, n=1)
-    suggestion = f" Did you mean {by_key[nearest[0]]!r}?" if nearest else ""
-    return f"There is no {noun} {name!r}.{suggestion} The {noun}s are {listed(names, 20)}."
+    near = [
+        by_key[key] for name in missing[:50] for key in difflib.get_close_matches(folded(name), by_key, n=1)
+    ]
+    lack = f"is no {noun}" if len(missing) == 1 else f"are no {noun}s"
+    suggestion = f" Did you mean {listed(list(dict.fromkeys(near)))}?" if near else ""
+    return f"There {lack} {listed(missing, 50)}.{suggestion} The {noun}s are {listed(names, 20)}."
 
 
 def listed(texts: list[str], limit: int = 5) -> str:

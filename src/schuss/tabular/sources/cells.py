@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from schuss.ir.primitives import Array
-from schuss.tabular.spellings import DecimalMark, plain_numbers, spell
+from schuss.tabular.spellings import DecimalMark, plain_numbers
 from schuss.tabular.table import factorize
 
 _MANY_TEXTS = 1000
-_ZERO_PADDED = re.compile(r"\s*0\d")  # as postal codes are, which a number would not spell again
+_NO_QUANTITY = re.compile(
+    r"\s*(0\d|\d{16})"
+)  # postal codes and long ids, which a number would not spell again
 
 
 class Cells:
@@ -23,22 +25,24 @@ class Cells:
         self._codes = array("i")
         self._numbers: array[float] | None = None
         self._is_text = is_text  # for good
+        self.is_spoiled = False  # text came after the spellings were given up
 
     def add(self, texts: Sequence[str]) -> None:
         if len(self._index) > _MANY_TEXTS and not self._is_text:
             self._try_numbers()
         if self._numbers is not None:
-            if (numbers := plain_numbers(texts, self._decimal)) is not None:
+            numbers = None if self.is_spoiled else plain_numbers(texts, self._decimal)
+            if numbers is None or ((numbers >= 2**53).any() and any(map(_NO_QUANTITY.match, texts))):
+                self._numbers, self.is_spoiled = array("d"), True
+            else:
                 self._numbers.frombytes(numbers.tobytes())
-                return
-            texts = [*map(spell, self._numbers), *texts]
-            self._numbers, self._is_text = None, True
+            return
         index = self._index
         self._codes.extend([index.setdefault(text, len(index)) for text in texts])
 
     def _try_numbers(self) -> None:
         texts = list(self._index)
-        numbers = None if any(map(_ZERO_PADDED.match, texts)) else plain_numbers(texts, self._decimal)
+        numbers = None if any(map(_NO_QUANTITY.match, texts)) else plain_numbers(texts, self._decimal)
         if numbers is None:
             self._is_text = True
         else:
@@ -49,9 +53,12 @@ class Cells:
         """A `Column`'s values and codes."""
         if self._numbers is not None:
             return np.asarray(self._numbers), None
-        texts, merged = factorize(map(str.strip, self._index))
-        codes = merged.astype(np.min_scalar_type(len(texts)))[np.asarray(self._codes)]
-        return np.array(texts, np.dtypes.StringDType()), codes
+        texts, codes = list(self._index), np.asarray(self._codes)
+        self._index = {}
+        if any(text != text.strip() for text in texts):
+            texts, merged = factorize(map(str.strip, texts))
+            codes = merged[codes]
+        return np.array(texts, np.dtypes.StringDType()), codes.astype(np.min_scalar_type(len(texts)))
 
 
 def gathered(texts: Sequence[str]) -> tuple[Array, Array | None]:

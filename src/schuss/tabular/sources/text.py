@@ -1,0 +1,182 @@
+"""Tables in text files, which may be compressed."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import IO, Any
+
+from schuss.tabular.sources.header import TOP_ROWS, Header, check_header, find_header
+from schuss.tabular.sources.layout import Grid, assemble
+from schuss.tabular.sources.rows import Row
+from schuss.tabular.sources.splitting import Aligned, Delimited
+from schuss.tabular.spellings import folded
+from schuss.tabular.table import Conventions, Table, TableError, doubting, listed
+
+# Other encodings are not guessed: a guess would differ between a training file and a short one.
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
+_TELLING_LINES = 10_000
+_CURE = "If that is the wrong one, name another: --encoding cp1251, gbk or shift_jis, for example."
+_DAMAGE = (
+    EOFError,
+    OSError,
+    lzma.LZMAError,
+    zlib.error,
+    zipfile.BadZipFile,
+    RuntimeError,
+)  # the last for a password
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+Lines = Generator[str, None, None]
+Splitter = Delimited | Aligned
+
+
+def read_text(
+    path: Path, expected: Sequence[str] | None, conventions: Conventions, encoding: str | None
+) -> Table:
+    # The text is read more than once, and a pipe gives it only once.
+    opened = partial(_opened, path, None if path.is_file() else path.read_bytes())
+    taken = encoding or _encoding(opened)
+    is_assumed = not (encoding or taken.startswith("utf"))
+    note = f"The file is not Unicode, and its encoding was taken to be {taken}. {_CURE}" * is_assumed
+    lines = partial(_lines, opened, taken)
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        with doubting(note):
+            table = assemble(_grid(lines, expected), conventions)
+    except UnicodeError as error:
+        raise TableError(f"{path} is not all in the encoding {taken} ({error}). {_CURE}") from None
+    finally:
+        csv.field_size_limit(limit)
+    return Table(table.columns, [note] * bool(note) + table.notes, doubt=note)
+
+
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    names = [name for name in archive.namelist() if not name.startswith("__MACOSX") and name[-1] != "/"]
+    if len(names) != 1:
+        raise TableError(
+            f"The archive holds {listed(names) or 'nothing'}. Unpack the file that has the table."
+        )
+    return archive.open(names[0])
+
+
+_UNPACK: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _only_member,
+}
+
+
+@contextmanager
+def _opened(path: Path, piped: bytes | None) -> Iterator[IO[bytes]]:
+    with path.open("rb") if piped is None else io.BytesIO(piped) as raw:
+        try:
+            with _UNPACK.get(path.suffix.lower(), nullcontext)(raw) as file:
+                yield file
+        except _DAMAGE as error:
+            raise TableError(f"{path} cannot be read to its end: {error}") from None
+
+
+def _encoding(opened: Opener) -> str:
+    from bs4 import UnicodeDammit
+
+    with opened() as file:  # only these lines tell, and the whole file would take too much memory
+        lines = b"".join(islice((line for line in file if not line.isascii()), _TELLING_LINES))
+    text = UnicodeDammit(lines + b"\n", user_encodings=_ENCODINGS)
+    return str(text.detector.sniffed_encoding or text.original_encoding)
+
+
+def _lines(opened: Opener, encoding: str) -> Lines:
+    with opened() as file:
+        try:
+            text = io.TextIOWrapper(file, encoding)
+        except LookupError:
+            raise TableError(f"{encoding!r} is not the name of an encoding, as cp1251 and gbk are.") from None
+        for line in text:
+            # Fixed-width exports pad with NUL, and joined files keep their byte-order marks.
+            yield line.replace("\0", "").removeprefix("\ufeff") or "\n"
+
+
+def _grid(lines: Callable[[], Lines], expected: Sequence[str] | None) -> Grid:
+    with closing(lines()) as start:
+        top = list(islice(start, TOP_ROWS))
+    splitter, header = _choose_splitter(top, expected)
+    if _lacks_row_names(header, top, splitter.separator):
+        header = header._replace(row=Row(header.row.number, ["", *header.row.cells]))
+    check_header(header, expected, "line")
+    first = header.below[0].number if expected is None else header.row.number
+
+    def rows() -> Iterator[Row]:
+        below = splitter.rows(islice(lines(), first - 1, None), first, len(header.row.cells))
+        return below if expected is None else islice(below, 1, None)
+
+    return Grid(header, rows, "line", splitter.separator)
+
+
+def _choose_splitter(top: list[str], expected: Sequence[str] | None) -> tuple[Splitter, Header]:
+    def tried(splitter: Splitter, lines: list[str]) -> tuple[Splitter, Header]:
+        return splitter, find_header(list(splitter.rows(iter(lines))), expected)
+
+    # Among equals the first wins. Without a header, commas may well be decimal ones.
+    separators = "\t;|," if expected is None else ",;\t|"
+    best = max((tried(Delimited(each), top) for each in separators), key=lambda pair: pair[1].score)
+    splitter, header = best
+    has_names = expected and header.score.names == len(set(map(folded, expected)))
+    if splitter.separator == "\t" and any(
+        row.extent > len(header.row.cells) for row in header.below
+    ):  # several tabs may line a column up
+        spaced = tried(Delimited(" "), top)
+        widths = {len(row.cells) for row in (spaced[1].row, *spaced[1].below)}
+        if len(widths) == 1 and spaced[1].score.names >= header.score.names:
+            return spaced
+    if has_names and (header.score.fits or header.score.is_wide):
+        return best
+    # In a file with spaces between its columns, the header is often a comment.
+    uncommented = [re.sub("^#", " ", line) for line in top] if expected else top
+    splitters: list[Splitter] = [*_alignments(uncommented, expected or ()), Delimited(" ")]
+    for splitter in splitters:
+        spaced = tried(splitter, uncommented)
+        rival, decisive = spaced[1].score, 4 if expected is None else 3
+        if rival.fits and rival.is_wide and rival[:decisive] > best[1].score[:decisive]:
+            best = spaced
+    return best
+
+
+def _alignments(top: list[str], expected: Sequence[str]) -> Iterator[Aligned]:
+    """Those under the lines that hold every expected name."""
+    keys = list(map(folded, expected))
+    headers = (at for at, line in enumerate(top) if keys and all(key in folded(line) for key in keys))
+    for at in islice(headers, 5):
+        paragraphs = [list(lines) for is_blank, lines in groupby(top[at + 1 :], str.isspace) if not is_blank]
+        below = max(paragraphs, key=len, default=[])
+        if below and (aligned := Aligned.under(top[at], below)):
+            yield aligned
+
+
+def _lacks_row_names(header: Header, top: list[str], separator: str) -> bool:
+    """R's `write.table` starts each row with a name of its own, over which the header has nothing."""
+    width = len(header.row.cells)
+    rows = [row for row in header.below if len(row.cells) == width + 1]
+    if (
+        not header.row.number
+        or 2 * len(rows) <= len(header.below)
+        or all(row.extent <= width for row in rows)
+    ):
+        return False
+    names = [row.cells[0].strip() for row in rows]
+    if all(top[row.number - 1].lstrip().startswith('"') for row in rows):
+        return len(set(names)) == len(names)
+    # An unquoted comma in each row would look the same, and so would a last column without a name.
+    is_measured = any(re.fullmatch(r"-?\d*[.,]\d+", name) for name in names)
+    return separator != "," and width > 1 and not is_measured and len(set(names)) == len(names) > 1
