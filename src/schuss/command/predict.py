@@ -15,7 +15,7 @@ from schuss.files import atomic_write
 from schuss.ir.primitives import Array
 from schuss.tabular import Conventions, read_table
 from schuss.tabular.model import TableModel, encode
-from schuss.tabular.table import counted
+from schuss.tabular.table import counted, for_each
 
 _FORMULA = re.compile(r"[=@].|[+-](?![\d.,]*$)")  # a signed number or a lone sign is none
 
@@ -29,6 +29,10 @@ def predict(
             metavar="FILE.csv", dir_okay=False, help="The file to write. By default, standard output."
         ),
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy a column, such as an id, to the output. May be repeated."),
+    ] = None,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
@@ -39,11 +43,22 @@ def predict(
     """Write a prediction for each row of a table, in order, as CSV."""
     options.check_outputs(model, data, out=out)
     trained, _ = TableModel.load(model)
-    conventions = Conventions(decimal, dates, labels=trained.labels)
-    table = read_table(data, trained.needs, conventions, sheet, header=not no_header, encoding=encoding)
+    keep = list(dict.fromkeys(keep or ()))
+    conventions = Conventions(decimal, dates, labels=trained.labels, verbatim=keep)
+    table = read_table(
+        data, [*trained.needs, *keep], conventions, sheet, header=not no_header, encoding=encoding
+    )
+    kept = {column.name: column for column in for_each(table.__getitem__, keep)}
     notes, rows, x = table.notes, len(table), encode(trained.features, table, table.notes)
     del table  # makes room for the predictions
     predictions = trained.target.named(trained.predict(x))
+    if taken := sorted(kept.keys() & {*predictions, *(("rows", "notes") if as_json and not out else ())}):
+        raise typer.BadParameter(f"the output has a column {taken[0]!r} of its own.", param_hint="--keep")
+    predictions = {name: column.written() for name, column in kept.items()} | predictions
+    if out or not as_json:
+        notes += [
+            _escape_note(name) for name in kept if any(_inert(text) != text for text in predictions[name])
+        ]
     if out:
         with atomic_write(out) as temporary, temporary.open("wb") as file:
             _write_csv(predictions, file)
@@ -66,6 +81,13 @@ def _write_csv(columns: dict[str, Array], file: BinaryIO) -> None:
     cells = (map(_inert, column) if column.dtype == object else column for column in columns.values())
     writer.writerows(zip(*cells, strict=True))
     text.detach()
+
+
+def _escape_note(name: str) -> str:
+    return (
+        f"Column {name!r} has cells that a spreadsheet or terminal would obey, and they were escaped. "
+        "--json without --out gives them as they are."
+    )
 
 
 def _inert(text: str) -> str:
