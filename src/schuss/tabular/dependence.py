@@ -16,6 +16,7 @@ from schuss.tabular.table import Column, Kind, Table, TableError
 SIGNIFICANT = 1e-3
 _MOST_CLASSES = 8
 _PERIODS, _LEAST_ROWS, _MOST_ROWS = 5, 30, 10_000  # in the test for drift
+_NEIGHBOURS = 3
 _GIVEN_AWAY = 0.04  # the share of the target's variance that such a column leaves
 _YEARS, _UNIX_SECONDS = (1600, 2200), (1e8, 1e19)  # or finer units
 
@@ -113,10 +114,20 @@ def _find_drift(table: Table, features: Sequence[Feature], answers: Answers) -> 
         dated = ~np.isnan(values := time.values[rows])
         if dated.sum() < max(_LEAST_ROWS, len(rows) / 2):
             return Effect(0.0, 1.0)
-        return _effect((ranks(values[dated]) * _PERIODS).astype(int), [each[dated] for each in signals])
+        places, known = ranks(values[dated]), [each[dated] for each in signals]
+        effect = _effect((places * _PERIODS).astype(int), known)
+        if effect.p_value >= SIGNIFICANT and _is_series(time.values):  # it may wander, and yet come back
+            return _effect((places * len(places) / _NEIGHBOURS).astype(int), known[:1])
+        return effect
 
     drifting = [(effect.share, time) for time in times if (effect := drift(time)).p_value < SIGNIFICANT]
     return max(drifting, key=lambda pair: pair[0])[1] if drifting else None
+
+
+def _is_series(times: Array) -> bool:
+    """A row for each moment, at even steps but for the likes of weekends."""
+    steps = np.diff(np.sort(times))
+    return bool(steps.min() > 0 and np.quantile(steps, 0.1) > np.median(steps) / 2)
 
 
 def _as_time(column: Column, feature: QuantityFeature) -> Time | None:

@@ -1,17 +1,24 @@
 """Which columns say who or what a row is about, and not what it is like."""
 
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
 
 from schuss.ir.primitives import Array
 from schuss.tabular import names
-from schuss.tabular.columns import FEW_VALUES, Labels, Quantities
+from schuss.tabular.columns import FEW_VALUES, Labels, Quantities, read_quantities
 from schuss.tabular.table import Column, Kind, Table
 
 _SAMPLED_ROWS, _MOST_PAIRS = 5000, 300
 _MOST_UNEVEN = 2  # ties, over those among groups of one size. A measurement has its usual values
 _TELLING_TIES = 8  # if chance would give so many and there is none, that is by design: e⁻⁸ is 0.0003
+
+
+class Verdict(Enum):
+    NO = auto()
+    ID = auto()
+    ID_OR_ATTRIBUTE = auto()  # it marks out groups, but may be a quantity of theirs
 
 
 def codes_of(read: Quantities | Labels) -> Array:
@@ -35,27 +42,25 @@ class IdFinder:
         self._table = table
         self._rows = np.random.default_rng(0).permutation(len(table))[:_SAMPLED_ROWS]
 
-    def is_id(self, column: Column, read: Quantities | Labels) -> bool:
+    def verdict(self, column: Column, read: Quantities | Labels) -> Verdict:
         name = column.name
         if isinstance(read, Labels):
-            if names.is_id(name):
-                return len(read.names) > 2
-            return self.has_repeated_measures(column, len(read.names))
-        if read.kind is Kind.DATE or ((values := read.values()[read.understood]) % 1).any():
-            return False
-        distinct = np.unique(values)
-        if names.is_id(name):
-            return len(distinct) > 2
-        if len(distinct) <= 2 or names.is_quantity(name):
-            return False
-        numbered = names.is_row_number(name)
-        # Files that were joined may each have numbered their own rows.
-        if numbered and len(distinct) >= min(len(values), max(len(values) / 4, 2 * FEW_VALUES)):
-            return True
-        dense = bool(np.ptp(distinct) < 1.5 * len(distinct))
-        return _is_serial(distinct, len(values)) or (
-            (numbered or dense) and self.has_repeated_measures(column, len(distinct))
-        )
+            count = len(read.names)
+            is_id = count > 2 if names.is_id(name) else self.has_repeated_measures(column, count)
+            return Verdict.ID if is_id else Verdict.NO
+        distinct, rows = _whole_numbers(read)
+        if len(distinct) <= 2 or (names.is_quantity(name) and not names.is_id(name)):
+            return Verdict.NO
+        numbered = names.is_numbering(name) or names.is_row_number(name)
+        if names.is_id(name) or (numbered and len(distinct) == rows):
+            return Verdict.ID
+        if names.is_row_number(name) and len(distinct) >= max(rows / 4, 2 * FEW_VALUES):
+            return Verdict.ID  # of files that were joined
+        if _is_serial(distinct, rows):
+            return Verdict.NO if self._has_ranks else Verdict.ID
+        if not self.has_repeated_measures(column, len(distinct)):
+            return Verdict.NO
+        return Verdict.ID if numbered or np.ptp(distinct) < 1.5 * len(distinct) else Verdict.ID_OR_ATTRIBUTE
 
     def has_repeated_measures(self, column: Column, distinct: int) -> bool:
         """There are many values, and each comes once on an occasion or brings attributes of its own."""
@@ -88,6 +93,14 @@ class IdFinder:
         )
 
     @cached_property
+    def _has_ranks(self) -> bool:
+        """No table numbers its rows four times over."""
+        pairs = zip(self._table.columns, self._sample, strict=True)
+        varied = (each for each, own in pairs if own.max() > len(own) / 2 and not names.is_id(each.name))
+        numbers = (_whole_numbers(read_quantities(each, Kind.NUMBER)) for each in varied)
+        return sum(len(distinct) > 2 and _is_serial(distinct, rows) for distinct, rows in numbers) > 3
+
+    @cached_property
     def _sample(self) -> Array:
         """Codes for the cells of some rows: (columns, rows)."""
         cells = (each.values if each.codes is None else each.codes for each in self._table.columns)
@@ -97,6 +110,13 @@ class IdFinder:
     def _occasions(self) -> Array:
         timed = [each.declared is Kind.DATE or names.is_occasion(each.name) for each in self._table.columns]
         return self._sample[timed]
+
+
+def _whole_numbers(read: Quantities) -> tuple[Array, int]:
+    """The different values, if all are whole numbers, and how many rows have one."""
+    if read.kind is Kind.DATE or ((values := read.values("point")[read.understood]) % 1).any():
+        return np.empty(0), 0
+    return np.unique(values), len(values)
 
 
 def _tie_chance(codes: Array) -> float:

@@ -21,9 +21,8 @@ _ID = re.compile(
     rf"|^({_SUBJECTS})( ?name)?$|\b({_SUBJECTS}|{_THINGS}) ?(id|{_NUMBERINGS})( ({_NUMBERINGS}))?$"
 )
 _SUBJECT = re.compile(rf"^id$|^({_SUBJECTS}|animal)")
-_ROW_NUMBER = re.compile(
-    rf"^(index|idx|obs|row ?(names?|index|num|number)?|serial|sno|unnamed.*|index level)$|\b({_NUMBERINGS})$"
-)
+_ROW_NUMBER = re.compile(r"^(index|idx|obs|row ?(names?|index|num|number)?|serial|sno|unnamed|index level)$")
+_NUMBERING = re.compile(rf"\b({_NUMBERINGS})$")
 _CLOSED_SET = re.compile(
     r"\b(categor|type|class|status|group|level|brand|region|state|province|countr|county|district|city|town"
     r"|zone|zip|post|iso|birthplace)"
@@ -58,8 +57,12 @@ def is_subject(name: str) -> bool:
 
 
 def is_row_number(name: str) -> bool:
-    """If its values are all different."""
     return bool(_ROW_NUMBER.search(_words(name)))
+
+
+def is_numbering(name: str) -> bool:
+    """Such as `TrackingNo`, but also `ClaimsNum`: the values must tell."""
+    return bool(_NUMBERING.search(_words(name)))
 
 
 def is_closed_set(name: str) -> bool:

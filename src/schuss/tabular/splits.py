@@ -1,6 +1,5 @@
 """Which rows are held out, so that a score on them holds for rows that are yet to come."""
 
-import math
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -80,7 +79,8 @@ def _new_groups(rows: Array, answers: Answers, groups: Groups, seed: int) -> Hel
         rarity = np.argsort(np.argsort(np.bincount(answers.values[rows]), kind="stable"))
         labels = np.full(count, len(rarity))
         np.minimum.at(labels, codes, rarity[answers.values[rows]])
-    wanted = max(min(2, count - 2), math.ceil(count * min(_SHARE, _MOST_ROWS / len(rows)) - 0.5))
+    for_an_interval = 3 if count >= 9 else min(2, count - 2)
+    wanted = max(for_an_interval, round(count * min(_SHARE, _MOST_ROWS / len(rows))))
     held = rows[np.isin(codes, split_rows(count, wanted, seed, labels)[1])]
     description = f"of {counted(wanted, 'new group')} by {groups.column!r}"
     return HeldOut(Split.NEW_GROUPS, description, held, groups.codes[held])

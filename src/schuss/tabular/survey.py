@@ -1,5 +1,6 @@
 """A first look at a table: which columns become inputs, and which rows belong together."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from schuss.tabular.features import (
     QuantityFeature,
     shown,
 )
-from schuss.tabular.ids import IdFinder, codes_of
+from schuss.tabular.ids import IdFinder, Verdict, codes_of
 from schuss.tabular.spellings import folded
 from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError, counted, for_each, listed
 
@@ -82,8 +83,11 @@ class _Surveyor:
         if is_group and (asked is Kind.NUMBER or kind is Kind.DATE):
             return self._with_groups(self._input(report, read), codes_of(read))
         may_be_id = Kind.NUMBER not in (asked, column.declared) and not self.alone
-        if is_group or (may_be_id and self.ids.is_id(column, read)):
+        verdict = self.ids.verdict(column, read) if may_be_id else Verdict.NO
+        if is_group or verdict is Verdict.ID:
             return self._id(report, read, asked)
+        if verdict is Verdict.ID_OR_ATTRIBUTE:  # any true id goes first
+            return self._with_groups(self._input(report, read), codes_of(read))._replace(leak=-math.inf)
         if isinstance(read, Labels) and read.mostly_unique and not (asked or column.declared):
             return _ignored(report, f"free text or an id, with {len(read.names):,} different values")
         return self._input(report, read)
