@@ -7,7 +7,6 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import duckdb
@@ -17,44 +16,10 @@ import pandas as pd
 import pytest
 
 import schuss
-from schuss.command import main
 from schuss.files import load_metadata
 from schuss.tabular import TabularClassifier, recipe
 
 PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
-
-
-class Run(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def predictions(self):
-        assert self.code == 0, self.err
-        return [row["prediction"] for row in csv.DictReader(io.StringIO(self.out))]
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        return Run(ended.value.code, *capsys.readouterr())
-
-    return run
-
-
-@pytest.fixture
-def train(run):
-    def train(data, *options, target="y", out="model"):
-        result = run("train", data, "--target", target, "--out", out, "--json", *options)
-        assert result.code == 0, result.err
-        return json.loads(result.out)
-
-    return train
 
 
 def write(columns, name="data.csv", **options):

@@ -19,8 +19,12 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import schuss
 from schuss.tabular import Kind, TabularClassifier, TabularRegressor, folds
+from schuss.tabular.answers import Answers
 from schuss.tabular.columns import interpret
 from schuss.tabular.sources.frames import as_table
+from schuss.tabular.survey import survey
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model leaves out")
 
 QUICK = {"folds": 2, "max_epochs": 25, "random_state": 0}
 
@@ -271,3 +275,31 @@ def test_rarer_types_keep_their_values_and_gaps(library):
     }
     read = [interpret(column)[1].values() for column in as_table(library.DataFrame(cells)).columns]
     np.testing.assert_array_equal(read, [[value, np.nan] for value in (1.25, 2, 120, 1.125, 7)])
+
+
+def test_onnx_reads_labels_in_any_spacing_and_case_as_the_estimator_does(regressor, tmp_path):
+    towns = [
+        "Oslo ",
+        "  oslo",
+        "BERN\t",
+        "Bern\xa0\r\n",
+        "ZÜRICH",
+        "zürich ",
+        "NA",
+        " ",
+        "Os lo",
+        "Bern Oslo",
+    ]
+    frame = X[: len(towns)].assign(town=towns, member=["TRUE ", "0"] * 5, children=1.0, joined=X.joined[0])
+    regressor.export_onnx(tmp_path / "model.onnx")
+    columns = {name: frame[name].to_numpy(float) for name in ("income", "children")}
+    columns |= {name: frame[name].to_numpy(object) for name in ("town", "member")}
+    columns["joined"] = np.full(len(towns), X.joined[0].timestamp() / 86400)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    np.testing.assert_allclose(session.run(None, columns)[0][:, 0], regressor.predict(frame), atol=1e-4)
+
+
+def test_a_column_may_have_thousands_of_categories():
+    table = as_table(pd.DataFrame({"shop": [f"shop {row // 3}" for row in range(9000)]}))
+    (feature,) = survey(table, Answers("y", np.zeros(9000), np.ones(9000, bool), None), {}).features
+    assert len(feature.names) == 3000

@@ -16,11 +16,11 @@ from schuss.command.report import render
 from schuss.command.scores import rare_class, remarks, score_table, scored_rows
 from schuss.command.terminal import say, say_json, say_table
 from schuss.files import atomic_write
-from schuss.tabular import Conventions, Kind, read_table
+from schuss.tabular import Conventions, Kind, names, read_table
 from schuss.tabular.answers import Answers, read_answers
 from schuss.tabular.assessment import Assessment, assess
 from schuss.tabular.dependence import find_time, giveaways
-from schuss.tabular.ids import has_lost_digits
+from schuss.tabular.ids import are_rounded
 from schuss.tabular.splits import hold_out
 from schuss.tabular.survey import survey
 from schuss.tabular.table import LABEL_KINDS, Column, Table, counted, listed
@@ -90,7 +90,8 @@ def train(
     labels = [name for name, kind in asked.items() if kind in LABEL_KINDS]
     read = partial(read_table, data, target, sheet=sheet, header=not no_header, encoding=encoding)
     table = read(conventions=Conventions(decimal, dates, labels=labels))
-    if rounded := [each.name for each in table.columns if has_lost_digits(each, each.name == group)]:
+    ids = (each for each in table.columns if each.name == group or names.is_id(each.name))
+    if rounded := [each.name for each in ids if are_rounded(each.values)]:
         table = read(conventions=Conventions(decimal, dates, labels=labels + rounded))
     kinds = {table[name].name: kind for name, kind in asked.items()}
     goal, notes = _goal(table, target, group=group, time=time), table.notes

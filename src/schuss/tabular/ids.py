@@ -29,10 +29,9 @@ def codes_of(read: Quantities | Labels) -> Array:
     return codes
 
 
-def has_lost_digits(column: Column, is_id: bool) -> bool:
-    """Whether ids were read as floating-point numbers, and are too long for that."""
-    rounds = column.codes is None and column.values.dtype.kind == "f"
-    return rounds and (is_id or names.is_id(column.name)) and bool((abs(column.values) >= 2**53).any())
+def are_rounded(values: Array) -> bool:
+    """Whether some are whole numbers too long for floating point."""
+    return values.dtype.kind == "f" and bool((abs(values) >= 2**53).any())
 
 
 class IdFinder:

@@ -181,11 +181,10 @@ class Ensemble(nn.Module):
         require(min(sizes) > 0 and 0 <= design.dropout < 1, "a size is impossible")
         stored = sum(each.numel() for each in weights.values())
         require(design.least_weights <= stored and len(design.hidden) < len(weights), "weights are missing")
-        for name, weight in weights.items():  # a file without a checksum has only this to show damage
-            values = weight.numpy()
-            require(
-                np.isfinite(values).all() and (values.any() or not name.endswith("weight")), f"{name} is lost"
-            )
+        for name, weight in weights.items():  # without a checksum, only this shows a file that ends in zeros
+            values = weight.numpy().ravel()
+            cut_off = name.endswith("weight") and not values[-8:].any()
+            require(np.isfinite(values).all() and not cut_off, f"{name} is lost")
         ensemble = cls.holding(design, weights)
         if design.categories:
             require(

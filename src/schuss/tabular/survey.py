@@ -20,7 +20,7 @@ from schuss.tabular.features import (
     QuantityFeature,
     shown,
 )
-from schuss.tabular.ids import IdFinder, Verdict, codes_of
+from schuss.tabular.ids import IdFinder, Verdict, are_rounded, codes_of
 from schuss.tabular.spellings import folded
 from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError, counted, for_each, listed
 
@@ -156,10 +156,10 @@ class _Surveyor:
 
 
 def _interpreted(column: Column, asked: Kind | None, is_group: bool) -> tuple[Kind, Quantities | Labels]:
-    """Among ids, `C1043` beside `1042` is no slip."""
+    """Among ids, `C1043` beside `1042` is no slip, and every digit counts."""
     if not asked and not column.declared and (is_group or names.is_id(column.name)):
         numbers = read_quantities(column, Kind.NUMBER)
-        if numbers.strays.any() and numbers.understood.any():
+        if (numbers.strays.any() and numbers.understood.any()) or are_rounded(numbers.readings[0]):
             asked = Kind.CATEGORY
     return interpret(column, asked)
 
