@@ -82,6 +82,7 @@ class Block:
             if len(batch) >= _BATCH_ROWS + SAMPLE_ROWS:  # the last rows may yet turn out to be notes
                 yield self._counted(batch[:-SAMPLE_ROWS])
                 del batch[:-SAMPLE_ROWS]
+        self._check_cut()
         self._below = [row for row, _ in self._remarks]
         while len(batch) > 1 and self.shape.is_remark(batch[-1], apart=bool(self._below)):
             self._below.insert(0, batch.pop())
@@ -126,11 +127,13 @@ class Block:
 
     def _is_outside(self, row: Row, holds: bool) -> bool:
         shape = self.shape
-        if self._at_top and row.filled and is_rule(row):
+        if self._at_top and shape.named > 1 and is_rule(row):
             return True
         if self._other_extent and (not holds or row.extent <= self._other_extent < shape.named):
             return True
-        if not shape.is_remark(row, bool(self._under) if self._at_top else self._apart):
+        if not shape.is_remark(
+            row, bool(self._under) if self._at_top else self._apart or bool(self._remarks)
+        ):
             return False
         if self._apart and not self._at_top and len(row.filled) > 1:
             self._other_extent = row.extent
@@ -156,10 +159,21 @@ class Block:
         shape, cells = self.shape, row.cells
         if not shape.holds(row):
             is_short = self.may_omit_cells and len(cells) < shape.named and not row.has_open_quote
-            if not is_short or (found := shape.compare(row)).unlike or found.cells == 1 > found.like:
+            found = shape.compare(row)
+            # A cell of the wrong kind shows a shift, until it is clear that many rows are short.
+            is_shifted = found.unlike > (self._short.count >= _EXCEL_RUN)
+            if not is_short or is_shifted or (len(row.filled) == 1 and not found.like):
                 raise self._broken(row)
             self._short.add(row)
         return Row(row.number, (cells + [""] * shape.width)[: shape.width])
+
+    def _check_cut(self) -> None:
+        """A last line of a word or two that could start a row is one, in a file that was cut short."""
+        if len(self._remarks) == 1:
+            row, apart = self._remarks[0]
+            found, words = self.shape.compare(row), " ".join(row.cells).split()
+            if not (apart or self.shape.holds(row) or found.unlike or found.is_marked) and len(words) < 3:
+                raise self._broken(row)
 
     def _check_short_rows(self) -> None:
         """They are whole if the file makes a habit of leaving out empty last cells."""

@@ -11,7 +11,7 @@ from schuss.tabular.spellings import folded, is_read, number_readings
 from schuss.tabular.table import TableError, listed, no_such
 
 TOP_ROWS = 400  # among which the header is sought
-_RULE = re.compile(r"[-=+_: ]{3,}")
+_RULE = re.compile(r"[-=+_: ]+")
 
 
 class Score(NamedTuple):
@@ -33,7 +33,7 @@ class Header(NamedTuple):
 _NONE = Header(Score(-1, False, False, 0), Row(0, []), [], [])
 
 
-def find_header(top: list[Row], expected: Sequence[str] | None) -> Header:
+def find_header(top: list[Row], expected: Sequence[str] | None, may_omit_cells: bool = False) -> Header:
     """Where no header is `expected`, one is made up that numbers the columns."""
     rows = [row for row in top if row.filled]
     if not rows:
@@ -48,7 +48,8 @@ def find_header(top: list[Row], expected: Sequence[str] | None) -> Header:
     def score(index: int) -> Score:
         cells, below = rows[index].cells, range(index + 1, min(index + SAMPLE_ROWS, len(rows)))
         room = len(cells) + (len(cells) > 1)  # R writes no name over its row names
-        fitting = sum(extents[i] <= room and extents[index] <= len(rows[i].cells) for i in below)
+        least = extents[index] // 2 + 1 if may_omit_cells else extents[index]
+        fitting = sum(extents[i] <= room and least <= len(rows[i].cells) for i in below)
         words = sum(any(map(str.isalpha, cell)) for cell in cells)
         return Score(names[index], 2 * fitting > len(below), len(cells) > 1, words)
 
@@ -68,8 +69,10 @@ def _numbered(rows: list[Row]) -> Header:
 
 
 def is_rule(row: Row) -> bool:
-    """Such as `----  -----`, drawn under a header."""
-    return all(map(_RULE.fullmatch, row.filled))
+    """Such as `----  -----` drawn under a header, or a dash for each column that has no unit."""
+    filled = row.filled
+    is_drawn = len(filled) < len(row.cells) or any(len(text) > 2 for text in filled)
+    return is_drawn and bool(filled) and all(map(_RULE.fullmatch, filled))
 
 
 def check_header(header: Header, expected: Sequence[str] | None, unit: Unit) -> None:

@@ -12,7 +12,7 @@ Unit = Literal["line", "row"]
 SAMPLE_ROWS = 100  # that a guess about the whole file rests on
 
 # A number, date or time in any spelling, roughly: digits with at most two short words among them.
-_QUANTITY = re.compile(r"\W*+\d[\W\d]*+(?:[^\W\d]{1,5}+[\W\d]*+){0,2}")
+_QUANTITY = re.compile(r"(?!1/[^\W\d])\W*+\d[\W\d]*+(?:[^\W\d]{1,5}+(?:[\W\d]++|$)){0,2}")
 # `# comment`, `* estimate`, `Source: a survey`, or a database's `(12 rows)`
 _MARKED = re.compile(r"[#*†©]+ ?\w|//|[^\d:]{2,30}:( |$)|\(\d+ row")
 
@@ -54,17 +54,17 @@ class _Profile:
         quantities = sum(map(is_quantity, texts))
         self._has_quantities = not holds_labels and 0 < len(texts) <= 2 * quantities
         self._has_words = not holds_labels and 10 * quantities < len(texts)
-        self._recurring = {text for text, count in certain.items() if count > 1}
+        self.recurring = {text for text, count in certain.items() if count > 1}
         self._usual_length = sorted(map(len, texts))[len(texts) * 9 // 10] if texts else 0
         self._is_marked = sum(bool(_MARKED.match(text)) for text in texts) > len(texts) / 10 + 1
 
     def likeness(self, text: str) -> int:
         """1 if the cell is like the column's, -1 if it is unlike them, and 0 if nothing tells."""
-        if text in self._recurring:
+        if text in self.recurring:
             return 1
         if is_quantity(text):
             return self._has_quantities - self._has_words
-        is_sentence = text.count(" ") > 2 and len(text) > 2 * self._usual_length
+        is_sentence = text.count(" ") > 1 and len(text) > 2 * self._usual_length
         return -(self._has_quantities or is_sentence)
 
     def is_marked(self, text: str) -> bool:
@@ -94,6 +94,7 @@ class Shape:
             and row.filled != header.filled
         )
         self._profiles = [_Profile(rows, at, self.named, at in label_places) for at in range(self.width)]
+        self._recurring = {text for profile in self._profiles for text in profile.recurring}
 
     def holds(self, row: Row) -> bool:
         """Whether the row has a cell for each name, and nothing beyond the header."""
@@ -113,8 +114,15 @@ class Shape:
         if not self.holds(row):
             if found.first > 0:
                 return False
-            mostly_words = 2 * sum(map(is_quantity, filled)) < len(filled) - found.first
-            return (found.is_marked and found.like < 3) or (found.unlike >= found.like and mostly_words)
+            if found.is_marked and found.like < 3:
+                return True
+            # The cells of a broken row are shifted, so any column's values count.
+            values = sum(
+                is_quantity(text) or text in self._recurring or not _is_value(text) for text in filled
+            )
+            is_sentence = found.first < 0 and filled[0].count(" ") > 1
+            is_wordy = 2 * values < len(filled) + is_sentence and (found.unlike > 0 or len(filled) < 3)
+            return found.unlike >= found.like and (apart or is_wordy)
         if found.is_marked and found.like < min(2, self.named - 1):
             return True
         if self.named == 1:

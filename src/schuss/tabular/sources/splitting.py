@@ -118,8 +118,12 @@ class Aligned:
     @classmethod
     def under(cls, header: str, lines: list[str]) -> "Aligned | None":
         """Cuts between the header's words, where nearly all the lines have a space."""
-        header, lines = header.expandtabs().rstrip(), [line.expandtabs().rstrip() for line in lines]
-        if 2 * sum("  " in line for line in [header, *lines]) <= len(lines) or '"' in header:
+        header, filled = (
+            header.expandtabs().rstrip(),
+            [line.expandtabs().rstrip() for line in lines if line.strip()],
+        )
+        lines = [line for line in filled if "  " in line]  # which leaves out most prose
+        if 2 * len(lines) < len(filled) or not lines or '"' in header:
             return None
         ink = np.zeros(max(map(len, [header, *lines])) + 1)
         for line in lines:
@@ -129,18 +133,19 @@ class Aligned:
         gaps = [gap.span() for gap in re.finditer(" +", header)]
         for (start, end), (following, _) in pairwise([*gaps, (len(header), 0)]):
             cut = start + _middle_of_gutter(ink[start:end])
-            has_left = ink[cuts[-1] if cuts else 0 : cut].max(initial=0) > noise
+            has_left = ink[cuts[-1] if cuts else 0 : cut].any()
             if start == 0:
                 cuts += [cut] * bool(ink[cut] <= noise and has_left)  # after the rows' names
             elif end - start == 1:  # this may be a space within a name
-                cuts += [cut] * bool(ink[cut] <= noise and has_left and ink[cut:following].max() > noise)
+                cuts += [cut] * bool(ink[cut] <= noise and has_left and ink[cut:following].any())
             elif ink[cut] <= noise:
                 cuts.append(cut)
             else:
                 return None
         aligned = cls(cuts)
-        is_kept = sum(aligned._by_position(line) is None for line in lines) <= noise
-        return aligned if cuts and is_kept else None
+        rows = map(aligned._by_position, lines)
+        misfits = sum(cells is None or any("  " in cell for cell in cells) for cells in rows)
+        return aligned if cuts and misfits <= noise else None
 
     def rows(self, lines: Iterable[str], first: int = 1, width: int | None = None) -> Iterator[Row]:
         for number, line in enumerate(lines, first):

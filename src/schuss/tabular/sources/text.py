@@ -11,9 +11,9 @@ import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Self
 
 from schuss.tabular.sources.header import TOP_ROWS, Header, check_header, find_header
 from schuss.tabular.sources.layout import Grid, assemble
@@ -124,44 +124,57 @@ def _grid(lines: Callable[[], Lines], expected: Sequence[str] | None) -> Grid:
     return Grid(header, rows, "line", splitter.separator)
 
 
-def _choose_splitter(top: list[str], expected: Sequence[str] | None) -> tuple[Splitter, Header]:
-    def tried(splitter: Splitter, lines: list[str]) -> tuple[Splitter, Header]:
-        return splitter, find_header(list(splitter.rows(iter(lines))), expected)
+class _Reading(NamedTuple):
+    splitter: Splitter
+    header: Header
 
+    @classmethod
+    def of(cls, splitter: Splitter, top: list[str], expected: Sequence[str] | None) -> Self:
+        return cls(splitter, find_header(list(splitter.rows(iter(top))), expected, splitter.separator != " "))
+
+    @property
+    def is_even(self) -> bool:
+        return all(len(row.cells) == len(self.header.row.cells) for row in self.header.below)
+
+
+def _choose_splitter(top: list[str], expected: Sequence[str] | None) -> _Reading:
     # Among equals the first wins. Without a header, commas may well be decimal ones.
     separators = "\t;|," if expected is None else ",;\t|"
-    best = max((tried(Delimited(each), top) for each in separators), key=lambda pair: pair[1].score)
-    splitter, header = best
-    has_names = expected and header.score.names == len(set(map(folded, expected)))
-    if splitter.separator == "\t" and any(
-        row.extent > len(header.row.cells) for row in header.below
-    ):  # several tabs may line a column up
-        spaced = tried(Delimited(" "), top)
-        widths = {len(row.cells) for row in (spaced[1].row, *spaced[1].below)}
-        if len(widths) == 1 and spaced[1].score.names >= header.score.names:
-            return spaced
-    if has_names and (header.score.fits or header.score.is_wide):
+    best = max(
+        (_Reading.of(Delimited(each), top, expected) for each in separators),
+        key=lambda each: each.header.score,
+    )
+    score, width = best.header.score, len(best.header.row.cells)
+    # Several tabs in a row may only line a column up.
+    has_runs = best.splitter.separator == "\t" and any(row.extent > width for row in best.header.below)
+    if expected and score.names == len(set(map(folded, expected))) and score.is_wide and not has_runs:
         return best
-    # In a file with spaces between its columns, the header is often a comment.
-    uncommented = [re.sub("^#", " ", line) for line in top] if expected else top
-    splitters: list[Splitter] = [*_alignments(uncommented, expected or ()), Delimited(" ")]
-    for splitter in splitters:
-        spaced = tried(splitter, uncommented)
-        rival, decisive = spaced[1].score, 4 if expected is None else 3
-        if rival.fits and rival.is_wide and rival[:decisive] > best[1].score[:decisive]:
-            best = spaced
-    return best
+    spaced = _by_spaces(top, expected)
+    rival, decisive = spaced.header.score, 4 if expected is None else 3  # prose has the most words
+    is_better = rival[:decisive] > score[:decisive] or (
+        has_runs and spaced.is_even and rival.names >= score.names
+    )
+    return spaced if rival.fits and rival.is_wide and is_better else best
+
+
+def _by_spaces(top: list[str], expected: Sequence[str] | None) -> _Reading:
+    if expected:  # in such files the header is often a comment
+        top = [re.sub("^#", " ", line) for line in top]
+    plain = _Reading.of(Delimited(" "), top, expected)
+    for aligned in _alignments(top, expected or ()):
+        found = _Reading.of(aligned, top, expected)
+        gain = found.header.score.names - plain.header.score.names
+        is_alike = found.header.row.filled == plain.header.row.filled
+        if gain > 0 or (gain == 0 and (is_alike or not plain.is_even)):
+            return found
+    return plain
 
 
 def _alignments(top: list[str], expected: Sequence[str]) -> Iterator[Aligned]:
     """Those under the lines that hold every expected name."""
     keys = list(map(folded, expected))
     headers = (at for at, line in enumerate(top) if keys and all(key in folded(line) for key in keys))
-    for at in islice(headers, 5):
-        paragraphs = [list(lines) for is_blank, lines in groupby(top[at + 1 :], str.isspace) if not is_blank]
-        below = max(paragraphs, key=len, default=[])
-        if below and (aligned := Aligned.under(top[at], below)):
-            yield aligned
+    return filter(None, (Aligned.under(top[at], top[at + 1 :]) for at in islice(headers, 5)))
 
 
 def _lacks_row_names(header: Header, top: list[str], separator: str) -> bool:
