@@ -9,8 +9,8 @@ from packaging.version import Version
 # A new Python has neither for its first months.
 OPTIONAL_ORACLES = "torch", "onnxruntime"
 
-# Before 1.8, scikit-learn's own networks lack features that ours are held against.
-if Version(importlib.metadata.version("scikit-learn")) < Version("1.8"):
+# Before 1.9, scikit-learn's own networks lack features or fixes that ours are held against.
+if Version(importlib.metadata.version("scikit-learn")) < Version("1.9"):
     collect_ignore = ["sklearn/test_sklearn_agreement.py"]
 
 
