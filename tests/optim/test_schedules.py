@@ -29,7 +29,80 @@ IN_PYTORCH = {
     "one linear cycle": lambda m, o: [m.OneCycleLR(o, 1.0, None, 6, 5, 0.45, "linear", False)],
     "sequence": lambda m, o: [m.SequentialLR(o, [m.LinearLR(o, 0.1), m.CosineAnnealingLR(o, 25)], [5])],
     "chained": lambda m, o: [m.LinearLR(o, 0.2), m.ExponentialLR(o, 0.9)],
+    "one cycle without a climb": lambda m, o: [m.OneCycleLR(o, 1.0, 30, pct_start=0.0)],
+    "one cycle without a fall": lambda m, o: [m.OneCycleLR(o, 1.0, 30, pct_start=1.0)],
 }
+
+KINDS = [
+    lambda m, o: m.StepLR(o, 3, 0.5),
+    lambda m, o: m.MultiStepLR(o, [0, 2, 2, 7], 0.7),
+    lambda m, o: m.ExponentialLR(o, 0.9),
+    lambda m, o: m.CosineAnnealingLR(o, 4),
+    lambda m, o: m.CosineAnnealingLR(o, 6, 0.001),
+    lambda m, o: m.LinearLR(o, 0.25, total_iters=4),
+    lambda m, o: m.LinearLR(o, 1.0, 0.0, 3),
+    lambda m, o: m.LambdaLR(o, lambda k: min(k / 4, 1)),
+    lambda m, o: m.SequentialLR(o, [KINDS[7](m, o), KINDS[4](m, o), KINDS[1](m, o)], [4, 9]),
+    lambda m, o: m.OneCycleLR(o, 0.3, 60),
+]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_schedules_that_are_chained_stacked_and_overridden_follow_pytorch(seed):
+    def run(lib):
+        rng, optimizer, schedules = np.random.default_rng(seed), optimizer_of(lib), []
+        for _ in range(10):
+            if not schedules or rng.random() < 0.3:
+                schedules.append(KINDS[rng.integers(len(KINDS))](lib.optim.lr_scheduler, optimizer))
+            elif rng.random() < 0.3:
+                optimizer.param_groups[0]["lr"] = 0.05
+            stepped = [schedules[k] for k in set(rng.integers(len(schedules), size=2))]
+            for schedule in stepped * rng.integers(3):
+                schedule.step()
+                yield from schedule.get_last_lr()
+                schedule.load_state_dict(schedule.state_dict())
+            yield from (group[name] for group in optimizer.param_groups for name in ("lr", "initial_lr"))
+
+    np.testing.assert_allclose(list(run(schuss)), list(run(torch)), rtol=1e-9, atol=1e-14)
+
+
+@pytest.mark.parametrize(("first", "second", "early"), [(7, 3, True), (3, 7, False)])
+def test_a_schedule_does_not_take_a_rate_of_zero_for_its_base(first, second, early):
+    def run(lib):
+        optimizer, module = optimizer_of(lib), lib.optim.lr_scheduler
+        schedule = KINDS[first](module, optimizer)
+        following = KINDS[second](module, optimizer) if early else None
+        rates = [schedule.step() or schedule.get_last_lr() for _ in range(4)]
+        following = following or KINDS[second](module, optimizer)
+        return rates + [following.step() or following.get_last_lr() for _ in range(3)]
+
+    np.testing.assert_allclose(run(schuss), run(torch), atol=1e-15)
+    assert min(run(schuss)[-1]) > 0
+
+
+@pytest.mark.parametrize("plateau", [False, True])
+def test_a_group_that_is_added_later_is_scheduled_too(plateau):
+    def run(lib):
+        optimizer, module = optimizer_of(lib), lib.optim.lr_scheduler
+        schedule = module.ReduceLROnPlateau(optimizer, patience=1) if plateau else KINDS[0](module, optimizer)
+        for count in range(9):
+            if count == 4:
+                optimizer.add_param_group({"params": [lib.zeros(1, requires_grad=True)]})
+            schedule.step(*[-1.0 + count // 2] * plateau)
+        return settings(optimizer)
+
+    np.testing.assert_allclose(run(schuss), run(torch))
+
+
+@pytest.mark.parametrize("schedule", [lambda step: 0.5, "cosine", "one_cycle"])
+def test_the_schedule_of_one_fit_neither_reads_nor_leaves_an_initial_rate(schedule):
+    model, x = schuss.nn.Linear(1, 1), np.ones((4, 1), np.float32)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    group, options = optimizer.param_groups[0], {"optimizer": optimizer, "schedule": schedule}
+    for noted in ({}, {"initial_lr": 7.0}):
+        group.update(noted)
+        schuss.fit(model, x, x, loss=schuss.nn.MSELoss(), epochs=2, progress=False, **options)
+        assert (group["lr"], group.get("initial_lr")) == (0.1, noted.get("initial_lr"))
 
 
 @pytest.mark.parametrize("name", IN_PYTORCH)

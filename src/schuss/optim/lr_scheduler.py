@@ -6,7 +6,7 @@ hand them to the compiled step as data.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from schuss.optim.optimizer import Optimizer
 
 OfCount = Callable[[int], float]
 
+_BEFORE = -1  # the count of a schedule that has yet to set a rate
+
 
 class _Schedule:
     _lasting: tuple[str, ...]  # the attributes that change as it goes
@@ -28,15 +30,19 @@ class _Schedule:
         self._require(interval in ("epoch", "step"), "interval of 'epoch' or 'step'")
         self.optimizer, self.interval = optimizer, interval
         self.groups = list(optimizer.param_groups)
+        self._last_lr = self._present_rates()
 
     def get_last_lr(self) -> list[float]:
-        return [group.numbers["lr"].item() for group in self.groups]
+        return list(self._last_lr)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._lasting}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         vars(self).update({name: state_dict[name] for name in self._lasting})
+
+    def _present_rates(self) -> list[float]:
+        return [group.numbers["lr"].item() for group in self.groups]
 
     def _require(self, condition: bool, wanted: str) -> None:
         if not condition:
@@ -58,22 +64,33 @@ class _Schedule:
 class LRScheduler(_Schedule):
     """A subclass writes `rates`, and `momenta` if it drives the momentum too.
 
-    `interval` says whether `fit` steps the schedule after each "epoch" or each "step". If something else
-    changes a rate, the rest of the schedule is scaled to match, so schedules can be chained.
+    `interval` says whether `fit` steps the schedule after each "epoch" or each "step". As in PyTorch, a
+    group's first schedule records its `initial_lr`, which is the base of the later ones too.
     """
 
-    _lasting = ("last_epoch", "base_lrs")
+    _lasting = ("last_epoch", "base_lrs", "_found")
+    _temporary = False
 
     def __init__(self, optimizer: Optimizer, interval: str = "epoch") -> None:
         super().__init__(optimizer, interval)
         self.last_epoch = 0
-        self.base_lrs = self._bases()
+        self._rebase(self._bases())
+        # The last rates that this schedule did not set itself, and the count at which it found them.
+        self._found: list[Any] = [_BEFORE, self._first_rates()]
         self.driven: list[tuple[ParamGroup, str]] = [(group, "lr") for group in self.groups]
         if self.momenta(np.zeros((1, 1))) is not None:
             names = [name for group in self.groups if (name := group.momentum_name)]
             self._require(len(names) == len(self.groups), "an optimiser that has a momentum, to drive it")
             self.driven += zip(self.groups, names, strict=True)
         self.advance(0)
+
+    @classmethod
+    def temporary(cls, *args: Any, **kwargs: Any) -> Self:
+        """One that is to be undone. It ignores `initial_lr`, and a change of a rate scales its base."""
+        schedule = cls.__new__(cls)
+        schedule._temporary = True
+        cls.__init__(schedule, *args, **kwargs)
+        return schedule
 
     def rates(self, counts: Array, bases: Array) -> Array:
         """From a column of counts and a row of the groups' first rates, the rate for each pair."""
@@ -85,6 +102,7 @@ class LRScheduler(_Schedule):
     def step(self) -> None:
         self._refuse_tracing()
         self._follow_changes()
+        self._take_on(self.optimizer.param_groups[len(self.groups) :])
         self.advance(1)
 
     def table(self, ahead: Array) -> Array:
@@ -98,12 +116,12 @@ class LRScheduler(_Schedule):
             self.driven, self._table(np.array([self.last_epoch]))[0].tolist(), strict=True
         ):
             group.set_number(name, value)
-        self._last_set = self.get_last_lr()
+        self._last_lr = self._present_rates()
 
     def rescale(self, factors: Sequence[float]) -> None:
         """Multiply each group's whole schedule by its factor."""
         self._follow_changes()
-        self.base_lrs = [base * factor for base, factor in zip(self.base_lrs, factors, strict=True)]
+        self._scale(factors)
         self.advance(0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -111,16 +129,53 @@ class LRScheduler(_Schedule):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        self._take_on(self.optimizer.param_groups[len(self.groups) : len(state_dict["base_lrs"])])
+        if state_dict["base_lrs"] != self.base_lrs:
+            self._rebase(state_dict["base_lrs"])
+        super().load_state_dict({"_found": [_BEFORE, self.base_lrs], **state_dict})
         self.advance(0)
 
     def _bases(self) -> list[float]:
-        return self.get_last_lr()
+        rates = zip(self.groups, self._present_rates(), strict=True)
+        return [rate if self._temporary else float(group.get("initial_lr", rate)) for group, rate in rates]
+
+    def _first_rates(self) -> list[float]:
+        return self._present_rates()
+
+    def _initial_lr(self, base: float) -> float:
+        return base
+
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
+        """The rates, if they were `found` at the count `since`. By default the rest is scaled to match."""
+        if since == _BEFORE:
+            return self.rates(counts, bases)
+        planned = self.rates(np.full((1, 1), since, np.float64), bases)[-1]
+        return self.rates(counts, bases * _ratio(found, planned))
+
+    def _rebase(self, bases: list[float]) -> None:
+        self.base_lrs = bases
+        if not self._temporary:
+            for group, base in zip(self.groups, bases, strict=True):
+                group["initial_lr"] = self._initial_lr(base)
+
+    def _scale(self, factors: Sequence[float] | Array) -> None:
+        self._rebase(np.multiply(self.base_lrs, factors).tolist())
+        self._found = [self._found[0], np.multiply(self._found[1], factors).tolist()]
+
+    def _take_on(self, added: list[ParamGroup]) -> None:
+        """Groups that joined the optimiser later go on from their present rates."""
+        if added and len(self.driven) == len(self.groups):
+            self.groups += added
+            self.driven += [(group, "lr") for group in added]
+            self._rebase(self.base_lrs + self._present_rates()[-len(added) :])
+            self._found = [self.last_epoch, self._present_rates()]
 
     def _table(self, counts: Array) -> Array:
         counts = counts.astype(np.float64)[:, None]
         table, groups = np.empty((len(counts), len(self.driven))), len(self.groups)
-        table[:, :groups] = self.rates(counts, np.array(self.base_lrs))
+        since, found = self._found
+        table[:, :groups] = self._going_on(counts, np.array(self.base_lrs), since, np.array(found))
+        table[counts[:, 0] == since, :groups] = found
         table[:, groups:] = self.momenta(counts) if len(self.driven) > groups else 0
         for (_, name), least, most in zip(self.driven, table.min(0), table.max(0), strict=True):
             check_setting(name, float(least))
@@ -128,13 +183,35 @@ class LRScheduler(_Schedule):
         return table
 
     def _follow_changes(self) -> None:
-        rates = self.get_last_lr()
-        changes = zip(self.base_lrs, rates, self._last_set, strict=True)
-        self.base_lrs = [base * (now / was) if was else base for base, now, was in changes]
-        self._last_set = rates
+        if (rates := self._present_rates()) == self._last_lr:
+            return
+        if self._temporary:
+            self._scale(_ratio(np.array(rates), np.array(self._last_lr)))
+        else:
+            self._found = [self.last_epoch, rates]
+        self._last_lr = rates
 
 
-class LambdaLR(LRScheduler):
+def _ratio(new: Array, old: Array) -> Array:
+    """1 where `old` is 0."""
+    return np.where(old == 0, 1, new / np.where(old == 0, 1, old))
+
+
+class _Absolute(LRScheduler):
+    """Sets each rate from its base, whatever the rate was before."""
+
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
+        return self.rates(counts, bases)
+
+
+class _Recursive(LRScheduler):
+    """Makes each rate from the one before, so it can be chained. A subclass writes `_going_on`."""
+
+    def rates(self, counts: Array, bases: Array) -> Array:
+        return self._going_on(counts, bases, _BEFORE, bases)
+
+
+class LambdaLR(_Absolute):
     """The first rate times `lr_lambda(count)`. If given, `momentum(count)` is the momentum itself."""
 
     def __init__(
@@ -164,7 +241,7 @@ def _column(function: OfCount, counts: Array) -> NDArray[np.float64]:
     return np.fromiter(map(function, counts[:, 0].astype(int).tolist()), np.float64)[:, None]
 
 
-class StepLR(LRScheduler):
+class StepLR(_Recursive):
     """Multiplies the rate by `gamma` after every `step_size` counts."""
 
     def __init__(
@@ -174,8 +251,8 @@ class StepLR(LRScheduler):
         self.step_size, self.gamma = step_size, gamma
         super().__init__(optimizer, interval)
 
-    def rates(self, counts: Array, bases: Array) -> Array:
-        return np.asarray(bases * self.gamma ** (counts // self.step_size))
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
+        return np.asarray(found * self.gamma ** (counts // self.step_size - max(since, 0) // self.step_size))
 
 
 class ExponentialLR(StepLR):
@@ -185,7 +262,7 @@ class ExponentialLR(StepLR):
         super().__init__(optimizer, 1, gamma, interval=interval)
 
 
-class MultiStepLR(LRScheduler):
+class MultiStepLR(_Recursive):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
     def __init__(
@@ -195,11 +272,12 @@ class MultiStepLR(LRScheduler):
         self.milestones, self.gamma = sorted(milestones), gamma
         super().__init__(optimizer, interval)
 
-    def rates(self, counts: Array, bases: Array) -> Array:
-        return bases * np.power(self.gamma, np.searchsorted(self.milestones, counts, "right"))
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
+        later = [milestone for milestone in self.milestones if milestone > since]
+        return found * np.power(self.gamma, np.searchsorted(later, counts, "right"))
 
 
-class LinearLR(LRScheduler):
+class LinearLR(_Recursive):
     """A factor that goes from `start_factor` to `end_factor` in `total_iters` counts: a warm-up."""
 
     def __init__(
@@ -216,11 +294,15 @@ class LinearLR(LRScheduler):
         self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
         super().__init__(optimizer, interval)
 
-    def rates(self, counts: Array, bases: Array) -> Array:
-        return bases * np.interp(counts, [0, self.total_iters], [self.start_factor, self.end_factor])
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
+        if since >= self.total_iters:
+            return found
+        line = [_BEFORE, 0, self.total_iters], [1, self.start_factor, self.end_factor]
+        factor = np.interp(since, *line)
+        return np.asarray((found / factor if factor else bases) * np.interp(counts, *line))
 
 
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_Recursive):
     """Half a cosine, from the first rate down to `eta_min` in `T_max` counts."""
 
     def __init__(
@@ -230,15 +312,21 @@ class CosineAnnealingLR(LRScheduler):
         self.T_max, self.eta_min = T_max, eta_min
         super().__init__(optimizer, interval)
 
-    def rates(self, counts: Array, bases: Array) -> Array:
-        return self.eta_min + (bases - self.eta_min) * (1 - _eased(counts / self.T_max))
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
+        """What was found fades out by the next trough. From there the rate climbs back to its base."""
+        since, period = max(since, 0), 2 * self.T_max
+        trough = since + (self.T_max - since) % period
+        start, end = (since + 1, trough + period) if since == trough else (since, trough)
+        height = 1 - _eased(counts / self.T_max)
+        fading = (counts <= end) * (found - self.eta_min) / (1 - _eased(start / self.T_max))
+        return np.asarray(self.eta_min + (fading + (counts > trough) * (bases - self.eta_min)) * height)
 
 
-def _eased(share: Array) -> NDArray[np.float64]:
+def _eased(share: Array | float) -> NDArray[np.float64]:
     return 0.5 - 0.5 * np.cos(np.pi * share)
 
 
-class OneCycleLR(LRScheduler):
+class OneCycleLR(_Absolute):
     """The rate climbs to `max_lr` and falls to almost nothing, while the momentum does the opposite."""
 
     def __init__(
@@ -262,13 +350,17 @@ class OneCycleLR(LRScheduler):
         self._require(anneal_strategy in ("cos", "linear"), "an anneal_strategy of 'cos' or 'linear'")
         self._require(div_factor > 0 and final_div_factor > 0, "div_factor and final_div_factor above 0")
         self._max_lr, self._eases = max_lr, anneal_strategy == "cos"
-        self._turns = [0, max(pct_start * self.total_steps - 1, 0), self.total_steps - 1]
+        peak = pct_start * self.total_steps - 1
+        self._turns = [0 if peak > 0 else peak - 1, peak, self.total_steps - (pct_start < 1)]
         self._factors = [1 / div_factor, 1, 1 / div_factor / final_div_factor]
         self._momenta = [max_momentum, base_momentum, max_momentum] if cycle_momentum else None
         super().__init__(optimizer, "step")
 
     def _bases(self) -> list[float]:
         return self._per_group("max_lr", self._max_lr)
+
+    def _initial_lr(self, base: float) -> float:
+        return base * self._factors[0]
 
     def rates(self, counts: Array, bases: Array) -> Array:
         return bases * self._through(self._factors, counts)
@@ -281,7 +373,7 @@ class OneCycleLR(LRScheduler):
         return np.asarray(np.interp(phase + (_eased(share) if self._eases else share), [0, 1, 2], values))
 
 
-class SequentialLR(LRScheduler):
+class SequentialLR(_Recursive):
     """One schedule after another: at each of the `milestones`, the next starts from its own count 0."""
 
     def __init__(
@@ -297,14 +389,15 @@ class SequentialLR(LRScheduler):
         self._parts = list(zip([0, *milestones], schedulers, strict=True))
         super().__init__(optimizer, schedulers[0].interval)
 
-    def _bases(self) -> list[float]:
-        return self._parts[0][1].base_lrs
+    def _first_rates(self) -> list[float]:
+        return self.base_lrs
 
-    def rates(self, counts: Array, bases: Array) -> Array:
+    def _going_on(self, counts: Array, bases: Array, since: int, found: Array) -> Array:
         rates = np.empty((len(counts), len(bases)))
         for start, part in self._parts:
             begun = counts[:, 0] >= start
-            rates[begun] = part.rates(counts[begun] - start, bases)
+            origin = (since - start, found) if since >= start else (_BEFORE, bases)
+            rates[begun] = part._going_on(counts[begun] - start, bases, *origin)
         return rates
 
 
@@ -333,12 +426,15 @@ class ReduceLROnPlateau(_Schedule):
         )
         self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
         self.threshold, self.threshold_mode = threshold, threshold_mode
-        self.min_lrs = self._per_group("min_lr", min_lr)
+        self._min_lr, self.min_lrs = min_lr, self._per_group("min_lr", min_lr)
         self.best = math.inf if mode == "min" else -math.inf
         self.num_bad_epochs = self.cooldown_counter = 0
 
     def step(self, metrics: float) -> None:
         self._refuse_tracing()
+        if len(self.groups) < len(self.optimizer.param_groups):
+            self.groups = list(self.optimizer.param_groups)
+            self.min_lrs = self._per_group("min_lr", self._min_lr)
         self.num_bad_epochs += 1
         if self._improves(score := float(metrics)):
             self.best, self.num_bad_epochs = score, 0
@@ -346,11 +442,12 @@ class ReduceLROnPlateau(_Schedule):
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         if self.num_bad_epochs > self.patience:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            for group, rate, least in zip(self.groups, self.get_last_lr(), self.min_lrs, strict=True):
+            for group, rate, least in zip(self.groups, self._present_rates(), self.min_lrs, strict=True):
                 if rate - (lowered := max(rate * self.factor, least)) > self.eps:
                     group.set_number("lr", lowered)
+        self._last_lr = self._present_rates()
 
     def _improves(self, score: float) -> bool:
         relative = self.threshold_mode == "rel" and math.isfinite(self.best)
-        margin = self.threshold * (abs(self.best) if relative else 1)
+        margin = self.threshold * (self.best if relative else 1)
         return score < self.best - margin if self.mode == "min" else score > self.best + margin

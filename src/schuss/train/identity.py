@@ -144,6 +144,7 @@ def _describe_optimizer(optimizer: Optimizer) -> str:
     lines = [type(optimizer).__name__]
     for group in optimizer.param_groups:
         settings = group.settings() | ({"lr": "auto"} if group.auto else {})
+        settings.pop("initial_lr", None)  # a schedule's note, and no setting of the optimiser
         lines += [f"{name}={_describe(value)}" for name, value in sorted(settings.items())]
         lines.append(f"parameters of shapes {[weight.shape for weight in group['params']]}")
     return "\n".join(lines)

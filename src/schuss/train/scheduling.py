@@ -53,13 +53,13 @@ def scheduled(method: Method, schedule: Schedule | None, task: Task, epochs: int
 
 def _spanning(method: Method, schedule: object, steps: int, cycle_momentum: bool) -> LRScheduler:
     if schedule is None:
-        return Triangle(method.optimizer, steps)
+        return Triangle.temporary(method.optimizer, steps)
     if callable(schedule):
-        return LambdaLR(method.optimizer, schedule, interval="step")
+        return LambdaLR.temporary(method.optimizer, schedule, interval="step")
     if schedule == "cosine":
-        return CosineAnnealingLR(method.optimizer, steps, interval="step")
+        return CosineAnnealingLR.temporary(method.optimizer, steps, interval="step")
     if schedule == "one_cycle":
-        return OneCycleLR(method.optimizer, method.rates(), steps, cycle_momentum=cycle_momentum)
+        return OneCycleLR.temporary(method.optimizer, method.rates(), steps, cycle_momentum=cycle_momentum)
     raise ValueError(
         "schedule is one of optim.lr_scheduler, a function from the step to a factor on the rate, "
         f"'cosine' or 'one_cycle', not {schedule!r}."
