@@ -144,9 +144,13 @@ def test_huge_logits_give_a_finite_loss_and_gradient(run, loss, target, value, s
     assert (result.item(), gradient.tolist()) == (value, [[slope, -slope]])
 
 
-def test_a_batch_of_ignored_labels_has_no_loss():
+def test_a_batch_of_ignored_labels_has_no_mean_and_no_gradient_and_does_not_stop_fit():
     value, gradient = schuss.value_and_grad(F.cross_entropy)(schuss.randn(2, 3), tensor([-100, -100]))
-    assert value.item() == 0 and not gradient.any()
+    assert value.isnan() and not gradient.any()
+    x, y = np.eye(4, dtype=np.float32), np.array([-100, -100, 0, 1])
+    options = {"batch_size": 2, "shuffle": False, "epochs": 2, "progress": False}
+    history = schuss.fit(nn.Linear(4, 2), x, y, loss=lambda *both: F.cross_entropy(*both), **options)
+    assert np.isfinite(history.loss).all()
 
 
 @pytest.mark.parametrize(

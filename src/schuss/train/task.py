@@ -150,7 +150,8 @@ def as_target(target: Tensor, floats: DType) -> Tensor:
 
 
 def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:
-    values = _unreduced(loss, weights)(output, target)
+    with losses.base.empty_as_zero():
+        values = _unreduced(loss, weights)(output, target)
     if not isinstance(values, Tensor):
         raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")
     if isinstance(output, Tensor) and {output.shape, target.shape} == {(len(target),), (len(target), 1)}:

@@ -1,6 +1,8 @@
 """What losses share: matching the target's shape, reducing, and telling built-in losses from a user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -14,6 +16,7 @@ F = TypeVar("F", bound=LossFunction)
 
 _REDUCTIONS = ("mean", "sum", "none")
 _BUILT_IN: list[LossFunction] = []
+_empty_is_zero = ContextVar("empty_is_zero", default=False)
 
 
 def loss_function(function: F) -> F:
@@ -52,7 +55,18 @@ def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Ten
     total = weights.sum()
     if (share := sharing.current()) is not None:  # what these rows would weigh at the whole batch's mean
         total = share.mean(total / share.rows)[0] * share.rows
-    return terms.sum() / core.where(total == 0, 1, total)
+    mean = terms.sum() / core.where(total == 0, 1, total)
+    return mean if _empty_is_zero.get() else core.where(total == 0, core.nan, mean)  # and a gradient of 0
+
+
+@contextmanager
+def empty_as_zero() -> Iterator[None]:
+    """Within the block, the mean over no counted label is 0. `fit` would take a NaN for divergence."""
+    token = _empty_is_zero.set(True)
+    try:
+        yield
+    finally:
+        _empty_is_zero.reset(token)
 
 
 class Loss(Module):
