@@ -102,7 +102,7 @@ class LRScheduler(_Schedule):
     def step(self) -> None:
         self._refuse_tracing()
         self._follow_changes()
-        self._take_on(self.optimizer.param_groups[len(self.groups) :])
+        self._take_on(self.optimizer.param_groups)
         self.advance(1)
 
     def table(self, ahead: Array) -> Array:
@@ -129,7 +129,7 @@ class LRScheduler(_Schedule):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._take_on(self.optimizer.param_groups[len(self.groups) : len(state_dict["base_lrs"])])
+        self._take_on(self.optimizer.param_groups[: len(state_dict["base_lrs"])])
         if state_dict["base_lrs"] != self.base_lrs:
             self._rebase(state_dict["base_lrs"])
         super().load_state_dict({"_found": [_BEFORE, self.base_lrs], **state_dict})
@@ -162,13 +162,14 @@ class LRScheduler(_Schedule):
         self._rebase(np.multiply(self.base_lrs, factors).tolist())
         self._found = [self._found[0], np.multiply(self._found[1], factors).tolist()]
 
-    def _take_on(self, added: list[ParamGroup]) -> None:
-        """Groups that joined the optimiser later go on from their present rates."""
-        if added and len(self.driven) == len(self.groups):
-            self.groups += added
-            self.driven += [(group, "lr") for group in added]
-            self._rebase(self.base_lrs + self._present_rates()[-len(added) :])
-            self._found = [self.last_epoch, self._present_rates()]
+    def _take_on(self, groups: list[ParamGroup]) -> None:
+        """A group that joined the optimiser later goes on from its present rate."""
+        if groups != self.groups and len(self.driven) == len(self.groups):
+            known = dict(zip(self.groups, self.base_lrs, strict=True))
+            self.groups, self.driven = list(groups), [(group, "lr") for group in groups]
+            rates = self._present_rates()
+            self._rebase(list(map(known.get, groups, rates)))
+            self._found = [self.last_epoch, rates]
 
     def _table(self, counts: Array) -> Array:
         counts = counts.astype(np.float64)[:, None]
@@ -432,7 +433,7 @@ class ReduceLROnPlateau(_Schedule):
 
     def step(self, metrics: float) -> None:
         self._refuse_tracing()
-        if len(self.groups) < len(self.optimizer.param_groups):
+        if self.groups != self.optimizer.param_groups:
             self.groups = list(self.optimizer.param_groups)
             self.min_lrs = self._per_group("min_lr", self._min_lr)
         self.num_bad_epochs += 1
