@@ -381,12 +381,24 @@ def test_what_surrounds_the_table_is_reported(read):
     ]
 
 
-@pytest.mark.parametrize("count", [4094, 4195, 4196])
+@pytest.mark.parametrize("count", [4113, 4114, 4115, 4116])
 def test_a_full_width_note_is_found_wherever_a_batch_ends(read, count):
     table = read(
         "x,y,pet\n" + "1,2,cat\n2,3,dog\n" * (count // 2) + "1,3,cat\n" * (count % 2) + "From,the,zoo\n" * 2
     )
     assert len(table) == count
+
+
+def test_odd_rows_at_the_edges_are_data(read):
+    rows = [f"{n},{n + 1},a{n}" for n in range(120)]
+    assert len(read("\n".join(["x,y,pet", *rows, *(f"low,low,b{n}" for n in range(30))]))) == 150
+    assert len(read("\n".join(["x,y,z,pet", *(f"1,{row}" for row in rows), "7,low,low,b"]))) == 121
+    mail = ["Re: lunch,ann,cat", *(f"note {n},to{n},cat" for n in range(20)), "Note: late,bob,cat"]
+    assert len(read("\n".join(["subject,to,pet", *mail]))) == 22
+
+
+def test_a_note_whose_comma_gives_it_the_width_of_the_table(read):
+    assert len(read("land,pet\nPeru,1\nChad,2\nIran,3\nSource: Census, 2020\n")) == 3
 
 
 def test_a_row_that_has_only_its_name_is_data(read):
@@ -437,7 +449,7 @@ def test_aligned_names_and_values_that_hold_spaces(read):
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " ", "   "])
 def test_no_header(read, separator):
-    data = "1,2,3\n4.5,5,6\n7,8,9\n".replace(",", separator)
+    data = "# 1 age\n# 2 weight, in kg\n#\n# 3 pets\n" + "1,2,3\n4.5,5,6\n7,8,9\n".replace(",", separator)
     assert cells(read(data, "3", header=False)) == {
         "1": ["1", "4.5", "7"],
         "2": ["2", "5", "8"],

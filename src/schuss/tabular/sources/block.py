@@ -8,6 +8,7 @@ from schuss.tabular.sources.rows import SAMPLE_ROWS, Row, Shape, Unit
 from schuss.tabular.table import TableError, counted, listed
 
 _BATCH_ROWS = 4096  # that are held as Python strings at a time
+_MOST_NOTES = 20
 _EXCEL_RUN = 16  # Excel decides for so many rows at a time whether to write empty last cells
 
 
@@ -79,13 +80,11 @@ class Block:
             else:
                 batch += self._sort(row)
                 is_calm = self._is_calm
-            if len(batch) >= _BATCH_ROWS + SAMPLE_ROWS:  # the last rows may yet turn out to be notes
-                yield self._counted(batch[:-SAMPLE_ROWS])
-                del batch[:-SAMPLE_ROWS]
+            if len(batch) >= _BATCH_ROWS + _MOST_NOTES:  # the last rows may yet turn out to be notes
+                yield self._counted(batch[:-_MOST_NOTES])
+                del batch[:-_MOST_NOTES]
         self._check_cut()
-        self._below = [row for row, _ in self._remarks]
-        while len(batch) > 1 and self.shape.is_remark(batch[-1], apart=bool(self._below)):
-            self._below.insert(0, batch.pop())
+        self._below = self._pop_notes(batch) + [row for row, _ in self._remarks]
         if not batch:
             raise TableError(f"There are no rows of data below the header. {' '.join(self.notes)}".rstrip())
         yield self._counted(batch)
@@ -95,6 +94,13 @@ class Block:
     def _is_calm(self) -> bool:
         """Whether the row before was data."""
         return not (self._at_top or self._apart or self._remarks)
+
+    def _pop_notes(self, batch: list[Row]) -> list[Row]:
+        """The last rows, if they are notes that happen to be as wide as the table. A long run is data."""
+        for count in range(min(_MOST_NOTES, len(batch))):
+            if not self.shape.is_remark(batch[-1 - count], apart=bool(count or self._remarks)):
+                return [batch.pop() for _ in range(count)][::-1]
+        return []
 
     def _counted(self, batch: list[Row]) -> list[Row]:
         last = self.shape.named - 1
@@ -131,9 +137,8 @@ class Block:
             return True
         if self._other_extent and (not holds or row.extent <= self._other_extent < shape.named):
             return True
-        if not shape.is_remark(
-            row, bool(self._under) if self._at_top else self._apart or bool(self._remarks)
-        ):
+        follows_break = bool(self._under) if self._at_top else self._apart or bool(self._remarks)
+        if not shape.is_remark(row, follows_break):
             return False
         if self._apart and not self._at_top and len(row.filled) > 1:
             self._other_extent = row.extent

@@ -39,7 +39,7 @@ def find_header(top: list[Row], expected: Sequence[str] | None, may_omit_cells: 
     if not rows:
         return _NONE
     if expected is None:
-        return _numbered(rows[:SAMPLE_ROWS])
+        return _numbered([row for row in rows if not row.cells[0].startswith("# ")][:SAMPLE_ROWS] or rows)
     extents, keys = [row.extent for row in rows], set(map(folded, expected))
     names = [len(keys.intersection(map(folded, row.cells))) for row in rows[:SAMPLE_ROWS]]
     if not any(names):  # the preamble may be long

@@ -14,7 +14,7 @@ SAMPLE_ROWS = 100  # that a guess about the whole file rests on
 # A number, date or time in any spelling, roughly: digits with at most two short words among them.
 _QUANTITY = re.compile(r"(?!1/[^\W\d])\W*+\d[\W\d]*+(?:[^\W\d]{1,5}+(?:[\W\d]++|$)){0,2}")
 # `# comment`, `* estimate`, `Source: a survey`, or a database's `(12 rows)`
-_MARKED = re.compile(r"[#*†©]+ ?\w|//|[^\d:]{2,30}:( |$)|\(\d+ row")
+_MARKED = re.compile(r"#+( |$)|[#*†©]+ ?\w|//|[^\d:]{2,30}:( |$)|\(\d+ row")
 
 
 class Row(NamedTuple):
@@ -48,9 +48,8 @@ class _Profile:
 
     def __init__(self, rows: Collection[tuple[str, ...]], at: int, named: int, holds_labels: bool) -> None:
         texts = [row[at] for row in rows if at < len(row) and _is_value(row[at])]
-        certain = Counter(
-            row[at] for row in rows if max(at + 1, named) <= len(row)
-        )  # a short row may be shifted
+        # The cells of a short row may be shifted.
+        certain = Counter(row[at] for row in rows if max(at + 1, named) <= len(row))
         quantities = sum(map(is_quantity, texts))
         self._has_quantities = not holds_labels and 0 < len(texts) <= 2 * quantities
         self._has_words = not holds_labels and 10 * quantities < len(texts)
@@ -62,6 +61,8 @@ class _Profile:
         """1 if the cell is like the column's, -1 if it is unlike them, and 0 if nothing tells."""
         if text in self.recurring:
             return 1
+        if self.is_marked(text):
+            return -self._has_quantities
         if is_quantity(text):
             return self._has_quantities - self._has_words
         is_sentence = text.count(" ") > 1 and len(text) > 2 * self._usual_length
@@ -111,11 +112,13 @@ class Shape:
     def is_remark(self, row: Row, apart: bool) -> bool:
         """A title, a note or a row of units, unlike a broken row. It stands `apart` after a blank one."""
         found, filled = self.compare(row), row.filled
+        is_full = self.holds(row) and len(filled) == self.named
+        runs_on = all(cell.startswith(" ") for cell in row.cells[1:])  # as prose does after a comma
+        if found.is_marked and self.named > 1 and found.like < (1 if is_full and not runs_on else 3):
+            return True
+        if found.first > 0 and len(filled) > 1:
+            return False
         if not self.holds(row):
-            if found.first > 0:
-                return False
-            if found.is_marked and found.like < 3:
-                return True
             # The cells of a broken row are shifted, so any column's values count.
             values = sum(
                 is_quantity(text) or text in self._recurring or not _is_value(text) for text in filled
@@ -123,8 +126,6 @@ class Shape:
             is_sentence = found.first < 0 and filled[0].count(" ") > 1
             is_wordy = 2 * values < len(filled) + is_sentence and (found.unlike > 0 or len(filled) < 3)
             return found.unlike >= found.like and (apart or is_wordy)
-        if found.is_marked and found.like < min(2, self.named - 1):
-            return True
         if self.named == 1:
             return False
         if len(filled) == 1:

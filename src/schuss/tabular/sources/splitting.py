@@ -12,6 +12,7 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.tabular.sources.rows import Row, is_quantity
 
+_COMMENT = ("# ", "##", "#\n")
 _BACKSLASHED = re.compile(r'\\([\\"])')
 _TWO_NUMBERS = re.compile(r"[-+\d.,e]*\d +[-+.]*\d[-+\d.,e ]*")
 
@@ -32,25 +33,26 @@ class Delimited:
         one: list[str] = []
         reader, splits_at, number = csv.reader(iter(one.pop, None), self._dialect), self._splits_at, first
         while line := ahead.popleft() if ahead else next(lines, ""):
-            if '"' not in line:
-                yield Row(number, line.rstrip("\n").split(splits_at) if line != "\n" else [])
-                number += 1
-                continue
-            one.append(self._tidied(line))
-            try:
-                cells = next(reader)
-            except (csv.Error, IndexError):  # the second if it asks for another line
-                cells = []
-            if len(cells) == width:
-                yield Row(number, cells)
-                number += 1
-                continue
-            ahead.appendleft(line)
-            row, count = self._quoted_row(number, ahead, lines, width)
-            yield row
-            for _ in range(count):
-                ahead.popleft()
-            number += count
+            if splits_at is None and line.startswith(_COMMENT):
+                cells = [line.strip()]
+            elif '"' not in line:
+                cells = line.rstrip("\n").split(splits_at) if line != "\n" else []
+            else:
+                one.append(self._tidied(line))
+                try:
+                    cells = next(reader)
+                except (csv.Error, IndexError):  # the second if it asks for another line
+                    cells = []
+                if len(cells) != width:
+                    ahead.appendleft(line)
+                    row, count = self._quoted_row(number, ahead, lines, width)
+                    yield row
+                    for _ in range(count):
+                        ahead.popleft()
+                    number += count
+                    continue
+            yield Row(number, cells)
+            number += 1
 
     def _tidied(self, line: str) -> str:
         if self._splits_at is None:
@@ -135,7 +137,8 @@ class Aligned:
             cut = start + _middle_of_gutter(ink[start:end])
             has_left = ink[cuts[-1] if cuts else 0 : cut].any()
             if start == 0:
-                cuts += [cut] * bool(ink[cut] <= noise and has_left)  # after the rows' names
+                row_names = {line[:cut].strip() for line in lines} - {""}
+                cuts += [cut] * bool(ink[cut] <= noise and len(row_names) >= len(lines) - noise)
             elif end - start == 1:  # this may be a space within a name
                 cuts += [cut] * bool(ink[cut] <= noise and has_left and ink[cut:following].any())
             elif ink[cut] <= noise:

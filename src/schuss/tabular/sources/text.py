@@ -26,14 +26,8 @@ from schuss.tabular.table import Conventions, Table, TableError, doubting, liste
 _ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 _TELLING_LINES = 10_000
 _CURE = "If that is the wrong one, name another: --encoding cp1251, gbk or shift_jis, for example."
-_DAMAGE = (
-    EOFError,
-    OSError,
-    lzma.LZMAError,
-    zlib.error,
-    zipfile.BadZipFile,
-    RuntimeError,
-)  # the last for a password
+# The last is what a zip file with a password raises.
+_DAMAGE = (EOFError, OSError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, RuntimeError)
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 Lines = Generator[str, None, None]
@@ -115,9 +109,9 @@ def _grid(lines: Callable[[], Lines], expected: Sequence[str] | None) -> Grid:
     if _lacks_row_names(header, top, splitter.separator):
         header = header._replace(row=Row(header.row.number, ["", *header.row.cells]))
     check_header(header, expected, "line")
-    first = header.below[0].number if expected is None else header.row.number
 
     def rows() -> Iterator[Row]:
+        first = header.row.number or 1
         below = splitter.rows(islice(lines(), first - 1, None), first, len(header.row.cells))
         return below if expected is None else islice(below, 1, None)
 
@@ -164,8 +158,11 @@ def _by_spaces(top: list[str], expected: Sequence[str] | None) -> _Reading:
     for aligned in _alignments(top, expected or ()):
         found = _Reading.of(aligned, top, expected)
         gain = found.header.score.names - plain.header.score.names
-        is_alike = found.header.row.filled == plain.header.row.filled
-        if gain > 0 or (gain == 0 and (is_alike or not plain.is_even)):
+        is_other_cut = (
+            found.header.row.number >= plain.header.row.number
+            and found.header.row.filled != plain.header.row.filled
+        )
+        if gain > 0 or (gain == 0 and not (is_other_cut and plain.is_even)):
             return found
     return plain
 
