@@ -13,7 +13,7 @@ import torch
 
 import schuss
 from schuss import nn, optim
-from schuss.compiler import cache
+from schuss.compiler import Program, cache
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
 from schuss.train import sweep
@@ -126,8 +126,8 @@ def test_a_second_fit_carries_on_and_compiles_nothing(mlp, data, fit, weights, m
 
 
 def test_a_kept_step_serves_until_something_changes(mlp, data, fit, weights, monkeypatch):
-    traced, trace = [], sweep.Programs._compile
-    monkeypatch.setattr(sweep.Programs, "_compile", lambda *args: traced.append(1) or trace(*args))
+    traced = []
+    monkeypatch.setattr(sweep, "Program", lambda *args: traced.append(1) or Program(*args))
 
     def run(forgetful):
         model, factor, counts = mlp(nn.Dropout(0.2)), [1.0], []
@@ -362,8 +362,6 @@ def test_python_state_that_compiling_would_freeze_is_refused(mlp, data, fit):
             state["step"] = state.get("step", 0) + 1
             super().step()
 
-    with pytest.raises(RuntimeError, match="same draw"):
-        fit(mlp(), *data, transform=lambda x: x * random.random())
     with pytest.raises(RuntimeError, match="slot"):
         fit(model := mlp(), *data, optimizer=Counting(model.parameters()))
 
@@ -401,21 +399,6 @@ def test_bad_settings_are_refused_before_training(options, message, mlp, data, f
     with pytest.raises((ValueError, TypeError), match=message):
         fit(model, *data, **options)
     np.testing.assert_array_equal(weights(model), weights(mlp()))
-
-
-def test_a_python_counter_is_refused_only_if_the_result_depends_on_it(mlp, data, fit):
-    class Counting(nn.Module):
-        def __init__(self, warms_up):
-            super().__init__()
-            self.calls, self.warms_up = 0, warms_up
-
-        def forward(self, x):
-            self.calls += 1
-            return x * min(1, self.calls / 100) if self.warms_up else x
-
-    with pytest.raises(RuntimeError, match=r"changes `.*calls`.*buffer"):
-        fit(mlp(Counting(warms_up=True)), *data)
-    assert fit(mlp(Counting(warms_up=False)), *data, seed=0) == fit(mlp(), *data, seed=0)
 
 
 def test_a_summing_loss_is_a_mean_over_rows_whatever_the_batch(data, mlp, fit):

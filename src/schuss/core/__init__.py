@@ -84,6 +84,7 @@ from schuss.core.devices import cuda, device
 from schuss.core.dispatch import clone, custom_gradient, from_numpy
 from schuss.core.dtypes import boolean as bool
 from schuss.core.dtypes import float32, float64, int32, int64, uint8
+from schuss.core.guards.backstop import StaleTraceWarning
 from schuss.core.indexing import checked, gather, index_select, nonzero, scatter, scatter_add, take_rows
 from schuss.core.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from schuss.core.products import dot, einsum, matmul, outer
@@ -168,6 +169,7 @@ __all__ = [
     "DeviceError",
     "Generator",
     "SlowCompileWarning",
+    "StaleTraceWarning",
     "Tensor",
     "TraceError",
     "Watched",

@@ -1,26 +1,25 @@
 """`compile`: run a function of tensors as one native program, for as long as that gives the same result."""
 
-import contextlib
 import functools
-import gc
 import inspect
 import operator
-import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from schuss.core import trees
 from schuss.core.base import origin
 from schuss.core.cells import TraceError
 from schuss.core.dispatch import lift
-from schuss.core.guards import Guards
+from schuss.core.guards import Guards, observed, worth_observing
+from schuss.core.guards.backstop import Backstop, warn_of_stale_trace
+from schuss.core.guards.checks import identity
 from schuss.core.modes import modes
-from schuss.core.probes import identity
 from schuss.core.replay import CallTrace, Replay
 from schuss.core.tensors import Tensor
-from schuss.core.watched import Watched
+from schuss.core.watched import Bookkeeping, Watched
 from schuss.ir.devices import is_array
 from schuss.ir.primitives import Shape
 
@@ -36,20 +35,6 @@ _MOST_COMPARED_BYTES = 1 << 22
 
 class SlowCompileWarning(UserWarning):
     """A compiled function gives the right results, but does slow work at every call."""
-
-
-class _Listener:
-    """Stands for a text stream, and notices writes to it."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream, self.heard = stream, False
-
-    def write(self, text: str) -> Any:
-        self.heard = True
-        return self.stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -74,16 +59,25 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> N
             _describe(leaves, key, data)
 
 
-class Dispatcher:
-    """The programs of one function, each with the conditions under which it stands for the function."""
+class Variant(NamedTuple):
+    """A program, and the conditions under which it stands for the function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    guards: Guards
+    replay: Replay
+    backstop: Backstop
+
+
+class Dispatcher(Bookkeeping):
+    """The variants of one function."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         self.function = function
-        self.name = getattr(function, "__name__", type(function).__name__)
-        self.variants: dict[tuple[Any, ...], list[tuple[Guards, Replay]]] = {}
-        self.latest: tuple[Guards, Replay] | None = None  # what the last call found ready, if anything
-        self.traces = self.traces_in_a_row = 0
+        self.name: str = name or getattr(function, "__name__", type(function).__name__)
+        self.variants: dict[tuple[Any, ...], list[Variant]] = {}
+        self.latest: Variant | None = None  # what the last call found ready, if anything
+        self.traces = self.traces_in_a_row = self.unrepeatable_in_a_row = 0
         self.warned = False
+        self.trusted = True  # until the backstop finds a change that the guards have missed
         self.shapes: set[tuple[Shape, ...]] = set()
         self.newcomer: tuple[tuple[Shape, ...], int] = (), 0
 
@@ -99,15 +93,19 @@ class Dispatcher:
             key.append("keywords")
         signature = tuple(key)
 
-        reason = "is called with other shapes or Python values"
+        reason = None
         for variant in self.variants.get(signature, ()):
-            guards, replay = variant
+            guards, replay, backstop = variant
             if (change := guards.changed()) is not None:
-                reason = f"depends on `{change}`, which changes"
+                reason = reason or f"depends on `{change}`, which changes"
             elif replay.fits():
+                backstop.calls_left -= 1
+                if backstop.calls_left < 0 and backstop.is_due():
+                    return self.trace_again(variant, args, kwargs)(data)
                 self.latest, self.traces_in_a_row, self.newcomer = variant, 0, ((), 0)
                 return replay(data)
         if self.admits(tuple(x.shape for x in data)):
+            reason = reason or "is called with other shapes or Python values"
             return self.trace(signature, args, kwargs, reason)(data)
         self.warn("keeps meeting new shapes, and runs those uncompiled. Pad the arguments to a few sizes")
         leaves, structure = trees.flatten((args, kwargs))
@@ -123,30 +121,37 @@ class Dispatcher:
         return shapes in self.shapes
 
     def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Replay:
+        self.traces += 1
+        if not (self.trusted and worth_observing(self.unrepeatable_in_a_row)):
+            self.unrepeatable_in_a_row += 1
+            return self.record(args, kwargs).link(repeatable=False)
+
         leaves = trees.flatten((args, kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
-        guards = Guards({self.name: self.function, **others})
-        with contextlib.ExitStack() as stack:
-            output, errors = _Listener(sys.stdout), _Listener(sys.stderr)
-            if not guards.mentions.names.isdisjoint(("print", "write")):
-                stack.enter_context(contextlib.redirect_stdout(output))
-                stack.enter_context(contextlib.redirect_stderr(errors))
-            replay = self.record(args, kwargs)
-
-        effect = "prints" if output.heard or errors.heard else _side_effect(guards, replay)
+        began = time.perf_counter()
+        replay, guards = observed(lambda: self.record(args, kwargs), {self.name: self.function, **others})
+        backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, replay)
         replay.link(repeatable=effect is None)
         if effect is None:
-            self.keep(signature, guards, replay)
-        self.traces += 1
+            self.keep(signature, Variant(guards, replay, backstop))
+        self.unrepeatable_in_a_row = 0 if effect is None else self.unrepeatable_in_a_row + 1
         self.traces_in_a_row += 1
         if self.traces_in_a_row >= _PATIENCE:
             self.warn(
                 f"is traced again at every call, because it {effect or reason}. Keep what varies in tensors"
             )
-        elif guards.compared_bytes > _MOST_COMPARED_BYTES:
-            self.warn(
-                "looks for changes in large NumPy arrays at every call. Capture `from_numpy(array)` instead"
-            )
+        elif effect is None and guards.compared_bytes > _MOST_COMPARED_BYTES:
+            self.warn("compares large arrays or lists at every call. Capture `from_numpy(array)` instead")
+        return replay
+
+    def trace_again(self, variant: Variant, args: Any, kwargs: Any) -> Replay:
+        """The backstop. This trace stands for the call, so the call is right whatever it finds."""
+        began, replay = time.perf_counter(), self.record(args, kwargs)
+        if not replay.link(repeatable=replay.unrepeatable() is None).agrees_with(variant.replay):
+            self.traces, self.trusted = self.traces + 1, False
+            self.variants.clear()
+            warn_of_stale_trace(f"The compiled `{self.name}`", stacklevel=4)
+        variant.backstop.traced(began)
         return replay
 
     def record(self, args: Any, kwargs: Any) -> Replay:
@@ -164,9 +169,9 @@ class Dispatcher:
                 )
             return Replay(trace, result, count)
 
-    def keep(self, signature: tuple[Any, ...], guards: Guards, replay: Replay) -> None:
+    def keep(self, signature: tuple[Any, ...], variant: Variant) -> None:
         earlier = self.variants.pop(signature, [])
-        self.variants[signature] = [(guards, replay), *earlier][:_MOST_VARIANTS]
+        self.variants[signature] = [variant, *earlier][:_MOST_VARIANTS]
         for oldest in list(self.variants)[:-_MOST_SIGNATURES]:
             self.variants.pop(oldest, None)
 
@@ -180,13 +185,11 @@ class Dispatcher:
 
 def _side_effect(guards: Guards, replay: Replay) -> str | None:
     """What the function has just done that its program alone would not do again."""
-    if (change := guards.changed(thorough=True)) is not None:
+    if guards.opaque:
+        return guards.opaque
+    if (change := guards.changed()) is not None:
         return f"changes `{change}`"
-    if guards.drew_at_random():
-        return "draws from NumPy's or Python's random numbers"
-    if replay.escaped():
-        gc.collect()  # they may be held only by garbage
-    return guards.unrepeatable or replay.unrepeatable()
+    return replay.unrepeatable()
 
 
 class Compiled:
@@ -229,7 +232,7 @@ class Compiled:
 
     @property
     def traces(self) -> int:
-        """How often the Python code has run."""
+        """How often the function has been traced, apart from routine checks that found it unchanged."""
         count: int = self._dispatcher.traces
         return count
 
@@ -237,7 +240,7 @@ class Compiled:
 def compile(function: F) -> F:
     """Run a function, method or module as native code. It gives what it gave before, or raises `TraceError`.
 
-    The Python code runs once for each set of argument shapes, and again when something that it can reach
+    The Python code runs once for each set of argument shapes, and again when something that it has read
     has changed. It may call `backward`, step optimisers, write to tensors and draw random numbers. It may
     not look at a tensor's value.
     """

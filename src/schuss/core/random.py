@@ -41,6 +41,8 @@ class Generator:
     """A stream of random numbers. Without a seed, it starts from the operating system's entropy."""
 
     def __init__(self, seed: int | None = None) -> None:
+        if seed is None and modes.trace is not None:
+            modes.trace.unrepeatable = "makes a generator without a seed"
         start = int.from_bytes(os.urandom(8)) if seed is None else seed
         self.state = constant(_first_state(start), dtypes.uint64)
 

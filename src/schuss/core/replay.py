@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from schuss.compiler import Program
 from schuss.compiler.cpu.program import CpuProgram
 from schuss.core import trees
 from schuss.core.base import DISCARDED, DeadEnd, wrap
-from schuss.core.cells import Cell, Pending, TraceError
+from schuss.core.cells import Cell, TraceError
 from schuss.core.dispatch import placed
+from schuss.core.guards.backstop import Computation
+from schuss.core.guards.checks import PLAIN, all_alike, fingerprint
 from schuss.core.modes import no_grad
-from schuss.core.probes import PLAIN, fingerprint
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
 from schuss.core.watched import clock
@@ -119,22 +120,21 @@ class Replay:
         self._nodes.append(node)
         return len(self._nodes) - 1
 
-    def escaped(self) -> list[Pending]:
-        assert self._trace is not None
-        return [cell for ref in self._trace.made if (cell := ref()) is not None]
-
     def unrepeatable(self) -> str | None:
         """Why running the program again would not do all that the function does."""
         assert self._trace is not None
+        if self._trace.unrepeatable:
+            return self._trace.unrepeatable
         if not all(isinstance(leaf, (_Output, Tensor, *PLAIN)) for leaf in self._leaves):
             return "returns an object that is not a tensor, number, tuple, list or dictionary"
         if not self._trace.written.keys().isdisjoint(self._trace.arrays):
             return "writes to a NumPy array"
         if any(x.storage.shared for x in self._trace.assigned):
             return "assigns to `.data` of a tensor whose old values may still be in use"
-        return "keeps a tensor that it has computed" if self.escaped() else None
+        self._trace.forget_garbage()
+        return "keeps a tensor that it has computed" if self._trace.escaped() else None
 
-    def link(self, repeatable: bool) -> None:
+    def link(self, repeatable: bool) -> Self:
         """Settle what the graph returns, and compile it.
 
         `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
@@ -150,7 +150,7 @@ class Replay:
                 trace.write(tensor.storage, value)
             else:
                 self._moved.append((tensor, self._output(value, tensor.device)))
-        self._escaped = [(cell, self._output(cell.node, cell.device)) for cell in self.escaped()]
+        self._escaped = [(cell, self._output(cell.node, cell.device)) for cell in trace.escaped()]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []
         self._stored: list[tuple[Tensor | int, int]] = []
@@ -164,7 +164,7 @@ class Replay:
                 self._stored.append((target, self._output(node, device)))
             elif isinstance(target, Tensor):
                 self._unstored.append((target, None))
-        graph = trace.finish()
+        graph = self._graph = trace.finish()
         graph.outputs = self._nodes
         self._states, self._written = list(graph.states), list(trace.written)
         self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
@@ -174,6 +174,11 @@ class Replay:
             (self._stored, self._overwritten, self._made_trainable, self._escaped, self._moved)
         )
         self._trace = None
+        return self
+
+    def agrees_with(self, other: "Replay") -> bool:
+        same_result = self._structure == other._structure and all_alike(self._leaves, other._leaves)
+        return same_result and Computation(self._graph) == Computation(other._graph)
 
     def fits(self) -> bool:
         """Whether assigned memory is still unshared, and gradients are present and absent as they were."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from schuss.core.base import DISCARDED, Record, wrap
 from schuss.core.cells import Cell, Pending, TraceError, View
 from schuss.core.dtypes import as_dtype
 from schuss.core.modes import modes
-from schuss.ir.devices import overlap
+from schuss.ir.devices import overlap, to_cuda
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Array
 
@@ -44,6 +45,7 @@ class Trace:
         self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
         self.discarded: list[Tensor] = []
         self.made: list[weakref.ref[Pending]] = []
+        self.unrepeatable: str | None = None  # what schuss's own code has done that a program would not
         self._rebound: dict[Tensor, Cell] = {}
         self._carried: list[tuple[dict[str, Any], str, Tensor]] = []
         self._borrowed: dict[int, Cell] = {}
@@ -93,6 +95,24 @@ class Trace:
         self.uses_cuda |= device == "cuda"
         self.made.append(weakref.ref(cell))
         return cell
+
+    def escaped(self) -> list[Pending]:
+        """The traced values that something still holds."""
+        return [cell for ref in self.made if (cell := ref()) is not None]
+
+    def forget_garbage(self, expected: int = 0) -> None:
+        """Have `escaped` leave out what only garbage holds. That is slow, so only if it has too many."""
+        for generation in (1, 2):
+            if len(self.escaped()) > expected:
+                gc.collect(generation)
+
+    def keep_escaped(self) -> int:
+        """Give the escaped values memory of their own, which the program writes, and count them."""
+        for cell in (escaped := self.escaped()):
+            node, zeros = cell.node, np.zeros(cell.shape, cell.dtype)
+            cell.fill(to_cuda(zeros) if cell.device == "cuda" else zeros)
+            self.write(cell, node)
+        return len(escaped)
 
     def borrow(self, cell: Cell) -> Cell:
         """One cell for each of the user's arrays, however often the traced code wraps it."""

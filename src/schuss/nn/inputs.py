@@ -30,7 +30,7 @@ _ROUNDED = (
 def evaluate(model: Module, *inputs: Tensor) -> Any:
     """The output in evaluation mode, without gradients."""
     with in_mode(model, training=False), core.no_grad():
-        return call(model, inputs, model)
+        return call(model, list(map(core.as_tensor, inputs)), model)
 
 
 def example_inputs(model: Module, example: Any) -> list[Tensor]:

@@ -41,6 +41,8 @@ def _undefined(module: "Module", *args: Any, **kwargs: Any) -> Any:
 class Module(core.Watched):
     """Subclasses assign their parameters and layers to attributes, and define `forward`."""
 
+    _entry_points = ("forward",)
+
     training = True
     _frozen = False  # matters to a layer that has running statistics and no parameters to say so
     _hooks: tuple[HookHandle, ...] = ()

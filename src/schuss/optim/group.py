@@ -7,6 +7,7 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.watched import WatchedDict
 
 # The settings that are data rather than code. Each is at least 0, and less than its limit here.
 _LIMITS = {
@@ -36,11 +37,11 @@ class ParamGroup(core.Watched, MutableMapping[str, Any]):
     __eq__ = object.__eq__
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.numbers: dict[str, Tensor] = {}
+        self.numbers: dict[str, Tensor] = WatchedDict()
         self.switched_on: frozenset[str] = frozenset()
         self.auto = False  # whether `fit` governs the rate
         self.awaits_rate = False  # whether it has yet to choose one
-        self._entries: dict[str, Any] = {}
+        self._entries: dict[str, Any] = WatchedDict()
         self.update(settings)
         # One vector, so that Adam's corrections cost one power per group.
         self.steps = core.zeros(len(self["params"]), dtype=core.float64)
@@ -74,8 +75,8 @@ class ParamGroup(core.Watched, MutableMapping[str, Any]):
             self.set_number(name, value)
         else:
             self._entries[name] = value
-            self._changed()
-        self._entries.setdefault(name, None)
+        if name not in self._entries:
+            self._entries[name] = None
 
     def set_number(self, name: str, value: float | Tensor) -> None:
         if isinstance(value, Tensor) and not tracing.active():

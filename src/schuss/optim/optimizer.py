@@ -6,6 +6,7 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.watched import Bookkeeping, WatchedDict, WatchedList
 from schuss.optim.group import ParamGroup
 from schuss.optim.parts import Slope, square_norm
 
@@ -13,17 +14,11 @@ Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Rate = float | str  # or "auto"
 
 
-class Cache:
+class Cache(Bookkeeping):
     """Holds what is no part of its owner's state. Copies start empty, and compiled functions ignore it."""
 
-    __slots__ = ("__entries",)
-
     def __init__(self) -> None:
-        self.__entries: dict[object, Any] = {}
-
-    @property
-    def entries(self) -> dict[object, Any]:
-        return self.__entries
+        self.entries: dict[object, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()
@@ -46,10 +41,10 @@ class Optimizer(core.Watched):
         given: list[Any] = list(params)
         if not given:
             raise ValueError("The optimiser got no parameters. A generator of them can be used only once.")
-        self.defaults = defaults
+        self.defaults: dict[str, Any] = WatchedDict(None, defaults)
         self.cache = Cache()  # for compiled steps
-        self.param_groups: list[ParamGroup] = []
-        self.state: defaultdict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        self.param_groups: list[ParamGroup] = WatchedList()
+        self.state: defaultdict[Tensor, dict[str, Tensor]] = WatchedDict(WatchedDict)
         for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
 
@@ -67,10 +62,9 @@ class Optimizer(core.Watched):
         everything = [*self.parameters(), *params]
         if len(set(everything)) < len(everything):
             raise ValueError("A parameter is listed twice, so each step would move it twice.")
-        group = ParamGroup({**self.defaults, **param_group, "params": params})
+        group = ParamGroup({**self.defaults, **param_group, "params": WatchedList(params)})
         self._check(group)
         self.param_groups.append(group)
-        self._changed()
 
     def _check(self, group: ParamGroup) -> None:
         """Refuse settings that are wrong for this method."""
@@ -203,7 +197,6 @@ class Optimizer(core.Watched):
                     group.steps[position] = state.pop("step", 1)
                 for name, value in state.items():
                     self.slot(weight, name, value).copy_(value)
-        self._changed()
 
     def _matched(
         self, groups: Sequence[Mapping[str, Any]], state: Mapping[int, Mapping[str, Any]]

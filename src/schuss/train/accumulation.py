@@ -24,12 +24,9 @@ class AccumulatedSteps(Steps):
         self, task: Task, method: Method, space: Workspace, update: Callable[[], None] | None = None
     ) -> None:
         super().__init__(task, method, space, update)
-        if space.update is None:
-            with tracing.Trace() as trace:
-                self._use_gradients()
-                graph = trace.finish()
-            space.update = space.programs.program(graph)
-        self._period, self._run_update = method.accumulate, space.update
+        self._period, self._traced_update = method.accumulate, space.programs["update"]
+        self._traced_update.prepare(self._use_gradients, task.code)
+        self._traced_update.program()
 
     def _step(self, batch: Batch) -> None:
         self._backward(batch)
@@ -41,7 +38,7 @@ class AccumulatedSteps(Steps):
             sums[weight].add_(gradient if self.task.sums else gradient * batch.size)
         self._space.rows.add_(batch.size)
 
-    def _use_gradients(self) -> None:
+    def _use_gradients(self, _: tracing.Trace) -> None:
         self._zero_grad()
         for weight, total in self._space.gradients.items():
             weight.grad = total * (1 if self.task.sums else (1 / self._space.rows).to(total.dtype))
@@ -75,7 +72,7 @@ class AccumulatedSteps(Steps):
         for update in self._updates(block):
             if (stop := min((update + 1) * self._period, end)) > start:
                 self.sweep.run(block.part(start, stop))
-            self._run_update()
+            self._traced_update.spend(self._use_gradients, self.task.code)()
             start = stop
         if start < end:
             self.sweep.run(block.part(start, end))

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from schuss import core
 from schuss.core import Tensor
 from schuss.core.tracing import is_traced
+from schuss.core.watched import WatchedList
 from schuss.nn import Module, Parameter
 from schuss.optim.group import ParamGroup
 from schuss.train.checkpoint import CheckpointMismatchError, State
@@ -177,7 +177,7 @@ class Changes:
 
 def _members(value: Any) -> dict[Any, Any] | None:
     """Of a plain container."""
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, WatchedList):
         return dict(enumerate(value))
     return value if type(value) is dict else None
 
@@ -189,8 +189,6 @@ def _assign(owner: Any, values: Mapping[str, Any], order: list[str]) -> None:
         old = attributes.pop(name, _Unsavable)
         if (new := values.get(name, old)) is not _Unsavable:
             attributes[name] = old if _takes_contents(old, new) else new
-    if isinstance(owner, core.Watched):
-        owner._changed()
 
 
 def _takes_contents(old: Any, new: Any) -> bool:
@@ -213,7 +211,7 @@ def _encoded(value: Any, names: dict[int, str]) -> Any:
         return value
     if id(value) in names:
         return {"known": names[id(value)]}
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, WatchedList):
         return type(value)(_encoded(each, names) for each in value)
     if type(value) is dict:
         return {"items": [_encoded(pair, names) for pair in value.items()]}

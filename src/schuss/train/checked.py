@@ -35,7 +35,7 @@ class CheckedSteps:
         self._square_norm, self._promise = (core.zeros((), dtype=core.float64) for _ in range(2))
         self._steps = steps_for(task, method, Workspace(task, method), self._measured_update)
         self._objective = Objective(task)
-        self._start = Snapshot(self._steps.sweep.changes)
+        self._start = Snapshot(self._steps.changes)
         self._side_effects = Snapshot(self._objective.side_effects)
         self._known: tuple[float, float] | None = None
 

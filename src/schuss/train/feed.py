@@ -15,6 +15,8 @@ from schuss.train.sources import Source, read_ahead
 from schuss.train.task import Task
 from schuss.train.team import SAME_OR_SHARDED
 
+Kind = tuple[Form, int, bool]  # of a batch: its form, its rows, and whether they are gathered
+
 _BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 32 << 20}  # for a GPU, enough to hide the cost of a call
 _LONG_ORDER = 1 << 17  # rows. A shorter order goes to the GPU with each call, beside the cursor
 
@@ -61,9 +63,8 @@ class RowFeed:
         self._gathers = not whole or task.resident is None
         self._stage = _Stage(task.device)
 
-    def kinds(self) -> list[tuple[Form, int, bool]]:
-        """What to compile before the first step: the form, the rows, and whether they are gathered."""
-        return [(self._form, each.portion.computed, self._gathers) for each in self._stretches]
+    def first_kind(self) -> Kind:
+        return self._form, self._stretches[0].portion.computed, self._gathers
 
     def blocks(self, order: Array, wanted: range | None) -> Iterator[Block]:
         stretches = self._stretches if wanted is None else _within(self._stretches, wanted)
@@ -102,13 +103,12 @@ class SourceFeed:
         self._task, self._source, self._least = task, source, task.min_batch
         self.expected_length, self._stage = source.stated_length, _Stage(task.device)
 
-    def kinds(self) -> list[tuple[Form, int, bool]]:
-        """The rest are compiled as they come."""
+    def first_kind(self) -> Kind:
         first, team = self._source.first, self._task.team
         if not team.sharded:
             require_rows(len(first), self._least)
         size = len(first) if team.sharded else Portion.even(len(first), team.rank, team.size).computed
-        return [(first.form(), size, True)]
+        return first.form(), size, True
 
     def blocks(self, order: Array, wanted: range | None) -> Iterator[Block]:
         """Always a whole pass."""

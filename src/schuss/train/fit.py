@@ -13,6 +13,7 @@ from schuss.optim import Optimizer, WeightAverage
 from schuss.train import arguments, identity
 from schuss.train.checkpoint import Checkpoint
 from schuss.train.data import is_mapped
+from schuss.train.first_call import make_first_call
 from schuss.train.history import History
 from schuss.train.intake import Intake
 from schuss.train.loop import Callback, Loop
@@ -124,6 +125,8 @@ def fit(
         if seed is not None:
             stack.enter_context(core.random.using(seeded(method, seed)))
         stack.enter_context(in_mode(model, training=True))
+        if checkpoint is not None or team.size > 1 or method.tries_steps_out:
+            make_first_call(task, shuffle)
         others = {"schedule": schedule, "shuffle": shuffle, "seed": seed, "list of metrics": [*named_metrics]}
         run = identity.Run(task, held_out, method, stopping, others)
         if team.size > 1:

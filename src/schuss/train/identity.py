@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from schuss.core.watched import clock
+from schuss.core.guards.backstop import Computation
 from schuss.ir.devices import to_host
 from schuss.ir.graph import Graph
 from schuss.nn import Module
@@ -21,7 +21,6 @@ from schuss.train.data import Examples
 from schuss.train.intake import Data
 from schuss.train.loop import Stopping
 from schuss.train.method import Method
-from schuss.train.reuse import computation
 from schuss.train.sources import Source
 from schuss.train.task import Task
 from schuss.train.team import SAME_OR_SHARDED, Team
@@ -50,11 +49,9 @@ class Run:
 
     def code(self) -> dict[str, int]:
         """Checksums of what the model, the loss and the transform compute, under names that say when."""
-        task, ticks = self.task, clock.ticks
+        task = self.task
         with attributes_kept(task.model):
             graph = task.graph()
-            if clock.ticks != ticks:  # that was a first call, which the same model will not make again
-                graph = task.graph()
         frozen = [each._frozen for each in task.model.modules()]
         trained = [each.requires_grad for each in task.model.parameters()]
         when = _checksum(
@@ -82,7 +79,7 @@ class Run:
             team.require_same(samples, SAME_OR_SHARDED)
         if not (team.sharded and task.source):  # whose batches may differ in any dimension
             with attributes_kept(task.model):
-                checksum = _checksum(computation(task))
+                checksum = _checksum(Computation(task.graph()).text)
             team.require_same(
                 {"model, loss, transform or shape of a row": f"code with checksum {checksum:08x}"}
             )

@@ -1,10 +1,10 @@
 """From `fit`'s arguments to the training data and the validation data."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import DType
 from schuss.nn import Module
 from schuss.nn.calling import float_type

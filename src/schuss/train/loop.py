@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Shape
 from schuss.ir.storage import Storage
 from schuss.optim import LBFGS
@@ -99,9 +99,10 @@ class Loop:
         # As they were before, so that a run that resumes compiles from the same start, to the same code.
         self._strides = self._learned.strides() if self._learned else {}
         vars(self).pop("_statistics", None)
+        task.code.traced.clear()
+        task.code.may_have_changed()
         self._prepared = prepared(task, self._method)
         self._trainer = self._fitting_trainer()
-        self._prepared.seal(task, self._method)
         measures = self._stopping.tol is not None
         self._objective = Objective(task, self._method.optimizer.parameters()) if measures else None
 
@@ -170,11 +171,14 @@ class Loop:
             rates = [f"a rate of {rate:.6g}" for rate in self._method.rates()]
             frozen = f"{sum(not each.requires_grad for each in self._weights)} frozen tensors"
             self._team.require_same({"training": "\n".join([*rates, frozen])}, "Run callbacks on all alike.")
-        if not self._prepared.holds(self._task, self._method):
+        if self._is_outdated():
             self._compile()
             self._weights = self._present_weights()
             if {each.storage for each in self._weights} != self._last_good.start.storages:
                 self._last_good = LastGood(self._weights)
+
+    def _is_outdated(self) -> bool:
+        return self._task.code.has_changed() or not self._prepared.holds(self._task, self._method)
 
     def _record(self, loss: float) -> float:
         """Measure the epoch, keep its weights if they are the best, and return the monitored score."""
@@ -227,6 +231,7 @@ class Loop:
             answers = [callback(self.history) for callback in self._stopping.callbacks]
             if not self._task.model.training:  # one has scored it, and left it so
                 self._task.model.train()
+        self._task.code.may_have_changed()
         return self._team.any(any(answer is True or answer is np.True_ for answer in answers))
 
     def _reason_to_stop(self) -> str | None:
@@ -258,7 +263,7 @@ class Loop:
     def _state(self) -> State:
         assert self._learned is not None
         names, trainer = self._learned.names(), self._trainer
-        replaced = self._stopping.callbacks and not self._prepared.holds(self._task, self._method)
+        replaced = self._stopping.callbacks and self._is_outdated()
         strides = self._learned.strides() if replaced else self._strides
         return {
             **self._learned.state(),

@@ -7,7 +7,7 @@ from functools import partial
 from schuss.core import Tensor
 from schuss.ir.devices import to_host
 from schuss.nn.utils import clip_grad_norm_
-from schuss.optim import SGD, HeavyBall, Momentum, Optimizer, WeightAverage
+from schuss.optim import LBFGS, SGD, HeavyBall, Momentum, Optimizer, WeightAverage
 from schuss.optim.group import ParamGroup
 from schuss.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from schuss.train.task import Task
@@ -73,6 +73,11 @@ class Method:
     @property
     def auto(self) -> bool:
         return any(group.auto for group in self.optimizer.param_groups)
+
+    @property
+    def tries_steps_out(self) -> bool:
+        """Whether steps may be taken back, or the loss computed many times for one."""
+        return self.auto or isinstance(self.optimizer, LBFGS)
 
     @property
     def follows_gradient(self) -> bool:

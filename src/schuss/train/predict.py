@@ -2,7 +2,6 @@
 
 import copy
 import math
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
@@ -12,11 +11,13 @@ import numpy as np
 
 from schuss import core
 from schuss.core import trees
-from schuss.core.compiled import Dispatcher
+from schuss.core.compiled import Dispatcher, Variant
 from schuss.core.dispatch import placed
-from schuss.core.guards import Guards
+from schuss.core.guards.backstop import Backstop
+from schuss.core.guards.checks import Check
 from schuss.core.modes import modes
-from schuss.core.replay import Replay
+from schuss.core.watched import Bookkeeping
+from schuss.ir import locks
 from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
 from schuss.nn.calling import check_model, device_of
@@ -53,16 +54,15 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     return _in_chunks(partial(predictor.outputs, device), inputs, _chunk_size(model, inputs, device))
 
 
-class _Predictor:
+class _Predictor(Bookkeeping):
     """A model's compiled evaluation. The model keeps it, so that the two are freed together."""
 
     def __init__(self, model: Module) -> None:
         self.model = model
-        self.__wrapped__ = MethodType(evaluate, model)  # all that compiled functions need to watch in here
-        self._dispatcher = Dispatcher(self.__wrapped__)
-        self._programs: dict[Shape, tuple[DType, Guards, Callable[[Array], Array]]] = {}
+        self._dispatcher = Dispatcher(MethodType(evaluate, model), "model")
+        self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
-        self._turn = threading.RLock()
+        self._turn = locks.reentrant_lock()
 
     @property
     def traces(self) -> int:
@@ -83,8 +83,11 @@ class _Predictor:
         """The output, if `x` is like an earlier chunk and its program still stands. It makes no tensor."""
         if type(x) is not np.ndarray or (known := self._programs.get(x.shape)) is None:
             return None
-        dtype, guards, function = known
-        if x.dtype != dtype or modes.trace is not None or guards.changed() is not None:
+        dtype, changed, backstop, function = known
+        if x.dtype != dtype or modes.trace is not None or changed() is not None:
+            return None
+        backstop.calls_left -= 1
+        if backstop.calls_left < 0 and backstop.is_due():
             return None
         return function(x if x.flags.carray else x.copy())
 
@@ -96,15 +99,17 @@ class _Predictor:
         with self._turn:
             outputs, structure = trees.flatten(self._dispatcher.call(chunk, {}))
             arrays = [output.numpy(force=True) for output in outputs]
-            if len(chunk) == 1 and self._dispatcher.latest is not None:
-                self._remember(chunk[0], *self._dispatcher.latest)
+            if not self._dispatcher.trusted:
+                self._programs.clear()
+            elif len(chunk) == 1 and self._dispatcher.latest is not None:
+                self._remember(chunk[0], self._dispatcher.latest)
         return arrays, structure
 
-    def _remember(self, x: Array, guards: Guards, replay: Replay) -> None:
+    def _remember(self, x: Array, variant: Variant) -> None:
         if len(self._programs) >= _MOST_REMEMBERED:
             self._programs.clear()
-        if (program := replay.bare_program()) is not None:
-            self._programs[x.shape] = x.dtype, guards, program.as_function()
+        if (program := variant.replay.bare_program()) is not None:
+            self._programs[x.shape] = x.dtype, variant.guards.changed, variant.backstop, program.as_function()
 
 
 def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array], size: int) -> Any:

@@ -5,12 +5,13 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from schuss.core import trees
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array, DType
 from schuss.nn import Module
 from schuss.train.data import Examples, as_inputs, checked_examples

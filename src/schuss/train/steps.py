@@ -7,9 +7,9 @@ from typing import Protocol, Self
 import numpy as np
 
 from schuss import core
-from schuss.compiler import Program
 from schuss.core import Tensor, tracing
 from schuss.core.cells import Pending
+from schuss.core.watched import WatchedDict
 from schuss.ir.primitives import Array
 from schuss.optim.lr_scheduler import LRScheduler
 from schuss.train.feed import Block
@@ -30,15 +30,17 @@ class Workspace:
     """The step's programs, and the tensors through which they talk to Python and to each other."""
 
     def __init__(self, task: Task, method: Method) -> None:
-        self.programs = Programs(task, method.precision)
+        self.gradients: dict[Tensor, Tensor] = (
+            WatchedDict()
+        )  # if they accumulate: by weight, summed over rows
+        others = {"optimizer": method.optimizer, "average": method.average, "gradients": self.gradients}
+        self.programs = Programs(task, method.precision, **others)
         self.total = core.zeros((), dtype=core.float64)  # of the loss, over this rank's rows
         if schedule := method.step_schedule:
             self.plan = core.zeros(_PLANNED_STEPS, len(schedule.driven), dtype=core.float64)
             self.place_in_plan = core.zeros((), dtype=core.int64)
         if method.accumulate > 1:
-            self.gradients: dict[Tensor, Tensor] = {}  # by weight, summed over rows
             self.rows = core.zeros((), dtype=core.float64)
-            self.update: Program | None = None
 
 
 class Steps:
@@ -50,6 +52,7 @@ class Steps:
         self.task, self._method, self._space, self._update = task, method, space, update or method.update
         self._schedule = method.step_schedule
         self.sweep = Sweep(task, self._step, space.programs)
+        self.changes = self.sweep.changes
 
     def __len__(self) -> int:
         """The updates in an epoch."""

@@ -3,14 +3,15 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from schuss import core
 from schuss.core import Tensor, autograd, sharing, tracing
 from schuss.ir.devices import on_cuda
 from schuss.ir.graph import Graph
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array, DType
 from schuss.nn import Module, losses
 from schuss.nn.calling import float_type
@@ -20,6 +21,7 @@ from schuss.train.batching import Batching
 from schuss.train.data import Examples, Form, is_readable, uploaded
 from schuss.train.sources import Source
 from schuss.train.team import ALONE, Team
+from schuss.train.traced import UserCode
 
 Loss = Callable[[Any, Tensor], Tensor]
 Transform = Callable[..., Any]
@@ -63,6 +65,7 @@ class Task:
     source: Source | None = None
     device: str = "cpu"
     team: Team = ALONE
+    code: UserCode = field(default_factory=UserCode)
 
     @cached_property
     def shards(self) -> list[int]:

@@ -24,7 +24,7 @@ class Trials:
         self._steps, self._order = steps.repeatable(order)
         self._method, self._span = method, span
         self._groups = method.optimizer.param_groups
-        self._start = Snapshot([*steps.sweep.changes, *(group.numbers["lr"] for group in self._groups)])
+        self._start = Snapshot([*steps.changes, *(group.numbers["lr"] for group in self._groups)])
         self._sample = self._steps.task.sample(_SAMPLE_ROWS)
         self._distinct_at_start = self._distinct_outputs()
 

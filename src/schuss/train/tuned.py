@@ -27,7 +27,7 @@ class TunedSteps:
 
     def __init__(self, steps: Steps, method: Method, epochs: int) -> None:
         self._steps, self._method, self._length = steps, method, epochs * len(steps)
-        self._last_good = LastGood(self._steps.sweep.changes, every_epoch=True)
+        self._last_good = LastGood(self._steps.changes, every_epoch=True)
         self._usual: float | None = None  # the loss that the run began with
 
     def epoch(self, order: Array, report: Report) -> float:
