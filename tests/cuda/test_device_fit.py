@@ -69,7 +69,7 @@ def test_the_model_and_the_moments_move_and_stay():
 def test_a_second_fit_traces_nothing(monkeypatch):
     optimizer = optim.AdamW((model := network()).parameters())
     first = fit(model, X, Y, optimizer=optimizer, device="cuda")
-    monkeypatch.setattr(sweep.Programs, "on_batch", None)
+    monkeypatch.setattr(sweep.Programs, "on_batch", lambda *_: pytest.fail("traced again"))
     assert fit(model, X, Y, optimizer=optimizer, device="cuda").loss[-1] < first.loss[-1]
 
 

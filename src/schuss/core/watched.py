@@ -18,7 +18,7 @@ clock = Clock()
 
 
 class Bookkeeping:
-    """No part of its owner's state, so guards never look inside."""
+    """Holds what no traced code reads, so guards never look inside."""
 
     __slots__ = ()
 

@@ -11,6 +11,7 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor
 from schuss.core.devices import destination
+from schuss.core.watched import namespace_of
 from schuss.ir.primitives import Array
 from schuss.nn.state import LoadReport, load_state
 
@@ -81,7 +82,7 @@ class Module(core.Watched):
     # Members
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        old = namespace_of(self).get(name)
         if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its place "
@@ -115,7 +116,7 @@ class Module(core.Watched):
         self._buffers = {**self._buffers, name: persistent}
 
     def _members(self, kind: type[T]) -> dict[str, T]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+        return {name: value for name, value in namespace_of(self).items() if isinstance(value, kind)}
 
     def _own_buffers(self) -> dict[str, Tensor]:
         return {name: value for name, value in self._members(Tensor).items() if name in self._buffers}

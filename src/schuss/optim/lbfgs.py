@@ -10,6 +10,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.watched import Bookkeeping
 from schuss.ir.primitives import Array
 from schuss.optim import wolfe
 from schuss.optim.group import ParamGroup
@@ -127,7 +128,7 @@ class LBFGS(Optimizer):
 
 
 @dataclass
-class _Memory:
+class _Memory(Bookkeeping):
     last: tuple[Array, Array] | None = None  # the last move, and the gradient before it
     pairs: list[tuple[Array, Array, float]] = field(default_factory=list)  # s, y and s·y
     trained: list[bool] = field(default_factory=list)  # which weights these vectors are made of

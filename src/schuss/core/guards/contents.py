@@ -47,11 +47,10 @@ class Contents:
                 self._use_class_wholly(value) if issubclass(kind, type) else self._use_wholly(value)
 
     def use_as_function(self, function: Any) -> None:
-        if isinstance(function, type):
-            if not natives.is_pure(native := self._ledger.lineage(function).native):
-                self._ledger.give_up(f"makes a `{function.__name__}`", natives.varies(native))
-        elif self._ledger.lasts(function) and self._ledger.lineage(type(function)).foreign:
-            self._ledger.guard_type(function)
+        if isinstance(function, type) and not natives.is_pure(
+            native := self._ledger.lineage(function).native
+        ):
+            self._ledger.give_up(f"makes a `{function.__name__}`", natives.varies(native))
         self.use(function)
 
     def is_opaque(self, value: Any) -> bool:
@@ -105,6 +104,8 @@ class Contents:
         self._use_native_state(value, lineage.native)
         if lineage.foreign or (namespace if type(value) is FunctionType else namespace is not None):
             self.anonymous.append(value)
+        if lineage.foreign and callable(value):
+            self._ledger.guard_type(value)
         if issubclass(type(value), TensorBase):
             for name in ("storage", "_trainable"):
                 label, expected = self._ledger.name(value), getattr(value, name)
@@ -165,11 +166,14 @@ class Contents:
                 self.use(item)
         elif issubclass(native, natives.BUFFERS):
             ledger.guard_summary(value, bytes)
+        elif is_array(value) and value.dtype == object:
+            items = tuple(value.flat)
+            ledger.guard(name, "{}([*{}.flat], {})", all_alike, value, items, expected=True)
+            for item in items:
+                self._use_part(item, value)
         elif is_array(value):
             ledger.guard_summary(value, fingerprint)
             ledger.compared_bytes += value.nbytes
-            for item in value.flat if value.dtype == object else ():
-                self._use_part(item, value)
         elif native is contextvars.ContextVar:
             ledger.guard(name, "{}.get({})", value, MISSING, expected=value.get(MISSING))
             self._use_part(value.get(MISSING), value)

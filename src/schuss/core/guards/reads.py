@@ -140,6 +140,8 @@ class Reads:
         anonymous, start = self._contents.anonymous, self._searched.get((name, even_if_absent), 0)
         self._searched[name, even_if_absent] = len(anonymous)
         for owner in anonymous[start:]:
+            if isinstance(owner, type) and is_descriptor(lookup(owner, name)):
+                continue  # a method gets its guards when it runs
             classes = self.ledger.lineage(owner if isinstance(owner, type) else type(owner)).foreign
             holders = namespace_or_none(owner) or (), *map(vars, classes)
             if even_if_absent or any(name in holder for holder in holders):
