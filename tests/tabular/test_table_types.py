@@ -1,15 +1,20 @@
 """A column has the same values whether it comes from a dataframe, Parquet, CSV or a workbook."""
 
+import base64
 import datetime as dt
+import io
+import json
 from dataclasses import replace
 from decimal import Decimal
 
 import duckdb
+import nanoarrow as na
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
+from nanoarrow.ipc import StreamWriter
 
 from schuss.tabular import Kind, TableError, read_table
 from schuss.tabular.columns import Labels, interpret
@@ -71,6 +76,26 @@ def test_a_model_of_version_1_gets_durations_as_it_learned_them(tmp_path, ticks)
     feature = QuantityFeature.fit(interpret(as_table(learned)["x0"])[1], np.arange(2))
     column = read_table(tmp_path / "a.pq", ["x"])["x"]
     assert replace(feature, unit=None).read(column, []).tolist() == learned[:, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("frequency", "expected"), [("Y", "1971"), ("Q", "1971Q2"), ("M", "1971-05"), ("D", "1971-05-02")]
+)
+def test_periods_in_parquet(tmp_path, frequency, expected):
+    periods = pd.period_range("1971-05-02", periods=2, freq=frequency)
+    notes = {
+        "ARROW:extension:name": "pandas.period",
+        "ARROW:extension:metadata": json.dumps({"freq": periods.freqstr}),
+    }
+    with StreamWriter.from_writable(schema := io.BytesIO()) as writer:  # as pandas has pyarrow do
+        writer.write_stream(na.c_array([], na.struct({"x": na.Schema(na.int64(), metadata=notes)})))
+        encoded = base64.b64encode(schema.getvalue()).decode()
+    pl.DataFrame({"x": periods.asi8}).write_parquet(tmp_path / "a.pq", metadata={"ARROW:schema": encoded})
+    column = read_table(tmp_path / "a.pq", ["x"])["x"]
+    assert column.written()[0] == expected
+    assert reading(column) == reading(as_table(pd.DataFrame({"x": periods}))["x"])
+    learned = QuantityFeature.fit(interpret(as_table(periods.asi8[:, None])["x0"])[1], np.arange(2))
+    assert replace(learned, unit=None).read(column, []).tolist() == periods.asi8.tolist()
 
 
 def test_a_folder_of_parquet_files(tmp_path):

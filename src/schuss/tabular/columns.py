@@ -1,6 +1,7 @@
 """What a whole column holds. Its cells settle each other's ambiguities."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -72,7 +73,7 @@ def read_quantities(column: Column, kind: Kind, unit: str | None = None) -> Quan
     """Numbers are read in `unit`, or else in the one that most of them have."""
     if column.codes is None and (kind is Kind.DATE) == (column.declared is Kind.DATE):
         values = column.values.astype(np.float64)
-        if column.ticks:
+        if column.is_duration:
             unit = unit or units.CLOCK
             values /= units.SECONDS_IN.get(unit, 1)
         gaps = np.isnan(values)
@@ -85,16 +86,20 @@ def read_quantities(column: Column, kind: Kind, unit: str | None = None) -> Quan
             return _bare(column, kind, plain[codes], np.isnan(plain)[codes], unit)
     texts = list(map(folded, texts))
     if kind is Kind.DATE:
-        readings, unit = np.array(list(map(spellings.date_readings, texts))), ""
+        readings, unit = _each(spellings.date_readings, texts), ""
     else:
         readings, unit = _numbers(texts, codes, unit)
     gaps = np.array([units.is_gap_in(unit, text) for text in texts])
     return Quantities(column, kind, readings.T.take(codes, axis=1), gaps[codes], unit)
 
 
+def _each(read: Callable[[str], spellings.Readings], texts: list[str]) -> Array:
+    return np.fromiter(map(read, texts), np.dtype((np.float64, 2)), len(texts))
+
+
 def _bare(column: Column, kind: Kind, values: Array, gaps: Array, unit: str | None) -> Quantities:
     """Numbers with no unit are taken to be in the one asked for. But `745` in a file is no time of day."""
-    if unit in (units.CLOCK, units.STOPWATCH) and column.conventions.in_file and not column.ticks:
+    if unit in (units.CLOCK, units.STOPWATCH) and column.conventions.in_file and not column.is_duration:
         values[values != 0] = np.nan
     return Quantities(column, kind, np.broadcast_to(values, (2, len(values))), gaps, unit or "")
 
@@ -115,7 +120,7 @@ def _numbers(texts: list[str], codes: Array, unit: str | None) -> tuple[Array, s
         step = -(-len(texts) // _SAMPLE_TEXTS)
         unit = units.shared_unit(texts[::step], counts[::step])
     read = partial(units.readings_in, unit) if unit else spellings.number_readings
-    readings = np.array(list(map(read, texts)))
+    readings = _each(read, texts)
     if len(set(re.findall(spellings.CURRENCY, "".join(texts)))) > 1:
         readings[[bool(re.search(spellings.CURRENCY, text)) for text in texts]] = np.nan  # do not compare
     return readings, unit

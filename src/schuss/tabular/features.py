@@ -69,12 +69,16 @@ class QuantityFeature:
         return read.values(self.date_order)
 
     def _as_trained(self, column: Column) -> Column:
-        """Version 1 learned a duration in seconds from a dataframe, but in ticks from Parquet."""
-        if self.unit is None and column.ticks:
+        """Version 1 learned Parquet's durations and periods as they are stored, unlike a dataframe's."""
+        if self.unit is not None or self.kind is not Kind.NUMBER or column.stored is None:
+            return column
+
+        def distance(candidate: Column) -> float:
+            size = np.nanmax(abs(read_quantities(candidate, self.kind).readings), initial=0)
             learned = abs(self.centres[0]) + 1 / self.scales[0]
-            if learned > np.nanmax(abs(column.values), initial=1) * column.ticks**0.5:
-                return replace(column, values=column.values * column.ticks)
-        return column
+            return float(abs(np.log(size / learned))) if size else np.inf
+
+        return min(replace(column, values=column.stored, codes=None), column, key=distance)
 
     def inputs(self, values: Tensor) -> list[Tensor]:
         known = values == values

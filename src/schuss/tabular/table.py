@@ -68,9 +68,8 @@ class Column:
     places: Places
     conventions: Conventions
     declared: Kind | None = None  # by its source. Dates are then numbers of days since 1970
-    ticks: int | None = (
-        None  # that its source counts in a second, if it holds durations. They are seconds here
-    )
+    is_duration: bool = False  # in seconds
+    stored: Array | None = None  # the integers in which Parquet counts a duration or a period
 
     def __len__(self) -> int:
         return len(self.places.numbers)

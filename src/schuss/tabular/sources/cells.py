@@ -2,7 +2,9 @@
 
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 
 import numpy as np
 
@@ -21,7 +23,7 @@ class Cells:
 
     def __init__(self, decimal: DecimalMark | None, is_text: bool) -> None:
         self._decimal = decimal
-        self._index: dict[str, int] = {}
+        self._index: dict[str, int] = defaultdict(count().__next__)
         self._codes = array("i")
         self._numbers: array[float] | None = None
         self._is_text = is_text  # for good
@@ -37,8 +39,7 @@ class Cells:
             else:
                 self._numbers.frombytes(numbers.tobytes())
             return
-        index = self._index
-        self._codes.extend([index.setdefault(text, len(index)) for text in texts])
+        self._codes.extend(map(self._index.__getitem__, texts))
 
     def _try_numbers(self) -> None:
         texts = list(self._index)

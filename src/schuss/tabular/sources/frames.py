@@ -22,7 +22,7 @@ class Contents(NamedTuple):
     values: Array
     codes: Array | None = None
     declared: Kind | None = None
-    ticks: int | None = None
+    is_duration: bool = False
 
 
 def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
@@ -55,7 +55,7 @@ def _series(series: "nw.Series[Any]") -> Contents:
             return Contents(numbers)
     if dtype in (nw.Date, nw.Datetime):
         return Contents(
-            series.dt.timestamp("us").cast(nw.Float64).to_numpy() / _MICROSECONDS_A_DAY, None, Kind.DATE
+            series.dt.timestamp("us").to_numpy().astype(np.float64) / _MICROSECONDS_A_DAY, None, Kind.DATE
         )
     if dtype == nw.Duration:
         return _array(series.to_numpy())
@@ -68,7 +68,7 @@ def _array(values: Array) -> Contents:
     if values.dtype.kind in "fiu":
         return Contents(values, None, Kind.NUMBER)
     if values.dtype.kind == "m":
-        return Contents(values / np.timedelta64(1, "s"), None, Kind.NUMBER, ticks=1)
+        return Contents(values / np.timedelta64(1, "s"), None, Kind.NUMBER, is_duration=True)
     if values.dtype.kind == "M":
         return Contents((values - np.datetime64(0, "D")) / np.timedelta64(1, "D"), None, Kind.DATE)
     return Contents(*_spelled(values.tolist()))

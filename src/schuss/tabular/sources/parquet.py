@@ -2,6 +2,7 @@
 
 import base64
 import glob
+import json
 import re
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,7 @@ _SETTINGS: dict[str, Any] = {
     "enable_external_file_cache": False,
     "allocator_bulk_deallocation_flush_threshold": "1MB",
 }
+_PERIOD_UNITS: dict[str, Any] = {"Y-DEC": "Y", "A-DEC": "Y", "Q-DEC": "Q", "M": "M", "D": "D"}
 _TICKS = {"SECOND": 1, "MILLI": 10**3, "MICRO": 10**6, "NANO": 10**9}
 
 
@@ -104,9 +106,14 @@ def _column(
     column = partial(Column, name, places=places, conventions=conventions)
     declared = Kind.CATEGORY if arrow and arrow.type.name == "DICTIONARY" else None
     number, as_text = _NUMBER.fullmatch(dtype), declared or conventions.holds_labels(name)
-    if arrow and arrow.type.name == "DURATION" and number and not as_text:
-        ticks = _TICKS[arrow.unit.name]
-        return column(fetch("coalesce({}::DOUBLE, 'nan')") / ticks, None, declared=Kind.NUMBER, ticks=ticks)
+    if arrow and number and not as_text:
+        if arrow.type.name == "DURATION":
+            stored = fetch("coalesce({}::DOUBLE, 'nan')")
+            seconds = stored / _TICKS[arrow.unit.name]
+            return column(seconds, None, declared=Kind.NUMBER, is_duration=True, stored=stored)
+        if frequency := _period(arrow):
+            stored = fetch("coalesce({}::DOUBLE, 'nan')")
+            return column(*gathered(_periods(stored, frequency)), stored=stored)
     if dtype == "FLOAT":
         return column(fetch("coalesce({}, 'nan'::FLOAT)"), None, declared=declared)
     if re.fullmatch(r"DATE|TIMESTAMP[\w ]*", dtype):
@@ -118,3 +125,23 @@ def _column(
         ):  # a double has only 16 digits
             return column(values, None, declared=declared)
     return column(*gathered(fetch("coalesce({}::VARCHAR, '')").tolist()), declared=declared)
+
+
+def _period(arrow: "Schema") -> str | None:
+    """The frequency, if the column holds pandas' periods of the calendar."""
+    notes = dict(arrow.metadata.items())
+    if notes.get(b"ARROW:extension:name") != b"pandas.period":
+        return None
+    frequency = json.loads(notes[b"ARROW:extension:metadata"])["freq"]
+    return frequency if frequency in _PERIOD_UNITS else None
+
+
+def _periods(counts: Array, frequency: str) -> list[str]:
+    """As pandas writes them. They are counted from 1970."""
+
+    def written(count: int) -> str:
+        if frequency == "Q-DEC":
+            return f"{1970 + count // 4}Q{count % 4 + 1}"
+        return str(np.datetime64(count, _PERIOD_UNITS[frequency]))
+
+    return ["" if np.isnan(count) else written(int(count)) for count in counts]
