@@ -114,6 +114,7 @@ SAME = {
     "joined with their marks": ("\ufeff" + CLEAN + "\ufeff" + HEAD).encode(),
     "long preamble": "# A line about the pet, its owner, and so on\n" * 150 + CLEAN,
     "title as full as the header": "Who,When,How much,Club,What\n" + CLEAN,
+    "fenced": f"```csv\n{CLEAN}```\n",
     "source note": CLEAN + "Source: a survey\n",
     "padded source note": CLEAN + "Source: a survey,,,,\n",
     "notes with commas and quotes": CLEAN

@@ -1,5 +1,6 @@
 """The table is the block of rows that have the header's shape. What surrounds it is skipped and reported."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -176,8 +177,8 @@ class Block:
         """A last line of a word or two that could start a row is one, in a file that was cut short."""
         if len(self._remarks) == 1:
             row, apart = self._remarks[0]
-            found, words = self.shape.compare(row), " ".join(row.cells).split()
-            if not (apart or self.shape.holds(row) or found.unlike or found.is_marked) and len(words) < 3:
+            found, words = self.shape.compare(row), re.findall(r"\w\S*", " ".join(row.cells))
+            if not (apart or self.shape.holds(row) or found.unlike or found.is_marked) and 0 < len(words) < 3:
                 raise self._broken(row)
 
     def _check_short_rows(self) -> None:
