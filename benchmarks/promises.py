@@ -27,7 +27,7 @@ import numpy as np
 import schuss
 from schuss import nn, optim
 from schuss.nn import functional as F
-from schuss.train import checkpoint, identity
+from schuss.train.checkpoint import file, fingerprint
 
 fork = get_context("fork")
 
@@ -66,7 +66,7 @@ def kills(folder: Path) -> None:
 
     expected, path, chance = run(), folder / "run.safetensors", random.Random(0)
     whole, reached, moments = seconds(run), set(), 50
-    checkpoint._WRITING_SHARE = 0.5  # so that many kills land in the midst of a write
+    file._WRITING_SHARE = 0.5  # so that many kills land in the midst of a write
     for _ in range(moments):
         (child := fork.Process(target=run, kwargs={"checkpoint": path})).start()
         time.sleep(chance.uniform(0, 3 * whole / moments))
@@ -91,8 +91,8 @@ def overhead(folder: Path) -> None:
 
         return call
 
-    checkpoint.Checkpoint.write = timed(checkpoint.Checkpoint.write)
-    identity.Run.identity = timed(identity.Run.identity)
+    file.Checkpoint.write = timed(file.Checkpoint.write)
+    fingerprint.Run.identity = timed(fingerprint.Run.identity)
     for widths, rows, epochs in (((32, 64), 32, 100_000), ((32, 64), 1024, 5000), ((784, 256), 60_000, 10)):
         (run := training(widths, rows, batch_size=min(rows, 128)))(epochs=1)
         spent.clear()

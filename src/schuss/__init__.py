@@ -6,14 +6,14 @@ import typing as _typing
 from schuss import core
 from schuss.compiler import get_num_threads, set_num_threads
 from schuss.core import *  # noqa: F403
-from schuss.core import aborting as _aborting  # noqa: F401
+from schuss.core.distributed import abort_hook as _aborting  # noqa: F401
 
 if _typing.TYPE_CHECKING:
     from schuss import nn, optim, transforms, utils
     from schuss.files import export_onnx, load, save
     from schuss.nn.summary import summary
     from schuss.train import DivergenceError, History, layer_report, to_dot
-    from schuss.train.curvature import curvature
+    from schuss.train.diagnostics.curvature import curvature
     from schuss.train.fit import fit
     from schuss.train.predict import predict
 

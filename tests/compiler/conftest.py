@@ -7,7 +7,8 @@ from random_graphs import guarded
 
 import schuss
 from schuss.compiler import settings
-from schuss.compiler.cpu import loading, phases, program, shares, strips
+from schuss.compiler.cpu.runtime import loader, program
+from schuss.compiler.cpu.schedule import barriers, partition, tile_fusion
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros
@@ -23,10 +24,10 @@ def threads(monkeypatch):
 
 @pytest.fixture
 def threads_and_strips_at_any_size(monkeypatch):
-    monkeypatch.setattr(phases, "_LEAST_CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(shares, "_CYCLES_PER_BARRIER", 1)
-    monkeypatch.setattr(strips, "_CYCLES_SAVED", 100)
-    for module in (loading, storage):
+    monkeypatch.setattr(barriers, "_LEAST_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(partition, "_CYCLES_PER_BARRIER", 1)
+    monkeypatch.setattr(tile_fusion, "_CYCLES_SAVED", 100)
+    for module in (loader, storage):
         monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))
     monkeypatch.setattr(settings, "_threads", None)
 

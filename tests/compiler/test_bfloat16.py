@@ -13,10 +13,12 @@ from test_schedules_of_kernels import loops_of_products
 import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu import bfloat16, pairing, pipeline
+from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.codegen import bfloat16
+from schuss.compiler.cpu.schedule import bf16_packing
 from schuss.compiler.cpu.target import Target, host
-from schuss.compiler.llvm import Type
-from schuss.compiler.source import Source
+from schuss.compiler.llvm.builder import Type
+from schuss.compiler.unit import Source
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.ir.storage import Storage
@@ -46,7 +48,7 @@ def spelled_out_dot(total, x, y, x86):
 def in_bfloat16(monkeypatch, threads_and_strips_at_any_size):
     """Compiles a graph for one of the fuzzer's targets, with every product paired, however small."""
     for limit in ("_TO_CONVERT_AN_ELEMENT", "_TO_START_CONVERTING", "_SHORTEST_SUM"):
-        monkeypatch.setattr(pairing, limit, 0)
+        monkeypatch.setattr(bf16_packing, limit, 0)
     monkeypatch.setattr(Target, "fast_bfloat16", True)
     if "+avx512bf16" not in host().features:
         monkeypatch.setattr(bfloat16, "_rounded", spelled_out_rounding)

@@ -12,7 +12,8 @@ import pytest
 import schuss
 from schuss import core
 from schuss.compiler import Program, cache
-from schuss.compiler.cpu import loading, pacing, pipeline
+from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.runtime import loader, thread_tuner
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.ir.storage import Storage
@@ -28,7 +29,7 @@ def whole_numbers(*shape):
 def compilations(monkeypatch, tmp_path):
     """Starts with empty caches, and lists what is then compiled."""
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(loading, "_loaded", type(loading._loaded)())
+    monkeypatch.setattr(loader, "_loaded", type(loader._loaded)())
     sources, compile_source = [], pipeline.compile_source
     monkeypatch.setattr(
         pipeline, "compile_source", lambda *args: sources.append(args) or compile_source(*args)
@@ -175,7 +176,7 @@ def test_other_floats_are_data(compilations, traced):
 
 def test_the_disk_cache_serves_and_is_mended(compilations, traced):
     def run():
-        loading._loaded.clear()
+        loader._loaded.clear()
         x = whole_numbers(10)
         np.testing.assert_array_equal(Program(traced(lambda x: -x, x))(x)[0], -x)
         return len(compilations)
@@ -204,8 +205,8 @@ def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_p
 
 @pytest.mark.parametrize("calls", [1, 2000])
 def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
-    pacer, clock = pacing.Pacer(2), [0.0]
-    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+    pacer, clock = thread_tuner.Pacer(2), [0.0]
+    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def seconds_for(steps, paces):
         def run_steps(count, together):
@@ -222,8 +223,8 @@ def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
 
 
 def test_the_pacer_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
-    pacer, clock, ways = pacing.Pacer(2), [0.0], [True]
-    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+    pacer, clock, ways = thread_tuner.Pacer(2), [0.0], [True]
+    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def mean_pace(steps, paces):
         def run_steps(count, together):

@@ -12,7 +12,7 @@ from random_graphs import RandomGraph, interpret
 
 import schuss
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu.pacing import Pacer
+from schuss.compiler.cpu.runtime.thread_tuner import Pacer
 from schuss.compiler.cpu.target import Target
 from schuss.core.dispatch import apply
 

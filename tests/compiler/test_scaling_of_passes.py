@@ -10,10 +10,10 @@ import pytest
 import schuss
 from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.labelling import Option, Wish, solve
+from schuss.compiler.cpu.schedule.min_sum import Option, Wish, solve
 from schuss.compiler.cpu.target import host
-from schuss.compiler.kernel import Buffer
-from schuss.compiler.source import Source
+from schuss.compiler.loopir.kernel import Buffer
+from schuss.compiler.unit import Source
 
 
 @pytest.mark.parametrize("seed", range(20))

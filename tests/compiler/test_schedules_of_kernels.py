@@ -13,7 +13,7 @@ from schuss import nn
 from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.target import Target, host
-from schuss.compiler.source import Source
+from schuss.compiler.unit import Source
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.nn import functional as F

@@ -12,8 +12,10 @@ from test_schedules_of_kernels import TARGETS
 import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu import loading, pipeline, winograd
-from schuss.compiler.source import Source
+from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.runtime import loader
+from schuss.compiler.passes import winograd
+from schuss.compiler.unit import Source
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Window
@@ -23,7 +25,7 @@ from schuss.nn import functional as F
 @pytest.fixture
 def at_any_size(monkeypatch, tmp_path, threads_and_strips_at_any_size):
     monkeypatch.setattr(winograd, "_TO_START_TRANSFORMING", -math.inf)
-    monkeypatch.setattr(loading, "_loaded", type(loading._loaded)())
+    monkeypatch.setattr(loader, "_loaded", type(loader._loaded)())
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from schuss.core import replay
+from schuss.core.jit import executor
 from schuss.ir import primitives as p
 
 
@@ -29,4 +29,4 @@ class Interpreter:
 @pytest.fixture
 def interpreted(monkeypatch):
     """For tests of what is traced, which would otherwise spend their time in LLVM."""
-    monkeypatch.setattr(replay, "Program", Interpreter)
+    monkeypatch.setattr(executor, "Program", Interpreter)

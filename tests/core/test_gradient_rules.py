@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import schuss
-from schuss.core import autograd, gradients
+from schuss.core import autograd
+from schuss.core.autograd import rules
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Primitive, Window
@@ -88,7 +89,7 @@ def two_orders(lib, function):
 def test_every_differentiable_primitive_has_a_rule_and_a_case():
     primitives = {op for op in vars(p).values() if isinstance(op, Primitive) and op.kind is not p.Kind.SOURCE}
     differentiable = primitives - INTEGER_OR_BOOLEAN - {p.FMA}  # only the compiler makes FMA
-    assert differentiable <= gradients.RULES.keys()
+    assert differentiable <= rules.RULES.keys()
     assert differentiable - {p.CAST} == CASES.keys()
 
 

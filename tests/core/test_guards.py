@@ -32,7 +32,7 @@ import pytest
 
 import schuss
 from schuss import nn, optim, transforms
-from schuss.core.guards import backstop
+from schuss.core.jit.guards import backstop
 from schuss.nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("interpreted")

@@ -20,7 +20,7 @@ import pytest
 
 import schuss
 from schuss import TraceError, nn, ones, optim, tensor, zeros
-from schuss.core import trees
+from schuss.core.jit import pytree
 from schuss.nn import functional as F
 
 SCENARIOS = []
@@ -33,7 +33,7 @@ def observe(play, wrap):
     """Each observation as it was at the time, and again at the end."""
 
     def values(seen):
-        return [np.array(leaf) for leaf in trees.flatten(seen)[0]]
+        return [np.array(leaf) for leaf in pytree.flatten(seen)[0]]
 
     schuss.manual_seed(0)
     pairs = [(values(seen), seen) for seen in play(wrap)]

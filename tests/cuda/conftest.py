@@ -5,15 +5,16 @@ import pytest
 import simulated_grid
 import standin_cupy
 
-from schuss.compiler.cuda import driver, pipeline
-from schuss.ir import devices
+from schuss.compiler.cuda import pipeline
+from schuss.compiler.cuda.runtime import driver
+from schuss.ir import arrays
 
 
 @functools.cache
 def has_gpu():
     try:
-        devices.cupy()
-    except devices.DeviceError:
+        arrays.cupy()
+    except arrays.DeviceError:
         return False
     return True
 

@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 
 from schuss import sklearn, tabular
-from schuss.ir import devices
+from schuss.ir import arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -70,7 +70,7 @@ def test_a_table_model_trains_on_the_gpu_and_lives_on_the_cpu(gpu, tmp_path):
 @pytest.mark.parametrize("kind", [sklearn.MLPClassifier, tabular.TabularClassifier])
 def test_an_estimator_does_not_fall_back_to_the_cpu(kind, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(devices.DeviceError, match=r"schuss\[cuda\]"):
+    with pytest.raises(arrays.DeviceError, match=r"schuss\[cuda\]"):
         kind(device="cuda").fit(X, Y)
 
 

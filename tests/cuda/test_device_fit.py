@@ -7,9 +7,10 @@ import pytest
 
 import schuss
 from schuss import nn, optim
-from schuss.ir import devices
+from schuss.ir import arrays as devices
 from schuss.nn import functional as F
-from schuss.train import data, feed, sweep
+from schuss.train.data import examples, loader
+from schuss.train.step import epoch_runner
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -45,8 +46,8 @@ def agreeing(make=network, method=None, arrays=(X, Y), tolerance=2e-4, **options
 @pytest.fixture
 def small_gpu(monkeypatch):
     """No data fits, and a block holds two batches."""
-    monkeypatch.setattr(data, "_SHARE_OF_GPU", 0)
-    monkeypatch.setitem(feed._BLOCK_BYTES, "cuda", 64 * 24)
+    monkeypatch.setattr(examples, "_SHARE_OF_GPU", 0)
+    monkeypatch.setitem(loader._BLOCK_BYTES, "cuda", 64 * 24)
 
 
 def test_plain_training():
@@ -69,15 +70,15 @@ def test_the_model_and_the_moments_move_and_stay():
 def test_a_second_fit_traces_nothing(monkeypatch):
     optimizer = optim.AdamW((model := network()).parameters())
     first = fit(model, X, Y, optimizer=optimizer, device="cuda")
-    monkeypatch.setattr(sweep.Programs, "on_batch", lambda *_: pytest.fail("traced again"))
+    monkeypatch.setattr(epoch_runner.Programs, "on_batch", lambda *_: pytest.fail("traced again"))
     assert fit(model, X, Y, optimizer=optimizer, device="cuda").loss[-1] < first.loss[-1]
 
 
 def test_later_epochs_bring_no_weights_to_the_host(monkeypatch):
-    from schuss.train import snapshot
+    from schuss.train.checkpoint import snapshot
 
     copied = []
-    for module in data, snapshot:
+    for module in examples, snapshot:
         monkeypatch.setattr(module, "to_host", lambda array: copied.append(array) or devices.to_host(array))
     fit(network(), X, Y, device="cuda", validation=(X, Y), patience=5)
     assert not any(map(devices.on_cuda, copied))
@@ -126,12 +127,12 @@ def test_data_that_is_there_already():
 
 
 def test_data_that_does_not_fit_is_streamed(small_gpu):
-    assert not devices.on_cuda(data.checked_examples(X, Y, X.dtype, device="cuda").inputs[0])
+    assert not devices.on_cuda(examples.checked_examples(X, Y, X.dtype, device="cuda").inputs[0])
     agreeing(validation=(X, Y))
 
 
 def test_a_long_order(monkeypatch):
-    monkeypatch.setattr(feed, "_LONG_ORDER", 0)
+    monkeypatch.setattr(loader, "_LONG_ORDER", 0)
     agreeing()
 
 

@@ -11,7 +11,7 @@ import pytest
 import schuss
 from schuss import nn, optim
 from schuss.core.dispatch import apply
-from schuss.ir import devices
+from schuss.ir import arrays
 from schuss.ir import primitives as p
 from schuss.nn import functional as F
 
@@ -209,7 +209,7 @@ def test_moving_and_reading():
 
 
 def test_a_tensor_shares_the_memory_of_a_cupy_array():
-    array = devices.to_cuda(np.zeros(3, np.float32))
+    array = arrays.to_cuda(np.zeros(3, np.float32))
     schuss.as_tensor(array).add_(1)
     schuss.tensor(array).add_(1)
     assert array.get().tolist() == [1, 1, 1]

@@ -5,9 +5,10 @@ import pytest
 
 import schuss
 from schuss.compiler import Program
-from schuss.compiler.cuda import driver, matmuls, program
+from schuss.compiler.cuda.runtime import driver, program
+from schuss.compiler.cuda.schedule import gemm_match
 from schuss.core.tracing import Trace
-from schuss.ir.devices import to_cuda, to_host
+from schuss.ir.arrays import to_cuda, to_host
 from schuss.ir.graph import ANY_LENGTH
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -97,7 +98,7 @@ def test_an_embeddings_gradient_has_the_same_bits_every_time():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("formula", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ij", "ki,jk->ji", "bik,bkj->bij"])
 def test_cublas_takes_products_in_every_layout(monkeypatch, formula, dtype):
-    monkeypatch.setattr(matmuls, "_LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 1)
     monkeypatch.setattr(program, "_loaded", type(program._loaded)())
     lengths = {"b": 3, "i": 130, "j": 141, "k": 37}
     a, b = (noise(*map(lengths.get, labels), dtype=dtype) for labels in formula.split("->")[0].split(","))
@@ -132,7 +133,7 @@ def test_a_step_on_the_cpu_refuses_state_on_the_gpu():
 
 
 def test_a_failed_check_also_stops_a_product_from_cublas(monkeypatch):
-    monkeypatch.setattr(matmuls, "_LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 1)
     state, a, rows = schuss.zeros(128, 128).cuda(), noise(128, 9), np.array([500])
 
     def step(a, rows):

@@ -8,8 +8,9 @@ import pytest
 from random_graphs import RandomGraph, interpret
 
 from schuss.compiler import Program
-from schuss.compiler.cuda import chunks, costs, launches, matmuls, search
-from schuss.ir.devices import to_cuda, to_host
+from schuss.compiler.cuda import cost_model
+from schuss.compiler.cuda.schedule import gemm_match, launch_groups, mapping_search, split_k
+from schuss.ir.arrays import to_cuda, to_host
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
 
@@ -20,19 +21,19 @@ def whims(monkeypatch):
 
     def cost(mapping):
         draw = random.Random(hash((mapping.threads, mapping.tiles))).random
-        return costs.Cost(0, (1 + draw()) * 100 / mapping.blocks**0.8)
+        return cost_model.Cost(0, (1 + draw()) * 100 / mapping.blocks**0.8)
 
     def install():
-        monkeypatch.setattr(search, "cost", cost)
-        monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 2)
-        monkeypatch.setattr(chunks, "LAUNCH", -1000)
-        monkeypatch.setattr(launches, "LAUNCH", 1e5)
-        monkeypatch.setattr(matmuls, "_LEAST_MULTIPLICATIONS", 100)
-        monkeypatch.setattr(matmuls, "_SHORTEST_SIDE", 2)
-        search.best_plan.cache_clear()
+        monkeypatch.setattr(mapping_search, "cost", cost)
+        monkeypatch.setattr(split_k, "_SHORTEST_CHUNK", 2)
+        monkeypatch.setattr(split_k, "LAUNCH", -1000)
+        monkeypatch.setattr(launch_groups, "LAUNCH", 1e5)
+        monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 100)
+        monkeypatch.setattr(gemm_match, "_SHORTEST_SIDE", 2)
+        mapping_search.best_plan.cache_clear()
 
     yield install
-    search.best_plan.cache_clear()
+    mapping_search.best_plan.cache_clear()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -11,8 +11,8 @@ import pytest
 import networks
 import schuss
 from schuss.compiler.cuda import pipeline
-from schuss.compiler.cuda.gpu import Gpu
-from schuss.compiler.source import Source
+from schuss.compiler.cuda.target import Gpu
+from schuss.compiler.unit import Source
 from schuss.core.tracing import Trace
 from workloads import WORKLOADS
 

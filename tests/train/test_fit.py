@@ -16,9 +16,9 @@ from schuss import nn, optim
 from schuss.compiler import Program, cache
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
-from schuss.train import sweep
+from schuss.train.data.sampler import Order
 from schuss.train.metrics import accuracy
-from schuss.train.order import Order
+from schuss.train.step import epoch_runner
 
 
 def twin_in_pytorch(model):
@@ -127,7 +127,7 @@ def test_a_second_fit_carries_on_and_compiles_nothing(mlp, data, fit, weights, m
 
 def test_a_kept_step_serves_until_something_changes(mlp, data, fit, weights, monkeypatch):
     traced = []
-    monkeypatch.setattr(sweep, "Program", lambda *args: traced.append(1) or Program(*args))
+    monkeypatch.setattr(epoch_runner, "Program", lambda *args: traced.append(1) or Program(*args))
 
     def run(forgetful):
         model, factor, counts = mlp(nn.Dropout(0.2)), [1.0], []
@@ -180,7 +180,7 @@ def test_seeds_fix_the_bits_however_the_epoch_is_sliced(mlp, data, fit, weights,
     assert trained(1, seed=5)[0] == trained(2, seed=5)[0] != trained(1, seed=6)[0]
     assert trained(1, seed=5)[1] == (schuss.manual_seed(1) and schuss.rand(1).item())
     whole = trained(1)
-    monkeypatch.setattr(sweep, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(epoch_runner, "_SLICE_SECONDS", 0)
     assert trained(1) == whole
 
 
@@ -327,7 +327,7 @@ def test_callbacks_can_stop_the_run_or_change_it(mlp, data, fit, weights):
 
 
 def test_ctrl_c_stops_a_long_epoch_and_the_model_trains_on(mlp, data, fit, monkeypatch):
-    model, run, shares = mlp(), sweep.Sweep.run, []
+    model, run, shares = mlp(), epoch_runner.Sweep.run, []
 
     def interrupted(self, block):
         run(self, block)
@@ -335,7 +335,7 @@ def test_ctrl_c_stops_a_long_epoch_and_the_model_trains_on(mlp, data, fit, monke
         raise KeyboardInterrupt  # Python can notice one only between two runs
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sweep.Sweep, "run", interrupted)
+        patch.setattr(epoch_runner.Sweep, "run", interrupted)
         fit(model, *data)
     assert shares[-1] < 1
     assert np.isfinite(fit(model, *data).loss).all()

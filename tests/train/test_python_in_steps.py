@@ -9,9 +9,9 @@ import pytest
 
 import schuss
 from schuss import nn, optim
-from schuss.core.guards import backstop
+from schuss.core.jit.guards import backstop
 from schuss.nn import functional as F
-from schuss.train import traced
+from schuss.train.step import traced
 
 ROWS, BATCH = 22, 4  # with a short last batch
 X = np.random.default_rng(0).standard_normal((ROWS, 3), np.float32)

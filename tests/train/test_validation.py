@@ -7,7 +7,7 @@ import schuss
 from schuss import nn, optim
 from schuss.nn import functional as F
 from schuss.train import metrics, validation
-from schuss.train.split import split_rows
+from schuss.train.data.split import split_rows
 
 
 def score(model, x, y):

@@ -4,7 +4,7 @@ import torch
 
 import schuss
 from schuss import nn
-from schuss.core import trees
+from schuss.core.jit import pytree
 from schuss.utils import data
 
 X, Y = np.arange(30, dtype=np.float32).reshape(10, 3), np.arange(10)
@@ -26,7 +26,7 @@ def test_batches_agree_with_pytorch(which, drop_last):
     ours, theirs = (
         lib.utils.data.DataLoader(datasets(lib)[which], 4, drop_last=drop_last) for lib in (schuss, torch)
     )
-    (got, structure), (expected, their_structure) = trees.flatten(list(ours)), trees.flatten(list(theirs))
+    (got, structure), (expected, their_structure) = pytree.flatten(list(ours)), pytree.flatten(list(theirs))
     assert len(ours) == len(theirs) and structure == their_structure
     for own, other in zip(got, expected, strict=True):
         np.testing.assert_array_equal(own.numpy(), other.numpy(), strict=True)

@@ -14,7 +14,7 @@ from schuss.command.predict import predict
 from schuss.command.terminal import warn
 from schuss.command.train import train
 from schuss.files import FileFormatError
-from schuss.ir.devices import DeviceError
+from schuss.ir.arrays import DeviceError
 from schuss.tabular import TableError
 from schuss.train import DivergenceError
 

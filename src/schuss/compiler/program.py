@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from schuss.compiler.interrupts import keep_interrupts
-from schuss.compiler.source import Source
+from schuss.compiler.unit import Source
 from schuss.ir import locks
-from schuss.ir.devices import on_cuda
+from schuss.ir.arrays import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array
 
@@ -21,10 +21,10 @@ class Program:
         if device == "cpu" and reads_gpu:
             raise ValueError('A step on the CPU reads a tensor on the GPU. Use .cpu(), or device="cuda".')
         if device == "cuda" or reads_gpu:
-            from schuss.compiler.cuda.program import CudaProgram
+            from schuss.compiler.cuda.runtime.program import CudaProgram
 
             return super().__new__(CudaProgram)
-        from schuss.compiler.cpu.program import CpuProgram
+        from schuss.compiler.cpu.runtime.program import CpuProgram
 
         return super().__new__(CpuProgram)
 

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
-from schuss.compiler import cgroups
 from schuss.compiler.cpu.target import Target, host
+from schuss.ir import cgroups
 
 T = TypeVar("T")
 

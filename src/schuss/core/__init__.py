@@ -60,7 +60,7 @@ from schuss.core.arithmetic import (
     tanh,
     where,
 )
-from schuss.core.cells import TraceError
+from schuss.core.autograd.functional import check_grads, grad, hvp, jacobian, value_and_grad
 from schuss.core.compiled import SlowCompileWarning, compile
 from schuss.core.creation import (
     arange,
@@ -79,13 +79,14 @@ from schuss.core.creation import (
     zeros,
     zeros_like,
 )
-from schuss.core.derivatives import check_grads, grad, hvp, jacobian, value_and_grad
-from schuss.core.devices import cuda, device
 from schuss.core.dispatch import clone, custom_gradient, from_numpy
 from schuss.core.dtypes import boolean as bool
 from schuss.core.dtypes import float32, float64, int32, int64, uint8
-from schuss.core.guards.backstop import StaleTraceWarning
 from schuss.core.indexing import checked, gather, index_select, nonzero, scatter, scatter_add, take_rows
+from schuss.core.jit.guards.backstop import StaleTraceWarning
+from schuss.core.jit.versioned import Watched
+from schuss.core.memory.buffers import TraceError
+from schuss.core.memory.devices import cuda, device
 from schuss.core.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from schuss.core.products import dot, einsum, matmul, outer
 from schuss.core.random import (
@@ -151,8 +152,7 @@ from schuss.core.shapes import (
 )
 from schuss.core.shapes import expand as broadcast_to
 from schuss.core.tensors import Tensor, is_tensor
-from schuss.core.watched import Watched
-from schuss.ir.devices import DeviceError
+from schuss.ir.arrays import DeviceError
 
 # PyTorch's other names for the same things.
 clip = clamp

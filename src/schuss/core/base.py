@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from schuss.core.cells import Cell, Overwritten, View
+from schuss.core.memory.buffers import Cell, Overwritten, View
 from schuss.core.modes import modes
 from schuss.ir.primitives import Array, DType, Primitive, Shape
 

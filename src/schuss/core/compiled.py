@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
-from schuss.core import trees
 from schuss.core.base import origin
-from schuss.core.cells import TraceError
 from schuss.core.dispatch import lift
-from schuss.core.guards import Guards, observed, worth_observing
-from schuss.core.guards.backstop import Backstop, warn_of_stale_trace
-from schuss.core.guards.checks import identity
+from schuss.core.jit import pytree
+from schuss.core.jit.executor import CallTrace, Replay
+from schuss.core.jit.guards import Guards, observed, worth_observing
+from schuss.core.jit.guards.backstop import Backstop, warn_of_stale_trace
+from schuss.core.jit.guards.checks import identity
+from schuss.core.jit.versioned import Bookkeeping, Watched
+from schuss.core.memory.buffers import TraceError
 from schuss.core.modes import modes
-from schuss.core.replay import CallTrace, Replay
 from schuss.core.tensors import Tensor
-from schuss.core.watched import Bookkeeping, Watched
-from schuss.ir.devices import is_array
+from schuss.ir.arrays import is_array
 from schuss.ir.primitives import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,7 +51,7 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> N
             data.append(x)
             key += cell.shape, cell.dtype, cell.device, origin(x) is None
             continue
-        leaves, structure = trees.flatten(argument)
+        leaves, structure = pytree.flatten(argument)
         if structure is None:
             key.append(identity(argument))
         else:
@@ -108,8 +108,10 @@ class Dispatcher(Bookkeeping):
             reason = reason or "is called with other shapes or Python values"
             return self.trace(signature, args, kwargs, reason)(data)
         self.warn("keeps meeting new shapes, and runs those uncompiled. Pad the arguments to a few sizes")
-        leaves, structure = trees.flatten((args, kwargs))
-        args, kwargs = trees.unflatten(structure, [lift(leaf) if _is_data(leaf) else leaf for leaf in leaves])
+        leaves, structure = pytree.flatten((args, kwargs))
+        args, kwargs = pytree.unflatten(
+            structure, [lift(leaf) if _is_data(leaf) else leaf for leaf in leaves]
+        )
         return self.function(*args, **kwargs)
 
     def admits(self, shapes: tuple[Shape, ...]) -> bool:
@@ -126,7 +128,7 @@ class Dispatcher(Bookkeeping):
             self.unrepeatable_in_a_row += 1
             return self.record(args, kwargs).link(repeatable=False)
 
-        leaves = trees.flatten((args, kwargs))[0]
+        leaves = pytree.flatten((args, kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
         began = time.perf_counter()
         replay, guards = observed(lambda: self.record(args, kwargs), {self.name: self.function, **others})
@@ -155,13 +157,13 @@ class Dispatcher(Bookkeeping):
         return replay
 
     def record(self, args: Any, kwargs: Any) -> Replay:
-        leaves, structure = trees.flatten((args, kwargs))
+        leaves, structure = pytree.flatten((args, kwargs))
         given = [lift(leaf) if _is_data(leaf) else None for leaf in leaves]
         with CallTrace() as trace:
             leaves = [leaf if x is None else trace.stand_in(x) for leaf, x in zip(leaves, given, strict=True)]
-            count, (args, kwargs) = len(trace.stand_ins), trees.unflatten(structure, leaves)
+            count, (args, kwargs) = len(trace.stand_ins), pytree.unflatten(structure, leaves)
             result = self.function(*args, **kwargs)
-            leaves_after, structure_after = trees.flatten((args, kwargs))
+            leaves_after, structure_after = pytree.flatten((args, kwargs))
             if structure_after != structure or not all(map(operator.is_, leaves, leaves_after)):
                 raise TraceError(
                     f"`{self.name}` changes a list or dictionary that it was given, but a compiled function "

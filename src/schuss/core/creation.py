@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.compiler.capacity import require_memory
-from schuss.core import devices, dtypes
+from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
-from schuss.core.cells import Cell
 from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, lift, move
+from schuss.core.memory import devices
+from schuss.core.memory.buffers import Cell
 from schuss.core.modes import modes
 from schuss.core.shapes import Dims, broadcast_tensors, expand, integers, stack, view, with_length
 from schuss.ir import primitives as p
-from schuss.ir.devices import is_array
+from schuss.ir.arrays import is_array
+from schuss.ir.host_memory import require_memory
 from schuss.ir.primitives import DType, Shape
 
 if TYPE_CHECKING:

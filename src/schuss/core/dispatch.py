@@ -11,10 +11,10 @@ import numpy as np
 
 from schuss.core import dtypes
 from schuss.core.base import CustomOp, Operand, Record, TensorBase, origin, wrap
-from schuss.core.cells import Cell, Mirror, view_of
+from schuss.core.memory.buffers import Cell, Mirror, view_of
 from schuss.core.modes import modes
 from schuss.ir import primitives as p
-from schuss.ir.devices import explaining_memory, is_array, on_cuda, to_cuda, to_host
+from schuss.ir.arrays import explaining_memory, is_array, on_cuda, to_cuda, to_host
 from schuss.ir.primitives import Array, DType, Kind, Primitive, Shape
 
 if TYPE_CHECKING:

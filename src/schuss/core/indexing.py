@@ -12,12 +12,12 @@ import numpy as np
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
-from schuss.core.cells import Cell
 from schuss.core.creation import as_tensor, positions
 from schuss.core.dispatch import NUMBERS, apply, as_type, cast, lift
-from schuss.core.inplace import copy_, put_
+from schuss.core.memory.buffers import Cell
+from schuss.core.memory.inplace import copy_, put_
+from schuss.core.memory.selections import linked
 from schuss.core.modes import modes
-from schuss.core.selections import linked
 from schuss.core.shapes import axis_of, broadcast_tensors, expand, inverse, movedim, permute, sliced, view
 from schuss.core.tracing import refusal
 from schuss.ir import primitives as p

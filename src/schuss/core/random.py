@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.core import devices, dtypes, sharing
+from schuss.core import dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
-from schuss.core.cells import Cell
 from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
 from schuss.core.dispatch import NUMBERS, apply, cast, constant, insist, lift, move, unify
+from schuss.core.distributed import batch_shard
+from schuss.core.memory import devices
+from schuss.core.memory.buffers import Cell
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
 from schuss.core.shapes import Dims, broadcast_tensors, view
@@ -116,7 +118,7 @@ def _draw(
     keys = [(generator or current())._next_key() for _ in range(words)]
     if modes.trace is not None or size <= _EAGER_BLOCK or device == "cuda":
         index = view(move(apply(p.ARANGE, length=size, dtype=dtypes.uint32), device), shape)
-        if (share := sharing.current()) is not None and shape and size % share.rows == 0:
+        if (share := batch_shard.current()) is not None and shape and size % share.rows == 0:
             index = index + cast(share.first * (size // share.rows), dtypes.uint32)  # as in the whole batch
         return finish(*(_hashed(index, key) for key in keys))
     for start in range(0, size, _EAGER_BLOCK):

@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 from schuss.core import dtypes
 from schuss.core.arithmetic import floating, isclose, isnan, maximum, minimum, sqrt, square, truth, where
 from schuss.core.base import Operand, TensorBase, wrap
-from schuss.core.cells import Cell
 from schuss.core.creation import dtype_or, full, positions
 from schuss.core.dispatch import apply, cast, clone, custom_gradient, detach, lift
 from schuss.core.indexing import gather, scatter
+from schuss.core.memory.buffers import Cell
 from schuss.core.modes import modes
 from schuss.core.shapes import Dims, axes_of, axis_of, expand, flatten, narrow, pad, reshaped, unsqueeze, view
 from schuss.ir import primitives as p

@@ -9,8 +9,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from schuss.core.cells import Cell, View
 from schuss.core.dispatch import apply, clone, common_shape, lift, unify
+from schuss.core.memory.buffers import Cell, View
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Shape, Window
 

@@ -18,25 +18,24 @@ from schuss.core import (
     arithmetic,
     autograd,
     creation,
-    devices,
     dispatch,
     dtypes,
     indexing,
-    inplace,
     products,
     random,
     reductions,
     shapes,
 )
 from schuss.core.base import DISCARDED, Operand, Record, Size, TensorBase, origin, wrap
-from schuss.core.cells import Cell, View, view_of
-from schuss.core.inplace import in_place
+from schuss.core.jit.versioned import clock
+from schuss.core.memory import devices, inplace
+from schuss.core.memory.buffers import Cell, View, view_of
+from schuss.core.memory.fast_paths import shortcut
+from schuss.core.memory.inplace import in_place
 from schuss.core.modes import modes
-from schuss.core.shortcuts import shortcut
 from schuss.core.tracing import is_traced, refusal
-from schuss.core.watched import clock
 from schuss.ir import primitives as p
-from schuss.ir.devices import to_host
+from schuss.ir.arrays import to_host
 from schuss.ir.primitives import Array
 
 _COMPARABLE: Any = (TensorBase, np.ndarray, *dispatch.NUMBERS)

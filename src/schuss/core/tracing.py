@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from schuss.core.base import DISCARDED, Record, wrap
-from schuss.core.cells import Cell, Pending, TraceError, View
 from schuss.core.dtypes import as_dtype
+from schuss.core.memory.buffers import Cell, Pending, TraceError, View
 from schuss.core.modes import modes
-from schuss.ir.devices import overlap, to_cuda
+from schuss.ir.arrays import overlap, to_cuda
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Array
 

@@ -11,7 +11,7 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath, atomic_write
-from schuss.ir.devices import to_host
+from schuss.ir.arrays import to_host
 from schuss.ir.primitives import Array
 
 FORMAT_VERSION = 1

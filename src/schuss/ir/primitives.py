@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from schuss.ir.devices import Array as Array
-from schuss.ir.devices import library, on_cuda, to_host
+from schuss.ir.arrays import Array as Array
+from schuss.ir.arrays import library, on_cuda, to_host
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.base import wrap
-from schuss.core.cells import TraceError
+from schuss.core.memory.buffers import TraceError
 from schuss.ir.graph import Node, ancestors
 from schuss.ir.primitives import CAST, DType, Kind
 from schuss.nn.attention import MaskTypeError

@@ -10,8 +10,8 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
-from schuss.core.devices import destination
-from schuss.core.watched import namespace_of
+from schuss.core.jit.versioned import namespace_of
+from schuss.core.memory.devices import destination
 from schuss.ir.primitives import Array
 from schuss.nn.state import LoadReport, load_state
 

@@ -10,7 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor, sharing
+from schuss.core import Tensor
+from schuss.core.distributed import batch_shard
 from schuss.ir.primitives import Shape
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
@@ -73,7 +74,7 @@ def _standardized_gradient(
     centered: Tensor,
     scale: Tensor,
     axes: Shape,
-    shared: sharing.Share | None,
+    shared: batch_shard.Share | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two sums, arithmetic on those small results, and one elementwise pass."""
     total = g.sum(axes, keepdim=True)
@@ -95,7 +96,7 @@ def _standardized(
     centered: Tensor,
     scale: Tensor,
     axes: Shape,
-    shared: sharing.Share | None,
+    shared: batch_shard.Share | None,
 ) -> Tensor:
     """`centered` and `scale` are functions of `x`, passed in so that the gradient can use them again."""
     return _affine(centered, _affine(scale, weight, None), bias)
@@ -107,7 +108,7 @@ def _standardize(
     eps: float,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    shared: sharing.Share | None = None,
+    shared: batch_shard.Share | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. `weight` and `bias` are constant along `axes`."""
     mean = x.mean(axes, keepdim=True)
@@ -151,7 +152,7 @@ def batch_norm(
             raise ValueError("Outside training, batch_norm needs running_mean and running_var.")
         return _affine(input - mean, _affine(core.rsqrt(variance + eps), weight, None), bias)
     axes = (0, *range(2, input.ndim))
-    count, shared = _count(input, axes), sharing.current()
+    count, shared = _count(input, axes), batch_shard.current()
     if count < 2 and shared is None:
         raise ValueError(
             f"The input has shape {input.shape}, and training needs at least two values for each channel. "

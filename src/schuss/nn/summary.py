@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from schuss import core
-from schuss.core import Tensor, trees
+from schuss.core import Tensor
+from schuss.core.jit import pytree
 from schuss.ir.primitives import Shape
 from schuss.nn.calling import check_model, in_mode
 from schuss.nn.inputs import example_inputs
@@ -57,7 +58,7 @@ def summary(model: Module, example: Any) -> Summary:
         own = set(module.parameters()) - counted
         counted.update(own)
         if own or next(module.children(), None) is None:
-            shapes = tuple(leaf.shape for leaf in trees.flatten(output)[0] if isinstance(leaf, Tensor))
+            shapes = tuple(leaf.shape for leaf in pytree.flatten(output)[0] if isinstance(leaf, Tensor))
             rows.append(Row(paths[id(module)], module._title(), shapes, _size(own)))
 
     with in_mode(model, training=False), core.no_grad():

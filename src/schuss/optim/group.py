@@ -7,7 +7,7 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, tracing
-from schuss.core.watched import WatchedDict
+from schuss.core.jit.versioned import WatchedDict
 
 # The settings that are data rather than code. Each is at least 0, and less than its limit here.
 _LIMITS = {

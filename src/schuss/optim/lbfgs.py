@@ -10,7 +10,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
-from schuss.core.watched import Bookkeeping
+from schuss.core.jit.versioned import Bookkeeping
 from schuss.ir.primitives import Array
 from schuss.optim import wolfe
 from schuss.optim.group import ParamGroup

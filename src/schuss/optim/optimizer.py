@@ -6,7 +6,7 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, tracing
-from schuss.core.watched import Bookkeeping, WatchedDict, WatchedList
+from schuss.core.jit.versioned import Bookkeeping, WatchedDict, WatchedList
 from schuss.optim.group import ParamGroup
 from schuss.optim.parts import Slope, square_norm
 

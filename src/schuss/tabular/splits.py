@@ -10,7 +10,7 @@ from schuss.tabular.answers import Answers
 from schuss.tabular.dependence import Groups, Time, ranks
 from schuss.tabular.features import shown
 from schuss.tabular.table import TableError, counted
-from schuss.train.split import split_rows
+from schuss.train.data.split import split_rows
 
 _MIN_ROWS = 10
 _SHARE, _SECOND_SHARE = 0.2, 0.125  # the second is for rows at random, beside another split

@@ -9,12 +9,12 @@ from schuss.nn import Module, options
 from schuss.nn.calling import check_model, float_type
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
+from schuss.train.data.streaming import Source
 from schuss.train.loop import Callback, Stopping
-from schuss.train.method import Method
-from schuss.train.scheduling import Schedule
-from schuss.train.sources import Source
-from schuss.train.task import Loss, Transform
-from schuss.train.team import Team
+from schuss.train.lr_schedule import Schedule
+from schuss.train.problem import Loss, Transform
+from schuss.train.process_group import Team
+from schuss.train.update_rule import Method
 from schuss.train.validation import Monitor
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from schuss.core import Tensor
 from schuss.ir.storage import Storage
+from schuss.train.checkpoint.snapshot import Names, Snapshot
 from schuss.train.history import History
-from schuss.train.snapshot import Names, Snapshot
 
 _COPYING_SHARE = 0.005  # of a run's time
 _FREE_SECONDS = 3e-4  # so that a short run is copied after every epoch

@@ -6,27 +6,28 @@ from os import PathLike
 from typing import Any
 
 from schuss import core
-from schuss.compiler.capacity import require_memory
+from schuss.ir.host_memory import require_memory
 from schuss.nn import Module
 from schuss.nn.calling import device_of, in_mode
 from schuss.optim import Optimizer, WeightAverage
-from schuss.train import arguments, identity
-from schuss.train.checkpoint import Checkpoint
-from schuss.train.data import is_mapped
-from schuss.train.first_call import make_first_call
+from schuss.train import arguments
+from schuss.train.checkpoint import fingerprint
+from schuss.train.checkpoint.file import Checkpoint
+from schuss.train.data.examples import is_mapped
+from schuss.train.data.prepare import Intake
+from schuss.train.data.sampler import Order, ShardOrder
+from schuss.train.data.streaming import Source
+from schuss.train.data.weighting import ClassWeight
 from schuss.train.history import History
-from schuss.train.intake import Intake
 from schuss.train.loop import Callback, Loop
-from schuss.train.method import Method
+from schuss.train.lr_schedule import Schedule, scheduled
 from schuss.train.metrics import Metrics, by_name
-from schuss.train.order import Order, ShardOrder
-from schuss.train.reuse import seeded
-from schuss.train.scheduling import Schedule, scheduled
-from schuss.train.sources import Source
-from schuss.train.task import Loss, Task, Transform
-from schuss.train.team import joined
+from schuss.train.problem import Loss, Task, Transform
+from schuss.train.process_group import joined
+from schuss.train.step.first_call import make_first_call
+from schuss.train.step.step_cache import seeded
+from schuss.train.update_rule import Method
 from schuss.train.validation import Monitor, Scorer
-from schuss.train.weighting import ClassWeight
 
 _COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
 
@@ -128,7 +129,7 @@ def fit(
         if checkpoint is not None or team.size > 1 or method.tries_steps_out:
             make_first_call(task, shuffle)
         others = {"schedule": schedule, "shuffle": shuffle, "seed": seed, "list of metrics": [*named_metrics]}
-        run = identity.Run(task, held_out, method, stopping, others)
+        run = fingerprint.Run(task, held_out, method, stopping, others)
         if team.size > 1:
             run.require_same_on_all_ranks()
         file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), run.code(), team)

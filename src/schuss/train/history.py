@@ -39,7 +39,7 @@ class History:
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """A Matplotlib figure of all that was measured. It is saved if `path` is given."""
-        from schuss.train import plots
+        from schuss.train.diagnostics import plots
 
         return plots.learning_curves(self, path)
 

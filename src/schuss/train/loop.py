@@ -14,24 +14,24 @@ from schuss.ir.primitives import Shape
 from schuss.ir.storage import Storage
 from schuss.optim import LBFGS
 from schuss.optim.parts import square_norm
-from schuss.train.accumulation import steps_for
-from schuss.train.checked import CheckedSteps
-from schuss.train.checkpoint import Checkpoint, State
+from schuss.train.checkpoint.file import Checkpoint, State
+from schuss.train.checkpoint.snapshot import Snapshot
+from schuss.train.checkpoint.train_state import Learned
+from schuss.train.data.sampler import Order
 from schuss.train.divergence import DivergenceError, LastGood
 from schuss.train.history import History
-from schuss.train.learned import Learned
-from schuss.train.method import Method
-from schuss.train.objective import Objective
-from schuss.train.order import Order
+from schuss.train.problem import Task
 from schuss.train.progress import Report, progress_display
-from schuss.train.quasi_newton import QuasiNewton
-from schuss.train.reuse import prepared
-from schuss.train.snapshot import Snapshot
-from schuss.train.statistics import Statistics
-from schuss.train.steps import Steps, Trainer
-from schuss.train.task import Task
-from schuss.train.trials import Trials
-from schuss.train.tuned import TunedSteps
+from schuss.train.step.accumulation import steps_for
+from schuss.train.step.bn_statistics import Statistics
+from schuss.train.step.full_batch import Objective
+from schuss.train.step.step_cache import prepared
+from schuss.train.step.train_step import Steps, Trainer
+from schuss.train.strategies.backtracking import CheckedSteps
+from schuss.train.strategies.lbfgs import QuasiNewton
+from schuss.train.strategies.lr_search import TunedSteps
+from schuss.train.strategies.lr_trials import Trials
+from schuss.train.update_rule import Method
 from schuss.train.validation import Monitor, Scorer
 
 Callback = Callable[[History], object]

@@ -10,7 +10,7 @@ from schuss.core import Tensor
 from schuss.ir.primitives import Array, Shape
 from schuss.nn import Module, Sequential, Sigmoid, losses
 from schuss.nn import functional as F
-from schuss.train.task import loss_options
+from schuss.train.problem import loss_options
 
 Metric = Callable[[Any, Tensor], Any]
 Metrics = Metric | str | Sequence[Metric | str] | Mapping[str, Metric | str]

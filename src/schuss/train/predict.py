@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.core import trees
 from schuss.core.compiled import Dispatcher, Variant
 from schuss.core.dispatch import placed
-from schuss.core.guards.backstop import Backstop
-from schuss.core.guards.checks import Check
+from schuss.core.jit import pytree
+from schuss.core.jit.guards.backstop import Backstop
+from schuss.core.jit.guards.checks import Check
+from schuss.core.jit.versioned import Bookkeeping
 from schuss.core.modes import modes
-from schuss.core.watched import Bookkeeping
 from schuss.ir import locks
 from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
 from schuss.nn.calling import check_model, device_of
 from schuss.nn.inputs import evaluate
-from schuss.train.data import as_inputs, readable
-from schuss.train.sources import by_batch, is_source
+from schuss.train.data.examples import as_inputs, readable
+from schuss.train.data.streaming import by_batch, is_source
 
 _CHUNKS = (8192, 2048, 512, 128, 32, 8, 2)  # with 1 for a lone row, all the batch sizes that get compiled
 _ENOUGH_ROWS = 512  # a longer chunk pays only if every layer is narrow
@@ -91,13 +91,13 @@ class _Predictor(Bookkeeping):
             return None
         return function(x if x.flags.carray else x.copy())
 
-    def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], trees.Structure]:
+    def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], pytree.Structure]:
         """For one chunk."""
         chunk = tuple(placed(readable(each), device) for each in inputs)
         if len(chunk) == 1 and (output := self.again(chunk[0])) is not None:
             return [output], None
         with self._turn:
-            outputs, structure = trees.flatten(self._dispatcher.call(chunk, {}))
+            outputs, structure = pytree.flatten(self._dispatcher.call(chunk, {}))
             arrays = [output.numpy(force=True) for output in outputs]
             if not self._dispatcher.trusted:
                 self._programs.clear()
@@ -116,7 +116,7 @@ def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array
     rows = len(inputs[0])
     if rows == size:
         arrays, structure = forward(inputs)
-        return trees.unflatten(structure, arrays)
+        return pytree.unflatten(structure, arrays)
     if not rows:  # the shapes still have to come from somewhere
         inputs = tuple(np.zeros((size, *each.shape[1:]), each.dtype) for each in inputs)
     results: list[Array] = []
@@ -127,7 +127,7 @@ def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array
         for result, array in zip(results, arrays, strict=True):
             first = start * len(array) // size
             result[first : first + len(array)] = array[: len(result)]
-    return trees.unflatten(structure, results)
+    return pytree.unflatten(structure, results)
 
 
 def _chunk_size(model: Module, inputs: Sequence[Array], device: str) -> int:

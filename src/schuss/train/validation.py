@@ -10,18 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 from schuss import core
-from schuss.core import trees
+from schuss.core.jit import pytree
 from schuss.ir.primitives import Array
 from schuss.nn import losses
 from schuss.nn.calling import float_type
 from schuss.nn.normalization import holding_frozen
-from schuss.train.batching import Portion
-from schuss.train.data import Examples
+from schuss.train.data.batch_plan import Portion
+from schuss.train.data.examples import Examples
+from schuss.train.data.streaming import Source
 from schuss.train.history import History
 from schuss.train.metrics import Metric, informed, is_accuracy, mode_of
 from schuss.train.predict import predict
-from schuss.train.sources import Source
-from schuss.train.task import Task, as_target, loss_options, mean_loss
+from schuss.train.problem import Task, as_target, loss_options, mean_loss
 
 _BLOCK_ELEMENTS = 1 << 22  # of inputs and outputs, held at one time
 _FEWEST_ROWS = 512  # in a block: enough for `predict` to use its largest chunk
@@ -84,11 +84,11 @@ class Scorer:
         starts = range(first, first + own, self._block)
         return (data.part(start, min(start + self._block, first + own)) for start in starts)
 
-    def _outputs(self, part: Examples) -> tuple[list[Array], trees.Structure]:
-        return trees.flatten(predict(self._model, part.inputs, device=self._device))
+    def _outputs(self, part: Examples) -> tuple[list[Array], pytree.Structure]:
+        return pytree.flatten(predict(self._model, part.inputs, device=self._device))
 
     def _tensors(self, outputs: list[Array], target: Array) -> tuple[Any, Any]:
-        output = trees.unflatten(self._structure, map(core.from_numpy, outputs))
+        output = pytree.unflatten(self._structure, map(core.from_numpy, outputs))
         return output, as_target(core.from_numpy(target), self._float_type)
 
     def prepare(self) -> None:

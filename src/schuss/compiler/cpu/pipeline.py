@@ -1,19 +1,19 @@
 """The passes for a CPU, in order."""
 
-from schuss.compiler import jit
-from schuss.compiler.cpu.chunks import chunk_long_reductions
-from schuss.compiler.cpu.driver import emit_program
-from schuss.compiler.cpu.layout import lay_out
-from schuss.compiler.cpu.loading import Executable
-from schuss.compiler.cpu.pairing import in_bfloat16
-from schuss.compiler.cpu.phases import schedule
-from schuss.compiler.cpu.pieces import compile_in_pieces
+from schuss.compiler.cpu.codegen.entry import emit_program
+from schuss.compiler.cpu.codegen.parallel_compile import compile_in_pieces
+from schuss.compiler.cpu.runtime.loader import Executable
+from schuss.compiler.cpu.schedule.barriers import schedule
+from schuss.compiler.cpu.schedule.bf16_packing import in_bfloat16
+from schuss.compiler.cpu.schedule.layout import lay_out
+from schuss.compiler.cpu.schedule.split_k import chunk_long_reductions
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.cpu.winograd import with_fewer_products
-from schuss.compiler.front import listed, to_kernels
+from schuss.compiler.llvm import jit
+from schuss.compiler.lowering.pipeline import listed, to_kernels
+from schuss.compiler.passes.simplify import simplify
+from schuss.compiler.passes.winograd import with_fewer_products
 from schuss.compiler.program import Observer
-from schuss.compiler.simplify import simplify
-from schuss.compiler.source import Source
+from schuss.compiler.unit import Source
 from schuss.ir.graph import Graph
 
 

@@ -1,22 +1,22 @@
 """The passes for a GPU, in order."""
 
-from schuss.compiler import jit
-from schuss.compiler.arena import first_fit
-from schuss.compiler.counts import round_up
-from schuss.compiler.cuda.chunks import in_chunks
-from schuss.compiler.cuda.entries import ATTRIBUTES, emit_launch
-from schuss.compiler.cuda.executable import ARENA, FAILURES, Call, Executable
-from schuss.compiler.cuda.gpu import Gpu
-from schuss.compiler.cuda.launches import Launch
-from schuss.compiler.cuda.matmuls import as_matmul, with_library_calls
-from schuss.compiler.cuda.nests import normalise
-from schuss.compiler.cuda.rewrites import simplify_for_gpu
-from schuss.compiler.cuda.scheduling import schedule
-from schuss.compiler.front import listed, to_kernels
-from schuss.compiler.kernel import Buffer
-from schuss.compiler.llvm import Module
+from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_launch
+from schuss.compiler.cuda.runtime.executable import ARENA, FAILURES, Call, Executable
+from schuss.compiler.cuda.schedule.deterministic_scatter import simplify_for_gpu
+from schuss.compiler.cuda.schedule.gemm_match import as_matmul, with_library_calls
+from schuss.compiler.cuda.schedule.launch_groups import Launch
+from schuss.compiler.cuda.schedule.launch_schedule import schedule
+from schuss.compiler.cuda.schedule.normalize import normalise
+from schuss.compiler.cuda.schedule.split_k import in_chunks
+from schuss.compiler.cuda.target import Gpu
+from schuss.compiler.intmath import round_up
+from schuss.compiler.llvm import jit
+from schuss.compiler.llvm.builder import Module
+from schuss.compiler.loopir.kernel import Buffer
+from schuss.compiler.lowering.memory_plan import first_fit
+from schuss.compiler.lowering.pipeline import listed, to_kernels
 from schuss.compiler.program import Observer
-from schuss.compiler.source import Source
+from schuss.compiler.unit import Source
 
 _ALIGNMENT = 256  # bytes, as cuBLAS likes
 

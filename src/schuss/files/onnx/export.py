@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor, tracing, trees
+from schuss.core import Tensor, tracing
+from schuss.core.jit import pytree
 from schuss.files.atomic import StrPath, atomic_write
 from schuss.files.onnx.draft import Draft, ExportError, Step
 from schuss.files.onnx.translate import translate
-from schuss.ir.devices import to_host
+from schuss.ir.arrays import to_host
 from schuss.ir.graph import Node, ancestors
 from schuss.ir.primitives import Array
 from schuss.nn import Module
@@ -69,7 +70,7 @@ def _numbered(stem: str, nodes: Sequence[Node]) -> dict[str, Node]:
 def _translation(model: Module, inputs: Sequence[Tensor], batch: int | None) -> _Translation:
     with tracing.Trace() as trace:
         arguments = [trace.argument((batch, *x.shape[1:]) if batch else x.shape, x.dtype) for x in inputs]
-        results = [leaf for leaf in trees.flatten(model(*arguments))[0] if leaf is not None]
+        results = [leaf for leaf in pytree.flatten(model(*arguments))[0] if leaf is not None]
         if not results or not all(isinstance(result, Tensor) for result in results):
             raise ExportError("The model must return a tensor, or a tuple, list or dictionary of tensors.")
         graph = trace.finish(results)

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from schuss import core
-from schuss.core import Tensor, sharing
+from schuss.core import Tensor
+from schuss.core.distributed import batch_shard
 from schuss.nn import options
 from schuss.nn.module import Module
 
@@ -53,7 +54,7 @@ def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Ten
     if weights is None:
         return terms.mean()
     total = weights.sum()
-    if (share := sharing.current()) is not None:  # what these rows would weigh at the whole batch's mean
+    if (share := batch_shard.current()) is not None:  # what these rows would weigh at the whole batch's mean
         total = share.mean(total / share.rows)[0] * share.rows
     mean = terms.sum() / core.where(total == 0, 1, total)
     return mean if _empty_is_zero.get() else core.where(total == 0, core.nan, mean)  # and a gradient of 0

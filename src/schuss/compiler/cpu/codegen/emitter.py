@@ -1,0 +1,239 @@
+"""Emits straight-line code for the points of one block of a loop nest, each value and each load once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
+from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Nest
+from schuss.compiler.llvm.builder import I32, I64, Function, Type, Value
+from schuss.compiler.llvm.elementwise import OPERATIONS, cast
+from schuss.compiler.llvm.load_store import checked, read, write
+from schuss.compiler.loopir.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Store
+from schuss.ir import primitives as p
+from schuss.ir.storage import CACHE_LINE
+
+
+@dataclass(frozen=True)
+class Block:
+    """A box of points: how far it reaches, and where its first point lies."""
+
+    extents: dict[Axis, int]
+    origins: dict[Axis, Value]  # only of axes whose position is itself a value in the kernel
+    pointers: dict[Access, Value]
+
+    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Block":
+        origins, pointers = dict(self.origins), dict(self.pointers)
+        if offset != 0:
+            if axis in origins:
+                origins[axis] += offset
+            for access, pointer in pointers.items():
+                if stride := access.indices[0].factor(axis):
+                    pointers[access] = pointer.offset(offset * (stride * access.buffer.dtype.itemsize))
+        return Block(self.extents | {axis: extent}, origins, pointers)
+
+    def pointing(self, access: Access, pointer: Value) -> "Block":
+        return replace(self, pointers=self.pointers | {access: pointer})
+
+
+class Point(NamedTuple):
+    """One scalar, or `width` of them from there on along `vector`."""
+
+    offsets: dict[Axis, int]
+    vector: Axis | None = None
+    width: int = 1
+
+
+@dataclass
+class Frame:
+    """What the whole of one kernel's function shares."""
+
+    function: Function
+    invariants: dict[Expr, Value]
+    failures: Value  # a flag for all the checks, then a flag and the refused value for each
+    scratch: Value
+    first_strip: Value  # if not, scratch memory is as the last call left it
+
+
+class Points:
+    def __init__(self, frame: Frame, nest: Nest, block: Block) -> None:
+        self.frame, self.function, self.nest, self.block = frame, frame.function, nest, block
+        self._values: dict[tuple[object, ...], Value] = {}
+        self._splats: dict[Value, Value] = {}
+
+    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Points":
+        return Points(self.frame, self.nest, self.block.moved(axis, offset, extent))
+
+    def points(self, axes: Sequence[Axis], vector: Axis | None) -> list[Point]:
+        """Over the block's extent along `axes`, the first outermost."""
+        points = []
+        for offsets in product(*(self._offsets(axis, vector) for axis in axes)):
+            at = dict(zip(axes, offsets, strict=True))
+            if vector in at:
+                width = min(self.nest.lanes, self.block.extents[vector] - at[vector])
+                points.append(Point(at, vector, width))
+            else:
+                points.append(Point(at))
+        return points
+
+    def tile(self, vector: Axis | None) -> list[Point]:
+        """The longer side is outermost: the values along the shorter one then stay in registers."""
+        axes = [axis for axis in self.nest.kernel.free if self.block.extents[axis] > 1 or axis is vector]
+        return self.points(sorted(axes, key=lambda axis: -len(self._offsets(axis, vector))), vector)
+
+    def _offsets(self, axis: Axis, vector: Axis | None) -> range:
+        return range(0, self.block.extents[axis], self.nest.lanes if axis is vector else 1)
+
+    def define(self, expr: Expr, point: Point, value: Value) -> None:
+        self._values[_key(expr, point)] = value
+
+    def value(self, expr: Expr, point: Point) -> Value:
+        """A scalar, unless it differs from lane to lane."""
+        if expr in self.frame.invariants:
+            return self.frame.invariants[expr]
+        key = _key(expr, point)
+        if key not in self._values:
+            own = point if point.vector in expr.axes else Point(point.offsets)
+            self._values[key] = self._computed(expr, own)
+        return self._values[key]
+
+    def widened(self, value: Value, lanes: int) -> Value:
+        if value.type.lanes >= lanes:
+            return value
+        if value not in self._splats:
+            self._splats[value] = value.splat(lanes)
+        return self._splats[value]
+
+    def store(self, stores: Sequence[Store], point: Point) -> None:
+        # Every value first: a store may overwrite what another's value is computed from.
+        values = [self.widened(self.value(store.value, point), self._lanes(point)) for store in stores]
+        addresses = [self._addresses(store.access, point) for store in stores]
+        for store, value, pointers in zip(stores, values, addresses, strict=True):
+            row = self.nest.rows.get(store.access.buffer)
+            roomy = row == point.width or (row and point.vector is self.nest.vector)
+            if not self._contiguous(store.access, point):
+                pieces = [value.lane(lane) for lane in range(point.width)]
+            else:
+                pieces = [value if roomy else resized(value, point.width)]
+            for pointer, piece in zip(pointers, pieces, strict=True):
+                piece = OPERATIONS[p.ADD](read(pointer, piece.type), piece) if store.add else piece
+                write(pointer, piece)
+
+    def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
+        index, size = access.indices[0], access.buffer.dtype.itemsize
+        self._prefetch(
+            access, self.block.pointers[access], [_distance(index, point) * size for point in tile]
+        )
+
+    def prefetch_run(self, access: Access, size: int) -> None:
+        """So many bytes, from the block's first point on."""
+        (start,) = self._addresses(access, Point({}))
+        self._prefetch(access, start, range(0, size + CACHE_LINE - 1, CACHE_LINE))
+
+    def _prefetch(self, access: Access, start: Value, distances: Sequence[int]) -> None:
+        written = any(store.access == access for store in self.nest.kernel.stores)
+        options = [self.function.constant(I32, n) for n in (written, 3, 1)]  # into the nearest data cache
+        for distance in {distance // CACHE_LINE: distance for distance in distances}.values():
+            self.function.effect("prefetch.p0", start.offset(distance), *options)
+
+    def _lanes(self, point: Point) -> int:
+        return self.nest.lanes if point.vector else 1
+
+    def _computed(self, expr: Expr, point: Point) -> Value:
+        type = Type.of(expr.dtype)
+        if expr.op is LOAD:
+            return self._load(expr, point)
+        if expr.op is POSITION:
+            return self._position(expr.detail, type, point)
+        if expr.op is p.CONSTANT:
+            return self.function.constant(type, expr.detail)
+        args = [self.value(arg, point) for arg in expr.args]
+        if expr.op is p.CAST:
+            return cast(args[0], type)
+        if expr.op is p.CHECK:
+            return checked(args[0], self.frame.failures, *expr.detail)
+        lanes = max(arg.type.lanes for arg in args)
+        args = [self.widened(arg, lanes) for arg in args]
+        if expr.op is DOT:
+            return add_dot(self.function.constant(type.with_lanes(lanes), 0), args[0], args[1], expr.detail)
+        return pair(*args) if expr.op is PAIR else OPERATIONS[expr.op](*args)
+
+    def _position(self, index: Index, type: Type, point: Point) -> Value:
+        first = self.function.constant(I64, index.constant + _distance(index, point))
+        for axis, origin in self.block.origins.items():
+            first = first + origin * index.factor(axis) if index.factor(axis) else first
+        whole = type if type.kind in "iu" else I64
+        result = cast(first, whole).splat(self._lanes(point))
+        if point.vector:
+            step = index.factor(point.vector)
+            result += self.function.vector(whole, [step * lane for lane in range(self.nest.lanes)])
+        for lookup, factor in index.lookups:
+            result += self.widened(cast(self.value(lookup, point) * factor, whole), self._lanes(point))
+        return cast(result, type)
+
+    def _contiguous(self, access: Access, point: Point, step: int = 1) -> bool:
+        looked_up = any(point.vector in lookup.axes for lookup in access.lookups)
+        return point.vector is None or (access.indices[0].factor(point.vector) == step and not looked_up)
+
+    def _addresses(self, access: Access, point: Point) -> list[Value]:
+        """One for a contiguous vector, and otherwise one for each lane."""
+        index, size = access.indices[0], access.buffer.dtype.itemsize
+        addresses = []
+        for lane in range(1 if self._contiguous(access, point) else point.width):
+            pointer = self.block.pointers[access]
+            for lookup, factor in index.lookups:
+                if lookup not in self.frame.invariants:
+                    pointer = pointer.offset(self.value(lookup, point).lane(lane) * (factor * size))
+            distance = _distance(index, point) + lane * index.factor(point.vector)
+            addresses.append(pointer.offset(distance * size))
+        return addresses
+
+    def _load(self, expr: Expr, point: Point) -> Value:
+        access, type, lanes = expr.detail, Type.of(expr.dtype), self._lanes(point)
+        if self._contiguous(access, point):
+            (pointer,) = self._addresses(access, point)
+            safe = lanes if access.buffer.padded else point.width
+            return resized(read(pointer, type.with_lanes(safe)), lanes)
+        if self._contiguous(access, point, step=2) and point.width >= TRANSPOSED_TOGETHER:
+            (pointer,) = self._addresses(access, Point(point.offsets))
+            return resized(_read_every_other(pointer, type.with_lanes(point.width)), lanes)
+        along = self._transposable_axis(access, point)
+        if along is None:
+            return from_lanes([read(pointer, type) for pointer in self._addresses(access, point)], lanes)
+        first = point.offsets[along] // TRANSPOSED_TOGETHER * TRANSPOSED_TOGETHER
+        offsets = range(first, first + TRANSPOSED_TOGETHER)
+        group = [point._replace(offsets=point.offsets | {along: offset}) for offset in offsets]
+        starts = self._addresses(access, group[0])
+        rows = [read(start, type.with_lanes(len(group))) for start in starts]
+        if any(point.vector in lookup.axes for lookup in access.lookups):
+            for start in starts:  # more rows are in progress than the processor can follow
+                self._prefetch(access, start, [2 * CACHE_LINE])
+        for member, column in zip(group, transposed(rows, lanes), strict=True):
+            self.define(expr, member, column)
+        return self.value(expr, point)
+
+    def _transposable_axis(self, access: Access, point: Point) -> Axis | None:
+        """An axis along which each lane's next few elements are adjacent, and all are in this block."""
+        for axis, offset in point.offsets.items():
+            end = (offset // TRANSPOSED_TOGETHER + 1) * TRANSPOSED_TOGETHER
+            fits = axis is not point.vector and end <= self.block.extents[axis]
+            if fits and self.nest.lanes >= TRANSPOSED_TOGETHER and self._contiguous(access, Point({}, axis)):
+                return axis
+        return None
+
+
+def _key(expr: Expr, point: Point) -> tuple[object, ...]:
+    return expr, frozenset(item for item in point.offsets.items() if item[1] and item[0] in expr.axes)
+
+
+def _distance(index: Index, point: Point) -> int:
+    return sum(factor * point.offsets.get(term, 0) for term, factor in index.terms if isinstance(term, Axis))
+
+
+def _read_every_other(pointer: Value, type: Type) -> Value:
+    """Two reads overlap by one element, so that the second ends on the last one that is wanted."""
+    lanes = type.lanes
+    first, second = read(pointer, type), read(pointer.offset((lanes - 1) * type.size), type)
+    return first.shuffle([at + (at >= lanes) for at in range(0, 2 * lanes, 2)], second)

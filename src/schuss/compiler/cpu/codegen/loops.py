@@ -1,0 +1,99 @@
+"""Emits one routine as a function: the loops that cut it into blocks, down to single tiles."""
+
+from contextlib import nullcontext
+
+from schuss.compiler.cpu.codegen.emitter import Block, Frame, Point, Points
+from schuss.compiler.cpu.codegen.epilogue import finish
+from schuss.compiler.cpu.codegen.microkernel import reduce_tile
+from schuss.compiler.cpu.schedule.dedup import Routine
+from schuss.compiler.cpu.schedule.loop_nest import Level, Nest
+from schuss.compiler.cpu.schedule.tile_search import even_pieces
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Function, Module
+from schuss.compiler.loopir.kernel import PARAMETER, POSITION, Access, Axis, Expr, Index
+
+# Of prefetching in a gather.
+_MOST_BYTES_OF_A_ROW, _BYTES_AHEAD, _MOST_ROWS_AHEAD = 512, 1024, 8
+
+
+def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str) -> str:
+    """Returns the function's name."""
+    function = Function(
+        module, [I64] * routine.starts + [POINTER] * (routine.pointers + 2) + [BOOL], noalias=True
+    )
+    *bases, failures, scratch, first_strip = function.parameters[routine.starts :]
+    frame = Frame(function, {}, failures, scratch, first_strip)
+
+    kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
+    exprs = [expr for kernel in kernels for expr in kernel.exprs]
+    accesses = [access for kernel in kernels for access in kernel.accesses]
+    axes = nest.kernel.free + nest.kernel.reduced
+    counted = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is POSITION))
+    counted |= {nest.levels[0].axis} if nest.gathered else set()
+    whole = Block(
+        extents={axis: axis.extent for axis in axes},
+        origins={axis: function.constant(I64, 0) for axis in axes if axis in counted},
+        pointers={access: bases[access.buffer.slot] for access in accesses if access.buffer.slot is not None},
+    )
+    _hoist_invariants(Points(frame, nest, whole), exprs)
+    _emit_levels(frame, nest, whole)
+    return module.define(function, attributes=attributes)
+
+
+def _hoist_invariants(code: Points, exprs: list[Expr]) -> None:
+    """Compute once whatever is the same at every point, and move the block's pointers by it."""
+    invariants, pointers = code.frame.invariants, code.block.pointers
+    for expr in exprs:
+        if expr.axes or expr.reduced or expr in invariants:
+            continue
+        value = code.function.parameters[expr.detail] if expr.op is PARAMETER else code.value(expr, Point({}))
+        invariants[expr] = value
+        for access, pointer in pointers.items():
+            if factor := dict(access.indices[0].lookups).get(expr):
+                pointers[access] = pointer.offset(value * (factor * access.buffer.dtype.itemsize))
+
+
+def _emit_levels(frame: Frame, nest: Nest, block: Block, depth: int = 0) -> None:
+    if nest.packer and depth == nest.packer.depth:
+        with frame.function.when(frame.first_strip) if nest.packer.lasting else nullcontext():
+            _emit_levels(frame, nest.packer.nest, block)
+    if depth == len(nest.levels):
+        _emit_tile(Points(frame, nest, block))
+        return
+    level = nest.levels[depth]
+    start = done = 0
+    for size, count in _pieces(block.extents[level.axis], level):
+        with frame.function.loop(count) as loop:
+            inner = block.moved(level.axis, start if count == 1 else loop.index * size + start, size)
+            if nest.panels and depth == nest.panels.depth:
+                panel = frame.scratch.offset((loop.index + done) * nest.panels.size)
+                inner = inner.pointing(nest.panels.access, panel)
+            if nest.gathered and depth == 0:
+                _prefetch_later_row(Points(frame, nest, inner), level.axis, nest.gathered)
+            _emit_levels(frame, nest, inner, depth + 1)
+        start, done = start + size * count, done + count
+
+
+def _prefetch_later_row(code: Points, rows: Axis, access: Access) -> None:
+    """Only its start, from which the processor foresees the rest. No index past the last is read."""
+    row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
+    size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, _MOST_BYTES_OF_A_ROW)
+    left, ahead = rows.extent - 1 - code.block.origins[rows], min(_BYTES_AHEAD // size, _MOST_ROWS_AHEAD)
+    code.moved(rows, (left < ahead).select(left, ahead), 1).prefetch_run(access, size)
+
+
+def _emit_tile(code: Points) -> None:
+    tile = code.tile(code.nest.vector)
+    for access in code.nest.prefetched:
+        code.prefetch(access, tile)
+    finish(code, tile, reduce_tile(code, tile))
+
+
+def _pieces(extent: int, level: Level) -> list[tuple[int, int]]:
+    """(size, how many). Only the last piece may end off a multiple of the level's unit."""
+    units, most = ceil_div(extent, level.unit), level.most // level.unit
+    pieces = [(size * level.unit, count) for size, count in even_pieces(units, most)]
+    if excess := units * level.unit - extent:
+        size, count = pieces.pop()
+        pieces += [(size, count - 1), (size - excess, 1)]
+    return [(size, count) for size, count in pieces if count]

@@ -1,0 +1,63 @@
+"""Has LLVM compile a module in pieces, on other threads: cores then share the wait, and Ctrl-C ends it."""
+
+import concurrent.futures
+import marshal
+import os
+import sys
+from collections.abc import Callable
+
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.llvm import jit
+from schuss.compiler.llvm.builder import POINTER, Function, Module, Value
+
+_MOST_PIECES = 6
+_LEAST_PIECE = 30_000  # characters; each piece costs LLVM some milliseconds to set up
+
+
+def compile_in_pieces(module: Module, target: Target, inlined: bool, threads: int) -> bytes:
+    """A marshalled list of object files. A function's code does not depend on the piece that it is in."""
+    most = min(threads, _MOST_PIECES, sum(map(len, module.definitions)) // _LEAST_PIECE)
+    pieces = [module] if inlined or most < 2 else _cut(module, most)
+    texts = [piece.text(jit.ATTRIBUTES) for piece in pieces]
+    return marshal.dumps(_at_once(lambda text: jit.machine_code(text, target, inlined), texts), 4)
+
+
+def call_any_piece(function: Function, name: str, *arguments: Value) -> None:
+    """Through a word that the linker fills. Direct calls would need stubs, for which it reserves no room."""
+    word = f"@{name}.address"
+    function.module.declarations[word] = f"{word} = internal global ptr @{name}"
+    function.call(Value(function, POINTER, word).load(POINTER), *arguments)
+
+
+def _cut(module: Module, count: int) -> list[Module]:
+    shares: list[dict[str, str]] = [{} for _ in range(count)]
+    for text in sorted(module.definitions, key=len, reverse=True):
+        min(shares, key=lambda share: sum(map(len, share)))[text] = module.definitions[text]
+
+    def piece(own: dict[str, str]) -> Module:
+        body, names = "".join(own), set(own.values())
+        used = {name: text for name, text in module.declarations.items() if name in body}
+        foreign = {
+            name: f"declare void @{name}()" for name in module.definitions.values() if name not in names
+        }
+        return Module(used | foreign, own, names)
+
+    return [piece(share) for share in shares if share]
+
+
+def _at_once(work: Callable[[str], bytes], texts: list[str]) -> list[bytes]:
+    try:
+        pool = concurrent.futures.ThreadPoolExecutor(len(texts))
+        results = pool.map(work, texts)
+    except RuntimeError:  # Python starts no more threads once the main one has ended
+        return list(map(work, texts))
+    try:
+        objects = list(results)
+    except BaseException:
+        # The pieces under way finish unwatched. A child forked meanwhile would find LLVM's locks held.
+        pool.shutdown(wait=False)
+        if sys.platform != "win32":
+            os.register_at_fork(before=pool.shutdown)
+        raise
+    pool.shutdown()
+    return objects

@@ -1,0 +1,1 @@
+"""Loading a CPU's machine code, and running it on threads."""

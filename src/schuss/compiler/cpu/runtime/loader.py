@@ -1,0 +1,106 @@
+"""Finds a graph's native code: in this process, or else on disk, or else by compiling it."""
+
+import ctypes
+import marshal
+from collections import OrderedDict
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from typing import NamedTuple
+
+from schuss.compiler import cache
+from schuss.compiler.cpu.runtime.thread_pool import shared_pool
+from schuss.compiler.cpu.runtime.thread_tuner import Pacer
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.llvm.jit import Library
+from schuss.compiler.unit import Source
+from schuss.ir.host_memory import require_memory
+from schuss.ir.primitives import Array, Shape
+from schuss.ir.storage import aligned_zeros
+
+_MOST_LOADED = 256
+_MOST_SPARE_ARENAS, _LARGEST_SPARE_ARENA = 3, 64 << 20
+
+_loaded: OrderedDict[object, "Code"] = OrderedDict()
+# Those of the programs that were dropped last. Touching fresh memory can take longer than a short run.
+_spare_arenas: dict[int, tuple["Code", Array]] = {}
+
+
+class Executable(NamedTuple):
+    code: bytes  # a marshalled list of object files
+    arena_bytes: int
+    threads: int
+    moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
+    checks: list[str]
+
+
+class Code:
+    """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self._library = Library(*marshal.loads(executable.code))
+        self._entry = self._library.address("run")
+        self._run_alone = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
+        self._pacer = Pacer(executable.threads) if executable.threads > 1 else None
+
+    def run(self, table: int, repeats: int, failed: ctypes.c_int64) -> None:
+        def run_steps(count: int, together: bool) -> bool:
+            if together:
+                pool.run(self._entry, table, count, self.executable.threads)
+            else:
+                self._run_alone(table, count, 0, 0)
+            return not failed.value
+
+        # While another Python thread has the workers, the cores are taken anyway.
+        if self._pacer is None or (pool := shared_pool()).in_use.locked():
+            self._run_alone(table, repeats, 0, 0)
+        else:
+            with pool.in_use:
+                self._pacer.run(repeats, run_steps)
+
+    def one_step(self, table: int, failed: ctypes.c_int64) -> Callable[[], None]:
+        """`run` for one repeat. On one thread it is a bare native call, with nothing left to convert."""
+        if self._pacer is not None:
+            return partial(self.run, table, 1, failed)
+        return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64.from_param, (table, 1, 0, 0)))
+
+    def take_arena(self) -> Array:
+        if spare := _spare_arenas.pop(self._entry, None):
+            return spare[1]
+        require_memory(self.executable.arena_bytes, "This step", "Use a smaller batch or a smaller model.")
+        return aligned_zeros(self.executable.arena_bytes)
+
+    def give_back(self, arena: Array) -> None:
+        if arena.size <= _LARGEST_SPARE_ARENA:
+            _spare_arenas[self._entry] = self, arena
+        for oldest in list(_spare_arenas)[:-_MOST_SPARE_ARENAS]:
+            _spare_arenas.pop(oldest, None)
+
+
+def load(source: Source, target: Target, threads: int) -> Code:
+    """Also moves the graph's state into the layouts that the code has chosen for it."""
+
+    def compile() -> Executable:
+        from schuss.compiler.cpu.pipeline import compile_source
+
+        return compile_source(source, target, threads)
+
+    key = target, threads, source.layouts(), source.structure
+    code = _loaded.get(key) or Code(cache.fetch(key, Executable, compile))
+    _remember(key, code)
+    if moves := code.executable.moves:
+        for slot, strides, size in moves:
+            source.storages[slot].move(strides, size)
+        # The same code serves that state where it now is.
+        code = copy(code)
+        code.executable = code.executable._replace(moves=[])
+        _remember((target, threads, source.layouts(), source.structure), code)
+    return code
+
+
+def _remember(key: object, code: Code) -> None:
+    _loaded[key] = code
+    _loaded.move_to_end(key)
+    if len(_loaded) > _MOST_LOADED:
+        _loaded.popitem(last=False)

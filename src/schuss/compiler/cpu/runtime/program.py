@@ -1,0 +1,103 @@
+"""A program that runs on this processor, through a table of pointers."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from schuss.compiler import settings
+from schuss.compiler.program import Observer, Program, failure, too_few_repeats
+from schuss.ir import locks
+from schuss.ir.primitives import Array
+from schuss.ir.storage import Storage
+
+# `_DATA[id(array) >> 3]` is `array.ctypes.data` at a tenth of the cost: NumPy's ABI puts that pointer right
+# after the object's header.
+_DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+
+
+class CpuProgram(Program):
+    def _prepare(self) -> None:
+        graph, self._target = self._source.graph, settings.current_target()
+        # The table of pointers holds the arena, the inputs, the constants and the outputs.
+        inputs = len(graph.inputs)
+        places = [1 + slot for slot in range(inputs) if slot not in self._source.storages]
+        self._argument_places = list(enumerate(places))
+        self._outputs = [
+            (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
+        ]
+        table = np.zeros(2 + inputs + len(graph.outputs), np.int64)
+        self._table, self._table_address = table.data, table.ctypes.data
+        self._table[1 + inputs] = self._source.constants.ctypes.data
+        self._release: weakref.finalize[..., CpuProgram] | None = None
+        self._bind()
+
+    def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
+        if repeat < 1:
+            raise too_few_repeats(repeat)
+        if len(arguments) != len(self._argument_places):
+            raise ValueError(
+                f"The program takes {len(self._argument_places)} arguments, not {len(arguments)}."
+            )
+        with self._running:
+            if self._moves != Storage.moves or self._threads != settings.get_num_threads():
+                self._bind()
+            table, outputs = self._table, []
+            for number, place in self._argument_places:
+                table[place] = _DATA[id(arguments[number]) >> 3]
+            for place, shape, dtype in self._outputs:
+                outputs.append(output := np.empty(shape, dtype))
+                table[place] = _DATA[id(output) >> 3]
+            if repeat == 1:
+                self._one_step()
+            else:
+                self._code.run(self._table_address, repeat, self._failed)
+            if self._failed.value:
+                raise failure(self._failures, self._code.executable.checks)
+            return outputs
+
+    def as_function(self) -> Callable[[Array], Array]:
+        """Of one argument, with one output. A general call's loops cost as much as a small model."""
+        ((_, argument_place),), ((output_place, shape, dtype),) = self._argument_places, self._outputs
+        table, running, empty, threads = self._table, self._running, np.empty, settings.get_num_threads
+
+        def function(argument: Array) -> Array:
+            with running:
+                if self._moves != Storage.moves or self._threads != threads():
+                    self._bind()
+                output = empty(shape, dtype)
+                table[argument_place] = _DATA[id(argument) >> 3]
+                table[output_place] = _DATA[id(output) >> 3]
+                self._one_step()
+                if self._failed.value:
+                    raise failure(self._failures, self._code.executable.checks)
+                return output
+
+        return function
+
+    def _compile_again(self, observe: Observer) -> None:
+        from schuss.compiler.cpu import pipeline
+
+        pipeline.compile_source(self._source, self._target, settings.get_num_threads(), observe)
+
+    def _bind(self) -> None:
+        # Here, since LLVM takes longer to import than NumPy.
+        from schuss.compiler.cpu.runtime import loader
+
+        with locks.compiling:
+            threads = settings.get_num_threads()
+            self._code = loader.load(self._source, self._target, threads)
+            if self._release:
+                self._release()
+            arena = self._code.take_arena()
+            self._release = weakref.finalize(self, self._code.give_back, arena)
+            self._table[0] = arena.ctypes.data
+            self._failures = arena[: 8 * (1 + 2 * len(self._code.executable.checks))].view(np.int64)
+            self._failed = ctypes.c_int64.from_address(self._table[0])
+            for slot, storage in self._source.storages.items():
+                self._table[1 + slot] = storage.array.ctypes.data
+            # Another thread may move a storage in the midst of a run.
+            self._leases = [storage.lease() for storage in self._source.storages.values()]
+            self._one_step = self._code.one_step(self._table_address, self._failed)
+            self._moves, self._threads = Storage.moves, threads

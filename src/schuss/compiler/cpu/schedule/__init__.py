@@ -1,0 +1,1 @@
+"""Scheduling for a CPU: layouts, threads, tiles and memory."""

@@ -1,0 +1,138 @@
+"""Rewrites large float32 products to read their operands as pairs of bfloat16.
+
+Neighbours along one reduced axis share a word, so the result is an ordinary product of 32-bit elements that
+is half as long. Layouts, tiles, packing and shares treat it as they treat any other.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, PAIRS
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.loopir.dependences import writes
+from schuss.compiler.loopir.kernel import (
+    LOAD,
+    Access,
+    Axis,
+    Buffer,
+    Expr,
+    Index,
+    Kernel,
+    Store,
+    expression,
+    load,
+)
+from schuss.compiler.loopir.view_indexing import Indices
+from schuss.compiler.lowering.lower import build_kernel
+from schuss.compiler.passes.builders import replaced
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Shape
+
+# In multiply-adds.
+_TO_CONVERT_AN_ELEMENT = 8
+_TO_START_CONVERTING = 10_000
+_SHORTEST_SUM = 16  # a shorter one takes little time beside storing its result
+
+
+class _Box(NamedTuple):
+    """The part of a buffer that a product reads, to be paired along `dimension`."""
+
+    buffer: Buffer
+    starts: Shape
+    shape: Shape
+    dimension: int
+
+
+def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
+    """Each box is converted once, just before the first product that reads it."""
+    result: list[Kernel] = []
+    converted: dict[Buffer, dict[_Box, Buffer]] = {}
+
+    def paired(access: Access, box: _Box, axis: Axis, half: Axis) -> Expr:
+        known = converted.setdefault(box.buffer, {})
+        if box not in known:
+            length = ceil_div(box.shape[box.dimension], 2)
+            known[box] = Buffer(replaced(box.shape, box.dimension, length), PAIRS)
+            result.extend(_conversions(box, known[box]))
+        return load(Access(known[box], _in_pairs(access, box, axis, half)))
+
+    for kernel in kernels:
+        if choice := _best_pairing(kernel):
+            axis, boxes = choice
+            (total,), half = kernel.reductions, Axis(ceil_div(axis.extent, 2))
+            factors = zip(total.args[0].args, boxes, strict=True)
+            operands = tuple(paired(factor.detail, box, axis, half) for factor, box in factors)
+            term = expression(DOT, operands, total.dtype, target.x86)
+            kernel = kernel.rewritten(exprs={total: expression(p.SUM, (term,), total.dtype, total.detail)})
+            kernel = kernel.rewritten({axis: Index.of(half)})
+        result.append(kernel)
+        for buffer in writes(kernel):
+            converted.pop(buffer, None)
+    return result
+
+
+def _best_pairing(kernel: Kernel) -> tuple[Axis, list[_Box]] | None:
+    """The reduced axis that saves most, if any saves more than converting costs."""
+    factors = kernel.reductions[0].args[0].args if kernel.product else ()
+    if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, np.dtype(np.float32))] * 2:
+        return None
+    if math.prod(axis.extent for axis in kernel.reduced) < _SHORTEST_SUM:
+        return None
+    best, most = None, _TO_START_CONVERTING
+    for axis in kernel.reduced:
+        boxes = [box for factor in factors if (box := _box(factor.detail, axis))]
+        saved = kernel.points // axis.extent * (axis.extent // 2)
+        gain = saved - _TO_CONVERT_AN_ELEMENT * sum(math.prod(box.shape) for box in boxes)
+        if len(boxes) == 2 and axis.extent > 2 and gain > most:
+            best, most = (axis, boxes), gain
+    return best
+
+
+def _box(access: Access, axis: Axis) -> _Box | None:
+    """None unless `axis` steps through neighbours along one dimension, and never starts within a pair."""
+    dimensions = [dimension for dimension, index in enumerate(access.indices) if index.factor(axis)]
+    if len(dimensions) != 1 or access.lookups:
+        return None
+    index = access.indices[dimensions[0]]
+    others = [factor for term, factor in index.terms if term is not axis]
+    if index.factor(axis) != 1 or any(factor % 2 or axis.extent % 2 for factor in others):
+        return None
+    bounds = [index.bounds for index in access.indices]
+    starts, shape = zip(*((least, greatest - least + 1) for least, greatest in bounds), strict=True)
+    return _Box(access.buffer, starts, shape, dimensions[0])
+
+
+def _in_pairs(access: Access, box: _Box, axis: Axis, half: Axis) -> Indices:
+    indices = [
+        Index.sum([(index, 1)], -start) for index, start in zip(access.indices, box.starts, strict=True)
+    ]
+    terms, constant = indices[box.dimension]
+    halved = [(Index.of(half), 1) if term is axis else (Index.of(term), f // 2) for term, f in terms]
+    indices[box.dimension] = Index.sum(halved, constant // 2)
+    return tuple(indices)
+
+
+def _conversions(box: _Box, pairs: Buffer) -> Iterator[Kernel]:
+    """An odd length ends in a pair whose second half is zero."""
+    whole, odd = divmod(box.shape[box.dimension], 2)
+    zero = expression(p.CONSTANT, (), box.buffer.dtype, 0)
+
+    def element(at: Indices, half: int) -> Expr:
+        at = replaced(at, box.dimension, Index.sum([(at[box.dimension], 2)], half))
+        indices = (Index.sum([(index, 1)], start) for index, start in zip(at, box.starts, strict=True))
+        return load(Access(box.buffer, tuple(indices)))
+
+    def full(at: Indices, _: Indices) -> Store:
+        return Store(Access(pairs, at), expression(PAIR, (element(at, 0), element(at, 1)), PAIRS))
+
+    def last(at: Indices, _: Indices) -> Store:
+        at = replaced(at, box.dimension, Index((), whole))
+        return Store(Access(pairs, at), expression(PAIR, (element(at, 0), zero), PAIRS))
+
+    yield build_kernel(replaced(box.shape, box.dimension, whole), (), full)
+    if odd:
+        yield build_kernel(replaced(box.shape, box.dimension, 1), (), last)

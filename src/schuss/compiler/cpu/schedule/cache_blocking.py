@@ -1,0 +1,84 @@
+"""Blocks a matrix product for the caches, and packs the operand that it reads as vectors where that pays."""
+
+import math
+from dataclasses import replace
+
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Level, Nest, Packer, Panels
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import ceil_div, round_up
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
+from schuss.compiler.loopir.view_indexing import dense_strides
+from schuss.ir.storage import CACHE_LINE
+
+_L1_BYTES = 32 * 1024
+_LEAST_FAR_STEP = 256  # bytes
+_LEAST_PANEL_USES = 16  # tiles that must read a panel, to repay packing one that needs no transposing
+_MOST_ROW_BLOCK_BYTES = 4 << 20
+_LEAST_TILES_IN_ROW_BLOCK = 48
+
+
+def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target: Target) -> Nest:
+    """A block of `vectors` stays in the second-level cache while the rows of `scalars` pass by.
+
+    If the order of the tiles matters, as they add to one another's results, no rows are blocked.
+    """
+    kernel, (*levels, columns) = nest.kernel, nest.levels
+    first_row = max((n + 1 for n, level in enumerate(levels) if level.axis in vectors.axes), default=0)
+    outer, rows = levels[:first_row], levels[first_row:]
+    itemsize, length = vectors.buffer.dtype.itemsize, math.prod(axis.extent for axis in kernel.reduced)
+    width = min(columns.most, round_up(columns.axis.extent, nest.lanes))
+    panel_bytes = length * width * itemsize
+
+    block = Level(columns.axis, max(1, target.l2_bytes // 4 // panel_bytes) * width, width)
+    row_bytes = length * itemsize * math.prod(level.axis.extent for level in rows[1:])
+    revisited = rows and not ordered and columns.axis.extent > block.most
+    if revisited and rows[0].axis.extent * row_bytes > _MOST_ROW_BLOCK_BYTES:
+        tiles = max(_LEAST_TILES_IN_ROW_BLOCK, _MOST_ROW_BLOCK_BYTES // (row_bytes * rows[0].most))
+        outer.append(Level(rows[0].axis, tiles * rows[0].most, rows[0].most))
+    step_bytes = abs(scalars.indices[0].factor(kernel.reduced[-1])) * itemsize
+    far = step_bytes >= _LEAST_FAR_STEP and kernel.reduced[-1].extent * CACHE_LINE >= _L1_BYTES // 2
+    nest = replace(nest, levels=[*outer, block, *rows, columns], far_rows=scalars if far else None)
+
+    index = vectors.indices[0]
+    spread = length * min(abs(index.factor(axis)) for axis in kernel.reduced) * itemsize
+    uses = math.prod(ceil_div(level.axis.extent, level.most) for level in rows)
+    scattered = uses >= _LEAST_PANEL_USES and spread > max(_L1_BYTES, 1.5 * panel_bytes)
+    one_panel_a_tile = all(level.most == 1 for level in outer if level.axis in vectors.axes)
+    if one_panel_a_tile and (scattered or index.factor(columns.axis) != 1):
+        panels = ceil_div(min(block.most, columns.axis.extent), width)
+        return _packed(nest, scalars, vectors, len(outer) + 1, width, panels)
+    return nest
+
+
+def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int, panels: int) -> Nest:
+    """A panel holds what one tile reads, in the order in which it reads it."""
+    kernel, columns, source = nest.kernel, nest.levels[-1], vectors.indices[0]
+    axes = (*kernel.reduced, columns.axis)
+    shape = (*(axis.extent for axis in kernel.reduced), width)
+    panel = Buffer((math.prod(shape),), vectors.buffer.dtype, strides=(1,), padded=True)
+    index = Index.sum(zip(map(Index.of, axes), dense_strides(shape), strict=True))
+    packed = Access(panel, (index,), flat=True)
+    panel_bytes = math.prod(shape) * panel.dtype.itemsize
+
+    def level(axis: Axis) -> Level:
+        together = TRANSPOSED_TOGETHER if source.factor(axis) == 1 else 1
+        return Level(axis, together, together)
+
+    (total,) = kernel.reductions
+    term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype, total.args[0].detail)
+    copy = Nest(
+        Kernel(axes, (), (Store(packed, load(vectors)),)),
+        nest.vector,
+        nest.lanes,
+        [columns, *map(level, sorted(kernel.reduced, key=lambda axis: -abs(source.factor(axis))))],
+        rows={panel: width},
+        panels=Panels(0, packed, panel_bytes),
+    )
+    lasting = depth == 1 and panels * width >= columns.axis.extent and not vectors.lookups
+    return replace(
+        nest,
+        kernel=kernel.rewritten(exprs={total: expression(total.op, (term,), total.dtype, total.detail)}),
+        packer=Packer(depth, copy, lasting),
+        panels=Panels(len(nest.levels) - 1, packed, panel_bytes),
+        scratch_bytes=panels * panel_bytes,
+    )

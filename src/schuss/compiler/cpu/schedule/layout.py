@@ -1,0 +1,107 @@
+"""Chooses the axis along which each kernel runs its vectors, and the dimension that each buffer keeps
+innermost. Batch-last, channels-last and transposed weights are all outcomes of this one choice.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from schuss.compiler.cpu.codegen.bfloat16 import PAIR
+from schuss.compiler.cpu.schedule.min_sum import Option, Wish, solve
+from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import round_up
+from schuss.compiler.loopir.access import address, operands, overlap
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Kernel
+from schuss.ir.storage import CACHE_LINE
+
+# Cycles for each element that is not where its kernel wants it.
+_TRANSPOSED = 0.4
+_GATHERED = 1.2
+_SCATTERED = 1.8
+_ACROSS_ROWS = 0.1
+_LINE_EACH = 0.5  # for each vector of products whose scalars all lie in different cache lines
+
+_CONFLICTING_STRIDE = 512  # bytes: rows a multiple of this apart crowd into a few of the cache's sets
+
+
+class Vectorised(NamedTuple):
+    kernel: Kernel
+    vector: Axis | None
+
+
+def lay_out(kernels: list[Kernel], target: Target) -> list[Vectorised]:
+    """Also gives strides to every buffer that has none."""
+    vectors, innermost = solve([_options(kernel, target) for kernel in kernels])
+    for kernel in kernels:
+        for buffer, *_ in kernel.accesses:
+            if buffer.strides is None:
+                dimension = innermost.get(buffer)
+                set_strides(buffer, dimension if isinstance(dimension, int) else _longest(buffer), target)
+    return list(map(Vectorised, kernels, vectors))
+
+
+def set_strides(buffer: Buffer, innermost: int | None, target: Target) -> None:
+    order = [dimension for dimension in reversed(range(len(buffer.shape))) if dimension != innermost]
+    strides, size = [1] * len(buffer.shape), 1
+    if innermost is not None:
+        size = round_up(buffer.shape[innermost], target.lanes)
+    for dimension in order:
+        if buffer.shape[dimension] > 1 and size * buffer.dtype.itemsize % _CONFLICTING_STRIDE == 0:
+            size += CACHE_LINE // buffer.dtype.itemsize
+        strides[dimension] = size
+        size *= buffer.shape[dimension]
+    buffer.strides, buffer.size, buffer.padded = tuple(strides), size, True
+
+
+def _longest(buffer: Buffer) -> int | None:
+    longest = max(range(len(buffer.shape)), key=buffer.shape.__getitem__, default=None)
+    return longest if math.prod(buffer.shape) > 1 else None
+
+
+def _options(kernel: Kernel, target: Target) -> list[Option[Axis | None]]:
+    candidates = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
+    vectors: list[Axis | None] = [axis for axis in candidates if axis not in overlap(kernel, axis).serial]
+    options = []
+    for vector in vectors or [None]:
+        cycles = best_tile(kernel, vector, target, overlap(kernel, vector).serial).cycles
+        options.append(Option(vector, cycles, list(_wishes(kernel, vector, target))))
+    return options
+
+
+def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wish]:
+    scalars, vectors = operands(kernel, vector) or (None, None)
+    inner = {expr.detail for expr in inner_exprs(kernel) if expr.op is LOAD}
+    stored = {store.access for store in kernel.stores}
+    for access in kernel.accesses:
+        if access == scalars and vectors:
+            rows = [axis for axis in kernel.free if axis not in vectors.axes]
+            yield _contiguous(access, kernel.reduced, access.elements * _ACROSS_ROWS)
+            yield _contiguous(access, [*kernel.reduced, *rows], kernel.points / target.lanes * _LINE_EACH)
+        elif vector in access.axes and access not in stored and kernel.stores[0].value.op is PAIR:
+            step = max(index.factor(vector) for index in access.indices)
+            yield _contiguous(access, [vector], access.elements * _GATHERED, step)
+        elif vector in access.axes:
+            if access == vectors:
+                penalty = math.prod(axis.extent for axis in access.axes) * _TRANSPOSED
+            elif access in stored:
+                penalty = access.elements * _SCATTERED
+            elif access in inner:
+                penalty = kernel.points * _GATHERED
+            else:
+                penalty = access.elements * (_GATHERED if kernel.reduced else _TRANSPOSED)
+            yield _contiguous(access, [vector], penalty)
+
+
+def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Wish:
+    """A wish that `access` takes every element, or every `step`th, along one of `axes`."""
+    axes = [axis for axis in axes if not any(axis in lookup.axes for lookup in access.lookups)]
+    if access.buffer.strides is not None:
+        met = any(address(access).factor(axis) == step for axis in axes)
+        return Wish(access.buffer, (), 0 if met else penalty)
+    dimensions = []
+    for axis in axes:
+        factors = [index.factor(axis) for index in access.indices]
+        if sum(map(abs, factors)) == sum(factors) == step and step in factors:
+            dimensions.append(factors.index(step))
+    return Wish(access.buffer, dimensions, penalty)

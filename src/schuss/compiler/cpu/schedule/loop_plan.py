@@ -1,0 +1,145 @@
+"""Settles the loops of one share of a kernel: their order, their tiles and how far they are unrolled."""
+
+import math
+from dataclasses import replace
+from itertools import permutations
+
+from schuss.compiler.cpu.schedule.cache_blocking import blocked
+from schuss.compiler.cpu.schedule.dedup import Routine
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Level, Nest
+from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, lanes_of, outer_exprs, weight
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.loopir.access import address, operands
+from schuss.compiler.loopir.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Kernel
+
+_MOST_UNROLLED = 64  # instructions
+_MOST_UNROLLED_PRODUCTS = 40
+_MOST_STEPS_UNROLLED = 4
+_LEAST_PREFETCHED_BYTES = 48 * 1024
+_LEAST_STEPS_TO_PREFETCH = 16
+
+
+def plan_nest(routine: Routine, target: Target) -> Nest:
+    serial = list(routine.serial)
+    kernel, vector = _coalesced(routine.kernel, routine.vector, serial + _kept_apart(routine))
+    lanes = routine.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
+    tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
+    levels = [Level(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
+    nest = Nest(kernel, vector, lanes, levels, dict(routine.rows), gathered=_gathered(kernel, levels, target))
+    if kernel.reduced:
+        nest = _unrolled(nest, tile, routine.ways)
+    if pair := operands(kernel, vector):
+        nest = blocked(replace(nest, prefetched=_worth_prefetching(nest)), *pair, bool(serial), target)
+    return nest
+
+
+def _kept_apart(routine: Routine) -> list[Axis]:
+    """Joining loops changes which way a term goes to, so it must not rest on strides that strips change."""
+    padded = any(access.buffer.padded for access in routine.kernel.accesses)
+    return list(routine.reduced) if routine.ways > 1 and padded else []
+
+
+def _coalesced(kernel: Kernel, vector: Axis | None, apart: list[Axis]) -> tuple[Kernel, Axis | None]:
+    """Two loops become one where every address runs on from the inner one's end into the outer one."""
+    indices = [access.indices[0] for access in kernel.accesses]
+    indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
+    for outer, inner in (*permutations(kernel.free, 2), *permutations(kernel.reduced, 2)):
+        if outer is vector or outer in apart or inner in apart:
+            continue
+        if all(index.factor(outer) == index.factor(inner) * inner.extent for index in indices):
+            both = Axis(outer.extent * inner.extent)
+            kernel = kernel.rewritten({outer: Index(), inner: Index.of(both)})
+            return _coalesced(kernel, both if vector is inner else vector, apart)
+    return kernel, vector
+
+
+def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Target) -> dict[Axis, int]:
+    untiled = list(serial)
+    if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
+        untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
+    repeated = inner_exprs(kernel) if kernel.reduced else outer_exprs(kernel)
+    sums_fit = len(kernel.reductions) * TRANSPOSED_TOGETHER <= target.registers * 3 // 4
+    if vector and not kernel.product and sums_fit and weight(repeated) <= _MOST_UNROLLED:
+        # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
+        indices = [address(expr.detail) for expr in repeated if expr.op is LOAD and vector in expr.axes]
+        across = [index for index in indices if index.factor(vector) != 1]
+        for axis in kernel.free:
+            if axis not in serial and any(index.factor(axis) == 1 for index in across):
+                columns = {vector: lanes_of(kernel, vector, target)} if vector in kernel.free else {}
+                return columns | {axis: TRANSPOSED_TOGETHER}
+    return best_tile(kernel, vector, target, untiled).shape
+
+
+def _loop_order(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> list[Axis]:
+    def cost(factor: Expr) -> tuple[bool, int, int]:
+        # Of two that are read as vectors, one with more axes has windows, which share their cache lines.
+        return vector in factor.axes, -len(factor.axes), math.prod(axis.extent for axis in factor.axes)
+
+    order = list(kernel.free)
+    if kernel.product:
+        # Stay on one part of the costlier operand while the other passes by.
+        factors = kernel.reductions[0].args[0].args
+        cheap, costly = sorted(factors, key=cost)
+        order.sort(key=lambda axis: (axis is vector, axis not in costly.axes, axis not in cheap.axes))
+    if serial:
+        # Inside all the serial loops no element is written twice, so tiles cannot reorder a sum. Only a loop
+        # that steps over all that they write may go outside them.
+        written = [store.access.indices[0] for store in kernel.stores]
+        reach = max(abs(index.factor(axis)) * axis.extent for index in written for axis in serial) or math.inf
+        rest = [axis for axis in order if axis not in serial]
+        outer = [a for a in rest if a is not vector and all(_clear_of(i, a, reach) for i in written)]
+        order = outer + serial + [axis for axis in rest if axis not in outer]
+    return order
+
+
+def _clear_of(index: Index, axis: Axis, reach: float) -> bool:
+    step = abs(index.factor(axis))
+    return step >= reach and step > sum(abs(f) * (t.extent - 1) for t, f in index.terms if abs(f) < step)
+
+
+def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int) -> Nest:
+    def unit(axis: Axis) -> int:
+        return nest.lanes if axis is nest.vector else 1
+
+    kernel, last = nest.kernel, nest.kernel.reduced[-1]
+    points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
+    steps = _MOST_UNROLLED_PRODUCTS if kernel.product else _MOST_UNROLLED // (weight(inner_exprs(kernel)) + 1)
+    room = max(1, steps // points)
+    ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
+    unrolled = {}
+    for axis in reversed(kernel.reduced):
+        steps, multiple = ceil_div(axis.extent, unit(axis)), ways if axis is last else 1
+        choices = range(multiple, max(min(room, _MOST_STEPS_UNROLLED), multiple) + 1, multiple)
+        unrolled[axis] = unit(axis) * (
+            steps if steps <= room else max(choices, key=lambda n: (steps % n == 0, n))
+        )
+        room = max(1, room // steps)
+    return replace(nest, unrolled=dict(reversed(unrolled.items())), ways=ways)
+
+
+def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
+    """A tile's few lines in each row of a large array are too short a run for the processor to foresee."""
+    kernel = nest.kernel
+    if math.prod(axis.extent for axis in kernel.reduced) < _LEAST_STEPS_TO_PREFETCH:
+        return ()
+    loads = [expr.detail for expr in outer_exprs(kernel) if expr.op is LOAD]
+    return tuple(
+        access
+        for access in dict.fromkeys([*loads, *(store.access for store in kernel.stores)])
+        if access.indices[0].factor(nest.vector) == 1
+        and not any(lookup.axes for lookup in access.lookups)
+        and access.buffer.size * access.buffer.dtype.itemsize >= _LEAST_PREFETCHED_BYTES
+    )
+
+
+def _gathered(kernel: Kernel, levels: list[Level], target: Target) -> Access | None:
+    """A load of whole rows from anywhere in a large array, as of a shuffled batch."""
+    if len(levels) < 2 or levels[0].most > 1:
+        return None
+    for access in kernel.loads:
+        varying = frozenset().union(*(lookup.axes for lookup in access.lookups))
+        large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
+        if large and varying == {levels[0].axis} and not any(lookup.reduced for lookup in access.lookups):
+            return access
+    return None

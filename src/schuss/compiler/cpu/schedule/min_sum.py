@@ -1,0 +1,142 @@
+"""Gives every buffer a label, and every kernel one of its options, so that the total cost is low.
+
+An option has a cost of its own, and pays more for each buffer whose label it dislikes. Both the choice of
+layouts and the choice of the threads' shares have this form. Min-sum belief propagation solves it in time
+linear in the program's size, and lets a preference at one end of a network reach the other.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from schuss.compiler.loopir.kernel import Buffer
+
+T = TypeVar("T")
+Label = Hashable
+Costs = dict[Label, float]
+
+_SWEEPS = 6
+_ROUNDING = 1e-4  # cycles
+
+
+class Wish(NamedTuple):
+    buffer: Buffer
+    labels: Sequence[Label]
+    penalty: float  # if the buffer has none of them
+
+
+class Option(NamedTuple, Generic[T]):
+    choice: T
+    cost: float
+    wishes: list[Wish]
+
+
+def solve(kernels: Sequence[Sequence[Option[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
+    labels: dict[Buffer, dict[Label, None]] = defaultdict(dict)
+    for wish in (wish for options in kernels for option in options for wish in option.wishes):
+        labels[wish.buffer].update(dict.fromkeys(wish.labels))
+    beliefs = {buffer: dict.fromkeys(own, 0.0) for buffer, own in labels.items() if len(own) > 1}
+    factors = [_Factor(options, beliefs) for options in kernels]
+    for sweep in range(_SWEEPS):
+        for factor in factors[:: 1 if sweep % 2 else -1]:
+            factor.update()
+
+    # Settling one buffer at a time, and telling its kernels, breaks ties in the same way throughout.
+    users = defaultdict(list)
+    for factor in factors:
+        for buffer in factor.sent:
+            users[buffer].append(factor)
+    chosen = {buffer: next(iter(own)) for buffer, own in labels.items() if own}
+    for buffer, belief in beliefs.items():
+        for factor in users[buffer]:
+            factor.update()
+        chosen[buffer] = _cheapest(belief)
+        beliefs[buffer] = {chosen[buffer]: 0.0}
+
+    for buffer in beliefs:
+        costs = dict.fromkeys([chosen[buffer], *labels[buffer]], 0.0)
+        for factor in users[buffer]:
+            chosen[buffer] = None
+            otherwise, _ = factor.best(chosen)
+            for label in factor.liked[buffer]:
+                chosen[buffer] = label
+                costs[label] += factor.best(chosen)[0] - otherwise
+        chosen[buffer] = _cheapest(costs)
+    return [factor.best(chosen)[1] for factor in factors], chosen
+
+
+def _cheapest(costs: Costs) -> Label:
+    """The first of those that only rounding tells apart."""
+    least = min(costs.values())
+    return next(label for label, cost in costs.items() if cost <= least + _ROUNDING)
+
+
+class _Factor(Generic[T]):
+    """One kernel, and what it has told its buffers of each label's cost.
+
+    A buffer may have many labels, of which one kernel likes few. So an option's cost includes all its
+    penalties, and the labels that it likes give savings on that.
+    """
+
+    def __init__(self, options: Sequence[Option[T]], beliefs: dict[Buffer, Costs]) -> None:
+        self.beliefs = beliefs
+        self.options: list[tuple[T, float, dict[Buffer, Costs]]] = []
+        self.liked: dict[Buffer, dict[Label, None]] = {}
+        for choice, cost, wishes in options:
+            savings: dict[Buffer, Costs] = {}
+            for buffer, labels, penalty in wishes:
+                if labels and buffer not in beliefs:  # nobody wants another
+                    continue
+                cost += penalty
+                for label in dict.fromkeys(labels):
+                    own = savings.setdefault(buffer, {})
+                    own[label] = own.get(label, 0) + penalty
+                    self.liked.setdefault(buffer, {})[label] = None
+            self.options.append((choice, cost, savings))
+        self.sent: dict[Buffer, Costs] = {buffer: {} for buffer in self.liked}
+
+    def best(self, labels: dict[Buffer, Label]) -> tuple[float, T]:
+        least, best = math.inf, self.options[0][0]
+        for choice, cost, savings in self.options:
+            for buffer, own in savings.items():
+                cost -= own.get(labels[buffer], 0)
+            if cost < least - _ROUNDING:
+                least, best = cost, choice
+        return least, best
+
+    def update(self) -> None:
+        """Tell each buffer what each label would save this kernel, given what it has heard from others."""
+        floors = {buffer: self._withdraw(buffer) for buffer in self.sent}
+        totals = []
+        for _, cost, savings in self.options:
+            gains = {}  # the most that each buffer can save it, less what that label costs the others
+            for buffer, own in savings.items():
+                belief, floor, gain = self.beliefs[buffer], floors[buffer], 0.0
+                for label, saving in own.items():
+                    if label in belief and (net := saving + floor - belief[label]) > gain:
+                        gain = net
+                gains[buffer] = gain
+                cost -= gain
+            totals.append((cost, gains, savings))
+
+        for buffer, sent in self.sent.items():
+            if len(belief := self.beliefs[buffer]) == 1:
+                continue
+            without = [total + gains.get(buffer, 0) for total, gains, _ in totals]
+            least = min(without)
+            for cost, (_, _, savings) in zip(without, totals, strict=True):
+                for label, saving in savings.get(buffer, {}).items():
+                    if (net := cost - saving - least) < sent.get(label, 0):
+                        sent[label] = net
+            for label, cost in sent.items():
+                belief[label] += cost
+
+    def _withdraw(self, buffer: Buffer) -> float:
+        """Take back what this kernel told the buffer. Returns the cost of its best label without that."""
+        belief, sent = self.beliefs[buffer], self.sent[buffer]
+        if len(belief) > 1:
+            for label, cost in sent.items():
+                belief[label] -= cost
+        sent.clear()
+        return min(belief.values())

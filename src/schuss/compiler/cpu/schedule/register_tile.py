@@ -1,0 +1,119 @@
+"""Chooses the block of results that a kernel keeps in registers, and estimates the cycles that it takes.
+
+The same estimate guides the choice of layouts and of the threads' shares.
+"""
+
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Step, search
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.loopir.access import address, operands
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
+from schuss.compiler.lowering.materialize import COSTS
+
+# Cycles that a load adds to a step: of a vector, of a scalar, and of a scalar that needs a line of its own.
+_VECTOR_TRAFFIC, _SCALAR_TRAFFIC, _LINE_TRAFFIC = 1 / 4, 1 / 24, 1 / 2
+_CYCLES_PER_HORIZONTAL_SUM = 3
+_CYCLES_PER_PACKED_VECTOR = 2
+
+
+class Tile(NamedTuple):
+    shape: dict[Axis, int]  # the most elements along each free axis that has more than one
+    cycles: float  # for the whole kernel
+
+
+def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:
+    """A short row gets a narrower vector, whose divisions and shuffles are quicker."""
+    if vector is None:
+        return 1
+    double = any(expr.axes and expr.dtype == "float64" for expr in kernel.exprs)
+    return min(target.lanes // (1 + double), max(4, 1 << (vector.extent - 1).bit_length()))
+
+
+def weight(exprs: Sequence[Expr]) -> int:
+    """Roughly the instructions for one point."""
+    return sum(COSTS.get(expr.op, 1) for expr in exprs if expr.axes)
+
+
+def inner_exprs(kernel: Kernel) -> list[Expr]:
+    terms = [reduction.args[0] for reduction in kernel.reductions]
+    return walk(terms + [store.value for store in kernel.inner_stores])
+
+
+def outer_exprs(kernel: Kernel) -> list[Expr]:
+    return walk((store.value for store in kernel.outer_stores), leaves=kernel.reductions)
+
+
+def best_tile(
+    kernel: Kernel,
+    vector: Axis | None,
+    target: Target,
+    serial: Sequence[Axis] = (),
+    shares: Mapping[Axis, int] = {},
+) -> Tile:
+    """Axes in `serial` are not tiled. `shares` shortens axes to what one thread has of them."""
+    lanes = lanes_of(kernel, vector, target)
+    units = {
+        axis: ceil_div(shares.get(axis, axis.extent), lanes if axis is vector else 1)
+        for axis in kernel.free + kernel.reduced
+    }
+    outputs = math.prod(units[axis] for axis in kernel.free)
+    finish = weight(outer_exprs(kernel)) + _store_weight(kernel.outer_stores)
+    if not kernel.reduced:
+        shape = {vector: lanes * (4 if finish <= 12 else 2 if finish <= 48 else 1)} if vector else {}
+        rows = outputs // units[vector] if vector else outputs
+        return Tile(shape, outputs * finish / 2 + 2 * rows)
+
+    axes = [axis for axis in reversed(kernel.free) if axis not in serial and units[axis] > 1]
+    axes.sort(key=lambda axis: axis is not vector)
+    steps = tuple(_steps(kernel, vector, axes, target))
+    length = math.prod(units[axis] for axis in kernel.reduced)
+    loop = InnerLoop(steps, length, len(kernel.reductions), kernel.product)
+    counts, cycles = search(loop, tuple(units[axis] for axis in axes), target.registers)
+    cycles *= outputs / math.prod(units[axis] for axis in axes)
+    if vector in kernel.reduced:
+        finish = finish // 2 + 2 * _CYCLES_PER_HORIZONTAL_SUM * len(kernel.reductions)
+    if pair := operands(kernel, vector):
+        cycles += _CYCLES_PER_PACKED_VECTOR * math.prod(units[axis] for axis in pair[1].axes)
+    shape = {
+        axes[at]: count * (lanes if axes[at] is vector else 1) for at, count in counts.items() if count > 1
+    }
+    return Tile({vector: lanes} | shape if vector in kernel.free else shape, cycles + outputs * finish / 2)
+
+
+def _store_weight(stores: list[Store]) -> int:
+    return sum(2 + 2 * store.add for store in stores)
+
+
+def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target) -> Iterator[Step]:
+    def positions(own: Container[Axis]) -> frozenset[int]:
+        return frozenset(at for at, axis in enumerate(axes) if axis in own)
+
+    loads = [expr for expr in inner_exprs(kernel) if expr.op is LOAD and expr.axes]
+    vector_traffic = min(_VECTOR_TRAFFIC, target.vector_bytes / 128)
+    if kernel.product and vector in kernel.free and all(vector in load.axes for load in loads):
+        vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
+    for load in loads:
+        yield Step(
+            positions(load.axes), 1, traffic=vector_traffic if vector in load.axes else _SCALAR_TRAFFIC
+        )
+        if not kernel.product:  # it streams from afar, which goes best along few rows at a time
+            yield Step(positions(load.axes - {vector}), traffic=_VECTOR_TRAFFIC)
+        elif vector not in load.axes and (near := _near_axes(load.detail)).isdisjoint(kernel.reduced):
+            yield Step(positions(load.axes - near), traffic=_LINE_TRAFFIC)
+    for expr in inner_exprs(kernel):
+        if expr.op is not LOAD and expr.axes:
+            yield Step(positions(expr.axes), operations=COSTS.get(expr.op, 1))
+    sums = 0 if kernel.product else len(kernel.reductions)  # a product's sum is part of its multiplication
+    yield Step(positions(axes), _store_weight(kernel.inner_stores), sums)
+
+
+def _near_axes(access: Access) -> frozenset[Axis]:
+    """Those along which it stays in a cache line for a while; all of them, until it has a layout."""
+    if access.buffer.strides is None:
+        return access.axes
+    index = address(access)
+    return frozenset(axis for axis in access.axes if abs(index.factor(axis)) <= 4)

@@ -1,0 +1,85 @@
+"""Cuts long reductions into chunks whose partial results a second kernel combines.
+
+A chunk's operands stay in cache, threads can share the chunks, and rounding errors grow more slowly. The cuts
+depend on the shapes alone, so the number of threads does not change the result.
+"""
+
+import math
+from dataclasses import replace
+
+from schuss.compiler.cpu.schedule.layout import Vectorised, set_strides
+from schuss.compiler.cpu.schedule.register_tile import lanes_of
+from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.loopir.access import address, by_stride, overlap
+from schuss.compiler.loopir.kernel import Axis, Kernel
+from schuss.compiler.lowering.split_k import Cut, chunked
+
+# In steps of the inner loop, each a scalar or a vector.
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 256, 1024
+_LEAST_CHUNKS = 3
+_SHORTEST_SHARE = 64
+
+
+def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
+    """Also settles the order of each sum's axes, before strips change any stride."""
+    return [
+        Vectorised(replace(part, reduced=tuple(by_stride(part, part.reduced, vector))), vector)
+        for kernel in kernels
+        for part, vector in _chunked(*kernel, target)
+    ]
+
+
+def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | None:
+    lanes = lanes_of(kernel, vector, target)
+    steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
+    # The more results there are, the longer a chunk must be for its partial results to be small beside it.
+    long_enough, shortest = 2 * math.isqrt(math.prod(axis.extent for axis in kernel.free)), _SHORTEST_CHUNK
+    if vector in kernel.reduced:
+        long_enough, shortest = long_enough // lanes, shortest // 2
+    if kernel.product and len(kernel.reduced) > 1:
+        shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
+    wanted = min(max(shortest, long_enough), _LONGEST_CHUNK)
+    if math.prod(steps.values()) <= _LEAST_CHUNKS * wanted:
+        return None if vector in kernel.reduced else _short_cut(kernel, long_enough)
+
+    outer, inner, taken = by_stride(kernel, kernel.reduced, vector), list[Axis](), 1
+    # Overshoot to keep an axis whole: a chunk that is one image stays with the thread that made the image.
+    while len(outer) > 1 and taken * steps[outer[-1]] <= (4 * wanted if taken < wanted / 2 else wanted):
+        taken *= steps[outer[-1]]
+        inner.insert(0, outer.pop())
+    axis = outer.pop()
+    length = _near_divisor(steps[axis], max(1, wanted // taken))
+    return Cut(outer, axis, length * (lanes if axis is vector else 1), inner)
+
+
+def _short_cut(kernel: Kernel, long_enough: int) -> Cut | None:
+    """A narrow layer's gradient has few results. Threads do better to trade those than the batch's rows."""
+    if len(kernel.reduced) != 1 or not kernel.free:
+        return None
+    (axis,) = kernel.reduced
+    chunks = next((n for n in (4, 2) if axis.extent >= n * max(_SHORTEST_SHARE, long_enough)), None)
+    return Cut([], axis, ceil_div(axis.extent, chunks), []) if chunks else None
+
+
+def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
+    cut = _where_to_cut(kernel, vector, target)
+    if cut is None:
+        return [Vectorised(kernel, vector)]
+    parts, total, partials, axes = chunked(kernel, cut)
+    across = vector if vector in kernel.free else _result_axis(kernel) or axes[len(cut.outer)]
+    for buffer in partials:
+        set_strides(buffer, axes.index(across), target)
+    vectors = [vector if vector is not cut.axis else step if step.extent > 1 else None for _, step in parts]
+    return [*map(Vectorised, (part for part, _ in parts), vectors), *_chunked(total, across, target)]
+
+
+def _near_divisor(steps: int, wanted: int) -> int:
+    """Equal chunks need only one kernel."""
+    return next((n for n in range(wanted, wanted // 2, -1) if steps % n == 0), wanted)
+
+
+def _result_axis(kernel: Kernel) -> Axis | None:
+    index = address(kernel.outer_stores[0].access)
+    axes = [axis for axis in kernel.free if axis not in overlap(kernel, axis).serial]
+    return min(axes, key=lambda axis: abs(index.factor(axis)), default=None)

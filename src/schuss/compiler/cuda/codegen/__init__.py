@@ -1,0 +1,1 @@
+"""LLVM IR for a scheduled step on a GPU."""

@@ -1,0 +1,238 @@
+"""Emits one block of a kernel: its threads reduce their tiles, pool the results, and finish its points."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from itertools import product
+
+from schuss.compiler.cuda.codegen.emitter import Frame, Point, Points, commit
+from schuss.compiler.cuda.schedule.mapping import Mapping, Stream, pooled_bytes
+from schuss.compiler.cuda.target import BLOCK
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.llvm.builder import I64, Type, Value
+from schuss.compiler.llvm.elementwise import STEPS, cast, identity
+from schuss.compiler.llvm.load_store import read, write
+from schuss.compiler.loopir.kernel import Axis, Expr, Kernel, Store
+
+Conditions = list[Value]  # all of which must hold
+Pending = list[tuple[Store, Value, Value]]  # with its address and its value
+
+
+def digits(number: Value, radices: Sequence[int]) -> list[Value]:
+    """The most significant comes first, and takes whatever the others leave."""
+    result = []
+    for radix in reversed(radices[1:]):
+        result.append(number % radix)
+        number //= radix
+    return [number, *reversed(result)][: len(radices)]
+
+
+def _joined(figures: Sequence[Value], radices: Sequence[int], zero: Value) -> Value:
+    return reduce(lambda total, pair: total * pair[1] + pair[0], zip(figures, radices, strict=True), zero)
+
+
+def _least(value: Value, limit: int) -> Value:
+    return (value < limit).select(value, limit)
+
+
+class Block:
+    """Where a span does not divide its axis, the last block moves back to end with the axis. It then repeats
+    some of its neighbour's points, but stores only its own.
+    """
+
+    def __init__(self, frame: Frame, kernel: Kernel, mapping: Mapping, number: Value, whole: Kernel) -> None:
+        """`kernel` is `whole`, or a strip of it."""
+        self._atomic = {
+            own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.collides(store)
+        }
+        self._frame, self._function, self._kernel, self._mapping = frame, frame.function, kernel, mapping
+        axes = kernel.free + kernel.reduced
+        self._tile, self._span = (dict(zip(axes, n, strict=True)) for n in (mapping.tiles, mapping.spans))
+        self._threads, self._count = (
+            dict(zip(axes, n, strict=True)) for n in (mapping.threads, mapping.counts)
+        )
+        self._integer = (
+            frame.thread.type if max(mapping.trips, *mapping.outline.extents, 0) < 1 << 30 else I64
+        )
+        self._thread = cast(frame.thread, self._integer)
+        places = digits(cast(number, self._integer), [self._count[axis] for axis in kernel.free])
+        self._first = {axis: at * self._span[axis] for axis, at in zip(kernel.free, places, strict=True)}
+        self._ragged = [axis for axis in axes if axis.extent % self._span[axis]]
+        self._corner = {
+            axis: _least(first, axis.extent - self._span[axis]) if axis in self._ragged else first
+            for axis, first in self._first.items()
+        }
+        self._may_update: Conditions = []
+        if frame.failures is not None and kernel.updates:
+            self._may_update.append(frame.failures.load(I64).equals(0))
+
+    def emit(self) -> None:
+        mapping, thread = self._mapping, self._thread
+        if not self._kernel.reduced:
+            self._finish_in_rounds()
+            return
+        cells, ways = mapping.cells, mapping.ways
+        cell, way = (
+            (thread // ways, thread % ways) if mapping.ways_first else (thread % cells, thread // cells)
+        )
+        active, slot = self._below(thread, cells * ways), way * (cells | 1) + cell
+        with self._when(active):
+            totals = self._reduce(cell, way)
+            if not mapping.pools:
+                self._commit(*self._finish(thread, dict(zip(self._kernel.reductions, totals, strict=True))))
+                return
+            for (reduction, register), total in zip(self._accumulators(), totals, strict=True):
+                write(self._pooled(reduction, slot + register * mapping.pitch), total)
+        self._frame.barrier()
+        if mapping.parts < ways:
+            with self._when([*active, way < mapping.parts]):
+                for reduction, register in self._accumulators():
+                    own = self._pooled(reduction, slot + register * mapping.pitch)
+                    write(own, self._combined(reduction, own, ways // mapping.parts, mapping.parts))
+            self._frame.barrier()
+        self._finish_in_rounds()
+
+    # Reducing
+
+    def _accumulators(self) -> list[tuple[Expr, int]]:
+        return list(product(self._kernel.reductions, range(self._mapping.registers)))
+
+    def _reduce(self, cell: Value, way: Value) -> list[Value]:
+        kernel, mapping = self._kernel, self._mapping
+        lanes = self._digits(cell, kernel.free, self._threads) | self._digits(
+            way, kernel.reduced, self._threads
+        )
+        origin = {axis: self._corner[axis] + lanes[axis] * self._tile[axis] for axis in kernel.free}
+        types = [(reduction.op, Type.of(reduction.dtype)) for reduction, _ in self._accumulators()]
+        empty = [self._function.constant(type, identity(op, type)) for op, type in types]
+        together = mapping.trips_together
+        with self._function.loop(ceil_div(mapping.trips, together), empty) as loop:
+            stores: list[tuple[Conditions, Pending]] = []
+            for n in range(together):
+                place, inside = self._trip(cast(loop.index, self._integer) * together + n, lanes)
+                points = self._points(origin | place)
+                totals = self._accumulated(points, loop.carried)
+                if inside:
+                    keep = reduce(operator.and_, inside)
+                    totals = [keep.select(new, old) for new, old in zip(totals, loop.carried, strict=True)]
+                loop.carried = totals
+                stores += self._inner_stores(points, origin, inside)
+            for pending in stores:
+                self._commit(*pending)
+        return loop.carried
+
+    def _trip(self, trip: Value, lanes: dict[Axis, Value]) -> tuple[dict[Axis, Value], Conditions]:
+        """Where this thread is along the reduced axes. One that has run past the end is put back inside."""
+        reduced, place, inside = self._kernel.reduced, {}, []
+        overruns = self._mapping.trips % self._mapping.trips_together
+        for axis, span in self._digits(trip, reduced, self._count).items():
+            place[axis] = span * self._span[axis] + lanes[axis] * self._tile[axis]
+            if axis in self._ragged or (overruns and axis is reduced[0]):
+                inside.append(place[axis] < axis.extent)
+                place[axis] = _least(place[axis], axis.extent - self._tile[axis])
+        return place, inside
+
+    def _points(self, origin: dict[Axis, Value]) -> Points:
+        axes = self._kernel.free + self._kernel.reduced
+        widths = {access: self._mapping.width(Stream.of(access, axes)) for access in self._kernel.loads}
+        return Points(self._frame, origin, widths)
+
+    def _offsets(self, axes: tuple[Axis, ...]) -> list[Point]:
+        return [dict(zip(axes, at, strict=True)) for at in product(*(range(self._tile[a]) for a in axes))]
+
+    def _accumulated(self, points: Points, totals: list[Value]) -> list[Value]:
+        kernel, totals = self._kernel, list(totals)
+        targets = list(product(kernel.reductions, self._offsets(kernel.free)))
+        for step in self._offsets(kernel.reduced):
+            for n, (reduction, point) in enumerate(targets):
+                (term,) = reduction.args
+                if kernel.product and term.dtype.kind == "f":
+                    left, right = (points.value(factor, point | step) for factor in term.args)
+                    totals[n] = left.fma(right, totals[n])
+                else:
+                    totals[n] = STEPS[reduction.op](totals[n], points.value(term, point | step))
+        return totals
+
+    def _inner_stores(
+        self, points: Points, origin: dict[Axis, Value], inside: Conditions
+    ) -> Iterator[tuple[Conditions, Pending]]:
+        stores, steps = self._kernel.inner_stores, self._offsets(self._kernel.reduced)
+        for point in self._offsets(self._kernel.free) if stores else ():
+            own = self._owns({axis: origin[axis] + offset for axis, offset in point.items()})
+            yield inside + own, [(s, *points.prepared(s, point | step)) for step in steps for s in stores]
+
+    # Pooling
+
+    def _pooled(self, reduction: Expr, slot: Value) -> Value:
+        """Each reduction has a row for each register, and in it a slot for each thread."""
+        reductions = self._kernel.reductions
+        start = pooled_bytes(reductions[: reductions.index(reduction)]) * self._mapping.slots
+        return self._frame.shared.offset(start).offset(slot * reduction.dtype.itemsize)
+
+    def _combined(self, reduction: Expr, first: Value, count: int, ways_apart: int) -> Value:
+        step = ways_apart * (self._mapping.cells | 1) * reduction.dtype.itemsize
+        parts = [read(first.offset(n * step), Type.of(reduction.dtype)) for n in range(count)]
+        while len(parts) > 1:
+            parts = list(map(STEPS[reduction.op], parts[::2], parts[1::2]))
+        return parts[0]
+
+    def _pooled_totals(self, point: Value) -> dict[Expr, Value]:
+        free, zero = self._kernel.free, point.like(0)
+        local = self._digits(point, free, self._span)
+        cell = _joined([local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero)
+        register = _joined([local[a] % self._tile[a] for a in free], [self._tile[a] for a in free], zero)
+        slot = register * self._mapping.pitch + cell
+        return {
+            reduction: self._combined(reduction, self._pooled(reduction, slot), self._mapping.parts, 1)
+            for reduction in self._kernel.reductions
+        }
+
+    # Finishing
+
+    def _finish_in_rounds(self) -> None:
+        count, together = self._mapping.points, self._mapping.rounds_together
+        overruns = count > BLOCK and count % (BLOCK * together)
+        with (
+            self._when(self._below(self._thread, count)),
+            self._function.loop(ceil_div(self._mapping.rounds, together)) as loop,
+        ):
+            stores = []
+            for n in range(together):
+                point = (cast(loop.index, self._integer) * together + n) * BLOCK + self._thread
+                inside, point = ([point < count], _least(point, count - 1)) if overruns else ([], point)
+                own, pending = self._finish(point, self._pooled_totals(point))
+                stores.append((inside + own, pending))
+            for conditions, pending in stores:
+                self._commit(conditions, pending)
+
+    def _finish(self, point: Value, totals: dict[Expr, Value]) -> tuple[Conditions, Pending]:
+        local = self._digits(point, self._kernel.free, self._span)
+        place = {axis: self._corner[axis] + offset for axis, offset in local.items()}
+        points = Points(self._frame, place)
+        for reduction, total in totals.items():
+            points.define(reduction, total)
+        return self._owns(place), [
+            (store, *points.prepared(store, {})) for store in self._kernel.outer_stores
+        ]
+
+    def _commit(self, conditions: Conditions, pending: Pending) -> None:
+        for state in (False, True):
+            if chosen := [entry for entry in pending if entry[0].access.buffer.state == state]:
+                with self._when(conditions + self._may_update if state else conditions):
+                    for store, pointer, value in chosen:
+                        commit(store, pointer, value, atomically=store in self._atomic)
+
+    # Places and conditions
+
+    def _digits(self, number: Value, axes: tuple[Axis, ...], radix: dict[Axis, int]) -> dict[Axis, Value]:
+        return dict(zip(axes, digits(number, [radix[axis] for axis in axes]), strict=True))
+
+    def _owns(self, place: dict[Axis, Value]) -> Conditions:
+        return [at >= self._first[axis] for axis, at in place.items() if axis in self._ragged]
+
+    def _below(self, thread: Value, count: int) -> Conditions:
+        return [thread < count] if count < BLOCK else []
+
+    def _when(self, conditions: Conditions) -> AbstractContextManager[None]:
+        return self._function.when(reduce(operator.and_, conditions)) if conditions else nullcontext()

@@ -1,0 +1,54 @@
+"""Writes each launch as one function, which every block enters and then turns to its own kernels."""
+
+from schuss.compiler.cuda.codegen.block import Block, digits
+from schuss.compiler.cuda.codegen.emitter import Frame
+from schuss.compiler.cuda.schedule.launch_groups import Launch
+from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
+from schuss.compiler.llvm.builder import I32, POINTER, Function, Module, Value
+
+ATTRIBUTES = (
+    f'nounwind "nvvm.maxntid"="{BLOCK}" "nvvm.minctasm"="{RESIDENT}" '
+    '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'  # flushed, as on a CPU
+)
+
+
+def emit_launch(module: Module, launch: Launch, has_checks: bool, gpu: Gpu) -> tuple[str, int]:
+    """The function's name, and its number of blocks. It takes the record of failures, then the buffers."""
+    function = Function(module, [POINTER] * (1 + len(launch.buffers)))
+    failures, *pointers = function.parameters
+    thread, block = (function.intrinsic(f"nvvm.read.ptx.sreg.{name}.x", I32) for name in ("tid", "ctaid"))
+    buffers = dict(zip(launch.buffers, pointers, strict=True))
+    frame = Frame(function, buffers, failures if has_checks else None, _shared(function, launch), thread, {})
+    if gpu.starts_early:
+        function.effect("nvvm.griddepcontrol.wait")
+        function.effect("nvvm.griddepcontrol.launch.dependents")
+
+    if launch.chain:
+        with function.when(block < launch.strips):
+            _emit_chain(frame, launch, block)
+    first = launch.strips
+    # Blocks start in order, so the slowest go first.
+    for kernel, plan in sorted(launch.apart, key=lambda entry: -sum(entry[1].cost)):
+        with function.when((block >= first) & (block < first + plan.mapping.blocks)):
+            Block(frame, kernel, plan.mapping, block - first, kernel).emit()
+        first += plan.mapping.blocks
+    name = module.define(function)
+    module.exported.add(name)
+    return name, first
+
+
+def _emit_chain(frame: Frame, launch: Launch, number: Value) -> None:
+    for strip, plan in launch.chain:
+        frame.known = dict(zip(strip.digits, digits(number, list(strip.digits.values())), strict=True))
+        with frame.function.loop(plan.mapping.blocks) as loop:
+            Block(frame, strip.kernel, plan.mapping, loop.index, strip.whole).emit()
+            frame.barrier()
+
+
+def _shared(function: Function, launch: Launch) -> Value:
+    size = max(1, *(plan.mapping.shared_bytes for _, plan in (*launch.apart, *launch.chain)))
+    name = f"@shared{size}"
+    function.module.declarations[name] = (
+        f"{name} = internal addrspace(3) global [{size} x i8] undef, align 16"
+    )
+    return Value(function, POINTER, f"addrspacecast (ptr addrspace(3) {name} to ptr)")

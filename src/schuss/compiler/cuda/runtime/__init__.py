@@ -1,0 +1,1 @@
+"""Loading a GPU's code, and launching it."""

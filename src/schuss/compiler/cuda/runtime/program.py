@@ -1,0 +1,126 @@
+"""A program that runs on the GPU, as a CUDA graph with every address built in."""
+
+from collections import OrderedDict
+from functools import partial
+
+import numpy as np
+
+from schuss.compiler import cache
+from schuss.compiler.cuda.runtime import driver
+from schuss.compiler.cuda.runtime.driver import Handle
+from schuss.compiler.cuda.runtime.executable import ARENA, FAILURES, WORKSPACE_BYTES, Executable, Matmul
+from schuss.compiler.cuda.runtime.staging import Place, Staging, place_of
+from schuss.compiler.program import Observer, Program, failure, too_few_repeats
+from schuss.compiler.unit import Source
+from schuss.ir.arrays import cupy, explaining_memory
+from schuss.ir.graph import ANY_LENGTH
+from schuss.ir.primitives import Array
+
+_MOST_LOADED, _MOST_BINDINGS = 64, 3
+_LAUNCHES_PER_GRAPH = 64  # short steps are recorded several at a time, as graphs take longer to start
+
+_loaded: OrderedDict[object, tuple[Executable, Handle]] = OrderedDict()
+
+Binding = tuple[Staging, dict[int, Handle]]  # with graphs, by their number of steps
+
+
+class CudaProgram(Program):
+    """States and arguments may be on either side. Outputs are on the GPU."""
+
+    def _prepare(self) -> None:
+        graph, self._driver = self._source.graph, driver.shared_driver()
+        self._driver.enter()
+        self._executable, self._module = _load(self._source, self._driver)
+        self._multiplies = any(function is None for function, *_ in self._executable.calls)
+        with explaining_memory():
+            self._arena = cupy().zeros((self._executable.arena_bytes,), np.uint8)
+            self._workspace = cupy().empty((WORKSPACE_BYTES * self._multiplies,), np.uint8)
+            self._outputs = [cupy().empty(node.shape, node.dtype) for node in graph.outputs]
+        self._failures = np.zeros(1 + 2 * len(self._executable.checks), np.int64)
+        self._roles = [
+            (slot in self._source.storages, node.shape[:1] == (ANY_LENGTH,))
+            for slot, node in enumerate(graph.inputs)
+        ]
+        self._bindings: dict[tuple[Place, ...], Binding] = {}
+
+    def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
+        if repeat < 1:
+            raise too_few_repeats(repeat)
+        given, states = iter(arguments), self._source.storages
+        with self._running, explaining_memory():
+            self._driver.enter()
+            arrays = [
+                states[slot].array if slot in states else next(given) for slot in range(len(self._roles))
+            ]
+            arrays += [self._source.constants, self._failures]
+            staging, graphs = self._binding(arrays)
+            together = max(1, _LAUNCHES_PER_GRAPH // max(1, len(self._executable.calls)))
+            runs = {1: repeat % together} | {together: repeat // together}
+            for steps, count in runs.items():
+                if count and steps not in graphs:
+                    graphs[steps] = self._record(staging, steps)
+            staging.send(arrays)
+            try:
+                for steps, count in runs.items():
+                    for _ in range(count):
+                        self._driver.run(graphs[steps])
+                outputs = [output.copy() for output in self._outputs]
+            finally:  # after Ctrl-C too, so that the state on the host is of the same step as the rest
+                staging.fetch(arrays)
+            if self._failures[0]:
+                raise failure(self._failures, self._executable.checks)
+            return outputs
+
+    def _compile_again(self, observe: Observer) -> None:
+        from schuss.compiler.cuda import pipeline
+
+        pipeline.compile_source(self._source, self._driver.gpu, observe)
+
+    def _binding(self, arrays: list[Array]) -> Binding:
+        roles = [*self._roles, (True, False), (True, False)]
+        places = tuple(place_of(array, *role) for array, role in zip(arrays, roles, strict=True))
+        binding = self._bindings.pop(places, None)
+        if binding is None:
+            written = {node.attrs["slot"] for node in self._source.graph.updates} | {len(arrays) - 1}
+            binding = Staging(self._driver, arrays, places, written), {}
+        self._bindings = dict([*self._bindings.items(), (places, binding)][-_MOST_BINDINGS:])
+        return binding
+
+    def _record(self, staging: Staging, steps: int) -> Handle:
+        *inputs, failures = staging.addresses
+        table = dict(enumerate([*inputs, *(output.data.ptr for output in self._outputs)]))
+        table |= {ARENA: self._arena.data.ptr, FAILURES: failures}
+        if self._multiplies:  # the handle must be made before recording starts
+            workspace, precision = self._workspace.data.ptr, self._source.precision
+            multiply = partial(self._driver.cublas.multiply, workspace=workspace, precision=precision)
+
+        def work() -> None:
+            follows_launch = False
+            for function, sizes, pointers in self._executable.calls * steps:
+                addresses = [table[slot] + offset for slot, offset in pointers]
+                if function is None:
+                    multiply(Matmul(*sizes), addresses)
+                else:
+                    early = follows_launch and self._driver.gpu.starts_early
+                    self._driver.launch(self._module, function, sizes[0], addresses, early)
+                follows_launch = function is not None
+
+        return self._driver.record(work)
+
+
+def _load(source: Source, device: driver.Driver) -> tuple[Executable, Handle]:
+    """From this process, or else from disk, or else by compiling."""
+
+    def compile() -> Executable:
+        from schuss.compiler.cuda import pipeline
+
+        return pipeline.compile_source(source, device.gpu)
+
+    key = device.gpu, source.structure
+    if key not in _loaded:
+        executable = cache.fetch(key, Executable, compile)
+        _loaded[key] = executable, device.load(executable.code)
+        if len(_loaded) > _MOST_LOADED:
+            _loaded.popitem(last=False)
+    _loaded.move_to_end(key)
+    return _loaded[key]

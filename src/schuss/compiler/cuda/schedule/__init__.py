@@ -1,0 +1,1 @@
+"""Scheduling for a GPU: blocks, threads and launches."""

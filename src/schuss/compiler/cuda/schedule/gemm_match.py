@@ -1,0 +1,66 @@
+"""Finds the matrix products that are large enough for cuBLAS to be quicker than a fused kernel."""
+
+from dataclasses import replace
+
+from schuss.compiler.cuda.runtime.executable import Matmul
+from schuss.compiler.cuda.schedule.normalize import tidied
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, load
+
+_LEAST_MULTIPLICATIONS = 1 << 28
+_SHORTEST_SIDE = 128
+
+
+def with_library_calls(kernel: Kernel) -> list[Kernel]:
+    """A product that cuBLAS is to take comes back bare, followed by the work that was fused with it."""
+    if not _is_large_product(kernel) or as_matmul(kernel):
+        return [kernel]
+    (total,) = kernel.reductions
+    buffer = Buffer(tuple(axis.extent for axis in kernel.free), total.dtype)
+    result = Access(buffer, tuple(map(Index.of, kernel.free)))
+    bare = tidied(replace(kernel, stores=(Store(result, total),)))
+    if not as_matmul(bare):
+        return [kernel]
+    return [bare, tidied(Kernel(kernel.free, (), kernel.stores).rewritten(exprs={total: load(result)}))]
+
+
+def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
+    """The call, and its three matrices."""
+    (store, *others), free = kernel.stores, kernel.free
+    if not _is_large_product(kernel) or others or store.add:
+        return None
+    # State is written only if no check has failed, which cuBLAS cannot know.
+    if store.access.buffer.state or kernel.reductions != [store.value] or store.value.dtype.kind != "f":
+        return None
+    factors = store.value.args[0].args
+    if (
+        len(kernel.reduced) != 1
+        or len(free) not in (2, 3)
+        or any(factor.op is not LOAD for factor in factors)
+    ):
+        return None
+    (*batch, n, m), (k,) = free, kernel.reduced
+    a, b = sorted((factor.detail for factor in factors), key=lambda access: m not in access.axes)
+    if n in a.axes or m in b.axes or min(m.extent, n.extent) < _SHORTEST_SIDE:
+        return None
+    accesses = [a, b, store.access]
+    forms = [_form(access, *axes) for access, axes in zip(accesses, [(m, k), (k, n), (m, n)], strict=True)]
+    strides = tuple(access.indices[0].factor(batch[0] if batch else None) for access in accesses)
+    transposed, pitches = zip(*forms, strict=True)
+    if 0 in pitches or transposed[2] or min(strides) < 0:
+        return None
+    count = batch[0].extent if batch else 1
+    itemsize = store.value.dtype.itemsize
+    return Matmul(itemsize, count, m.extent, n.extent, k.extent, transposed, pitches, strides), accesses
+
+
+def _is_large_product(kernel: Kernel) -> bool:
+    return kernel.product and kernel.points >= _LEAST_MULTIPLICATIONS
+
+
+def _form(access: Access, rows: Axis, columns: Axis) -> tuple[bool, int]:
+    """Whether the matrix is transposed, and its pitch, which is 0 if cuBLAS has no name for its layout."""
+    index = access.indices[0]
+    for transposed, (along, across) in enumerate([(rows, columns), (columns, rows)]):
+        if index.factor(along) == 1 and index.factor(across) >= along.extent and not index.lookups:
+            return bool(transposed), index.factor(across)
+    return False, 0

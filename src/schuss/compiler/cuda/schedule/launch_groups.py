@@ -1,0 +1,126 @@
+"""What may share a launch, and how long that takes.
+
+Kernels that have nothing to do with each other run side by side, on blocks of their own. The others form a
+chain, which each block runs on its own strip.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from schuss.compiler.cuda.cost_model import LAUNCH, Cost
+from schuss.compiler.cuda.schedule.gemm_match import as_matmul
+from schuss.compiler.cuda.schedule.hazards import Hazard, find_hazards
+from schuss.compiler.cuda.schedule.mapping import Outline
+from schuss.compiler.cuda.schedule.mapping_search import Plan, best_plan
+from schuss.compiler.cuda.schedule.tile_fusion import Strip, claim, strip_of
+from schuss.compiler.cuda.target import Gpu
+from schuss.compiler.loopir.kernel import Buffer, Kernel
+
+_MOST_BUFFERS = 480  # a launch's parameters may take 4 KB
+_PRODUCTS_PER_NANOSECOND = 160  # on one processor, at best
+
+
+class Launch(NamedTuple):
+    """A lone kernel that is neither apart nor in the chain is a call to cuBLAS."""
+
+    kernels: list[Kernel]
+    apart: list[tuple[Kernel, Plan]]
+    chain: list[tuple[Strip, Plan]]
+    strips: int
+    time: float
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(access.buffer for kernel in self.kernels for access in kernel.accesses))
+
+    def __str__(self) -> str:
+        def line(kernel: Kernel, plan: Plan) -> str:
+            mapping, loops = plan.mapping, str(kernel).partition(":")[0]
+            return f"    {loops}: {mapping.blocks} blocks, threads {mapping.threads}, tiles {mapping.tiles}"
+
+        library = "" if self.apart or self.chain else ": cuBLAS"
+        lines = [f"launch, about {self.time / 1000:.1f} µs{library}"]
+        if self.chain:
+            lines += [f"  on each of {self.strips} strips", *(line(s.kernel, plan) for s, plan in self.chain)]
+        if self.apart:
+            lines += ["  side by side", *(line(*entry) for entry in self.apart)]
+        return "\n".join(lines)
+
+
+class Launcher:
+    """Makes launches of one program's kernels."""
+
+    def __init__(self, kernels: list[Kernel], gpu: Gpu) -> None:
+        self.hazards, self._processors = find_hazards(kernels), gpu.processors
+        self._plans = {k: best_plan(Outline.of(k), gpu.processors) for k in kernels if not as_matmul(k)}
+        self._strip, self._link, self._local = cache(strip_of), cache(self._plan_link), cache(self._is_local)
+
+    def time(self, kernel: Kernel) -> float:
+        """With the GPU to itself."""
+        if kernel in self._plans:
+            return self._plans[kernel].time(self._processors)
+        return kernel.points / (_PRODUCTS_PER_NANOSECOND * self._processors)
+
+    def launch(self, kernels: list[Kernel], strips: int) -> Launch | None:
+        """None if they cannot share one."""
+        chained = [*self._chains(kernels, strips)]
+        return self._launch(kernels, chained[-1], strips) if len(chained) == len(kernels) else None
+
+    def growing(self, kernels: list[Kernel], strips: int) -> Iterator[Launch]:
+        """Of the first kernel, of the first two, and so on for as long as they can share one."""
+        for count, chained in enumerate(self._chains(kernels, strips), 1):
+            yield self._launch(kernels[:count], chained, strips)
+
+    def _chains(self, kernels: Iterable[Kernel], strips: int) -> Iterator[set[Kernel]]:
+        """After each kernel that can join, those that are in the chain."""
+        members: set[Kernel] = set()
+        chained: set[Kernel] = set()
+        buffers: set[Buffer] = set()
+        for kernel in kernels:
+            buffers.update(access.buffer for access in kernel.accesses)
+            if members and (kernel not in self._plans or len(buffers) > _MOST_BUFFERS):
+                return
+            for hazard in self.hazards[kernel]:
+                if hazard.earlier in members:
+                    if not self._local(hazard, kernel, strips):
+                        return
+                    chained |= {hazard.earlier, kernel}
+            members.add(kernel)
+            yield chained.copy()
+            if kernel not in self._plans:
+                return
+
+    def _is_local(self, hazard: Hazard, kernel: Kernel, strips: int) -> bool:
+        """Whether each strip of `kernel` need wait only for the same strip of the earlier one."""
+        earlier, later = self._strip(hazard.earlier, strips), self._strip(kernel, strips)
+        if earlier is None or later is None:
+            return False
+        if strips > 1 and (earlier.digits or not hazard.flows):
+            theirs = hazard.theirs and claim(hazard.theirs, earlier)
+            if not (theirs and hazard.ours and theirs == claim(hazard.ours, later)):
+                return False
+        return bool(self._link(hazard.earlier, strips) and self._link(kernel, strips))
+
+    def _plan_link(self, kernel: Kernel, strips: int) -> tuple[Strip, Plan] | None:
+        """None if it cannot be quicker than a launch of its own."""
+        strip, limit = self._strip(kernel, strips), self.time(kernel) + 3 * LAUNCH
+        if strip is None or strip.kernel.points / _PRODUCTS_PER_NANOSECOND > limit:
+            return None
+        plan = best_plan(Outline.of(strip.kernel), 0)
+        return (strip, plan) if plan.time_in_one_block < limit else None
+
+    def _launch(self, kernels: list[Kernel], chained: set[Kernel], strips: int) -> Launch:
+        if kernels[0] not in self._plans:
+            return Launch(kernels, [], [], 0, LAUNCH + self.time(kernels[0]))
+        chain = [link for kernel in kernels if kernel in chained and (link := self._link(kernel, strips))]
+        apart = [(kernel, self._plans[kernel]) for kernel in kernels if kernel not in chained]
+        # Each part's time on its own, and for how long it keeps the whole GPU busy.
+        parts = [(self.time(kernel), plan.work / self._processors) for kernel, plan in apart]
+        if chain:
+            cost = Cost(*(sum(plan.cost[n] * plan.mapping.blocks for _, plan in chain) for n in (0, 1)))
+            parts.append((cost.on(strips, self._processors), cost.occupied * strips / self._processors))
+        longest, its_work = max(parts)
+        others = sum(work for _, work in parts) - its_work
+        hidden = min(others, longest - its_work)  # in the room that the longest one leaves
+        return Launch(kernels, apart, chain, strips if chain else 0, LAUNCH + longest + others - hidden)

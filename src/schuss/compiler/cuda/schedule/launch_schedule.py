@@ -1,0 +1,71 @@
+"""Packs the kernels into as few launches as pays, since a launch costs as much as a small kernel."""
+
+from collections import Counter
+
+from schuss.compiler.cuda.cost_model import LAUNCH
+from schuss.compiler.cuda.schedule.launch_groups import Launch, Launcher
+from schuss.compiler.cuda.schedule.tile_fusion import strip_counts
+from schuss.compiler.cuda.target import Gpu
+from schuss.compiler.loopir.kernel import Kernel
+
+_MOST_KERNELS = 96  # in one launch
+_STRIP_COUNTS_TRIED = 3
+_LAUNCHES_TRIED = 12  # to move a kernel up into
+
+
+def schedule(kernels: list[Kernel], gpu: Gpu) -> list[Launch]:
+    launcher = Launcher(kernels, gpu)
+    votes = Counter(count for kernel in kernels for count in sorted(strip_counts(kernel, gpu.processors)))
+    counts = {1, *(count for count, _ in votes.most_common(_STRIP_COUNTS_TRIED))}
+    return _moved_up(_best_cuts(_most_urgent_first(kernels, launcher), sorted(counts), launcher), launcher)
+
+
+def _most_urgent_first(kernels: list[Kernel], launcher: Launcher) -> list[Kernel]:
+    """By the length of the longest path that waits for each."""
+    urgency = dict.fromkeys(kernels, 0.0)
+    for kernel in reversed(kernels):
+        urgency[kernel] += LAUNCH + launcher.time(kernel)
+        for hazard in launcher.hazards[kernel]:
+            urgency[hazard.earlier] = max(urgency[hazard.earlier], urgency[kernel])
+    return sorted(kernels, key=urgency.__getitem__, reverse=True)
+
+
+def _best_cuts(order: list[Kernel], counts: list[int], launcher: Launcher) -> list[Launch]:
+    """Cuts the order into runs, each a launch, by dynamic programming."""
+    remaining, first = {len(order): 0.0}, {}
+    for start in reversed(range(len(order))):
+        kernels = order[start : start + _MOST_KERNELS]
+        options = (launch for count in counts for launch in launcher.growing(kernels, count))
+        first[start] = min(options, key=lambda launch: launch.time + remaining[start + len(launch.kernels)])
+        remaining[start] = first[start].time + remaining[start + len(first[start].kernels)]
+    launches, start = [], 0
+    while start in first:
+        launches.append(first[start])
+        start += len(first[start].kernels)
+    return launches
+
+
+def _moved_up(launches: list[Launch], launcher: Launcher) -> list[Launch]:
+    """Whatever is not urgent has come last. Move it to earlier launches, where they have time to spare."""
+    places = {kernel: place for place, launch in enumerate(launches) for kernel in launch.kernels}
+    current = dict(enumerate(launches))
+    for kernel, place in list(places.items()):
+        home = current[place]
+        others = [other for other in home.kernels if other is not kernel]
+        rest = launcher.launch(others, home.strips or 1) if others else None
+        assert rest or not others
+        saving = home.time - (rest.time if rest else 0)
+        earliest = max((places[hazard.earlier] for hazard in launcher.hazards[kernel]), default=0)
+        moves = [
+            (fuller.time - host.time, target, fuller)
+            for target in range(earliest, min(place, earliest + _LAUNCHES_TRIED))
+            if (host := current.get(target))
+            if (fuller := launcher.launch([*host.kernels, kernel], host.strips or 1))
+        ]
+        if moves and (best := min(moves))[0] <= saving:
+            _, places[kernel], current[places[kernel]] = best
+            if rest:
+                current[place] = rest
+            else:
+                del current[place]
+    return list(current.values())

@@ -1,0 +1,220 @@
+"""How a kernel's points are dealt to blocks, threads and registers."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from schuss.compiler.cuda.target import BLOCK, VECTOR_BYTES, WARP
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, walk
+from schuss.compiler.lowering.materialize import COSTS
+from schuss.ir.primitives import Shape
+
+_FAR = 4096  # rows that are looked up count as this many rows apart
+_MOST_IN_FLIGHT, _MOST_UNROLLED = 64, 640  # loaded values and operations, in one round of a loop
+_MOST_PARTS = 32  # of a result, that one thread adds up
+
+
+class Stream(NamedTuple):
+    """An access, by what its speed depends on."""
+
+    strides: Shape
+    itemsize: int
+    grain: int  # what is looked up moves it by multiples of this
+    stored: bool
+
+    @staticmethod
+    def of(access: Access, axes: tuple[Axis, ...], stored: bool = False) -> "Stream":
+        index = access.indices[0]
+        strides = (
+            abs(index.factor(axis)) + sum(_FAR * abs(f) for expr, f in index.lookups if axis in expr.axes)
+            for axis in axes
+        )
+        grain = math.gcd(*(factor for _, factor in index.lookups))
+        return Stream(tuple(strides), access.buffer.dtype.itemsize, grain, stored)
+
+
+class Stage(NamedTuple):
+    streams: tuple[Stream, ...]
+    operations: int  # for each point
+    waits: int  # the longest run of loads that each need the one before
+
+
+class Outline(NamedTuple):
+    """A kernel, by what its speed depends on. Its axes are numbered, the free ones first."""
+
+    extents: Shape
+    free: int
+    inner: Stage
+    outer: Stage
+    result_bytes: int  # of all its reductions, for one point
+
+    @staticmethod
+    def of(kernel: Kernel) -> "Outline":
+        axes = kernel.free + kernel.reduced
+
+        def stage(exprs: list[Expr], stores: list[Access]) -> Stage:
+            loads = [expr.detail for expr in exprs if expr.op is LOAD]
+            streams = [Stream.of(access, axes) for access in loads]
+            streams += [Stream.of(access, axes, stored=True) for access in stores]
+            operations = sum(COSTS.get(expr.op, 1) for expr in exprs if expr.args and expr.op is not LOAD)
+            return Stage(tuple(streams), operations, max(map(_waits, loads), default=0))
+
+        terms = [reduction.args[0] for reduction in kernel.reductions]
+        inner = walk(terms + [store.value for store in kernel.inner_stores])
+        roots = [expr for store in kernel.outer_stores for expr in (*store.access.lookups, store.value)]
+        outer = [expr for expr in walk(roots, kernel.reductions) if expr not in kernel.reductions]
+        loop = stage(inner, [store.access for store in kernel.inner_stores])
+        return Outline(
+            tuple(axis.extent for axis in axes),
+            len(kernel.free),
+            loop._replace(operations=1 if kernel.product else loop.operations + len(terms)),
+            stage(outer, [store.access for store in kernel.outer_stores]),
+            pooled_bytes(kernel.reductions),
+        )
+
+
+def pooled_bytes(reductions: list[Expr]) -> int:
+    """What their results for one point take in shared memory."""
+    return sum(max(4, reduction.dtype.itemsize) for reduction in reductions)
+
+
+def _waits(access: Access) -> int:
+    return 1 + max((_waits(expr.detail) for expr in walk(access.lookups) if expr.op is LOAD), default=0)
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Along each axis a block has `threads`, and each thread a `tile` of adjacent points.
+
+    What that span leaves of a free axis goes to other blocks, and of a reduced axis to a loop. A block's
+    threads then pool their partial results in shared memory, and finish its points in memory's order.
+    """
+
+    outline: Outline
+    threads: Shape  # along a reduced axis, a power of two
+    tiles: Shape  # along a reduced axis, a divisor of its extent
+    ways_first: bool  # neighbouring threads differ along the reduced axes, not the free ones
+
+    @cached_property
+    def spans(self) -> Shape:
+        return tuple(threads * tile for threads, tile in zip(self.threads, self.tiles, strict=True))
+
+    @cached_property
+    def counts(self) -> Shape:
+        """Of spans, along each axis."""
+        return tuple(
+            ceil_div(extent, span) for extent, span in zip(self.outline.extents, self.spans, strict=True)
+        )
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.counts[: self.outline.free])
+
+    @property
+    def points(self) -> int:
+        """That a block finishes."""
+        return math.prod(self.spans[: self.outline.free])
+
+    @property
+    def cells(self) -> int:
+        """How many threads work on different points."""
+        return math.prod(self.threads[: self.outline.free])
+
+    @property
+    def ways(self) -> int:
+        """How many threads work on the same points."""
+        return math.prod(self.threads[self.outline.free :])
+
+    @property
+    def registers(self) -> int:
+        """How many points a thread works on."""
+        return math.prod(self.tiles[: self.outline.free])
+
+    @property
+    def trips(self) -> int:
+        return math.prod(self.counts[self.outline.free :])
+
+    @property
+    def pools(self) -> bool:
+        return bool(self.outline.result_bytes) and self.ways * self.registers > 1
+
+    @property
+    def parts(self) -> int:
+        """How many partial results are left for the thread that finishes a point to add up."""
+        return self.ways if self.ways <= _MOST_PARTS else _MOST_PARTS // 2
+
+    @property
+    def pitch(self) -> int:
+        """Between a thread's registers in shared memory, such that neighbouring points are in other banks."""
+        slots = self.ways * (self.cells | 1)
+        last_tile = self.tiles[self.outline.free - 1] if self.outline.free else 1
+        return slots + (WARP // last_tile - slots) % WARP
+
+    @property
+    def slots(self) -> int:
+        """That each reduction has in shared memory: an even number, so that the next starts on 8 bytes."""
+        return self.registers * (self.pitch + self.pitch % 2)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.pools * self.slots * self.outline.result_bytes
+
+    @cached_property
+    def loaded(self) -> int:
+        """How many values a thread loads in one trip."""
+        return sum(math.prod(cover(s.strides, self.tiles, 1)) for s in self.outline.inner.streams)
+
+    @property
+    def trips_together(self) -> int:
+        """Their loads are all under way at once."""
+        operations = math.prod(self.tiles) * self.outline.inner.operations
+        most = min(16, _MOST_IN_FLIGHT // max(1, self.loaded), _MOST_UNROLLED // max(1, operations))
+        return balanced(self.trips, max(1, most))
+
+    @property
+    def rounds(self) -> int:
+        """Of finishing one point on each thread."""
+        return ceil_div(self.points, BLOCK)
+
+    @property
+    def rounds_together(self) -> int:
+        streams, operations, _ = self.outline.outer
+        return balanced(self.rounds, max(1, min(8, 24 // len(streams), 160 // (operations + self.parts))))
+
+    def width(self, stream: Stream) -> int:
+        """How many elements a thread can take in one aligned load of the inner loop."""
+        runs = any(stride == 1 < tile for stride, tile in zip(stream.strides, self.tiles, strict=True))
+        if stream.stored or stream.itemsize < 4 or not runs:
+            return 1
+        width = math.gcd(VECTOR_BYTES // stream.itemsize, stream.grain)
+        for stride, extent, tile in zip(stream.strides, self.outline.extents, self.tiles, strict=True):
+            if extent > tile:  # the last span is moved back to end with the axis
+                width = math.gcd(width, stride * tile, stride * extent)
+        return width
+
+
+def balanced(total: int, most: int) -> int:
+    """The least size of part that needs no more parts than `most` does."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+@lru_cache(maxsize=1 << 14)
+def cover(strides: Shape, counts: Shape, gap: int, run: int = 1) -> tuple[int, int]:
+    """The elements that a box of points touches, as a number of runs and their length.
+
+    Runs start `run` long, and merge where they start within `gap` of each other.
+    """
+    runs, last = 1, (0, 1)
+    for stride, count in sorted(zip(strides, counts, strict=True)):
+        if count == 1:
+            continue
+        if stride <= run or (runs == 1 and stride <= gap):
+            run += stride * (count - 1)
+        elif stride < last[0] * last[1]:  # windows that overlap
+            longer = last[1] + stride // last[0] * (count - 1)
+            runs, last = runs // last[1] * longer, (last[0], longer)
+        else:
+            runs, last = runs * count, (stride, count)
+    return runs, run

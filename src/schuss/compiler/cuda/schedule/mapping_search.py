@@ -1,0 +1,117 @@
+"""Finds a good mapping for a kernel, by climbing from a few plain ones."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from schuss.compiler.cuda.cost_model import Cost, cost
+from schuss.compiler.cuda.schedule.mapping import Mapping, Outline, balanced
+from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES
+from schuss.ir.primitives import Shape
+
+_MOST_REGISTERS, _MOST_OPERATIONS, _LONGEST_TILE = 112, 640, 16
+_POWERS = [1 << n for n in range(BLOCK.bit_length())]
+
+
+class Plan(NamedTuple):
+    mapping: Mapping
+    cost: Cost
+
+    def time(self, processors: int) -> float:
+        return self.cost.on(self.mapping.blocks, processors)
+
+    @property
+    def work(self) -> float:
+        return self.cost.occupied * self.mapping.blocks
+
+    @property
+    def time_in_one_block(self) -> float:
+        return sum(self.cost) * self.mapping.blocks
+
+    def price(self, processors: int) -> float:
+        """The work counts too, since other kernels may share the launch. No processors means one block."""
+        return self.time(processors) + self.work / processors if processors else self.time_in_one_block
+
+
+@lru_cache(maxsize=4096)
+def best_plan(outline: Outline, processors: int) -> Plan:
+    @cache
+    def price(threads: Shape, tiles: Shape, ways_first: bool) -> float:
+        mapping = Mapping(outline, threads, tiles, ways_first)
+        return Plan(mapping, cost(mapping)).price(processors) if fits(mapping) else math.inf
+
+    def climbed(threads: Shape, ways_first: bool) -> tuple[Shape, Shape, bool]:
+        here, last = (threads, (1,) * len(threads), ways_first), None
+        while here != last:
+            around = [(*near, ways_first) for near in neighbours(outline, *here[:2])]
+            here, last = min([here, *around], key=lambda each: price(*each)), here
+        return here
+
+    axes = list(range(len(outline.extents)))
+    starts = [(_filled(outline, axes[: outline.free]), False)]
+    if outline.result_bytes:
+        starts.append((_filled(outline, axes), True))
+    mapping = Mapping(outline, *min((climbed(*start) for start in starts), key=lambda found: price(*found)))
+    return Plan(mapping, cost(mapping))
+
+
+def fits(mapping: Mapping) -> bool:
+    if math.prod(mapping.threads) > BLOCK or mapping.shared_bytes > SHARED_BYTES:
+        return False
+    points, outline = math.prod(mapping.tiles), mapping.outline
+    registers = mapping.loaded + mapping.registers * max(1, outline.result_bytes // 4)
+    return points == 1 or (
+        registers <= _MOST_REGISTERS and points * outline.inner.operations <= _MOST_OPERATIONS
+    )
+
+
+def neighbours(outline: Outline, threads: Shape, tiles: Shape) -> Iterator[tuple[Shape, Shape]]:
+    def more_threads(counts: Shape, sizes: Shape, axis: int, step: int) -> Shape:
+        ladder = _thread_counts(outline.extents[axis] // sizes[axis], axis < outline.free)
+        return _stepped(counts, axis, step, ladder)
+
+    axes = range(len(tiles))
+    for axis in axes:
+        ladder = _tile_sizes(outline.extents[axis], axis < outline.free)
+        smaller, larger = (_stepped(tiles, axis, step, ladder) for step in (-1, 1))
+        yield threads, smaller
+        yield more_threads(threads, larger, axis, 0), larger
+        yield more_threads(threads, tiles, axis, 1), tiles
+        # Threads that one axis gives up may go to another, and a larger tile may keep its span.
+        for sizes, takers in ((tiles, axes), (larger, axes[outline.free :])):
+            fewer = more_threads(threads, sizes, axis, -1)
+            yield fewer, sizes
+            yield from ((more_threads(fewer, sizes, other, 1), sizes) for other in takers if other != axis)
+
+
+def _stepped(sizes: Shape, axis: int, step: int, ladder: list[int]) -> Shape:
+    """With one size a rung further up or down its ladder, or as near to that as the ladder goes."""
+    rung = min(max(bisect_left(ladder, sizes[axis]) + step, 0), len(ladder) - 1)
+    return (*sizes[:axis], ladder[rung], *sizes[axis + 1 :])
+
+
+def _filled(outline: Outline, axes: list[int]) -> Shape:
+    """As many threads as a block has, from the last of `axes` back."""
+    threads = [1] * len(outline.extents)
+    for axis in reversed(axes):
+        counts = _thread_counts(outline.extents[axis], axis < outline.free)
+        threads[axis] = max(count for count in counts if count * math.prod(threads) <= BLOCK)
+    return tuple(threads)
+
+
+@lru_cache(maxsize=4096)
+def _thread_counts(tiles: int, free: bool) -> list[int]:
+    if free:
+        return sorted({balanced(tiles, power) for power in _POWERS})
+    return [power for power in _POWERS if power < 2 * tiles]
+
+
+@lru_cache(maxsize=4096)
+def _tile_sizes(extent: int, free: bool) -> list[int]:
+    powers = [power for power in _POWERS if power <= _LONGEST_TILE]
+    if free:
+        return sorted({balanced(extent, power) for power in powers})
+    whole = {extent} if extent <= _LONGEST_TILE else set()
+    return sorted({math.gcd(extent, power) for power in powers} | whole)

@@ -1,0 +1,88 @@
+"""Brings fused kernels into the form that the later passes take: flat addresses and few, ordered axes."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+
+from schuss.compiler.cuda.target import VECTOR_BYTES
+from schuss.compiler.loopir.access import address, by_stride
+from schuss.compiler.loopir.kernel import POSITION, Access, Axis, Buffer, Expr, Index, Kernel, load
+from schuss.compiler.loopir.view_indexing import dense_strides
+
+_MOST_INLINED = 8  # expressions
+
+
+def normalise(kernels: list[Kernel]) -> list[Kernel]:
+    return [tidied(part) for kernel in _without_scalars(kernels) for part in _rows_apart(tidied(kernel))]
+
+
+def tidied(kernel: Kernel) -> Kernel:
+    """The free axes follow the first store, so the batch comes first. Axes that run as one become one."""
+    kernel = kernel.rewritten(access=_flat)
+    stored = kernel.stores[0].access.indices[0]
+    free = sorted(kernel.free, key=lambda axis: -(abs(stored.factor(axis)) or math.inf))
+    kernel = replace(kernel, free=tuple(free), reduced=tuple(by_stride(kernel, kernel.reduced, None)))
+    while pair := _mergeable(kernel):
+        outer, inner = pair
+        kernel = kernel.rewritten({outer: Index(), inner: Index.of(Axis(outer.extent * inner.extent))})
+    return kernel
+
+
+def _flat(access: Access) -> Access:
+    if access.buffer.strides is None:
+        _lay_out(access.buffer)
+    return Access(access.buffer, (address(access),), flat=True)
+
+
+def _lay_out(buffer: Buffer) -> None:
+    """In C's order, with all but the shortest rows starting on whole vectors."""
+    shape, lanes = list(buffer.shape), VECTOR_BYTES // buffer.dtype.itemsize
+    if shape and shape[-1] > 2 * lanes:
+        shape[-1] += -shape[-1] % lanes
+    buffer.strides, buffer.size = dense_strides(tuple(shape)), math.prod(shape)
+
+
+def _mergeable(kernel: Kernel) -> tuple[Axis, Axis] | None:
+    indices = [access.indices[0] for access in kernel.accesses]
+    indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
+    for outer, inner in (*pairwise(kernel.free), *pairwise(kernel.reduced)):
+        if all(index.factor(outer) == index.factor(inner) * inner.extent for index in indices):
+            return outer, inner
+    return None
+
+
+def _without_scalars(kernels: list[Kernel]) -> list[Kernel]:
+    """A cheap scalar is computed by those who read it, which is quicker than waiting for it."""
+    known: dict[Expr, Expr] = {}
+    result = []
+    for kernel in kernels:
+        kernel = kernel.rewritten(exprs=known) if any(expr in known for expr in kernel.exprs) else kernel
+        if _is_cheap_scalar(kernel):
+            known[load(kernel.stores[0].access)] = kernel.stores[0].value
+        else:
+            result.append(kernel)
+    return result
+
+
+def _is_cheap_scalar(kernel: Kernel) -> bool:
+    """And one whose operands are still the same when its readers run."""
+    buffer = kernel.stores[0].access.buffer
+    alone = len(kernel.stores) == 1 and not (kernel.free or kernel.reduced or kernel.checks or buffer.shape)
+    steady = buffer.slot is None and not any(access.buffer.state for access in kernel.loads)
+    return alone and steady and len(kernel.exprs) <= _MOST_INLINED
+
+
+def _rows_apart(kernel: Kernel) -> list[Kernel]:
+    """A sum over rows gives up the work that it does on each row, which need not wait for the others."""
+    stores = kernel.inner_stores
+    if not stores or any(store.access.buffer.state for store in stores):
+        return [kernel]
+    index = stores[0].access.indices[0]
+    if max(kernel.free + kernel.reduced, key=lambda axis: abs(index.factor(axis))) in kernel.free:
+        return [kernel]
+    total = replace(kernel, stores=tuple(kernel.outer_stores))
+    if kernel.free:  # a lone number is found afresh, so that every block can find it for itself
+        total = total.rewritten(
+            exprs={store.value: load(store.access) for store in stores if store.value.axes}
+        )
+    return [Kernel(kernel.free + kernel.reduced, (), tuple(stores)), total]

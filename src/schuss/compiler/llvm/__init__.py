@@ -1,0 +1,1 @@
+"""Writing LLVM IR for any target, and turning it into machine code."""

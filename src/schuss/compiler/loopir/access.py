@@ -1,0 +1,64 @@
+"""What a kernel's addresses imply for its loops."""
+
+import math
+from typing import NamedTuple
+
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Index, Kernel
+
+
+class Overlap(NamedTuple):
+    """Where several points write one element, as in a scatter or a fold. Threads share none of these axes."""
+
+    serial: list[Axis]  # must run in order, one point at a time
+    sliding: list[Axis]  # within the serial loops, these no longer collide
+
+
+def address(access: Access) -> Index:
+    """In elements from the start of the buffer."""
+    assert access.buffer.strides is not None
+    if access.flat:
+        return access.indices[0]
+    return Index.sum(zip(access.indices, access.buffer.strides, strict=True))
+
+
+def by_stride(kernel: Kernel, axes: tuple[Axis, ...], vector: Axis | None) -> list[Axis]:
+    """Outermost first: the axes that move furthest through the most memory, and `vector` last."""
+
+    def jump(index: Index, axis: Axis) -> int:
+        looked_up = index.bounds[1] if axis in index.axes else 0
+        return abs(index.factor(axis)) or looked_up
+
+    def reach(axis: Axis) -> float:
+        return -1 if axis is vector else sum(jump(index, axis) * elements for index, elements in weighted)
+
+    weighted = [(address(access), access.elements) for access in kernel.accesses]
+    return sorted(axes, key=reach, reverse=True)
+
+
+def operands(kernel: Kernel, vector: Axis | None) -> tuple[Access, Access] | None:
+    """Of a product whose vectors run along one operand alone: the other operand, then that one."""
+    factors = kernel.reductions[0].args[0].args if kernel.product else ()
+    if [factor.op for factor in factors] != [LOAD, LOAD] or vector not in kernel.free:
+        return None
+    scalars, vectors = sorted(factors, key=lambda factor: vector in factor.axes)
+    return (scalars.detail, vectors.detail) if vector in vectors.axes - scalars.axes else None
+
+
+def overlap(kernel: Kernel, vector: Axis | None) -> Overlap:
+    pair = operands(kernel, vector)
+
+    def worth_tiling(axis: Axis) -> tuple[bool, bool, int]:
+        return axis is vector, pair is not None and axis not in pair[1].axes, axis.extent
+
+    serial: set[Axis] = set()
+    sliding: set[Axis] = set()
+    for store in kernel.outer_stores:
+        serial.update(set(kernel.free) - store.access.axes, *(lookup.axes for lookup in store.access.lookups))
+        for index in store.access.indices:
+            axes = sorted((term for term, _ in index.terms if isinstance(term, Axis)), key=worth_tiling)
+            least, greatest = index.bounds
+            crowded = math.prod(axis.extent for axis in axes) > greatest - least + 1
+            if len(axes) > 1 and (store.add or crowded):
+                serial.update(axes[:-1])
+                sliding.add(axes[-1])
+    return Overlap([a for a in kernel.free if a in serial], [a for a in kernel.free if a in sliding - serial])

@@ -1,0 +1,1 @@
+"""From a graph to fused kernels. Both back ends start from these."""

@@ -1,0 +1,131 @@
+"""Merges kernels that run over the same points, so that values pass between them in registers."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+
+from schuss.compiler.loopir.dependences import Dependences, reads, writes
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, load
+
+_MOST_EXPRESSIONS = 160
+_MOST_SIBLINGS = 8
+
+Renaming = dict[Axis, Index]
+
+
+def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
+    """`updates` names the temporaries that must be kept although no kernel reads them."""
+    merged: list[Kernel] = []  # a kernel is known by its position here; merging leaves aliases behind
+    order = Dependences()
+    reducers: dict[Buffer, list[int]] = defaultdict(list)
+    for me, kernel in enumerate(kernels):
+        merged.append(kernel)
+        producers = order.add_kernel(me, kernel)
+        siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-_MOST_SIBLINGS:]]
+        if kernel.reduced and not kernel.product:
+            for buffer in reads(kernel):
+                reducers[buffer].append(me)
+
+        # A product's epilogue is the best home: its arithmetic hides behind the product's.
+        candidates = sorted(set(producers), key=lambda k: (merged[order.find(k)].product, k), reverse=True)
+        for candidate in dict.fromkeys(map(order.find, candidates + (siblings if kernel.reduced else []))):
+            first, second = order.find(candidate), order.find(me)
+            renamings = _same_points(merged[first], merged[second]) if first != second else None
+            if renamings and order.can_join(first, second):
+                both = _joined(*map(_renamed, (merged[first], merged[second]), renamings))
+                if both:
+                    order.join(first, second)
+                    merged[first] = both
+    return _without_dead_stores([merged[k] for k in order.sorted()], set(updates.values()))
+
+
+def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | None:
+    """Axes under which one kernel could do the work of both. `second` may read what `first` writes."""
+    if first.checks or second.checks or len(first.exprs) + len(second.exprs) > _MOST_EXPRESSIONS:
+        return None
+    # A scatter takes its points one at a time, which would leave a product neither tiles nor threads.
+    scatters = any(store.access.lookups for store in second.stores)
+    if second.product or (first.product and (second.reduced or scatters)):
+        return None
+    # Either `second` finishes each result of `first`, or they share all their loops.
+    first_axes = first.free + first.reduced if second.reduced else first.free
+    second_axes = second.free + second.reduced
+    if _size(first_axes) != _size(second_axes):
+        return None
+    if first.reduced and second.reduced and _size(first.free) != _size(second.free):
+        return None
+    for ours in [store.access for store in first.stores] + first.loads:
+        for theirs in second.loads:
+            renamings = _common_axes(ours, theirs) if ours.buffer is theirs.buffer else None
+            if renamings and (set(renamings[0]), set(renamings[1])) == (set(first_axes), set(second_axes)):
+                return renamings
+    return None
+
+
+def _size(axes: tuple[Axis, ...]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def _renamed(kernel: Kernel, renaming: Renaming) -> Kernel:
+    unchanged = all(index == Index.of(axis) for axis, index in renaming.items())
+    return kernel if unchanged else kernel.rewritten(renaming)
+
+
+def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | None:
+    """New axes, as fine as either kernel's, under which the two accesses are the same."""
+    renamings: tuple[Renaming, Renaming] = ({}, {})
+    for indices in zip(first.indices, second.indices, strict=True):
+        terms = [term for index in indices for term in index.terms]
+        if indices[0].constant != indices[1].constant or any(index.lookups for index in indices):
+            return None
+        cuts = sorted({cut for term, factor in terms for cut in (factor, factor * term.extent)})
+        if any(low < 1 or high % low for low, high in pairwise(cuts)):
+            return None
+        kept = {(f, f * term.extent): term for term, f in indices[0].terms if isinstance(term, Axis)}
+        spans = reversed(list(pairwise(cuts)))
+        digits = {low: kept.get((low, high)) or Axis(high // low) for low, high in spans}
+        for index, renaming in zip(indices, renamings, strict=True):
+            covered = []
+            for axis, factor in index.terms:
+                own = [low for low in digits if factor <= low < factor * axis.extent]
+                if not isinstance(axis, Axis) or axis in renaming:
+                    return None
+                renaming[axis] = Index.sum((Index.of(digits[low]), low // factor) for low in own)
+                covered += own
+            if sorted(covered) != sorted(digits):
+                return None
+    return renamings
+
+
+def _joined(first: Kernel, second: Kernel) -> Kernel | None:
+    if first.reduced and second.reduced and set(first.reduced) != set(second.reduced):
+        return None
+    loops = first if first.reduced or not second.reduced else second
+    if second.reduced and any(first.collides(store) for store in first.stores):
+        return None
+    known = {store.access: store.value for store in first.stores if not first.collides(store)}
+    written = set(writes(first))
+    if any(access.buffer in written and access not in known for access in second.loads):
+        return None
+    if not written.isdisjoint(writes(second, own=True)):
+        return None
+    second = second.rewritten(exprs={load(access): value for access, value in known.items()})
+    both = replace(loops, stores=first.stores + second.stores)
+    inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
+    return None if any(expr.reduced for expr in inner) else both
+
+
+def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kernel]:
+    needed, result = set(kept), []
+    for kernel in reversed(kernels):
+        stores = tuple(s for s in kernel.stores if kernel.checks or _matters(s.access.buffer, needed))
+        if stores:
+            pruned = replace(kernel, stores=stores)
+            result.append(pruned if pruned.reductions or not kernel.reduced else kernel)
+            needed.update(reads(result[-1]))
+    return result[::-1]
+
+
+def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
+    return buffer.slot is not None or buffer in needed or bool(buffer.inside and buffer.inside[0] in needed)

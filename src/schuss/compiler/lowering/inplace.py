@@ -1,0 +1,51 @@
+"""Puts the kernels in an order in which they can overwrite the state that they update."""
+
+from collections import defaultdict
+
+from schuss.compiler.loopir.dependences import Dependences, reads
+from schuss.compiler.loopir.kernel import Access, Buffer, Kernel, Store, load
+from schuss.compiler.lowering.lower import build_kernel
+
+
+def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
+    """An update waits for every reader of the old value, and for every check, so that a failed step changes
+    nothing. Where its kernel cannot wait, the new value goes to a temporary and is copied afterwards.
+
+    In the result every access is to the buffer that has the memory.
+    """
+    kernels, order = list(kernels), Dependences()
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        order.add_kernel(number, kernel)
+        for buffer in reads(kernel):
+            readers[buffer].append(number)
+
+    checks = [number for number, kernel in enumerate(kernels) if kernel.checks]
+    for last_exchange in [number for number in checks if kernels[number].exchange][-1:]:
+        for check in checks:  # it is the last chance to tell the other ranks of a failure
+            order.delay(last_exchange, [check])
+    for old, new in updates.items():
+        for writer in order.writers[new]:  # one, or none for an empty array
+            pointwise = _reads_only_what_it_writes(kernels[writer], old, new)
+            if pointwise and order.delay(writer, readers[old] + checks):
+                new.inside = (old, lambda at: at)
+            else:
+                order.add(len(kernels), [writer, *readers[old], *checks])
+                kernels.append(_copy(new, old))
+    return [kernels[number].rewritten(access=_resolved) for number in order.sorted()]
+
+
+def _reads_only_what_it_writes(kernel: Kernel, old: Buffer, new: Buffer) -> bool:
+    written = next(store.access.indices for store in kernel.stores if store.access.buffer is new)
+    return all(access.indices == written for access in kernel.loads if access.buffer is old)
+
+
+def _copy(source: Buffer, target: Buffer) -> Kernel:
+    return build_kernel(source.shape, (), lambda at, _: Store(Access(target, at), load(Access(source, at))))
+
+
+def _resolved(access: Access) -> Access:
+    if not access.buffer.inside:
+        return access
+    holder, where = access.buffer.inside
+    return Access(holder, where(access.indices))

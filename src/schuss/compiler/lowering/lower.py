@@ -1,0 +1,226 @@
+"""Turns a graph into kernels: one for each stored node and each result."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+from schuss.compiler.loopir.kernel import (
+    EXCHANGE,
+    POSITION,
+    Access,
+    Axis,
+    Buffer,
+    Expr,
+    Index,
+    Kernel,
+    Lookup,
+    Store,
+    expression,
+    load,
+    position,
+    within,
+)
+from schuss.compiler.loopir.view_indexing import (
+    Indices,
+    NeedsSplit,
+    NotLinear,
+    dense_strides,
+    flattened,
+    through_view,
+    through_windows,
+)
+from schuss.compiler.lowering.materialize import stored_nodes
+from schuss.compiler.passes.builders import parts_of
+from schuss.ir import primitives as p
+from schuss.ir.collectives import FAILED_ELSEWHERE, RANK_SUM
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Kind, Primitive, Region, Shape
+
+
+class Lowered(NamedTuple):
+    kernels: list[Kernel]  # each after those whose results it reads
+    updates: dict[Buffer, Buffer]  # from an input to the temporary with its new contents
+    checks: list[str]  # the messages, by the number in a check's detail
+
+
+def lower(graph: Graph, inputs: list[Buffer]) -> Lowered:
+    lowering = _Lowering(graph, inputs)
+    for node in graph.live():
+        if node in lowering.stored and node.op is not p.INPUT:
+            lowering.store(node)
+    for slot, node in enumerate(graph.outputs, len(inputs)):
+        lowering.copy(node, Buffer(node.shape, node.dtype, slot, dense_strides(node.shape)))
+    updates = {}
+    for old, new in graph.updates.items():
+        updates[lowering.buffers[old]] = lowering.copy(new, Buffer(new.shape, new.dtype))
+    return Lowered(lowering.kernels, updates, lowering.checks)
+
+
+def build_kernel(
+    free: Shape, reduced: Shape, body: Callable[[Indices, Indices], Store], product: bool = False
+) -> Kernel:
+    """`body` takes the indices of the free and the reduced loops. Loops are split as its reshapes need."""
+    loops = [[Axis(length)] if length > 1 else [] for length in free + reduced]
+    while True:
+        indices = tuple(
+            flattened(tuple(map(Index.of, axes)), tuple(a.extent for a in axes)) for axes in loops
+        )
+        try:
+            store = body(indices[: len(free)], indices[len(free) :])
+        except NeedsSplit as split:
+            axes = next(axes for axes in loops if split.axis in axes)
+            at = axes.index(split.axis)
+            axes[at : at + 1] = Axis(split.axis.extent // split.inner), Axis(split.inner)
+        else:
+            outer, inner = loops[: len(free)], loops[len(free) :]
+            groups = [tuple(axis for axes in group for axis in axes) for group in (outer, inner)]
+            return Kernel(groups[0], groups[1], (store,), product and bool(groups[1]))
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, inputs: list[Buffer]) -> None:
+        self.stored = stored_nodes(graph)
+        self.buffers = dict(zip(graph.inputs, inputs, strict=True))
+        self.kernels: list[Kernel] = []
+        self.checks: list[str] = []
+        self._turn = Buffer((), p.INT64)  # every exchange writes it, which keeps them in order
+        self.value = cache(self._value)
+        self._flat_copy = cache(self._make_flat_copy)
+
+    def copy(self, node: Node, buffer: Buffer, where: Callable[[Indices], Indices] = lambda at: at) -> Buffer:
+        self._add(node.shape, (), lambda at, _: Store(Access(buffer, where(at)), self.value(node, at)))
+        return buffer
+
+    def store(self, node: Node) -> None:
+        buffer = self.buffers[node] = Buffer(node.shape, node.dtype)
+        if node.op is p.PLACE:
+            self._place(node, buffer)
+        elif node.op in (p.FOLD, p.SCATTER):
+            self._accumulate(node, buffer)
+        elif node.op is RANK_SUM:
+            self._exchange(node, buffer)
+        elif node.op is p.CONTRACT:
+            self._contract(node, buffer)
+        elif node.op.kind is Kind.REDUCTION:
+            self._reduce(node, buffer)
+        else:
+            if node.op is p.CHECK:
+                self.checks.append(node.attrs["message"])
+            self._add(node.shape, (), lambda at, _: Store(Access(buffer, at), self._computed(node, at)))
+
+    def _add(
+        self, free: Shape, reduced: Shape, body: Callable[[Indices, Indices], Store], product: bool = False
+    ) -> None:
+        if 0 not in free:
+            self.kernels.append(build_kernel(free, reduced, body, product))
+
+    def _value(self, node: Node, at: Indices) -> Expr:
+        return load(Access(self.buffers[node], at)) if node in self.stored else self._computed(node, at)
+
+    def _computed(self, node: Node, at: Indices) -> Expr:
+        if node.op is p.CONSTANT:
+            return expression(p.CONSTANT, (), node.dtype, node.attrs["value"])
+        if node.op is p.ARANGE:
+            return position(at[0], node.dtype)
+        if node.op is p.GATHER:
+            return self.value(node.args[0], self._looked_up(node, node.args[0].shape, at))
+        if node.op.kind is Kind.VIEW:
+            try:
+                source = through_view(node, at)
+            except NotLinear:
+                return load(Access(self._flat_copy(node.args[0]), (flattened(at, node.shape),)))
+            return self.value(node.args[0], source)
+        detail = (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if node.op is p.CHECK else None
+        return expression(node.op, tuple(self.value(arg, at) for arg in node.args), node.dtype, detail)
+
+    def _make_flat_copy(self, node: Node) -> Buffer:
+        """Every reshape of a flat array is linear."""
+        buffer = Buffer((math.prod(node.shape),), node.dtype)
+        return self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
+
+    def _looked_up(self, node: Node, shape: Shape, at: Indices) -> Indices:
+        """The index into the array of `shape` that a gather reads or a scatter writes."""
+        rank = len(node.args[1].shape)
+        exprs = [self.value(arg, at[:rank]) for arg in node.args[1:]]
+        leading = [
+            expr.detail if expr.op is POSITION else Index.of(Lookup(expr, length))
+            for expr, length in zip(exprs, shape, strict=False)
+        ]
+        return (*leading, *at[rank:])
+
+    def _place(self, node: Node, buffer: Buffer) -> None:
+        buffer.in_parts = True
+        if sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape):
+            buffer.blocks = frozenset((part.shape, region) for part, region in parts_of(node))
+        for part, region in parts_of(node):
+            self._place_part(part, buffer, region)
+
+    def _place_part(self, part: Node, buffer: Buffer, region: Region) -> None:
+        own = self.buffers.get(part)
+        if own and own.slot is None and not own.inside and part.op not in (p.PLACE, RANK_SUM):
+            own.inside = (buffer, partial(within, region))  # its kernel writes it here in the first place
+            buffer.in_parts &= part.op not in (p.FOLD, p.SCATTER)  # these write zeros first
+        else:
+            self.copy(part, Buffer(part.shape, part.dtype, inside=(buffer, partial(within, region))))
+
+    def _exchange(self, node: Node, message: Buffer) -> None:
+        """Fusion has each part's producer write it straight into the message."""
+        start = 0
+        for part in node.args[1:]:
+            self.copy(
+                part, Buffer(part.shape, part.dtype, inside=(message, partial(_laid, part.shape, start)))
+            )
+            start += math.prod(part.shape)
+        message.shape, message.in_parts = (start + 1,), True
+        first = Access(message, (Index(),))
+        operands = load(first), self.value(node.args[0], (Index(),))
+        exchange = expression(EXCHANGE, operands, node.dtype, len(self.checks))
+        self.checks.append(FAILED_ELSEWHERE)
+        self.kernels.append(Kernel((), (), (Store(first, exchange), Store(Access(self._turn, ()), exchange))))
+
+    def _accumulate(self, node: Node, buffer: Buffer) -> None:
+        def body(at: Indices, _: Indices) -> Store:
+            if node.op is p.FOLD:
+                where = through_windows(node.attrs["windows"], at)
+            else:
+                where = self._looked_up(node, node.shape, at)
+            return Store(Access(buffer, where), self.value(node.args[0], at), node.attrs.get("add", True))
+
+        zero = expression(p.CONSTANT, (), node.dtype, 0)
+        self._add(node.shape, (), lambda at, _: Store(Access(buffer, at), zero))
+        self._add(node.args[0].shape, (), body)
+
+    def _reduce(self, node: Node, buffer: Buffer) -> None:
+        (source,), axes = node.args, node.attrs["axes"]
+
+        def body(at: Indices, over: Indices) -> Store:
+            outer, inner = iter(at), iter(over)
+            where = tuple(next(inner if axis in axes else outer) for axis in range(len(source.shape)))
+            return Store(Access(buffer, at), _reduction(node.op, self.value(source, where), over))
+
+        self._add(node.shape, tuple(source.shape[axis] for axis in axes), body)
+
+    def _contract(self, node: Node, buffer: Buffer) -> None:
+        left, right, out = node.attrs["left"], node.attrs["right"], node.attrs["out"]
+        summed = {label: n for label, n in zip(left, node.args[0].shape, strict=True) if label not in out}
+
+        def body(at: Indices, over: Indices) -> Store:
+            index = dict(zip((*out, *summed), at + over, strict=True))
+            factors = tuple(
+                self.value(arg, tuple(index[label] for label in labels))
+                for arg, labels in zip(node.args, (left, right), strict=True)
+            )
+            return Store(Access(buffer, at), _reduction(p.SUM, expression(p.MUL, factors, node.dtype), over))
+
+        self._add(node.shape, tuple(summed.values()), body, product=True)
+
+
+def _laid(shape: Shape, start: int, at: Indices) -> Indices:
+    """The index into a flat array that holds one of `shape` from `start` on."""
+    return (Index.sum([(flattened(at, shape), 1)], start),)
+
+
+def _reduction(op: Primitive, term: Expr, over: Indices) -> Expr:
+    axes = frozenset().union(*(index.axes for index in over))
+    return expression(op, (term,), term.dtype, axes) if axes else term

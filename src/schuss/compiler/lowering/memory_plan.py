@@ -1,0 +1,49 @@
+"""Places buffers in one block of memory, where those that are never alive together share their room."""
+
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from schuss.compiler.loopir.kernel import Buffer
+
+Lifetimes = dict[Buffer, tuple[int, int]]  # the first and the last moment of use, in order of the first
+
+
+def first_fit(
+    uses: Sequence[Iterable[Buffer]], start: int, room: Callable[[Buffer], int]
+) -> tuple[dict[Buffer, int], int]:
+    """From the buffers in use at each moment: each one's offset in bytes, from `start` on, and the end."""
+    lifetimes: Lifetimes = {}
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            lifetimes[buffer] = lifetimes.get(buffer, (time,))[0], time
+
+    hosts = _hosts_of_bordered(lifetimes)
+    lifetimes = {buffer: life for buffer, life in lifetimes.items() if buffer not in hosts}
+    lifetimes |= dict.fromkeys(hosts.values(), (0, len(uses)))
+
+    offsets, end = {}, start
+    taken: list[tuple[int, int, int]] = []  # first byte, end, last use
+    for buffer, (born, dies) in sorted(lifetimes.items(), key=lambda item: item[1][0]):
+        size = room(buffer)
+        taken = [block for block in taken if block[2] >= born]
+        offset = start
+        for first, after, _ in taken:
+            if offset + size <= first:
+                break
+            offset = after
+        insort(taken, (offset, offset + size, dies))
+        offsets[buffer], end = offset, max(end, offset + size)
+    return offsets | {buffer: offsets[host] for buffer, host in hosts.items()}, end
+
+
+def _hosts_of_bordered(lifetimes: Lifetimes) -> dict[Buffer, Buffer]:
+    """A border's zeros are never written, so only buffers with the same border can take turns in its room."""
+    hosts: dict[Buffer, Buffer] = {}
+    taken_until: dict[object, dict[Buffer, int]] = defaultdict(dict)
+    for buffer, (born, dies) in lifetimes.items():
+        if buffer.blocks:
+            alike = taken_until[buffer.blocks, buffer.shape, buffer.strides, buffer.dtype]
+            hosts[buffer] = next((host for host, time in alike.items() if time < born), buffer)
+            alike[hosts[buffer]] = dies
+    return hosts

@@ -1,0 +1,49 @@
+"""Splits a reduction in two: kernels that reduce chunks of it, and one that combines the results."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from schuss.compiler.intmath import ceil_div
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
+
+
+class Cut(NamedTuple):
+    """A chunk is one point of the `outer` axes, `length` points of `axis`, and all of the `inner` axes."""
+
+    outer: list[Axis]
+    axis: Axis
+    length: int
+    inner: list[Axis]
+
+
+class Chunked(NamedTuple):
+    parts: list[tuple[Kernel, Axis]]  # the whole chunks and the rest, each with its piece of the cut axis
+    total: Kernel
+    partials: list[Buffer]  # without strides yet
+    axes: tuple[Axis, ...]  # of their dimensions: the cut's outer axes, the chunks, then the free axes
+
+
+def chunked(kernel: Kernel, cut: Cut) -> Chunked:
+    chunks = Axis(ceil_div(cut.axis.extent, cut.length))
+    axes = (*cut.outer, chunks, *kernel.free)
+    shape, indices = tuple(axis.extent for axis in axes), tuple(map(Index.of, axes))
+    partials = {r: Access(Buffer(shape, r.dtype), indices) for r in kernel.reductions}
+    stores = (*kernel.inner_stores, *(Store(access, reduction) for reduction, access in partials.items()))
+
+    def part(first: int, count: int, length: int) -> tuple[Kernel, Axis]:
+        chunk, step = Axis(count), Axis(length)
+        number = Index.sum([(Index.of(chunk), 1)], first)
+        position = Index.sum([(number, cut.length), (Index.of(step), 1)])
+        loops = Kernel((*cut.outer, chunk, *kernel.free), (step, *cut.inner), stores, kernel.product)
+        own = loops.rewritten({chunks: number, cut.axis: position})
+        if not own.reduced:  # a single term was left over
+            terms = {reduction: reduction.args[0] for reduction in own.reductions}
+            own = replace(own.rewritten(exprs=terms), product=False)
+        return own, step
+
+    whole, rest = divmod(cut.axis.extent, cut.length)
+    parts = [part(0, whole, cut.length), *([part(whole, 1, rest)] if rest else [])]
+    over = (*cut.outer, chunks)
+    totals = {r: expression(r.op, (load(at),), r.dtype, frozenset(over)) for r, at in partials.items()}
+    total = Kernel(kernel.free, kernel.reduced, tuple(kernel.outer_stores)).rewritten(exprs=totals)
+    return Chunked(parts, replace(total, reduced=over), [at.buffer for at in partials.values()], axes)

@@ -1,0 +1,87 @@
+"""A convolution's input gradient is itself a convolution, of the padded gradient with flipped weights.
+
+That writes each element once, where a fold adds to it once for every tap. With a stride, there is one such
+convolution for each remainder of the position, and their results interleave.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schuss.compiler.passes.builders import padded, placed, region_of, sliced
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Window
+
+_MOST_PADDING_WASTE = 1.3  # times the fold's arithmetic
+_MOST_CONVOLUTIONS = 16
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the results at `positions` come from these `taps` sliding over this `signal`."""
+
+    positions: range
+    taps: range
+    signal: range  # it may reach past either end
+
+
+def convolve_cropped_folds(graph: Graph, node: Node) -> Node | None:
+    """Ahead of the bare fold, so that the part which the forward pass had padded is never computed."""
+    return convolve_instead_of_folding(graph, node) if node.op is p.SLICE else None
+
+
+def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
+    cropped = node.op is p.SLICE and set(node.attrs["region"].steps) == {1}
+    fold = node.args[0] if cropped else node
+    if fold.op is not p.FOLD or fold.args[0].op is not p.CONTRACT:
+        return None
+    product, windows = fold.args[0], fold.attrs["windows"]
+    out, taps = product.attrs["out"][: -len(windows)], product.attrs["out"][-len(windows) :]
+    operands = zip(product.args, (product.attrs["left"], product.attrs["right"]), strict=True)
+    (signal, left), (weights, right) = sorted(operands, key=lambda operand: taps[0] in operand[1])
+    sliding = [window.axis for window in windows]
+    if any(node.shape[axis] != fold.shape[axis] for axis in range(len(out)) if axis not in sliding):
+        return None
+    if any(tap in left for tap in taps) or any(out[axis] in right for axis in sliding):
+        return None
+    crop = node.attrs["region"].starts if cropped else (0,) * len(out)
+    phases = [_phases(window, crop[window.axis], node.shape[window.axis]) for window in windows]
+    if not _worthwhile(windows, phases, product):
+        return None
+
+    signal_axes, tap_axes = [left.index(out[axis]) for axis in sliding], [right.index(tap) for tap in taps]
+    reads = {axis: [phase.signal for phase in own] for axis, own in zip(signal_axes, phases, strict=True)}
+    whole, origin = padded(graph, signal, reads)
+    parts = []
+    for chosen in itertools.product(*phases):
+        spans, picks, places, moved = {}, {}, {}, []
+        for phase, window, axis, tap_axis in zip(chosen, windows, signal_axes, tap_axes, strict=True):
+            spans[axis] = range(origin[axis] + phase.signal.start, origin[axis] + phase.signal.stop)
+            picks[tap_axis], places[window.axis] = phase.taps, phase.positions
+            moved.append(Window(axis, len(phase.taps), dilation=window.dilation))
+        patches = graph.apply(p.UNFOLD, sliced(graph, whole, spans), windows=tuple(moved))
+        flipped = sliced(graph, weights, picks)
+        part = graph.apply(p.CONTRACT, patches, flipped, left=left + taps, right=right, out=out)
+        parts.append((part, region_of(node.shape, places)))
+    return part if part.shape == node.shape else placed(graph, parts, node.shape)
+
+
+def _phases(window: Window, crop: int, length: int) -> list[_Phase]:
+    """Of the fold's `length` results from `crop` on. Those that no tap reaches stay zero."""
+    if window.step > 1 and window.dilation > 1:
+        return []
+    phases = []
+    for first in range(min(window.step, length)):
+        nearest, remainder = divmod(crop + first, window.step)
+        positions, taps = range(first, length, window.step), range(remainder, window.size, window.step)[::-1]
+        if taps:
+            signal = range(nearest - window.dilation * (len(taps) - 1), nearest + len(positions))
+            phases.append(_Phase(positions, taps, signal))
+    return phases
+
+
+def _worthwhile(windows: Sequence[Window], phases: list[list[_Phase]], product: Node) -> bool:
+    terms = math.prod(sum(len(phase.positions) * len(phase.taps) for phase in own) for own in phases)
+    folded = math.prod(product.shape[window.axis] * window.size for window in windows)
+    return 0 < terms <= _MOST_PADDING_WASTE * folded and math.prod(map(len, phases)) <= _MOST_CONVOLUTIONS

@@ -1,0 +1,79 @@
+"""Separates what a graph's code depends on from what is only data to it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from schuss.ir import primitives as p
+from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import Region, Shape
+from schuss.ir.storage import Storage
+
+_FLOAT64 = np.dtype(np.float64)
+_BUILT_IN = (0.0, 1.0, -1.0)  # these simplify the code, and are seldom hyperparameters
+
+
+class Layout(NamedTuple):
+    """Of an input. Without strides, the compiler chooses them."""
+
+    strides: Shape | None
+    padded: bool = False
+
+    @staticmethod
+    def of(storage: Storage, updated: bool) -> "Layout":
+        if updated and storage.movable and storage.array.size > 1:
+            return Layout(None)
+        array = storage.array
+        strides = (
+            stride // array.itemsize * (n > 1) for stride, n in zip(array.strides, array.shape, strict=True)
+        )
+        return Layout(tuple(strides), storage.padded)
+
+
+class Source:
+    """Graphs that differ only in their floating-point constants have the same `structure`, and share code."""
+
+    def __init__(self, graph: Graph, precision: str = "float32") -> None:
+        self.graph, self.precision = graph, precision
+        self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
+        nodes = graph.live()
+        self._lifted = {node: n for n, node in enumerate(filter(_is_data, nodes))}
+        self.constants = np.array([node.attrs["value"] for node in self._lifted], _FLOAT64)
+        numbers = {node: n for n, node in enumerate(nodes)}
+        self.structure = (
+            precision,
+            tuple((node.shape, node.dtype) for node in graph.inputs),
+            tuple((node.op, *[numbers[arg] for arg in node.args], *self._attributes(node)) for node in nodes),
+            tuple(numbers[node] for node in graph.results()),
+            tuple(node.attrs["slot"] for node in graph.updates),
+        )
+
+    def _attributes(self, node: Node) -> list[object]:
+        if node.op is p.CONSTANT:
+            return [node.dtype, None if node in self._lifted else repr(node.attrs["value"])]
+        return list(node.attrs.items())
+
+    def layouts(self) -> tuple[Layout | None, ...]:
+        """By input; None for an argument, which is C-contiguous."""
+        held = {
+            node: Layout.of(storage, node in self.graph.updates)
+            for storage, node in self.graph.states.items()
+        }
+        return tuple(map(held.get, self.graph.inputs))
+
+    def generalised(self) -> Graph:
+        """The graph with one more input, the last, from which it reads `constants`."""
+        from schuss.compiler.passes.simplify import rewrite
+
+        def visit(graph: Graph, original: Node, node: Node) -> Node:
+            if original not in self._lifted:
+                return node
+            at = Region((self._lifted[original],), (1,))
+            value = graph.reshape(graph.apply(p.SLICE, graph.inputs[-1], region=at, shape=(1,)), ())
+            return graph.apply(p.CAST, value, dtype=node.dtype)
+
+        return rewrite(self.graph, visit, [(self.constants.shape, _FLOAT64)])
+
+
+def _is_data(node: Node) -> bool:
+    return node.op is p.CONSTANT and node.dtype.kind == "f" and node.attrs["value"] not in _BUILT_IN

@@ -1,0 +1,282 @@
+"""The backward pass."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from schuss.core.autograd.rules import RULES, Patch
+from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
+from schuss.core.creation import zeros_like
+from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift, move
+from schuss.core.modes import GradMode, modes
+from schuss.core.shapes import expand, reshaped
+from schuss.core.tracing import is_traced
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Shape
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+_FREED = (
+    "This part of the graph was freed by an earlier backward pass. Pass `retain_graph=True` to that one, "
+    "or `detach()` what is carried over from one step to the next."
+)
+
+
+def history(outputs: Iterable[Tensor], since: int = 0) -> list[Record]:
+    """The records that lead to `outputs`, oldest first, without those whose serial is below `since`."""
+    found: set[Record] = set()
+    waiting = [origin(output) for output in outputs]
+    while waiting:
+        record = waiting.pop()
+        if isinstance(record, Record) and record not in found and record.serial >= since:
+            found.add(record)
+            waiting += record.parents
+    return sorted(found, key=operator.attrgetter("serial"))
+
+
+class _Sum:
+    """The gradient that has reached one tensor so far."""
+
+    __slots__ = ("dense", "patches", "shape")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.dense: Tensor | None = None
+        self.patches: list[Patch] = []
+
+    def add(self, part: Tensor) -> None:
+        self.dense = part if self.dense is None else self.dense + part
+
+    def total(self) -> Tensor:
+        if self.patches:
+            for group in [self.patches] if _apart(self.patches) else [[patch] for patch in self.patches]:
+                parts, regions = zip(*group, strict=True)
+                self.add(apply(p.PLACE, *parts, regions=regions, shape=self.shape))
+        assert self.dense is not None
+        return self.dense
+
+
+def _apart(patches: list[Patch]) -> bool:
+    """Whether the patches follow one another along some axis, as the pieces of a split do."""
+    by_axis = zip(*(region.spans(values.shape) for values, region in patches), strict=True)
+    return any(all(a[1] < b[0] for a, b in itertools.pairwise(sorted(spans))) for spans in by_axis)
+
+
+def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
+    """Undo the broadcasting and the changes of type and device that `x` went through."""
+    g, cell = lift(gradient), x.storage
+    if g.storage.shape != cell.shape:
+        axes = _broadcast_axes(cell.shape, g.storage.shape)
+        if axes is None:
+            raise ValueError(
+                f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} "
+                f"for an input of shape {x.shape}."
+            )
+        g = reshaped(apply(p.SUM, g, axes=axes), cell.shape)
+    if g.storage.dtype != cell.dtype or g.storage.device != cell.device:
+        g = move(cast(g, cell.dtype), cell.device)
+    return g
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_axes(shape: Shape, wider: Shape) -> Shape | None:
+    """The axes of `wider` along which `shape` is repeated, if it broadcasts to it."""
+    extra = len(wider) - len(shape)
+    own = (1,) * extra + shape
+    if extra < 0 or any(a not in (1, b) for a, b in zip(own, wider, strict=True)):
+        return None
+    return tuple(axis for axis, length in enumerate(wider) if length != own[axis] or axis < extra)
+
+
+def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
+    if origin(output) is None:
+        raise RuntimeError(
+            "This tensor does not depend on any that requires a gradient. Was it computed under `no_grad`, "
+            "from detached or frozen tensors, or through NumPy?"
+        )
+    if gradient is None:
+        if math.prod(output.shape) != 1:
+            raise RuntimeError(
+                f"A gradient needs a scalar to start from, but the shape is {output.shape}. "
+                "Take the sum or mean, or pass the gradient of this tensor."
+            )
+        gradient = 1
+    return expand(move(as_type(gradient, output.dtype), output.device), output.shape)
+
+
+def _propagate(
+    seeds: Iterable[tuple[Tensor, Operand | None]],
+    records: list[Record],
+    wanted: Collection[Origin] | None,
+    retain_graph: bool,
+) -> Iterator[tuple[Origin, Tensor]]:
+    """Yield the gradient of each record and leaf. If `wanted` is given, only what leads to those is run."""
+    needed = None if wanted is None else set(wanted)
+    if needed is not None:
+        for record in records:
+            if not needed.isdisjoint(record.parents) or (record.lost and record not in needed):
+                needed.add(record)
+
+    sums: dict[Any, _Sum] = {}
+    for output, seed in seeds:
+        sums.setdefault(origin(output), _Sum(output.shape)).add(_seed(output, seed))
+    for record in reversed(records):
+        if record not in sums:
+            continue
+        g = sums.pop(record).total()
+        yield record, g
+        if needed is not None and needed.isdisjoint(record.parents) and record in (wanted or ()):
+            continue
+        output, *inputs = record.values()
+        rule = record.op.rule if isinstance(record.op, CustomOp) else RULES[record.op]
+        parts = rule(g, output, *inputs, **record.attrs)
+        parts = parts if type(parts) in (tuple, list) else (parts,)
+        for parent, x, part in itertools.zip_longest(record.parents, inputs, parts):
+            if parent is None or part is None or (needed is not None and parent not in needed):
+                continue
+            if parent not in sums:
+                sums[parent] = _Sum(x.storage.shape)
+            part = part() if callable(part) else part
+            if type(part) is Patch:
+                sums[parent].patches.append(part)
+            else:
+                sums[parent].add(_fitted(part, x, record))
+        if not retain_graph:
+            record.release(_FREED)
+    for leaf, gradient in sums.items():
+        yield leaf, gradient.total()
+
+
+def _is_discarded(x: Tensor) -> bool:
+    return x._grad is DISCARDED if modes.trace is None else modes.trace.finds_discarded(x)
+
+
+def _is_cheaper_to_replace(x: Tensor, gradient: Tensor) -> bool:
+    """A gradient from before a trace is an argument, and dear to write back. Only a view is worth that."""
+    if modes.trace is None or (isinstance(x._grad, TensorBase) and x._grad.storage.root is not None):
+        return False
+    return is_traced(gradient.storage) and modes.trace.read(gradient.storage).op is p.INPUT
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """An eager step frees all its temporaries, and faulting them in again can take a quarter of the next.
+
+    Once glibc has seen a block freed, it keeps twice that size rather than return it to the system.
+    """
+    np.empty(8 << 20, np.uint8)
+
+
+def backward(
+    output: Tensor,
+    gradient: Operand | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Add the gradient of this tensor to `.grad` of every leaf that it depends on.
+
+    The graph is freed unless `retain_graph`. With `create_graph`, the gradients have gradients themselves.
+    """
+    if modes.trace is None:
+        _keep_freed_memory()
+    retain = create_graph if retain_graph is None else retain_graph
+    with GradMode(create_graph):
+        for source, g in _propagate([(output, gradient)], history([output]), None, retain):
+            owner = (source.retained and source.retained()) if isinstance(source, Record) else source
+            # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
+            if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
+                if (earlier := owner.grad) is None:
+                    owner.grad = clone(g)
+                elif create_graph or owner is not source or _is_cheaper_to_replace(owner, earlier):
+                    owner.grad = earlier + g
+                else:
+                    earlier.add_(g)
+
+
+class Context:
+    """What a `Function` hands from `forward` to `backward`. It takes any attributes."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+
+class Function:
+    """PyTorch's form of `custom_gradient`, for one result. A subclass has two static methods."""
+
+    forward: ClassVar[Callable[..., Tensor]]  # (context, *args)
+    backward: ClassVar[Callable[..., Any]]  # (context, gradient)
+
+    @classmethod
+    def apply(cls, *args: Any) -> Tensor:
+        context = Context(tuple(isinstance(x, TensorBase.public) and x.requires_grad for x in args))
+        places: list[int | None] = []  # of each saved tensor, among the output and the arguments
+
+        def rule(g: Tensor, *recorded: Any) -> Any:
+            # The recorded ones have their history, for higher derivatives, and notice later writes.
+            pairs = zip(places, context.saved_tensors, strict=True)
+            context.saved_tensors = tuple(x if place is None else recorded[place] for place, x in pairs)
+            return cls.backward(context, g)
+
+        def forward(*args: Any) -> Tensor:
+            output = cls.forward(context, *args)
+            known = {id(x): place for place, x in enumerate((output, *args))}
+            places.extend(known.get(id(x)) for x in context.saved_tensors)
+            return output
+
+        forward.__name__ = cls.__name__
+        return custom_gradient(rule)(forward)(*args)
+
+
+def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
+    for x in tensors:
+        if set_to_none:
+            x.grad = None
+        elif _is_discarded(x) or (x.grad is not None and _is_cheaper_to_replace(x, x.grad)):
+            x.grad = zeros_like(x)
+        elif x.grad is not None:
+            x.grad = (x.grad.detach() if x.grad.requires_grad else x.grad).zero_()
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Iterable[Tensor],
+    grad_outputs: Operand | Sequence[Operand | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` with respect to each of `inputs`. No `.grad` is read or changed.
+
+    An input that the outputs do not depend on is an error, or gets None if `allow_unused`.
+    """
+    outputs = [outputs] if isinstance(outputs, TensorBase) else list(outputs)
+    inputs = [inputs] if isinstance(inputs, TensorBase) else list(inputs)
+    seeds = grad_outputs if isinstance(grad_outputs, Sequence) else [grad_outputs] * len(outputs)
+    sources = [source for x in inputs if (source := origin(x)) is not None]
+    if len(sources) < len(inputs):
+        raise RuntimeError(
+            "One of `inputs` does not require a gradient. Call `requires_grad_()` before using it."
+        )
+    since = min((source.serial if isinstance(source, Record) else 0 for source in sources), default=0)
+    retain, wanted = create_graph if retain_graph is None else retain_graph, set(sources)
+    with GradMode(create_graph):
+        flow = _propagate(zip(outputs, seeds, strict=True), history(outputs, since), wanted, retain)
+        found = {source: clone(g) for source, g in flow if source in wanted}
+    if len(found) < len(wanted) and not allow_unused:
+        raise RuntimeError(
+            "The outputs do not depend on one of `inputs`. Pass `allow_unused=True` to get None."
+        )
+    return tuple(map(found.get, sources))

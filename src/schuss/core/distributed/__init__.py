@@ -1,0 +1,1 @@
+"""Tensor code on one of several ranks."""

@@ -1,0 +1,1 @@
+"""What `compile` is made of: running a traced call again, and knowing when that is right."""

@@ -1,0 +1,263 @@
+"""One traced call of a compiled function: its program, and the effects that a run must repeat."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+from schuss.compiler import Program
+from schuss.compiler.cpu.runtime.program import CpuProgram
+from schuss.core.base import DISCARDED, DeadEnd, wrap
+from schuss.core.dispatch import placed
+from schuss.core.jit import pytree
+from schuss.core.jit.guards.backstop import Computation
+from schuss.core.jit.guards.checks import PLAIN, all_alike, fingerprint
+from schuss.core.jit.versioned import clock
+from schuss.core.memory.buffers import Cell, TraceError
+from schuss.core.modes import no_grad
+from schuss.core.tensors import Tensor
+from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
+from schuss.ir.arrays import is_array, on_cuda
+from schuss.ir.graph import Node
+from schuss.ir.primitives import Array
+from schuss.ir.storage import Storage
+
+_CUT_OFF = (
+    "The backward pass reached an argument of the compiled function that was computed outside it. "
+    "Compute it inside, or pass it with `detach()`."
+)
+
+
+class CallTrace(Trace):
+    """A trace in which gradients left by earlier calls are arguments, since each call brings new ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stand_ins: list[tuple[Tensor, Node]] = []
+        self.earlier: dict[Tensor, Tensor | None] = {}
+        self.assigned: dict[Tensor, Node] = {}
+        self.arrays: dict[Cell, object] = {}
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        traced = self.argument(x.shape, x.dtype, x.device)
+        self.stand_ins.append((traced, self.read(traced.storage)))
+        if x.requires_grad:
+            traced._record = DeadEnd(_CUT_OFF)
+        return traced
+
+    def earlier_grad(self, tensor: Tensor) -> Tensor | None:
+        gradient = super().earlier_grad(tensor)
+        self.earlier[tensor] = None if gradient is None else self.stand_in(gradient.detach())
+        return self.earlier[tensor]
+
+    def assign(self, tensor: Tensor, value: Node) -> None:
+        self.assigned[tensor] = value  # until `Replay.link` knows whether the old memory may be used
+
+    def carry(self, namespace: dict[str, Any], name: str, value: Tensor) -> None:
+        """The caller may hold the old tensor, so the assignment stands, as a change to Python state."""
+
+    def borrow(self, cell: Cell) -> Cell:
+        cell = super().borrow(cell)
+        contents = fingerprint(cell.array)
+        if self.arrays.setdefault(cell, contents) != contents:
+            raise TraceError(
+                f"The compiled function changes a NumPy array of shape {cell.shape} after using it as a "
+                "tensor, but the program reads it only when the function has returned. Use a copy each time."
+            )
+        return cell
+
+
+class _Output(NamedTuple):
+    place: int
+    requires_grad: bool
+
+
+class Replay:
+    """Made in two stages, so that in between the caller can drop its references to traced tensors.
+
+    Whatever is alive after that has escaped into the user's objects, and gets its value from the first run.
+    """
+
+    def __init__(self, trace: CallTrace, result: Any, arguments: int) -> None:
+        self._trace: CallTrace | None = trace
+        self._nodes: list[Node] = []
+        self._devices: list[str] = []  # where each output belongs
+        self._moved: list[tuple[Tensor, int]] = []
+        leaves, self._structure = pytree.flatten(result)
+        self._leaves = [  # a parameter is returned as itself, since its gradient is its own
+            _Output(self._output(trace.read(x.storage), x.device), x.requires_grad)
+            if isinstance(x, Tensor) and not x._trainable
+            else x
+            for x in leaves
+        ]
+        self._overwritten = [
+            (place, self._output(node, x.device))
+            for place, (x, given) in enumerate(trace.stand_ins)
+            if (node := trace.read(x.storage)) is not given
+        ]
+        places = {x: place for place, (x, _) in enumerate(trace.stand_ins[:arguments])}
+        self._made_trainable = [place for x, place in places.items() if x._trainable]
+        self._changed_grads = [
+            (
+                places.get(x, weakref.ref(x)),
+                None if g is None else trace.read(g.storage),
+                x.device,
+                x in trace.earlier,
+            )
+            for x, g in trace.grads.items()
+            if x not in trace.earlier or g is not trace.earlier[x]
+        ]
+        self._read_grads = [
+            (weakref.ref(x), g is not None) for x, g in trace.earlier.items() if x not in places
+        ]
+        for cell in trace.arrays:
+            trace.borrow(cell)
+        trace.stand_ins.clear()
+        trace.earlier.clear()
+        trace.grads.clear()
+
+    def _output(self, node: Node, device: str) -> int:
+        self._devices.append(device)
+        self._nodes.append(node)
+        return len(self._nodes) - 1
+
+    def unrepeatable(self) -> str | None:
+        """Why running the program again would not do all that the function does."""
+        assert self._trace is not None
+        if self._trace.unrepeatable:
+            return self._trace.unrepeatable
+        if not all(isinstance(leaf, (_Output, Tensor, *PLAIN)) for leaf in self._leaves):
+            return "returns an object that is not a tensor, number, tuple, list or dictionary"
+        if not self._trace.written.keys().isdisjoint(self._trace.arrays):
+            return "writes to a NumPy array"
+        if any(x.storage.shared for x in self._trace.assigned):
+            return "assigns to `.data` of a tensor whose old values may still be in use"
+        self._trace.forget_garbage()
+        return "keeps a tensor that it has computed" if self._trace.escaped() else None
+
+    def link(self, repeatable: bool) -> Self:
+        """Settle what the graph returns, and compile it.
+
+        `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
+        is the same for as long as nothing else stands for it.
+        """
+        trace = self._trace
+        assert trace is not None
+        self._discarded = trace.discarded
+        self._assigned = [x.storage for x in trace.assigned]
+        updated = {*trace.written, *self._assigned}
+        for tensor, value in trace.assigned.items():
+            if repeatable:
+                trace.write(tensor.storage, value)
+            else:
+                self._moved.append((tensor, self._output(value, tensor.device)))
+        self._escaped = [(cell, self._output(cell.node, cell.device)) for cell in trace.escaped()]
+        self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
+        self._unstored: list[tuple[Tensor, object]] = []
+        self._stored: list[tuple[Tensor | int, int]] = []
+        for owner, node, device, was_read in self._changed_grads:
+            target = owner if isinstance(owner, int) else owner()
+            if target is None:
+                continue
+            if isinstance(target, Tensor) and node and not was_read and target.storage in updated:
+                self._unstored.append((target, DISCARDED))
+            elif node is not None:
+                self._stored.append((target, self._output(node, device)))
+            elif isinstance(target, Tensor):
+                self._unstored.append((target, None))
+        graph = self._graph = trace.finish()
+        graph.outputs = self._nodes
+        self._states, self._written = list(graph.states), list(trace.written)
+        self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
+        self._program = Program(graph, "cuda" if self._on_cuda else "cpu")
+        self._owners: tuple[int, set[int]] = -1, set()
+        self._hands_over = any(
+            (self._stored, self._overwritten, self._made_trainable, self._escaped, self._moved)
+        )
+        self._trace = None
+        return self
+
+    def agrees_with(self, other: "Replay") -> bool:
+        same_result = self._structure == other._structure and all_alike(self._leaves, other._leaves)
+        return same_result and Computation(self._graph) == Computation(other._graph)
+
+    def fits(self) -> bool:
+        """Whether assigned memory is still unshared, and gradients are present and absent as they were."""
+        if self._assigned and any(cell.shared for cell in self._assigned):
+            return False
+        if self._discarded and any(x._grad is not DISCARDED for x in self._discarded):
+            return False
+        for x, present in self._needs:
+            if (x._grad is not None) != present or x._grad is DISCARDED:
+                return False
+        return True
+
+    def bare_program(self) -> CpuProgram | None:
+        """The program, if a call is no more than running it on the host and wrapping its one output."""
+        effects = self._hands_over or self._written or self._unstored or self._needs or self._discarded
+        is_one = self._structure is None and type(self._leaves[0]) is _Output
+        return self._program if isinstance(self._program, CpuProgram) and is_one and not effects else None
+
+    def __call__(self, arguments: list[Tensor]) -> Any:
+        if self._needs:
+            arguments += [x._grad for x, present in self._needs if present]
+        if self._owners[0] != Storage.moves:
+            self._owners = Storage.moves, {id(_owner(cell.array)) for cell in self._written}
+        arrays = []
+        for x in arguments:
+            array = x.storage.array
+            if self._written and (array.base is not None or id(array) in self._owners[1]):
+                self._refuse_alias(array)
+            arrays.append(array if array.flags.c_contiguous else array.copy())
+        if self._overwritten:
+            self._refuse_shared_arguments(_arrays(x.storage for x in arguments))
+        outputs = self._program(*arrays)
+        if self._on_cuda:
+            outputs = list(map(placed, outputs, self._devices))
+
+        for cell in self._written:
+            cell.writes += 1
+        for x, gradient in self._unstored:
+            x._grad = gradient
+        if self._hands_over:
+            self._hand_over(arguments, outputs)
+        if self._structure is None:
+            return _result(self._leaves[0], outputs)
+        return pytree.unflatten(self._structure, [_result(leaf, outputs) for leaf in self._leaves])
+
+    def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
+        for cell, output in self._escaped:
+            cell.fill(outputs[output])
+        with no_grad():
+            for place, output in self._overwritten:
+                arguments[place].copy_(wrap(Cell(outputs[output])))
+        for x, output in self._moved:
+            x.storage = Cell(outputs[output])
+            clock.ticks += 1
+        for place in self._made_trainable:
+            arguments[place].requires_grad_()
+        for owner, output in self._stored:
+            (arguments[owner] if isinstance(owner, int) else owner)._grad = wrap(Cell(outputs[output]))
+
+    def _refuse_alias(self, array: Array) -> None:
+        """An argument may not show what the program writes to. Who owns its memory mostly settles that."""
+        owner = _owner(array)
+        if id(owner) in self._owners[1] or not is_array(owner) or owner.base is not None:
+            refuse_overlap(array, _arrays(self._written))
+
+    def _refuse_shared_arguments(self, arrays: Sequence[Array]) -> None:
+        for place, _ in self._overwritten:
+            refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])
+
+
+def _result(leaf: Any, outputs: list[Array]) -> Any:
+    if type(leaf) is not _Output:
+        return leaf
+    return wrap(Cell(outputs[leaf.place]), DeadEnd(NOT_DIFFERENTIABLE) if leaf.requires_grad else None)
+
+
+def _owner(array: Array) -> Any:
+    return array if array.base is None else array.base
+
+
+def _arrays(storages: Iterable[Storage]) -> list[Array]:
+    return [storage.array for storage in storages]

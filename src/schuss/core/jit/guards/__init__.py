@@ -1,0 +1,48 @@
+"""The conditions under which a trace still stands for the code that was traced.
+
+They are learned from the trace itself. `shadow` follows its bytecode, `reads` and `contents` say what each
+instruction can see, `ledger` puts a guard on each such thing, and `checks` makes one function of the guards.
+What no guard can cover makes the trace *opaque*. `backstop` is for what nothing has seen.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from schuss.core.jit.guards import checks
+from schuss.core.jit.guards.ledger import Ledger
+from schuss.core.jit.guards.reads import Reads
+from schuss.core.jit.guards.shadow import Observer
+
+R = TypeVar("R")
+
+_PATIENCE, _SECOND_CHANCE = 10, 16
+
+
+class Guards:
+    """On the Python state that one run of some code read or wrote, as it was before that run."""
+
+    def __init__(self, ledger: Ledger, roots: Mapping[str, Any]) -> None:
+        self._roots = roots  # kept alive, since some are known by their ids
+        self._guards, self._outputs = ledger.guards, ledger.outputs
+        self.opaque, self.varies = ledger.opaque, ledger.varies
+        self.ran_foreign_code, self.compared_bytes = bool(ledger.ran), ledger.compared_bytes
+        self.changed = checks.compiled(self._guards.values())
+
+    def accept_outputs(self) -> None:
+        """What the code has written without reading it cannot affect it. Expect that to stay as it now is."""
+        if self._outputs:
+            self._guards |= {key: self._guards[key].renewed() for key in self._outputs}
+            self.changed = checks.compiled(self._guards.values())
+
+
+def observed(run: Callable[[], R], roots: Mapping[str, Any]) -> tuple[R, Guards]:
+    """Call `run`, which is schuss's own code and works on `roots`. Their keys name them in messages."""
+    ledger = Ledger()
+    with Observer(Reads(ledger), roots):
+        result = run()
+    return result, Guards(ledger, roots)
+
+
+def worth_observing(failures: int) -> bool:
+    """After many traces in a row that could not be kept, only a few look whether the code has settled."""
+    return failures <= _PATIENCE or not failures % _SECOND_CHANCE

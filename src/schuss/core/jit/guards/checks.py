@@ -1,0 +1,128 @@
+"""Remembered readings of Python state, and the generated function that tests whether they still hold."""
+
+import dataclasses
+import datetime
+import decimal
+import fractions
+import functools
+import operator
+import pathlib
+import zlib
+from collections.abc import Callable, Collection, Iterable
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schuss.core.jit.versioned import clock
+from schuss.ir.arrays import to_host
+from schuss.ir.primitives import Array
+
+PLAIN = (bool, int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
+MISSING: Any = object()
+
+_WHOLLY_IN_TEXT = (float, complex, np.generic, decimal.Decimal, datetime.date, datetime.timedelta)
+_BY_VALUE = (*PLAIN, *_WHOLLY_IN_TEXT, fractions.Fraction, pathlib.PurePath)
+_LARGEST_COPIED = 1 << 16  # bytes
+
+Check = Callable[[], str | None]  # gives the name of something that has changed, if anything has
+
+
+def identity(value: Any) -> Any:
+    """A key that is equal for two values only if traced code cannot tell them apart."""
+    kind = type(value)
+    if issubclass(kind, _BY_VALUE):
+        return kind, repr(value) if issubclass(kind, _WHOLLY_IN_TEXT) else value  # as 0.0 == -0.0
+    if issubclass(kind, tuple) and not hasattr(value, "__dict__"):
+        return kind, *map(identity, value)
+    if kind is frozenset:
+        return kind, frozenset(map(identity, value))
+    if kind is slice:
+        return kind, identity((value.start, value.stop, value.step))
+    if kind is MethodType or kind is BuiltinMethodType:
+        return kind, value  # equal only if bound to the same object
+    if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
+        return kind, *[identity(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return id(value)
+
+
+def _alike(value: Any, expected: Any) -> bool:
+    return bool(identity(value) == identity(expected))
+
+
+def all_alike(values: Collection[Any], expected: Collection[Any]) -> bool:
+    if len(values) != len(expected):
+        return False
+    return all(map(operator.is_, values, expected)) or all(map(_alike, values, expected))
+
+
+def fingerprint(array: Array) -> object:
+    array = np.asarray(to_host(array))
+    small = array.nbytes <= _LARGEST_COPIED or array.dtype.hasobject
+    contents = array.tobytes() if small else zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+    return layout(array), contents
+
+
+def layout(array: Array) -> object:
+    return array.shape, array.strides, array.dtype
+
+
+class Guard(NamedTuple):
+    """`reading` is Python source, in which each `{}` stands for an operand. It must give `expected`."""
+
+    name: str
+    reading: str
+    operands: tuple[Any, ...]
+    expected: Any
+    clocked: bool  # whether it can change only along with the clock
+
+    def renewed(self) -> "Guard":
+        """It expects what it reads now. One that can read nothing stays as it is."""
+        reading = self.reading.format(*(f"operands[{place}]" for place in range(len(self.operands))))
+        try:
+            return self._replace(expected=eval(reading, {"operands": self.operands}))
+        except (LookupError, ValueError):
+            return self
+
+
+def compiled(guards: Iterable[Guard]) -> Check:
+    """One function with a line for each guard, which is several times as fast as a loop over them.
+
+    def check():
+        if (ticks := clock.ticks) != passed[0]:
+            if (value := v0['p']) is not v1 and not alike(value, v1): return names[0]
+            passed[0] = ticks
+        if (value := v2.cell_contents) is not v3 and not alike(value, v3): return names[1]
+    """
+    scope: dict[str, Any] = {"clock": clock, "passed": [None], "alike": _alike, "names": {}}
+    lines = ["def check():", " try:", "  if (ticks := clock.ticks) != passed[0]:"]
+
+    def variable(value: Any) -> str:
+        scope[name := f"v{len(scope)}"] = value
+        return name
+
+    def add(guard: Guard) -> None:
+        reading, expected = guard.reading.format(*map(variable, guard.operands)), variable(guard.expected)
+        test = f"(value := {reading}) is not {expected} and not alike(value, {expected})"
+        scope["names"][len(lines) + 1] = guard.name
+        lines.append(f"  {' ' * guard.clocked}if {test}: return names[{len(lines) + 1}]")
+
+    clocked: list[Guard] = []
+    others: list[Guard] = []
+    for guard in guards:
+        (clocked if guard.clocked else others).append(guard)
+    for guard in clocked:
+        add(guard)
+    lines.append("   passed[0] = ticks")
+    for guard in others:
+        add(guard)
+    lines.append(" except Exception as error: return names[error.__traceback__.tb_lineno]")  # it has gone
+    return FunctionType(_code("\n".join(lines)).replace(), scope)  # a copy, which Python specialises anew
+
+
+@functools.lru_cache(maxsize=64)
+def _code(source: str) -> CodeType:
+    scope: dict[str, Any] = {}
+    exec(source, scope)
+    code: CodeType = scope["check"].__code__
+    return code

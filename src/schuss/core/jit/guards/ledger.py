@@ -1,0 +1,225 @@
+"""The guards of one trace, and the objects and code that it has come across.
+
+An object is *lasting* once it has been reached from the traced function, from a global or from another
+lasting object. Every other one was made by the trace, and needs no guard.
+"""
+
+import gc
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from schuss.core.jit.guards import natives
+from schuss.core.jit.guards.checks import MISSING, PLAIN, Guard, identity
+from schuss.core.jit.guards.classes import Lineage, is_descriptor, is_foreign_function, is_own
+from schuss.core.jit.versioned import WATCHED_CONTAINERS, Watched, namespace_of
+
+UNKNOWN: Any = object()  # a value that is on the stack, and nowhere that a tracer can see
+
+Place = tuple[type, str]  # of a member, in its class
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.guards: dict[object, Guard] = {}
+        self.outputs: set[object] = set()  # the keys of guards on what was written before it was read
+        self.opaque: str | None = None  # what the code does that no guard covers
+        self.varies = False  # whether that is sure to come out differently each time
+        self.compared_bytes = 0
+        self.ran: dict[int, CodeType] = {}
+        self._lasting: dict[int, tuple[Any, str]] = {}  # each with its name in messages
+        self._touched: set[object] = set()
+        self._snapshots: dict[int, dict[str, Any]] = {}
+        self._lineages: dict[int, Lineage] = {}
+        self._members: dict[int, Mapping[str, Any]] = {}  # by class, since `vars` makes a new view each time
+        self._expected: dict[int, list[tuple[FunctionType, Place | None]]] = {}  # by the id of their code
+        self._cells: defaultdict[str, list[CellType]] = defaultdict(list)
+
+    def give_up(self, cause: str, varies: bool = False) -> None:
+        if self.opaque is None or varies > self.varies:
+            self.opaque, self.varies = cause, varies
+
+    # Objects
+
+    def meet(self, value: Any, name: str, place: Place | None = None) -> None:
+        """`value` is lasting. Nothing in it is guarded until it is read."""
+        kind = type(value)
+        if value is MISSING or (issubclass(kind, PLAIN) and not kind.__dictoffset__):
+            return
+        if self.lasts(value) and place is None:
+            return
+        self._lasting.setdefault(id(value), (value, name))
+        if is_foreign_function(value):
+            self._expected.setdefault(id(value.__code__), []).append((value, place))
+        elif place is not None:  # Python or schuss may call what it wraps, with no instruction to show for it
+            self.lineage(kind)
+            for part in held_by(value):
+                if callable(part) and not isinstance(part, type) and not self.lasts(part):
+                    self.meet(part, name, place)
+
+    def lasts(self, value: Any) -> bool:
+        return id(value) in self._lasting
+
+    def name(self, value: Any) -> str:
+        return self._lasting[id(value)][1]
+
+    def lineage(self, kind: type) -> Lineage:
+        """Asking for it makes the class and its methods lasting."""
+        if (lineage := self._lineages.get(id(kind))) is None:
+            lineage = self._lineages[id(kind)] = Lineage.of(kind)
+            self.meet(kind, kind.__name__)
+            for base in (*lineage.foreign, *lineage.own):
+                if id(base) not in self._members:
+                    self._meet_methods(base, base in lineage.foreign)
+        return lineage
+
+    def _meet_methods(self, kind: type, foreign: bool) -> None:
+        members = self._members[id(kind)] = vars(kind)
+        if foreign:  # it may come to override what it now inherits
+            self.guard(f"the attributes of {kind.__name__}", "len({})", members, expected=len(members))
+        for name, member in list(members.items()):
+            if (callable(member) or is_descriptor(member)) if foreign else is_foreign_function(member):
+                self.meet(member, f"{kind.__name__}.{name}", (kind, name))
+
+    # Guards. The first on each thing stays, as it has the value from before the trace.
+
+    def guard(self, name: str, reading: str, *operands: Any, expected: Any, clocked: bool = False) -> object:
+        key = reading, *map(id, operands)
+        self.guards.setdefault(key, Guard(name, reading, operands, expected, clocked))
+        return key
+
+    def guard_summary(self, value: Any, summary: Callable[[Any], object], clocked: bool = False) -> None:
+        if (key := (summary, id(value))) not in self.guards:
+            operands = summary, value, summary(value)
+            self.guards[key] = Guard(self.name(value), "({}({}) == {})", operands, True, clocked)
+
+    def guard_type(self, value: Any) -> None:
+        name, clocked = f"the class of {self.name(value)}", is_watched(value)
+        self.guard(name, "type({})", value, expected=type(value), clocked=clocked)
+
+    def entry(
+        self, holder: Any, key: Any, name: str, writes: bool | None = None, clocked: bool = False
+    ) -> Any:
+        """Guard an item of a dictionary or list, and return it. `writes` is None if no instruction asks."""
+        value = holder[key] if isinstance(holder, list) else holder.get(key, MISSING)
+        if (place := (id(holder), identity(key))) not in self.guards:
+            first = self._snapshots[id(holder)].get(key, MISSING) if id(holder) in self._snapshots else value
+            clocked = clocked or type(holder) in WATCHED_CONTAINERS
+            if first is MISSING:
+                self.guards[place] = Guard(name, "({1} in {0})", (holder, key), False, clocked)
+            else:
+                reading = "{0}.get({1}, {0})" if isinstance(holder, defaultdict) else "{}[{}]"
+                self.guards[place] = Guard(name, reading, (holder, key), first, clocked)
+            self.meet(first, name)
+        self._touch(place, writes)
+        return UNKNOWN if value is MISSING else value
+
+    def namespace(self, owner: Any) -> Any:
+        """The dictionary of an object's attributes, with guards that it stays so."""
+        name, namespace, clocked = self.name(owner), namespace_or_none(owner), is_watched(owner)
+        if type(owner) not in natives.KEEP_THEIR_NAMESPACE:
+            self.guard_type(owner)
+            reading: tuple[Any, ...] = ("{}({})", namespace_of, owner) if clocked else ("{}.__dict__", owner)
+            self.guard(f"the attributes of {name}", *reading, expected=namespace, clocked=clocked)
+        self.meet(namespace, f"vars({name})")
+        return namespace
+
+    def snapshot(self, namespace: dict[str, Any]) -> None:
+        """For attributes that unobserved code may set for a while, as `predict` sets `training`."""
+        self._snapshots.setdefault(id(namespace), dict(namespace))
+
+    def instance_entry(self, owner: Any, name: str, writes: bool | None = None) -> Any:
+        label = f"{self.name(owner)}.{name}"
+        return self.entry(self.namespace(owner), name, label, writes, is_watched(owner))
+
+    def class_entry(self, kind: type, name: str) -> Any:
+        return self.entry(self._members[id(kind)], name, f"{kind.__name__}.{name}")
+
+    def field(self, owner: Any, name: str, writes: bool | None = None) -> Any:
+        """Guard and return a slot, or a native attribute such as an array's shape. MISSING if that varies."""
+        value, again = getattr(owner, name, UNKNOWN), getattr(owner, name, UNKNOWN)
+        if identity(value) != identity(again):
+            return MISSING
+        label = f"{self.name(owner)}.{name}"
+        guard = Guard(label, "getattr({}, {}, {})", (owner, name, UNKNOWN), value, False)
+        if self.guards.setdefault(key := (id(owner), name), guard) is guard and value is not UNKNOWN:
+            self.meet(value, label)
+        self._touch(key, writes)
+        return value
+
+    def cell(self, name: str, writes: bool = False) -> None:
+        """Guard the variable of this name in the closure of each function that has run."""
+        for cell in self._cells.pop(name, ()):
+            value = _contents(cell)
+            reading = ("{}({})", _contents, cell) if value is MISSING else ("{}.cell_contents", cell)
+            if (key := self.guard(name, *reading, expected=value)) not in self._touched:
+                self.meet(value, name)
+                self._touch(key, writes)
+
+    def _touch(self, key: object, writes: bool | None) -> None:
+        if writes is not None and key not in self._touched:
+            self._touched.add(key)
+            if writes:
+                self.outputs.add(key)
+
+    # Code
+
+    def expects(self, code: CodeType) -> bool:
+        """Whether it belongs to a lasting function, or to one that observed code may have made."""
+        return id(code) in self._expected
+
+    def run(self, code: CodeType) -> list[Any]:
+        """Guard the functions that have this code, and return their defaults."""
+        if id(code) not in self.ran:
+            self.ran[id(code)] = code
+            for constant in code.co_consts:
+                if isinstance(constant, CodeType):
+                    self._expected.setdefault(id(constant), [])
+        functions, self._expected[id(code)] = self._expected.get(id(code), []), []
+        return [defaults for each in functions for defaults in self._guard_function(*each)]
+
+    def _guard_function(self, function: FunctionType, place: Place | None) -> list[Any]:
+        name, code = function.__qualname__, function.__code__
+        self.guard(f"the code of {name}", "{}.__code__", function, expected=code)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._cells[variable].append(cell)
+        if place is not None:
+            self.class_entry(*place)
+        return [
+            self.field(function, each)
+            for each in ("__defaults__", "__kwdefaults__")
+            if getattr(function, each)
+        ]
+
+
+def is_watched(value: Any) -> bool:
+    """Whatever it claims as its `__class__`."""
+    return issubclass(type(value), Watched)
+
+
+def namespace_or_none(value: Any) -> Any:
+    if is_watched(value):
+        return namespace_of(value)
+    return value.__dict__ if type(value).__dictoffset__ or issubclass(type(value), threading.local) else None
+
+
+def held_by(value: Any) -> list[Any]:
+    """What a wrapper passes on to. Functions and objects of schuss's own count as wrappers."""
+    kind, namespace = type(value), namespace_or_none(value)
+    if kind is FunctionType:
+        return [] if is_foreign_function(value) else list(map(_contents, value.__closure__ or ()))
+    if issubclass(kind, weakref.ref):
+        return [value()]
+    if issubclass(kind, natives.WRAPPERS):
+        return [part for part in gc.get_referents(value) if part is not namespace and part is not kind]
+    return list(namespace.values()) if namespace and is_own(kind.__module__) else []
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING

@@ -1,0 +1,196 @@
+"""What each kind of instruction reads, by Python's own rules, without running any of the user's code.
+
+Where code reads one variable, attribute or item, only that gets a guard. Each method gives what the
+instruction will give, or UNKNOWN.
+"""
+
+import operator
+import sys
+from inspect import CO_VARARGS, CO_VARKEYWORDS
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from schuss.core import creation
+from schuss.core.base import TensorBase
+from schuss.core.dispatch import from_numpy, is_shareable
+from schuss.core.jit.guards import natives
+from schuss.core.jit.guards.checks import MISSING, layout
+from schuss.core.jit.guards.classes import is_descriptor, is_foreign_function, lookup
+from schuss.core.jit.guards.contents import Contents
+from schuss.core.jit.guards.ledger import UNKNOWN, Ledger, namespace_or_none
+from schuss.ir.arrays import is_array
+
+_READ_IN_PLACE = (from_numpy, creation.tensor, creation.as_tensor)
+
+
+class Reads:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self._contents = ledger, Contents(ledger)
+        self.use = self._contents.use
+        self._searched: dict[tuple[str, bool], int] = {}  # how many anonymous objects, for each attribute
+        ledger.lineage(TensorBase.public)  # the user may have given it methods
+
+    def enter(self, frame: FrameType, called_by_observed: bool) -> bool:
+        """Whether to observe a frame. A library that schuss itself calls is as good as schuss's own code."""
+        code, ledger = frame.f_code, self.ledger
+        if not ledger.expects(code):
+            name = code.co_qualname.partition(".")[0]
+            if not called_by_observed or type(frame.f_globals.get(name)) is natives.NUMPY_FUNCTION:
+                return False
+            # Native code has called it, as `isinstance` calls a metaclass. Look where it was defined.
+            if isinstance(definition := self.variable(frame, name), type):
+                ledger.lineage(definition)
+            if not ledger.expects(code):
+                ledger.give_up(f"runs `{code.co_qualname}`, which only native code holds")
+        for defaults in ledger.run(code):
+            self._contents.items(defaults)
+        return True
+
+    def variable(self, frame: FrameType, name: str, writes: bool = False) -> Any:
+        if (
+            value := self.ledger.entry(frame.f_globals, name, name, writes)
+        ) is UNKNOWN and name in frame.f_builtins:
+            self.ledger.meet(value := frame.f_builtins[name], name)
+        return value
+
+    def module(self, name: str) -> Any:
+        return self.ledger.entry(sys.modules, name, name)
+
+    def item(self, container: Any, key: Any, writes: bool = False) -> Any:
+        in_dict = type(container) is dict and type(key) in (str, int)
+        in_list = type(container) is list and type(key) is int and 0 <= key < len(container)
+        if (in_dict or in_list) and self.ledger.lasts(container):
+            return self.ledger.entry(container, key, f"{self.ledger.name(container)}[{key!r}]", writes)
+        self.use(container)
+        self.use(key)
+        return UNKNOWN
+
+    # Attributes
+
+    def attribute(self, owner: Any, name: str, writes: bool = False) -> Any:
+        ledger, kind = self.ledger, type(owner)
+        if owner is UNKNOWN:
+            self._search(name, writes, even_if_absent=writes)
+        elif ledger.lasts(owner):
+            return (
+                self._of_class(owner, name)
+                if issubclass(kind, type)
+                else self._of_instance(owner, name, writes)
+            )
+        elif ledger.lasts(kind) and ledger.lineage(kind).foreign:
+            namespace = namespace_or_none(owner) or {}
+            if name in namespace and not is_descriptor(lookup(kind, name), "__set__"):
+                return namespace[name]
+            return self._bound(self._member(kind, name))
+        return UNKNOWN
+
+    def _of_instance(self, owner: Any, name: str, writes: bool) -> Any:
+        ledger, kind, namespace = self.ledger, type(owner), namespace_or_none(owner)
+        lineage, member = ledger.lineage(kind), lookup(kind, name)
+        if type(lookup(kind, "__getattribute__")) is FunctionType:
+            self.use(owner, wholly=True)
+            return UNKNOWN
+        if namespace is not None and name == "__dict__":
+            return ledger.namespace(owner)
+        tensors_method = member is not MISSING and issubclass(kind, TensorBase) and not lineage.foreign
+        if namespace is not None and not is_descriptor(member, "__set__") and not tensors_method:
+            value = ledger.instance_entry(owner, name, writes)
+            if value is not UNKNOWN or writes:
+                return value
+            if member is MISSING and lineage.own and "__wrapped__" in namespace:  # a compiled module
+                return self.attribute(ledger.instance_entry(owner, "__wrapped__"), name)
+        self._member(kind, name)
+        is_field = type(member) in natives.FIELDS and not self._contents.is_opaque(owner)
+        if is_field and (value := ledger.field(owner, name, writes)) is not MISSING:
+            return value
+        runs_natively = type(member) in natives.FUNCTIONS
+        partly_observed = runs_natively or lineage.own or lineage.native not in (object, ModuleType)
+        if partly_observed and (member is MISSING or is_descriptor(member)):  # some of its code will run
+            self.use(owner, wholly=runs_natively)
+        return self._bound(member)
+
+    def _of_class(self, kind: type, name: str) -> Any:
+        if name == "__dict__":
+            self.use(kind, wholly=True)
+            return UNKNOWN
+        if (member := self._member(kind, name)) is MISSING:
+            self.use(kind)
+            return self._bound(self._member(type(kind), name))
+        return member if type(member) in natives.FUNCTIONS else self._bound(member)
+
+    def _member(self, kind: type, name: str) -> Any:
+        """What a class or its bases hold under a name."""
+        holder = next((base for base in self.ledger.lineage(kind).foreign if name in vars(base)), None)
+        if holder is not None:
+            self.ledger.class_entry(holder, name)
+        self.ledger.meet(member := lookup(kind, name), f"{kind.__name__}.{name}")
+        return member
+
+    def _bound(self, member: Any) -> Any:
+        """What stands for the attribute that a member of a class gives. For a method, its function does."""
+        if not is_descriptor(member):
+            return UNKNOWN if member is MISSING else member
+        if type(member) not in natives.FUNCTIONS:
+            self.use(member)
+        function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+        return function if type(function) is FunctionType else UNKNOWN
+
+    def _search(self, name: str, writes: bool, even_if_absent: bool) -> None:
+        """An attribute of an unknown object may be that of any anonymous one."""
+        anonymous, start = self._contents.anonymous, self._searched.get((name, even_if_absent), 0)
+        self._searched[name, even_if_absent] = len(anonymous)
+        for owner in anonymous[start:]:
+            if isinstance(owner, type) and is_descriptor(lookup(owner, name)):
+                continue  # a method gets its guards when it runs
+            classes = self.ledger.lineage(owner if isinstance(owner, type) else type(owner)).foreign
+            holders = namespace_or_none(owner) or (), *map(vars, classes)
+            if even_if_absent or any(name in holder for holder in holders):
+                self.use(self.attribute(owner, name, writes))
+
+    # Calls
+
+    def call(self, function: Any, arguments: list[Any]) -> Any:
+        ledger, first = self.ledger, arguments[0] if arguments else None
+        if id(function) in natives.INCURIOUS and (function is not type or len(arguments) == 1):
+            if ledger.lasts(first) and ledger.lineage(type(first)).foreign:
+                ledger.guard_type(first)
+            return type(first) if function is type and first is not UNKNOWN else UNKNOWN
+        if (function is getattr or function is hasattr) and arguments[1:] and type(arguments[1]) is str:
+            value = self._named(*arguments)
+            return value if function is getattr else UNKNOWN
+        if len(arguments) == 1 and ledger.lasts(first) and (measure := _measure(function, first)):
+            ledger.guard_summary(first, measure)
+            return UNKNOWN
+        if id(function) not in natives.REFLECTIVE or function is operator.attrgetter or first is UNKNOWN:
+            self._contents.use_as_function(function)
+        if not _is_observed_with_its_arguments(function):
+            wholly = self._is_native(function)
+            for argument in arguments:
+                self.use(argument, wholly)
+        return UNKNOWN
+
+    def _named(self, owner: Any, name: str, default: Any = None) -> Any:
+        if owner is UNKNOWN:
+            self._search(name, writes=False, even_if_absent=True)
+        self.use(default)
+        return self.attribute(owner, name)
+
+    def _is_native(self, function: Any) -> bool:
+        if type(function) in (FunctionType, MethodType):
+            return False
+        if isinstance(function, type):
+            return self.ledger.lineage(function).native is not object or natives.is_native(function)
+        return type(lookup(type(function), "__call__")) is not FunctionType
+
+
+def _measure(function: Any, value: Any) -> Any:
+    """For a call that depends only on a size: `len`, or making a tensor that reads an array in place."""
+    if function is len and (type(value) in natives.CONTAINERS or is_array(value)):
+        return len
+    in_place = any(function is each for each in _READ_IN_PLACE) and is_array(value) and is_shareable(value)
+    return layout if in_place else None
+
+
+def _is_observed_with_its_arguments(function: Any) -> bool:
+    function = function.__func__ if type(function) is MethodType else function
+    return is_foreign_function(function) and not function.__code__.co_flags & (CO_VARARGS | CO_VARKEYWORDS)

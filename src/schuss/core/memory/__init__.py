@@ -1,0 +1,1 @@
+"""Where a tensor's elements are, and writes to them."""

@@ -1,0 +1,59 @@
+"""The names of the places where tensors live: "cpu" and "cuda"."""
+
+from types import SimpleNamespace
+
+from numpy.typing import DTypeLike
+
+from schuss.core.base import DEVICES, Device, TensorBase
+from schuss.core.dtypes import as_dtype
+from schuss.ir.arrays import DeviceError, cupy
+from schuss.ir.primitives import DType
+
+
+def _is_available() -> bool:
+    """Whether CuPy, NVIDIA's driver and a GPU are all there."""
+    try:
+        cupy()
+    except DeviceError:
+        return False
+    return True
+
+
+def _synchronize() -> None:
+    """Wait for the eager operations so far, which the GPU runs behind Python's back."""
+    cupy().cuda.runtime.deviceSynchronize()
+
+
+cuda = SimpleNamespace(is_available=_is_available, synchronize=_synchronize)
+
+
+def device(name: object = None) -> Device:
+    """The device of this name. Raises `DeviceError` if it cannot be used."""
+    if name is None or str(name) == "cpu":
+        return DEVICES["cpu"]
+    if str(name) not in ("cuda", "cuda:0"):
+        raise ValueError(
+            f"The devices are 'cpu' and 'cuda', not {name!r}. CUDA_VISIBLE_DEVICES picks among GPUs."
+        )
+    cupy()
+    return DEVICES["cuda"]
+
+
+_checked = device  # `destination` has an argument of that name
+
+
+def destination(
+    target: DTypeLike | TensorBase | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    non_blocking: bool = False,
+) -> tuple[str | None, DType | None]:
+    """The device and the type that the arguments of `to` ask for. `non_blocking` is a hint, and unused."""
+    if isinstance(target, TensorBase):
+        return target.device, target.dtype
+    if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "gpu", "mps"):
+        device = target
+    elif target is not None:
+        dtype = target
+    return None if device is None else _checked(device), None if dtype is None else as_dtype(dtype)

@@ -1,0 +1,88 @@
+"""From `fit`'s arguments to the training data and the validation data."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from schuss.ir.locks import cached_property
+from schuss.ir.primitives import DType
+from schuss.nn import Module
+from schuss.nn.calling import float_type
+from schuss.train.data.examples import Examples, checked_examples
+from schuss.train.data.split import split
+from schuss.train.data.streaming import Source, is_source
+from schuss.train.data.weighting import ClassWeight, class_weights, normalised, weighted
+from schuss.train.problem import Loss
+from schuss.train.process_group import Team
+
+Data = Examples | Source
+
+
+@dataclass(frozen=True)
+class Intake:
+    model: Module
+    loss: Loss
+    device: str
+    team: Team
+    seed: int  # not from the global generator: a second `fit` must not validate on what the first trained on
+
+    @cached_property
+    def _float_type(self) -> DType:
+        return float_type(self.model)
+
+    def data(
+        self, x: Any, y: Any, validation: Any, sample_weight: Any, class_weight: ClassWeight | None
+    ) -> tuple[Data, Data | None]:
+        if self.team.size > 1:
+            given = {"y": y, "validation": validation, "sample_weight": sample_weight}
+            names = [name for name, value in given.items() if value is not None]
+            self.team.require_same({"arguments": f"{names} and sharded={self.team.sharded}"})
+        if y is None:
+            source = self._source(
+                x, validation, weights=sample_weight is not None or class_weight is not None
+            )
+            return source, source if validation is x else self._held_out(validation, None)
+        if is_source(x) and not isinstance(x, list):
+            raise TypeError(
+                f"x is of type {type(x).__name__}, not an array. If it gives batches (x, y), leave out y."
+            )
+        training = checked_examples(x, y, self._float_type, device=self.device)
+        by_class = class_weights(class_weight, training.target, self.team)
+        training = weighted(training, sample_weight, by_class)
+        if not isinstance(validation, Real):
+            return self._normalised(training), self._held_out(validation, by_class)
+        training, held_out = split(training, float(validation), self.seed, self.loss)
+        return self._normalised(training), self._normalised(held_out)
+
+    def _source(self, x: Any, validation: Any, weights: bool) -> Source:
+        if not (is_source(x) or isinstance(x, list | tuple)):
+            raise TypeError("fit needs the targets y, unless x gives batches (x, y) as a DataLoader does.")
+        if isinstance(validation, Real):
+            raise ValueError(
+                "A share cannot be held out of a source, whose rows may come in any order. "
+                "Pass validation=(x, y), or a second source."
+            )
+        if weights:
+            raise ValueError(
+                "sample_weight and class_weight need all the rows as arrays. With a source of batches, "
+                "weigh in the loss, as nn.CrossEntropyLoss(weight) does."
+            )
+        return Source(x, self._float_type)
+
+    def _held_out(self, validation: Any, by_class: dict[int, float] | None) -> Data | None:
+        if validation is None:
+            return None
+        if is_source(validation):
+            if by_class is not None:
+                raise ValueError("class_weight weighs the validation rows too, so pass those as (x, y).")
+            return Source(validation, self._float_type, "validation ")
+        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+            raise TypeError(
+                "validation must be a share of the rows, (x, y), (x, y, sample_weight), or batches."
+            )
+        x, y, weights = (*validation, None)[:3]
+        held_out = checked_examples(x, y, self._float_type, "validation ", self.device)
+        return self._normalised(weighted(held_out, weights, by_class))
+
+    def _normalised(self, examples: Examples) -> Examples:
+        return normalised(examples, self.loss, self.team)

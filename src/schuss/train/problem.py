@@ -1,0 +1,206 @@
+"""What is being minimised: a model's loss on some examples."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from schuss import core
+from schuss.core import Tensor, autograd, tracing
+from schuss.core.distributed import batch_shard
+from schuss.ir.arrays import on_cuda
+from schuss.ir.graph import Graph
+from schuss.ir.locks import cached_property
+from schuss.ir.primitives import Array, DType
+from schuss.nn import Module, losses
+from schuss.nn.calling import float_type
+from schuss.nn.inputs import call, converted
+from schuss.nn.normalization import holding_frozen
+from schuss.train.data.batch_plan import Batching
+from schuss.train.data.examples import Examples, Form, is_readable, uploaded
+from schuss.train.data.streaming import Source
+from schuss.train.process_group import ALONE, Team
+from schuss.train.step.traced import UserCode
+
+Loss = Callable[[Any, Tensor], Tensor]
+Transform = Callable[..., Any]
+
+_HELD_BYTES = 32 << 20  # of a source's first batches, for trial runs
+
+NOTHING_TO_TRAIN = (
+    "The loss depends on none of the optimiser's parameters, so nothing would be trained. "
+    "Are they all frozen, or do they belong to another model?"
+)
+
+
+class Batch(NamedTuple):
+    """Rows of `Examples`, in the types that the data has."""
+
+    inputs: Sequence[Tensor]
+    target: Tensor
+    weights: Tensor | None = None
+    share: batch_shard.Share | None = None  # if other ranks have the rest of the batch
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], form: Form, share: batch_shard.Share | None = None) -> Self:
+        target, *weights = tensors[form.inputs :]
+        return cls(tensors[: form.inputs], target, weights[0] if weights else None, share)
+
+    @property
+    def size(self) -> int | Tensor:
+        """On all ranks together."""
+        return len(self.target) if self.share is None else self.share.total
+
+
+@dataclass(frozen=True)
+class Task:
+    """With a `source`, `examples` is its first batch, and only shows what the others are like."""
+
+    model: Module
+    loss: Loss
+    examples: Examples
+    batch_size: int
+    transform: Transform | None = None
+    source: Source | None = None
+    device: str = "cpu"
+    team: Team = ALONE
+    code: UserCode = field(default_factory=UserCode)
+
+    @cached_property
+    def shards(self) -> list[int]:
+        """How many rows each distinct part of the data has."""
+        return self.team.by_shard(len(self.examples))
+
+    @property
+    def min_batch(self) -> int:
+        with holding_frozen():
+            return self.model.min_batch
+
+    def batching(self) -> Batching:
+        return Batching.of(sum(self.shards), self.batch_size, self.min_batch)
+
+    def batches(self) -> int:
+        """How many an epoch has."""
+        return self.batching().total if self.source is None else self._source_length
+
+    @cached_property
+    def _source_length(self) -> int:
+        return max(self.team.by_shard(self.source.length if self.source else 0))
+
+    @cached_property
+    def resident(self) -> list[Array] | None:
+        """The arrays where a program reads them in place, or None if they must be streamed."""
+        arrays = self.examples.arrays()
+        if self.device == "cuda":
+            return list(map(uploaded, arrays)) if on_cuda(arrays[0]) else None
+        return arrays if all(map(is_readable, arrays)) else None
+
+    def held(self, source: Source, most_bytes: int = _HELD_BYTES) -> Self:
+        """The same task on the first batches of its source, held in memory."""
+        rows = source.beginning(most_bytes)
+        return replace(self, examples=rows, batch_size=sum(self.shards), source=None)
+
+    def forward(self, batch: Batch) -> tuple[Any, Tensor]:
+        """The model's output, and the target to hold it against."""
+
+        def run(*inputs: Tensor) -> tuple[Any, Tensor]:
+            target = as_target(batch.target, float_type(self.model))
+            if self.transform is None:
+                return self.model(*inputs), target
+            *changed, target = _transformed(self.transform, [*inputs], target.clone())
+            return self.model(*changed), target
+
+        return call(run, batch.inputs, self.model)
+
+    @property
+    def sums(self) -> bool:
+        """Whether what is minimised is the sum over rows. The losses that are reported are means even so."""
+        return loss_options(self.loss).get("reduction") == "sum"
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        """The batch's mean loss, or this rank's term of it. If the task `sums`, the gradient is the sum's."""
+        with batch_shard.within(share := batch.share), holding_frozen():
+            loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
+        loss = loss if share is None else loss * share.fraction.to(loss.dtype)
+        return _steeper(loss, batch.size) if self.sums else loss
+
+    def graph(self) -> Graph:
+        """The loss of one whole batch, to look at rather than to run."""
+        size, form = self.batching().size, self.examples.form()
+        with tracing.Trace() as trace, core.enable_grad():
+            data = [trace.argument((size, *shape), dtype) for shape, dtype in form.specs]
+            return trace.finish([self.batch_loss(Batch.of(data, form))])
+
+    def sample(self, rows: int) -> Batch:
+        """At most this many rows, spread evenly over the examples, to run eagerly."""
+        chosen = self.examples.take(self.examples.rows()[:: math.ceil(len(self.examples) / rows)])
+        return Batch(list(map(core.from_numpy, chosen.inputs)), core.from_numpy(chosen.target))
+
+
+def _steeper(loss: Tensor, factor: int | Tensor) -> Tensor:
+    """The same value, with `factor` times the gradient."""
+    return loss.detach() + ((loss - loss.detach()) * factor).to(loss.dtype)
+
+
+def loss_options(loss: object) -> dict[str, Any]:
+    """The keywords with which a built-in loss is called. A user's own has none that are known."""
+    return getattr(losses.builtin(loss), "keywords", {})
+
+
+def as_target(target: Tensor, floats: DType) -> Tensor:
+    return converted(target, floats if target.dtype.kind == "f" else core.int64)
+
+
+def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:
+    with losses.base.empty_as_zero():
+        values = _unreduced(loss, weights)(output, target)
+    if not isinstance(values, Tensor):
+        raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")
+    if isinstance(output, Tensor) and {output.shape, target.shape} == {(len(target),), (len(target), 1)}:
+        _refuse_all_pairs(values, output, target)
+    if weights is None:
+        return values.mean()
+    if not values.ndim or values.numel() % weights.numel():
+        raise ValueError(
+            f"Sample and class weights need the loss of each row, but for {len(weights)} rows the loss has "
+            f"shape {values.shape}. Leave the mean out of it, as reduction='none' does."
+        )
+    return (values.reshape(*weights.shape, -1) * weights.to(values.dtype).unsqueeze(-1)).mean()
+
+
+def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
+    """A column less a row broadcasts to a square, and a model trained on that learns only the mean."""
+    mixed = {(output.shape, True), (target.shape, False)}  # with whether each has a gradient
+    for record in set(autograd.history([values])) - set(autograd.history([output])):
+        result, *operands = (getattr(each, "shape", None) for each in record.saved or [None])
+        met = {(shape, parent is not None) for shape, parent in zip(operands, record.parents, strict=True)}
+        if len(target) > 1 and result == (len(target),) * 2 and mixed <= met:
+            raise ValueError(
+                f"The loss broadcasts an output of shape {output.shape} against a target of shape "
+                f"{target.shape}, which compares every row with every other. Give the two one shape."
+            )
+
+
+def _unreduced(loss: Loss, weights: Tensor | None) -> Loss:
+    """A built-in loss gives a value for each weight, and leaves the rows apart. A user's own is as it is."""
+    if weights is None and loss_options(loss).get("reduction") != "sum":
+        return loss
+    if weights is not None and weights.shape[1] > 1 and (terms := losses.builtin(loss)):
+        return partial(terms, reduction="none")
+    return losses.per_row(loss) or loss
+
+
+def _transformed(transform: Transform, inputs: list[Tensor], target: Tensor) -> list[Tensor]:
+    """A transform that needs one argument more than there are inputs gets the target too, and returns it."""
+    try:
+        inspect.signature(transform.forward if isinstance(transform, Module) else transform).bind(*inputs)
+        given, kept = inputs, [target]
+    except TypeError:
+        given, kept = [*inputs, target], []
+    result = transform(*given)
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    if len(results) != len(given) or not all(isinstance(each, Tensor) for each in results):
+        raise TypeError(f"The transform got {len(given)} tensors and must return as many, not {result!r}.")
+    return [*results, *kept]

@@ -1,0 +1,1 @@
+"""The training step, and running it over an epoch."""

@@ -1,0 +1,132 @@
+"""Running tensor code on one batch after another without returning to Python."""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from schuss import core
+from schuss.compiler import Program
+from schuss.core import Tensor, tracing
+from schuss.core.distributed.batch_shard import Share
+from schuss.ir.graph import ANY_LENGTH, Graph
+from schuss.ir.primitives import Array
+from schuss.ir.storage import Storage
+from schuss.train.data.loader import Block, Kind, feed_for
+from schuss.train.problem import Batch, Task
+from schuss.train.step.traced import Traced
+
+Body = Callable[[Batch], object]
+
+_SLICE_SECONDS = 0.05  # how long native code runs before Python may notice Ctrl-C and show progress
+_MOST_KINDS = 16
+
+
+class Programs:
+    """Pieces of tensor code that work on the same things, such as a step for each kind of batch."""
+
+    def __init__(self, task: Task, precision: str = "float32", **others: object) -> None:
+        """`others` is all that the code reads besides the model, the loss and the transform."""
+        self._roots = {"model": task.model, "loss": task.loss, "transform": task.transform, **others}
+        self._device, self._precision, self._ranks = task.device, precision, task.team.ranks
+        self.cursor = core.zeros((), dtype=core.int64)
+        # For ranks, the stride and the portion. As data, so that sharing out rows needs few programs.
+        self.place = core.zeros(4, dtype=core.int64)
+        self.changes: set[Storage] = set()  # all that they write to, but for the cursor
+        self._by_kind: OrderedDict[object, Traced] = OrderedDict()
+
+    def __getitem__(self, kind: object) -> Traced:
+        if (traced := self._by_kind.get(kind)) is None:
+            compile = partial(_compiled, self.changes, self.cursor, self._device, self._precision)
+            traced = self._by_kind[kind] = Traced(self._roots, compile)
+            if len(self._by_kind) > _MOST_KINDS:
+                self._by_kind.popitem(last=False)
+        self._by_kind.move_to_end(kind)
+        return traced
+
+    def hold(self) -> bool:
+        return all(traced.holds() for traced in self._by_kind.values())
+
+    def on_batch(self, body: Body, kind: Kind, trace: tracing.Trace) -> None:
+        form, size, gathers = kind
+        length = ANY_LENGTH if gathers else size
+        data = [trace.argument((length, *shape), dtype) for shape, dtype in form.specs]
+        stride, share = self._sharing(size)
+        if gathers:
+            order = trace.argument((ANY_LENGTH,), core.int64)
+            rows = core.take_rows(order, self.cursor + core.arange(size))
+            data = [core.take_rows(array, rows) for array in data]
+            self.cursor.add_(stride)
+        with core.enable_grad():
+            body(Batch.of(data, form, share))
+
+    def _sharing(self, size: int) -> tuple[int | Tensor, Share | None]:
+        if self._ranks is None:
+            return size, None
+        stride, first, own, total = self.place.unbind()
+        return stride, Share(self._ranks, size, first, total.double(), own.double() / total)
+
+
+def _compiled(changes: set[Storage], cursor: Tensor, device: str, precision: str, graph: Graph) -> Program:
+    changes |= {storage for storage, node in graph.states.items() if node in graph.updates} - {cursor.storage}
+    return Program(graph, device, precision)
+
+
+class Sweep:
+    """`body`, compiled for the task's batches. It keeps its results by writing to tensors in place.
+
+    The program gathers a batch's rows itself, from a block's order at a cursor that it advances. Only the
+    first kind of batch is traced beforehand, since each trace stands for the next run of the user's code.
+    """
+
+    def __init__(self, task: Task, body: Body, programs: Programs | None = None) -> None:
+        self._body, self._programs, self._feed = body, programs or Programs(task), feed_for(task)
+        self._code, self._shared = task.code, task.team.ranks is not None
+        kind = self._feed.first_kind()
+        self._first = self._programs[kind]
+        self._first.prepare(partial(self._programs.on_batch, body, kind), task.code)
+        self._pace = 1
+        self.share_per_batch = 1 / (self._feed.expected_length or math.inf)  # of an epoch, if that is known
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the first trace has changed Python state, and so has to run."""
+        return self._first.has_effects
+
+    @property
+    def changes(self) -> set[Storage]:
+        """What a run writes to. Asking compiles the first program."""
+        self._first.program()
+        return self._programs.changes
+
+    def run(self, block: Block) -> None:
+        form, arrays, order, (batches, start, stride, portion) = block
+        programs, kind, left = self._programs, (form, portion.computed, order is not None), len(batches)
+        traced, body = programs[kind], partial(programs.on_batch, self._body, kind)
+        if self._shared:
+            programs.place.storage.array[...] = stride, *portion
+        if order is not None:
+            programs.cursor.storage.array[...] = start
+            arrays = [*arrays, order]
+        while left:
+            program = traced.spend(body, self._code)
+            count = left if traced.steady else 1
+            program(*arrays, repeat=count)
+            left -= count
+
+    def slices(
+        self, order: Array, wanted: range | None = None, longest: int | None = None
+    ) -> Iterator[Block]:
+        """The epoch's batches, or those wanted, in runs that take the caller about `_SLICE_SECONDS` each."""
+        for block in self._feed.blocks(order, wanted):
+            batches = block.stretch.batches
+            if 2 * len(batches) <= self._pace:  # not worth timing
+                yield block
+                continue
+            start = batches.start
+            while start < batches.stop:
+                stop, began = min(batches.stop, start + self._pace), time.perf_counter()
+                yield block.part(start, stop)
+                pace = int((stop - start) * _SLICE_SECONDS / max(time.perf_counter() - began, 1e-6))
+                start, self._pace = stop, max(1, min(pace, longest or pace))

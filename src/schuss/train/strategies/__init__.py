@@ -1,0 +1,1 @@
+"""Ways to train an epoch other than one step after another."""

@@ -1,0 +1,36 @@
+"""Training with LBFGS."""
+
+import math
+from functools import partial
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.ir.primitives import Array
+from schuss.optim import LBFGS
+from schuss.optim.lbfgs import Outcome
+from schuss.train.checkpoint.snapshot import Snapshot
+from schuss.train.problem import Task
+from schuss.train.progress import Report
+from schuss.train.step.full_batch import Objective, gradients
+
+
+class QuasiNewton:
+    """An epoch is one `step` with a line search, on the loss over all rows. Batches only bound the memory."""
+
+    def __init__(self, task: Task, optimizer: LBFGS) -> None:
+        self._optimizer = optimizer
+        self._objective = Objective(task, optimizer.parameters(), partial(gradients, required=True))
+
+    def epoch(self, order: Array, report: Report) -> float:
+        objective, chance = self._objective, Snapshot([core.random.current().state])
+
+        def closure() -> Tensor:
+            chance.restore()  # the search needs one function, so dropout keeps its masks through an epoch
+            return core.tensor(objective.evaluate() * objective.scale, core.float64)
+
+        with objective.as_grad(), Snapshot(objective.weights).restored_on_interrupt():
+            loss = float(self._optimizer.step(closure, search=True)) / objective.scale
+        match self._optimizer.outcome:
+            case Outcome(iterations=0, converged=False):  # there was no finite gradient to follow
+                return math.nan
+        return loss

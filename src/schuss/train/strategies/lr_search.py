@@ -1,0 +1,116 @@
+"""`lr="auto"` for mini-batches and adaptive methods: trial runs choose the peak of the schedule."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from schuss.ir.primitives import Array
+from schuss.train.checkpoint.snapshot import Names
+from schuss.train.divergence import LastGood
+from schuss.train.progress import Report
+from schuss.train.step.train_step import Steps
+from schuss.train.strategies.lr_trials import Trials
+from schuss.train.update_rule import Method
+
+LossAt = Callable[[float], float]  # from a rate to the loss that a trial ends with
+
+_SHORT_TRIAL = 0.01  # of the run's steps
+_LONG_TRIAL = 0.05
+_LONG_TRIALS = 4
+_FEWEST_STEPS = 8
+_RETRIES = 12
+
+
+class TunedSteps:
+    """An epoch that blows up all the same is taken back, and run again at a third of the rate."""
+
+    def __init__(self, steps: Steps, method: Method, epochs: int) -> None:
+        self._steps, self._method, self._length = steps, method, epochs * len(steps)
+        self._last_good = LastGood(self._steps.changes, every_epoch=True)
+        self._usual: float | None = None  # the loss that the run began with
+
+    def epoch(self, order: Array, report: Report) -> float:
+        if self._method.awaiting:
+            with self._last_good.start.restored_on_interrupt():
+                self._choose(order)
+        self._last_good.before_epoch()
+        failed = math.inf
+        for retries_left in reversed(range(_RETRIES)):
+            rewind = self._method.rewinding()
+            loss = self._steps.epoch(order, report)
+            if self._usual is None or math.isclose(loss, failed, rel_tol=0.1):  # the rate is not to blame
+                self._usual = loss if math.isfinite(loss) else self._usual
+            if not retries_left or (self._usual is not None and _within(loss, self._usual, 1)):
+                break
+            self._last_good.restore()
+            rewind()
+            self._method.rescale_auto(1 / 3)
+            failed = loss
+        self._last_good.after_epoch(loss)
+        return loss
+
+    def state(self, names: Names) -> dict[str, Any]:
+        return {"usual": self._usual, **self._last_good.state(names)}
+
+    def resume(self, state: dict[str, Any], names: Names) -> None:
+        self._usual = state["usual"]
+        self._last_good.resume(state, names)
+
+    def _choose(self, order: Array) -> None:
+        trials = Trials(self._steps, self._method, order, range(self._length))
+        groups = self._method.optimizer.param_groups
+
+        def lasting(steps: float) -> LossAt:
+            return functools.cache(
+                lambda rate: trials.loss([rate if group.awaits_rate else 1 for group in groups], round(steps))
+            )
+
+        glance = lasting(3)
+        if not math.isfinite(glance(0)):
+            return  # the first epoch will show the same, and the run will end with the reason
+        short, long = (
+            lasting(max(share * self._length, _FEWEST_STEPS)) for share in (_SHORT_TRIAL, _LONG_TRIAL)
+        )
+        gentle = _gentle(glance)
+        self._usual = max(glance(0), short(gentle))
+        self._method.choose(self._margin() * _refined(long, _climbed(short, gentle)))
+
+    def _margin(self) -> float:
+        """A whole run has more chances to go wrong than a trial, and less need to hurry.
+
+        Adaptive methods survive rates far above their best, so for a long run a trial overrates those most.
+        """
+        if self._method.follows_gradient:
+            return 1 / 2
+        return min(max(math.sqrt(100 / self._length), 1 / 6), 1 / 2)
+
+
+def _within(loss: float, other: float, share: float) -> bool:
+    return math.isfinite(loss) and loss <= other + share * abs(other)
+
+
+def _gentle(loss: LossAt) -> float:
+    """A rate that hardly moves the loss, whatever the scale of the data."""
+    rates = (100.0**-power for power in range(2, 150))
+    return next((rate for rate in rates if math.isclose(loss(rate), loss(0), rel_tol=0.02)), 0)
+
+
+def _climbed(loss: LossAt, rate: float) -> float:
+    """Tenfold, until that is clearly worse. A tie goes to the higher rate, which leaves a plateau sooner."""
+    least = loss(rate)
+    while 0 < rate < 1e30 and _within(loss(10 * rate), least, 0.05):
+        rate *= 10
+        least = min(least, loss(rate))
+    return rate
+
+
+def _refined(loss: LossAt, rate: float) -> float:
+    """Threefold, up or down, until the best rate lies between two others or the trials are used up."""
+    tried = [rate / 3, rate]
+    while True:
+        least = min(map(loss, tried))
+        best = max((rate for rate in tried if _within(loss(rate), least, 0.03)), default=tried[0])
+        if len(tried) == _LONG_TRIALS or tried[0] < best < tried[-1]:
+            return best
+        tried = [best / 3, *tried] if best == tried[0] else [*tried, best * 3]

@@ -1,0 +1,188 @@
+"""Runs the GPU's kernels on the host, in place of NVIDIA's driver.
+
+The same LLVM IR is compiled for the CPU. Each thread of a block has a stack of its own, and runs alone as far
+as the next barrier. Threads and blocks take turns now forwards and now backwards, so a missing barrier or a
+dependence between blocks gives a wrong result. Shared memory starts as NaN.
+"""
+
+import ctypes
+import itertools
+import re
+import threading
+from types import SimpleNamespace
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from schuss.compiler.cpu.target import host
+from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, Gpu
+from schuss.compiler.llvm import jit
+
+STACK_BYTES = 64 << 10
+
+SCHEDULER = f"""
+@tid = internal global i32 0
+@ctaid = internal global i32 0
+@shared = internal global ptr null
+@kernel = internal global ptr null
+@arguments = internal global ptr null
+@finished = internal global i32 0
+@scheduler = internal global ptr null
+@stacks = internal global [{BLOCK} x ptr] zeroinitializer
+
+define internal void @switch(ptr %saved, ptr %stack) noinline noredzone {{
+  call void asm sideeffect "pushq %rbp; pushq %rbx; pushq %r12; pushq %r13; pushq %r14; pushq %r15;
+    leaq 1f(%rip), %rax; pushq %rax; movq %rsp, (%rdi); movq %rsi, %rsp; retq;
+    1: popq %r15; popq %r14; popq %r13; popq %r12; popq %rbx; popq %rbp",
+    "{{rdi}},{{rsi}},~{{rax}},~{{memory}}"(ptr %saved, ptr %stack)
+  ret void
+}}
+
+define internal void @barrier() noinline {{
+  %tid = load i32, ptr @tid
+  %own = getelementptr ptr, ptr @stacks, i32 %tid
+  %scheduler = load ptr, ptr @scheduler
+  call void @switch(ptr %own, ptr %scheduler)
+  ret void
+}}
+
+define internal void @thread() {{
+  %kernel = load ptr, ptr @kernel
+  %arguments = load ptr, ptr @arguments
+  call void %kernel(ptr %arguments)
+  %counted = atomicrmw add ptr @finished, i32 1 monotonic
+  call void @barrier()
+  unreachable
+}}
+
+; Returns how many threads end in the first round in which any does.
+define i32 @run_block(ptr %kernel, ptr %arguments, ptr %memory, ptr %shared, i32 %block, i32 %shuffle) {{
+entry:
+  store ptr %kernel, ptr @kernel
+  store ptr %arguments, ptr @arguments
+  store ptr %shared, ptr @shared
+  store i32 %block, ptr @ctaid
+  store i32 0, ptr @finished
+  br label %prepare
+prepare:
+  %made = phi i32 [0, %entry], [%more, %prepare]
+  %more = add i32 %made, 1
+  %end = getelementptr [{STACK_BYTES} x i8], ptr %memory, i32 %more
+  %top = getelementptr i8, ptr %end, i32 -16
+  store ptr @thread, ptr %top
+  %slot = getelementptr ptr, ptr @stacks, i32 %made
+  store ptr %top, ptr %slot
+  %ready = icmp eq i32 %more, {BLOCK}
+  br i1 %ready, label %resume, label %prepare
+resume:
+  %turn = phi i32 [0, %prepare], [%next, %resume]
+  %tid = xor i32 %turn, %shuffle
+  store i32 %tid, ptr @tid
+  %own = getelementptr ptr, ptr @stacks, i32 %tid
+  %stack = load ptr, ptr %own
+  call void @switch(ptr @scheduler, ptr %stack)
+  %after = add i32 %turn, 1
+  %next = urem i32 %after, {BLOCK}
+  %finished = load i32, ptr @finished
+  %some = icmp ne i32 %finished, 0
+  %round = icmp eq i32 %next, 0
+  %done = and i1 %some, %round
+  br i1 %done, label %leave, label %resume
+leave:
+  ret i32 %finished
+}}
+"""
+
+HOST_FORMS = {
+    r"(declare .*@llvm\.nvvm|call void @llvm\.nvvm\.griddepcontrol|@shared\d+ =).*": "",
+    r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)": r"load i32, ptr @\1",
+    r"@llvm\.nvvm\.barrier.*": "@barrier()",
+    r"addrspacecast \(ptr addrspace\(3\) @shared\d+ to ptr\)": "%shared",
+    r"entry:": "entry:\n%shared = load ptr, ptr @shared",
+    r"ptx_kernel": "internal",
+    r"attributes #0 = .*": f"attributes #0 = {{ {jit.ATTRIBUTES} }}",
+}
+
+
+def assemble(text, gpu):
+    """Each kernel gains a caller that takes its pointers from an array."""
+    llvm.initialize_native_asmparser()
+    callers = []
+    for name, parameters in re.findall(r"ptx_kernel void @(\w+)\((.*?)\)", text):
+        loads = [
+            f"%p{n} = getelementptr ptr, ptr %all, i32 {n}\n%a{n} = load ptr, ptr %p{n}"
+            for n in range(parameters.count("ptr"))
+        ]
+        call = f"call void @{name}({parameters})"
+        callers += [f"define void @call_{name}(ptr %all) {{", *loads, call, "ret void }"]
+    for pattern, form in HOST_FORMS.items():
+        text = re.sub(pattern, form, text)
+    return jit.machine_code("\n".join([text, SCHEDULER, *callers]), host())
+
+
+def memory_at(address, shape, dtype, strides=None):
+    interface = {"data": (address, False), "shape": shape, "typestr": np.dtype(dtype).str, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+
+
+class SimulatedDriver:
+    def __init__(self):
+        self.gpu, self.cublas = Gpu(capability=90, processors=132), self
+        self.waits = 0
+        self._lock, self._turns = threading.RLock(), itertools.count()
+        self._stacks = np.empty(BLOCK * STACK_BYTES, np.uint8)
+        self._shared = np.empty(SHARED_BYTES, np.uint8)
+
+    def enter(self):
+        pass
+
+    def load(self, code):
+        return jit.Library(code)
+
+    def pinned(self, size):
+        return np.full(size, 0xFF, np.uint8)
+
+    def record(self, work):
+        with self._lock:
+            self._recorded = []
+            work()
+            return self._recorded
+
+    def launch(self, module, name, blocks, pointers, early):
+        assert all(pointer % 16 == 0 for pointer in pointers)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int32] * 2)
+        run_block, kernel = signature(module.address("run_block")), module.address(f"call_{name}")
+        arguments = (ctypes.c_void_p * len(pointers))(*pointers)
+        memory = self._stacks.ctypes.data, self._shared.ctypes.data
+
+        def run():
+            for block in range(blocks)[:: (1, -1, -1)[next(self._turns) % 3]]:
+                self._shared[:] = 0xFF
+                together = run_block(kernel, arguments, *memory, block, next(self._turns) % 2 * (BLOCK - 1))
+                assert together == BLOCK, "Only some threads reached a barrier."
+
+        self._recorded.append(run)
+
+    def multiply(self, matmul, pointers, workspace, precision):
+        """As cuBLAS's manual defines a strided, batched product."""
+        m, n, k, size = matmul.m, matmul.n, matmul.k, matmul.itemsize
+
+        def matrices(pointer, shape, transposed, pitch, stride):
+            assert pitch >= shape[transposed]
+            steps = (pitch * size, size) if transposed else (size, pitch * size)
+            return memory_at(pointer, (matmul.batch, *shape), f"f{size}", (stride * size, *steps))
+
+        a, b, c = map(matrices, pointers, [(m, k), (k, n), (m, n)], *matmul[-3:])
+        self._recorded.append(np.errstate(all="ignore")(lambda: np.copyto(c, a @ b)))
+
+    def upload(self, address, source):
+        memory_at(address, source.shape, source.dtype)[...] = source
+
+    def run(self, graph):
+        with self._lock:
+            for node in graph:
+                node()
+
+    def download(self, target, address):
+        self.waits += 1
+        target[...] = memory_at(address, target.shape, target.dtype)
