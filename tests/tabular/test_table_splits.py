@@ -159,6 +159,10 @@ def test_other_dates_keep_the_random_split(name, y):
     assert list(Study({name: DAYS}, y).sets) == ["random"]
 
 
+def test_a_date_that_is_no_input_is_still_the_time():
+    assert "latest" in Study({"order_date": DAYS.astype(str)}, ELAPSED, {"order_date": "ignore"}).sets
+
+
 def test_a_column_that_gives_the_answer_away_is_found():
     def found(columns, y):
         study = Study(columns, y)

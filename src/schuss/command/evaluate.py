@@ -57,7 +57,7 @@ def evaluate(
                 "rows": {"read": len(table), "scored": len(rows)},
                 "score": assessment.score,
                 "baseline": assessment.baseline,
-                **rare_class(assessment),
+                **rare_class(trained.target),
                 "remarks": remarks(assessment),
             }
         )

@@ -1,6 +1,7 @@
 """`schuss info`"""
 
 from schuss.command import options
+from schuss.command.scores import rare_class
 from schuss.command.terminal import say, say_json, say_table
 from schuss.files import load_metadata
 from schuss.tabular.features import LabelFeature
@@ -18,6 +19,7 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
     categories = {each.column: each.names for each in trained.features if isinstance(each, LabelFeature)}
     weights = sum(weight.numel() for weight in trained.ensemble.parameters())
     networks = trained.ensemble.design.networks
+    rare = rare_class(target)
     if as_json:
         columns = trained.columns.items()
         say_json(
@@ -25,6 +27,7 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
                 "target": target.column,
                 "task": target.task,
                 "classes": classes,
+                **rare,
                 "quantiles": quantiles,
                 "columns": [
                     {"name": name, "kind": kind, "categories": categories.get(name)} for name, kind in columns
@@ -38,6 +41,10 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
     say(f"Task: {target.task} of {target.column!r}.")
     if classes:
         say(f"Classes: {listed(classes, 10)}.")
+    if rare["threshold"] is not None:
+        say(
+            f"The rare class {rare['rare_class']!r} is best flagged from a probability of {rare['threshold']:.3g}."
+        )
     if quantiles:
         say(f"Quantiles: {', '.join(map(str, quantiles))}.")
     rows = [(name, kind, listed(categories.get(name, []))) for name, kind in trained.columns.items()]

@@ -103,8 +103,11 @@ def _ranking(assessment: Assessment, target: ClassTarget) -> tuple[str, str] | N
         drawstyle="steps-pre",
     )
     if "recall" in score:
-        trade.plot(score["recall"], score["precision"], "o", color="black", label="at the threshold")
-        trade.legend(frameon=False)
+        point = score["recall"], score["precision"]
+        trade.plot(*point, "o", color="black")
+        trade.annotate(
+            "threshold", point, (0, -14 if point[1] > 0.5 else 8), textcoords="offset points", ha="center"
+        )
     trade.set(title="Precision-recall", xlabel="recall", ylabel="precision", ylim=(-0.05, 1.05))
     bins = np.array_split(np.argsort(chances), np.clip(len(chances) // _ROWS_PER_BIN, 2, 10))
     predicted, observed = ([each[rows].mean() for rows in bins] for each in (chances, positive))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from schuss.tabular.assessment import Assessment
 from schuss.tabular.intervals import LEVEL
 from schuss.tabular.table import counted
-from schuss.tabular.targets import ClassTarget
+from schuss.tabular.targets import ClassTarget, Target
 
 METRICS = {
     "accuracy": "accuracy",
@@ -22,6 +22,7 @@ METRICS = {
 
 def score_table(assessment: Assessment) -> list[list[str]]:
     score, baseline, interval = assessment.score, assessment.baseline, assessment.interval
+    baseline |= {"r2": round(baseline["r2"], 3) + 0.0} if "r2" in baseline else {}  # not -3.24e-06
     ranges = [" to ".join(map(figure, interval.get(metric, ()))) for metric in score]
     return [
         ["", *(METRICS[metric] for metric in score)],
@@ -37,9 +38,8 @@ def scored_rows(assessment: Assessment) -> str:
     return f"{counted(len(assessment.truth), 'held-out row')} {assessment.held_out.description}"
 
 
-def rare_class(assessment: Assessment) -> dict[str, str | float | None]:
+def rare_class(target: Target) -> dict[str, str | float | None]:
     """For JSON: what precision and recall refer to."""
-    target = assessment.model.target
     if not isinstance(target, ClassTarget) or not target.has_rare_class:
         return {"rare_class": None, "threshold": None}
     return {"rare_class": str(target.classes[target.rarest]), "threshold": target.threshold}

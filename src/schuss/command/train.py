@@ -129,7 +129,7 @@ def train(
         "scores": [_as_json(each) | {"rows": len(each.truth)} for each in assessments],
         "group": found.groups and found.groups.column,
         "time": clock and clock.column,
-        **rare_class(headline),
+        **rare_class(scored.target),
         "giveaways": leaks,
         "remarks": remarks(headline, leaks),
         "seed": seed,

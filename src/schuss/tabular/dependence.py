@@ -8,10 +8,10 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.tabular import names
 from schuss.tabular.answers import Answers
-from schuss.tabular.columns import interpret, read_quantities
+from schuss.tabular.columns import Labels, interpret
 from schuss.tabular.features import Feature, QuantityFeature
 from schuss.tabular.model import encode
-from schuss.tabular.table import Column, Kind, Table, TableError
+from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError
 
 SIGNIFICANT = 1e-3
 _MOST_CLASSES = 8
@@ -92,16 +92,21 @@ def find_time(table: Table, features: Sequence[Feature], answers: Answers, name:
     if not name:
         return _find_drift(table, features, answers) if name is None else None
     column = table[name]
-    kind, _ = interpret(column)
-    if kind not in (Kind.DATE, Kind.NUMBER):
+    return _read_time(column, next((each.kind for each in features if each.column == column.name), None))
+
+
+def _read_time(column: Column, kind: Kind | None) -> Time:
+    kind, read = interpret(column, None if kind in LABEL_KINDS else kind)
+    if isinstance(read, Labels):
         raise TableError(f"Column {column.name!r} holds neither dates nor numbers, so it cannot be the time.")
-    return Time(column.name, kind, read_quantities(column, kind).values())
+    return Time(column.name, kind, read.values())
 
 
 def _find_drift(table: Table, features: Sequence[Feature], answers: Answers) -> Time | None:
     """The time with which the target drifts most, if it does: in its level, or in how it follows a number."""
     numbers = [each for each in features if isinstance(each, QuantityFeature)]
-    times = [time for each in numbers if (time := _as_time(table[each.column], each)) is not None]
+    kinds = {each.column: each.kind for each in features}
+    times = [time for each in table.columns if (time := _as_time(each, kinds.get(each.name))) is not None]
     if not times:
         return None
     rows = np.random.default_rng(0).permutation(np.flatnonzero(answers.known))[:_MOST_ROWS]
@@ -130,21 +135,28 @@ def _is_series(times: Array) -> bool:
     return bool(steps.min() > 0 and np.quantile(steps, 0.1) > np.median(steps) / 2)
 
 
-def _as_time(column: Column, feature: QuantityFeature) -> Time | None:
-    """Dates; or numbers under a name of time that are years, Unix times, or a count with a row for each."""
-    if names.is_birth(column.name) or not (feature.kind is Kind.DATE or names.is_time(column.name)):
+def _as_time(column: Column, kind: Kind | None) -> Time | None:
+    """Dates; or numbers under a name of time that are years, Unix times, or a count with a row for each.
+
+    A column that is no input has no `kind`, and may still be the time.
+    """
+    timely = names.is_time(column.name) or (kind is None and names.is_occasion(column.name))
+    if (
+        names.is_birth(column.name)
+        or kind in LABEL_KINDS
+        or not (timely or Kind.DATE in (kind, column.declared))
+    ):
         return None
-    values = feature.read(column, [])
-    distinct = np.unique(values[~np.isnan(values)])
+    try:
+        time = _read_time(column, kind)
+    except TableError:
+        return None
+    distinct = np.unique(time.values[~np.isnan(time.values)])
     if len(distinct) < _PERIODS:
         return None
     on_a_calendar = any(low <= distinct[0] and distinct[-1] <= high for low, high in (_YEARS, _UNIX_SECONDS))
-    counts_rows = len(distinct) == len(values) and np.median(np.diff(distinct)) == 1
-    return (
-        Time(column.name, feature.kind, values)
-        if feature.kind is Kind.DATE or on_a_calendar or counts_rows
-        else None
-    )
+    counts_rows = len(distinct) == len(column) and np.median(np.diff(distinct)) == 1
+    return time if time.kind is Kind.DATE or on_a_calendar or counts_rows else None
 
 
 def giveaways(

@@ -159,7 +159,8 @@ def _interpreted(column: Column, asked: Kind | None, is_group: bool) -> tuple[Ki
     """Among ids, `C1043` beside `1042` is no slip, and every digit counts."""
     if not asked and not column.declared and (is_group or names.is_id(column.name)):
         numbers = read_quantities(column, Kind.NUMBER)
-        if (numbers.strays.any() and numbers.understood.any()) or are_rounded(numbers.readings[0]):
+        has_text = numbers.strays.any() and not names.is_occasion(column.name)
+        if (has_text and len(column.values) > FEW_VALUES) or are_rounded(numbers.readings[0]):
             asked = Kind.CATEGORY
     return interpret(column, asked)
 
