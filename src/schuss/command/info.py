@@ -42,9 +42,7 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
     if classes:
         say(f"Classes: {listed(classes, 10)}.")
     if rare["threshold"] is not None:
-        say(
-            f"The rare class {rare['rare_class']!r} is best flagged from a probability of {rare['threshold']:.3g}."
-        )
+        say(f"Rare class: {rare['rare_class']!r}, flagged from a probability of {rare['threshold']:.3g}.")
     if quantiles:
         say(f"Quantiles: {', '.join(map(str, quantiles))}.")
     rows = [(name, kind, listed(categories.get(name, []))) for name, kind in trained.columns.items()]

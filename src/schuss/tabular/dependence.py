@@ -140,19 +140,15 @@ def _as_time(column: Column, kind: Kind | None) -> Time | None:
 
     A column that is no input has no `kind`, and may still be the time.
     """
-    timely = names.is_time(column.name) or (kind is None and names.is_occasion(column.name))
-    if (
-        names.is_birth(column.name)
-        or kind in LABEL_KINDS
-        or not (timely or Kind.DATE in (kind, column.declared))
-    ):
+    dated = Kind.DATE in (kind, column.declared) or (kind is None and names.is_occasion(column.name))
+    if names.is_birth(column.name) or kind in LABEL_KINDS or not (dated or names.is_time(column.name)):
         return None
     try:
         time = _read_time(column, kind)
     except TableError:
         return None
     distinct = np.unique(time.values[~np.isnan(time.values)])
-    if len(distinct) < _PERIODS:
+    if len(distinct) < _PERIODS or not (time.kind is Kind.DATE or names.is_time(column.name)):
         return None
     on_a_calendar = any(low <= distinct[0] and distinct[-1] <= high for low, high in (_YEARS, _UNIX_SECONDS))
     counts_rows = len(distinct) == len(column) and np.median(np.diff(distinct)) == 1

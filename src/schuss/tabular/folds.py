@@ -17,9 +17,10 @@ class Folds(NamedTuple):
     validation: Array
     batch_size: int
 
-    def joined(self, other: "Folds") -> "Folds":
+    def joined(self, other: "Folds", random: np.random.Generator) -> "Folds":
+        """They validate on no more rows than these do: another number would have to be compiled."""
         training, validation = map(np.concatenate, zip(self[:2], other[:2], strict=True))
-        return Folds(training, validation, self.batch_size)
+        return Folds(training, random.permutation(validation)[: len(self.validation)], self.batch_size)
 
 
 def deal(

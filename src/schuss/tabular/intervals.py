@@ -8,7 +8,7 @@ import numpy as np
 from schuss.ir.primitives import Array
 
 LEVEL = 0.95
-_MOST_BLOCKS = 40
+_MOST_BLOCKS, _LEAST_TRIALS = 40, 10
 _SHARES = "accuracy", "auc", "precision", "recall"  # the others are losses, or R²
 _WIDEST = math.log(1000)
 
@@ -40,11 +40,8 @@ def intervals(
         # Twice the jackknife's variance, because the new rows are a sample too.
         variance = 2 * (count - 1) * float(np.var([each[name] for each in partial_scores]))
         if name in _SHARES:
-            size = (
-                value * (1 - value) / variance
-                if variance > 1e-20
-                else min(trials(name), max(len(distinct), 10)) / 2
-            )
+            independent = min(trials(name), max(len(distinct), _LEAST_TRIALS))  # if no omission changes it
+            size = value * (1 - value) / variance if variance > 1e-20 else independent / 2
             found[name] = _wilson(value, max(size, 0.5), reach)
         elif name == "r2":
             low, high = _by_ratio(1 - value, variance, reach)
@@ -58,9 +55,8 @@ def _wilson(share: float, size: float, reach: float) -> Interval:
     """It stays between 0 and 1, and has a width even where no trial failed."""
     pull = reach**2 / size
     centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return max(0.0, min(share, (centre - half) / (1 + pull))), min(
-        1.0, max(share, (centre + half) / (1 + pull))
-    )
+    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    return min(max(low, 0.0), share), max(min(high, 1.0), share)  # despite rounding
 
 
 def _by_ratio(loss: float, variance: float, reach: float) -> Interval:

@@ -4,8 +4,9 @@ import re
 
 _WORD_BREAK = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
-# These name somebody even on their own. The next could also be a count or a size, as `school` often is.
-_SUBJECTS = "patient|subject|subj|participant|respondent|individual|person|customer|client|user|device|firm"
+# Subjects name an id on their own. Things need a word such as `no`: `school` is often years of schooling.
+_PEOPLE = "patient|subject|subj|participant|respondent|individual|person"
+_SUBJECTS = f"{_PEOPLE}|customer|client|user|device|firm"
 _THINGS = (
     "pat|cust|member|employee|student|pupil|player|driver|child|family|household|hh|animal|school|hospital"
     "|clinic|company|store|shop|vendor|supplier|account|acct|policy|contract|loan|card|invoice|order|ticket"
@@ -20,7 +21,7 @@ _ID = re.compile(
     rf"\b(id|[gu]?uid|identifier|mrn|sku)\b|(?:^| )(?!\w*({_ENDS_LIKE_AN_ID})$)\w+id$|^id[^aeilo ]\w*$"
     rf"|^({_SUBJECTS})( ?name)?$|\b({_SUBJECTS}|{_THINGS}) ?(id|{_NUMBERINGS})( ({_NUMBERINGS}))?$"
 )
-_SUBJECT = re.compile(rf"^id$|^({_SUBJECTS}|animal)")
+_SUBJECT = re.compile(rf"^id$|^({_PEOPLE})|^({_SUBJECTS}|animal).")
 _ROW_NUMBER = re.compile(r"^(index|idx|obs|row ?(names?|index|num|number)?|serial|sno|unnamed|index level)$")
 _NUMBERING = re.compile(rf"\b({_NUMBERINGS})$")
 _CLOSED_SET = re.compile(

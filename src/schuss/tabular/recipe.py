@@ -32,8 +32,8 @@ _MOST_ROWS_SEEN = 2_000_000  # by each fold, over all epochs
 _MOST_CELLS = 1 << 25  # of inputs, in all the folds together
 _ROWS_PER_SECOND = 10_000  # of each fold: a third of what one core manages
 _SURVEYED_ROWS = 10_000  # for the landmarks
-_EXTRA_WORK = 0.35  # what `extend` may add to the steps that `train` took
-_FREE_ROWS = 20_000  # and so many rows more, which take less time than starting does
+_EXTRA_WORK = 0.3  # what `extend` may add to the steps that `train` took
+_FREE_ROWS = 4000  # and so many rows more, which take less time than starting does
 
 
 class Labelled(NamedTuple):
@@ -71,7 +71,7 @@ class Recipe:
         """Carries on with more `rows` in the folds, for a fraction of the work that `trained` took."""
         before = trained.folds
         total = len(np.union1d(before.training, before.validation)) + len(rows)
-        folds = before.joined(self._deal(data, rows, total, True, random, before.batch_size))
+        folds = before.joined(self._deal(data, rows, total, True, random, before.batch_size), random)
         work = _EXTRA_WORK * len(trained.history.loss) * len(before.training) + _FREE_ROWS
         return self._run(data, folds, None, work - len(folds.training) / 2, trained.ensemble, random)
 
