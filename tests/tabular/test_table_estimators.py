@@ -299,7 +299,11 @@ def test_onnx_reads_labels_in_any_spacing_and_case_as_the_estimator_does(regress
     np.testing.assert_allclose(session.run(None, columns)[0][:, 0], regressor.predict(frame), atol=1e-4)
 
 
-def test_a_column_may_have_thousands_of_categories():
-    table = as_table(pd.DataFrame({"shop": [f"shop {row // 3}" for row in range(9000)]}))
-    (feature,) = survey(table, Answers("y", np.zeros(9000), np.ones(9000, bool), None), {}).features
-    assert len(feature.names) == 3000
+def test_columns_share_a_vocabulary_of_thousands():
+    sizes = {"item": 14_000, "shop": 3000}
+    table = as_table(
+        pd.DataFrame({name: [f"k{row % size}" for row in range(28_000)] for name, size in sizes.items()})
+    )
+    found = survey(table, Answers("y", np.zeros(28_000), np.ones(28_000, bool), None), {})
+    assert [len(each.names) for each in found.features] == [9000, 3000]
+    assert found.reports[0].details.endswith("all but the 9,000 commonest read as one")

@@ -17,7 +17,6 @@ from schuss.tabular.table import LABEL_KINDS, Column, Kind, counted, listed
 
 BOUND = 3.0  # no number's input gets as far from zero
 GAP = 4.0  # the input for a gap
-MAX_CATEGORIES = 30_000  # of a column: each costs time at every step
 _CYCLES = (365.2425, 7.0, 1.0)  # in days
 _LEADING_ZEROS = re.compile(r"^0+(?=\d+$)")
 
@@ -122,7 +121,7 @@ class LabelFeature:
     def fit(cls, column: str, kind: Kind, read: Labels, rows: Array) -> Self:
         counts = np.bincount(read.codes[rows], minlength=len(read.keys))
         recurring = np.flatnonzero((counts > 1) & (counts < len(rows)))
-        commonest = sorted(recurring, key=lambda code: (-counts[code], read.keys[code]))[:MAX_CATEGORIES]
+        commonest = sorted(recurring, key=lambda code: (-counts[code], read.keys[code]))
         names = [read.keys[code] and read.spellings[code][0] for code in commonest]
         return cls(
             column, kind, names, variants=[text for code in commonest for text in read.spellings[code][1:]]

@@ -113,7 +113,8 @@ class IdFinder:
 
 def _whole_numbers(read: Quantities) -> tuple[Array, int]:
     """The different values, if all are whole numbers, and how many rows have one."""
-    if read.kind is Kind.DATE or ((values := read.values("point")[read.understood]) % 1).any():
+    values = read.values("point")[read.understood] if read.kind is Kind.NUMBER else np.empty(0)
+    if (values != np.floor(values)).any():
         return np.empty(0), 0
     return np.unique(values), len(values)
 

@@ -12,19 +12,13 @@ from schuss.tabular import names
 from schuss.tabular.answers import Answers
 from schuss.tabular.columns import FEW_VALUES, Labels, Quantities, interpret, read_labels, read_quantities
 from schuss.tabular.dependence import SIGNIFICANT, Groups, effect_on_target
-from schuss.tabular.features import (
-    MAX_CATEGORIES,
-    ColumnReport,
-    Feature,
-    LabelFeature,
-    QuantityFeature,
-    shown,
-)
+from schuss.tabular.features import ColumnReport, Feature, LabelFeature, QuantityFeature, shown
 from schuss.tabular.ids import IdFinder, Verdict, are_rounded, codes_of
 from schuss.tabular.spellings import folded
 from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError, counted, for_each, listed
 
 AS_ASKED = "as asked"
+_VOCABULARY, _LEAST_CATEGORIES = 12_000, 1000  # of the table, and of a column. Each costs time at every step
 _FEW_SUBJECTS = 5
 _LARGE_GROUP = 20  # rows: enough to learn from, even where the mean of the target shows no effect
 
@@ -53,7 +47,7 @@ def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str 
     # The order of the table's columns does not change the model.
     in_order = sorted(columns, key=lambda each: (each.name != group, folded(each.name)))
     findings = for_each(lambda column: surveyor.look_at(column, asked.get(column.name)), in_order)
-    found = {each.report.name: each for each in findings}
+    found = {each.report.name: each for each in _within_vocabulary(findings)}
     reports = [found[column.name].report for column in columns]
     features = [found[name].feature for name in sorted(found, key=folded)]
     if not any(features):
@@ -62,6 +56,22 @@ def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str 
     grouping = [each for name, each in found.items() if each.groups and group in (None, name)]
     groups = max(grouping, key=lambda each: each.leak).groups if grouping else None
     return Survey(reports, sorted(filter(None, features), key=lambda each: each.kind in LABEL_KINDS), groups)
+
+
+def _within_vocabulary(findings: list[_Finding]) -> list[_Finding]:
+    """Cuts the longest lists of categories to one length, if together they are too long."""
+    sizes = sorted(len(each.feature.names) for each in findings if isinstance(each.feature, LabelFeature))
+    shares = ((_VOCABULARY - sum(sizes[:whole])) // (len(sizes) - whole) for whole in range(len(sizes)))
+    most = max([_LEAST_CATEGORIES, *shares])
+
+    def cut(finding: _Finding) -> _Finding:
+        report, feature = finding.report, finding.feature
+        if not isinstance(feature, LabelFeature) or len(feature.names) <= most:
+            return finding
+        report = replace(report, details=f"{report.details}; all but the {most:,} commonest read as one")
+        return finding._replace(report=report, feature=replace(feature, names=feature.names[:most]))
+
+    return list(map(cut, findings))
 
 
 @dataclass(frozen=True)
@@ -108,8 +118,7 @@ class _Surveyor:
             feature = QuantityFeature.fit(read, rows)
         else:
             feature = replace(LabelFeature.fit(report.name, report.kind, read, rows), is_id=is_id)
-            rest = f"; all but {MAX_CATEGORIES:,} read as one" * (len(feature.names) == MAX_CATEGORIES)
-            report = replace(report, details="an id: " * is_id + report.details + rest)
+            report = replace(report, details="an id: " * is_id + report.details)
         if not feature.width:
             return _ignored(report, "its training rows are all alike, or no category recurs in them")
         return _Finding(report, feature)
