@@ -77,20 +77,16 @@ def _interpreted(column: Column, kind: Kind | None, task: Task | None, notes: li
 
 def is_count(name: str, values: Array) -> bool:
     """A few small whole numbers from 0, by their name or because they thin out as counts of events do."""
-    if (
-        values.min() < 0
-        or not 2 <= values.max() <= _LARGEST_COUNT
-        or (values % 1).any()
-        or names.is_class(name)
-    ):
+    small = values.min() >= 0 and 2 <= values.max() <= _LARGEST_COUNT
+    if not small or (values % 1).any() or names.is_class(name):
         return False
     rows = np.bincount(values.astype(np.int64))
     if np.count_nonzero(rows) > FEW_VALUES:
         return False
     tail = rows[rows.argmax() :]
     falls = (np.diff(tail) <= 2 * np.sqrt(tail[:-1] + 1)).all()  # but for chance
-    thins_out = rows[0] and rows.argmax() <= 2 and falls and tail[-1] <= max(1, _THIN * len(values))
-    return names.is_count(name) or bool(thins_out and len(tail) > 2)
+    thin = len(tail) > 2 and tail[-1] <= min(tail[0] / 4, max(1, _THIN * len(values)))
+    return names.is_count(name) or bool(rows[0] and rows.argmax() <= 2 and falls and thin)
 
 
 def _classes(column: Column, labels: Labels, known: Array, reason: str, notes: list[str]) -> Answers:

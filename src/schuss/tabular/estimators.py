@@ -107,12 +107,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         found = survey(table, answers, self.kinds or {}, groups if isinstance(groups, str) else None)
         if groups is not None and not isinstance(groups, str):
             found = _grouped(found, groups, len(table))
-        if dropped := [
-            each for each in found.reports if each.kind is Kind.IGNORE and each.details != AS_ASKED
-        ]:
-            reasons = "; ".join(f"{each.name!r} ({each.details})" for each in dropped[:10])
-            more = f", and {len(dropped) - 10:,} more" if len(dropped) > 10 else ""
-            warnings.warn(f"The model leaves out {reasons}{more}. kinds= overrides that.", stacklevel=2)
+        _warn_of_dropped(found)
         rows = np.arange(len(table))
         recipe = self._recipe(found, answers, rows, began)
         trained = recipe.train(Labelled(table, answers.values), rows, validation, self._random())
@@ -222,6 +217,14 @@ def _model(found: Survey, trained: Trained) -> TableModel:
     return TableModel(kinds, found.features, trained.target, trained.ensemble)
 
 
+def _warn_of_dropped(found: Survey) -> None:
+    dropped = [each for each in found.reports if each.kind is Kind.IGNORE and each.details != AS_ASKED]
+    if dropped:
+        reasons = "; ".join(f"{each.name!r} ({each.details})" for each in dropped[:10])
+        more = f", and {len(dropped) - 10:,} more" if len(dropped) > 10 else ""
+        warnings.warn(f"The model leaves out {reasons}{more}. kinds= says how to read one.", stacklevel=3)
+
+
 def _grouped(found: Survey, groups: Any, rows: int) -> Survey:
     """With the user's labels in the place of the groups that were guessed."""
     labels, codes = factorize(map(spell, column_or_1d(groups).tolist()))
@@ -299,9 +302,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     def _target(self, answers: Answers, rows: Array) -> Target:
         if self.quantiles is None:
             values = answers.values[rows]
-            return (CountTarget if is_count(answers.column, values) else MeanTarget).fit(
-                answers.column, values
-            )
+            counts = is_count(answers.column, answers.values[answers.known]) and values.any()
+            return (CountTarget if counts else MeanTarget).fit(answers.column, values)
         levels = np.ravel(self.quantiles).astype(np.float64)
         if not len(levels) or not (np.diff([0, *levels, 1]) > 0).all():
             raise ValueError(f"quantiles must rise, and lie between 0 and 1, but are {self.quantiles!r}.")

@@ -102,9 +102,8 @@ class TableModel:
         if not (places := id_inputs(self.features)):
             return self.target.decode(outputs.double().mean(dim=(1, 2)))
         numbers, categories = self.ensemble.design.numbers, self.ensemble.categories
-        known = core.stack([categories.knows(place - numbers, x[:, place]).double() for place in places]).sum(
-            0
-        )
+        knows = [categories.knows(place - numbers, x[:, place]).double() for place in places]
+        known = core.stack(knows).sum(0)  # (rows, folds)
         weights = (known == known.amax(1, keepdim=True)).double().unsqueeze(-1)
         return self.target.decode((outputs.double().mean(2) * weights).sum(1) / weights.sum(1))
 
@@ -137,9 +136,8 @@ class TableModel:
                 f"version {FORMAT_VERSION}. Upgrade schuss."
             )
         weights = files.load(path)
-        if (version != 1 or "checksum" in metadata) and metadata.get("checksum") != checksum(
-            metadata, weights
-        ):
+        stored = metadata.get("checksum")
+        if (stored or version != 1) and stored != checksum(metadata, weights):
             raise files.FileFormatError(f"{path} is damaged: its checksum is wrong. Copy or save it again.")
         try:
             return cls._assembled(metadata, weights), dict(metadata["settings"])

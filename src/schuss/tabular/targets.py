@@ -91,9 +91,8 @@ class ClassTarget:
         tempered = replace(self, temperature=float(np.exp(minimize_scalar(log_loss, bounds=(-2, 3)).x)))
         if not self.has_rare_class or not (rare := encoded == self.rarest).any():
             return tempered
-        return replace(
-            tempered, threshold=Ranking.of(tempered.decode(logits).numpy()[:, self.rarest], rare).best_cut
-        )
+        chances = tempered.decode(logits).numpy()[:, self.rarest]
+        return replace(tempered, threshold=Ranking.of(chances, rare).best_cut)
 
     def decode(self, outputs: Tensor) -> Tensor:
         return F.softmax(outputs / self.temperature, dim=1)
