@@ -6,12 +6,12 @@ What no guard can cover makes the trace *opaque*. `backstop` is for what nothing
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from schuss.core.jit.guards import checks
-from schuss.core.jit.guards.ledger import Ledger
-from schuss.core.jit.guards.reads import Reads
-from schuss.core.jit.guards.shadow import Observer
+
+if TYPE_CHECKING:
+    from schuss.core.jit.guards.ledger import Ledger
 
 R = TypeVar("R")
 
@@ -21,7 +21,7 @@ _PATIENCE, _SECOND_CHANCE = 10, 16
 class Guards:
     """On the Python state that one run of some code read or wrote, as it was before that run."""
 
-    def __init__(self, ledger: Ledger, roots: Mapping[str, Any]) -> None:
+    def __init__(self, ledger: "Ledger", roots: Mapping[str, Any]) -> None:
         self._roots = roots  # kept alive, since some are known by their ids
         self._guards, self._outputs = ledger.guards, ledger.outputs
         self.opaque, self.varies = ledger.opaque, ledger.varies
@@ -37,10 +37,12 @@ class Guards:
 
 def observed(run: Callable[[], R], roots: Mapping[str, Any]) -> tuple[R, Guards]:
     """Call `run`, which is schuss's own code and works on `roots`. Their keys name them in messages."""
-    ledger = Ledger()
-    with Observer(Reads(ledger), roots):
+    from schuss.core.jit.guards import ledger, reads, shadow  # here, to keep `import schuss` quick
+
+    found = ledger.Ledger()
+    with shadow.Observer(reads.Reads(found), roots):
         result = run()
-    return result, Guards(ledger, roots)
+    return result, Guards(found, roots)
 
 
 def worth_observing(failures: int) -> bool:

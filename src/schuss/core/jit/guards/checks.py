@@ -2,9 +2,8 @@
 
 import dataclasses
 import datetime
-import decimal
-import fractions
 import functools
+import numbers
 import operator
 import pathlib
 import zlib
@@ -21,8 +20,8 @@ from schuss.ir.primitives import Array
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
 MISSING: Any = object()
 
-_WHOLLY_IN_TEXT = (float, complex, np.generic, decimal.Decimal, datetime.date, datetime.timedelta)
-_BY_VALUE = (*PLAIN, *_WHOLLY_IN_TEXT, fractions.Fraction, pathlib.PurePath)
+_BY_VALUE = (str, bytes, range, np.dtype, pathlib.PurePath)
+_BY_TEXT = (float, np.generic, datetime.date, datetime.timedelta, numbers.Number)  # as 0.0 == -0.0
 _LARGEST_COPIED = 1 << 16  # bytes
 
 Check = Callable[[], str | None]  # gives the name of something that has changed, if anything has
@@ -31,8 +30,10 @@ Check = Callable[[], str | None]  # gives the name of something that has changed
 def identity(value: Any) -> Any:
     """A key that is equal for two values only if traced code cannot tell them apart."""
     kind = type(value)
-    if issubclass(kind, _BY_VALUE):
-        return kind, repr(value) if issubclass(kind, _WHOLLY_IN_TEXT) else value  # as 0.0 == -0.0
+    if value is None or kind is int or kind is bool or issubclass(kind, _BY_VALUE):
+        return kind, value
+    if issubclass(kind, _BY_TEXT):
+        return kind, repr(value)
     if issubclass(kind, tuple) and not hasattr(value, "__dict__"):
         return kind, *map(identity, value)
     if kind is frozenset:

@@ -97,7 +97,6 @@ _PURE = _ids(
 INCURIOUS = _ids(isinstance, issubclass, type, id, callable, super, _abc._abc_instancecheck)
 REFLECTIVE = _ids(getattr, hasattr, vars, operator.attrgetter)
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _VARYING = _ids(os.urandom, input, print, *vars(time).values(), datetime.datetime, datetime.date)
 
 
@@ -109,7 +108,8 @@ def is_pure(function: Any) -> bool:
 def varies(value: Any) -> bool:
     """Whether something opaque is sure to give another answer each time, as clocks and iterators do."""
     kind = value if isinstance(value, type) else type(value)
-    return id(_owner(value)) in _VARYING or issubclass(kind, _GENERATORS) or hasattr(kind, "__next__")
+    generators = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+    return id(_owner(value)) in _VARYING or issubclass(kind, generators) or hasattr(kind, "__next__")
 
 
 def bound_to(function: Any) -> Any:
