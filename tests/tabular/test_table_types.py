@@ -78,6 +78,14 @@ def test_a_model_of_version_1_gets_durations_as_it_learned_them(tmp_path, ticks)
     assert replace(feature, unit=None).read(column, []).tolist() == learned[:, 0].tolist()
 
 
+def test_a_parquet_file_whose_types_cannot_be_read_is_refused(tmp_path):
+    pl.DataFrame({"x": DURATIONS, "wide": pl.Series([1] * len(DURATIONS), dtype=pl.Int128)}).write_parquet(
+        tmp_path / "a.pq"
+    )
+    with pytest.raises(TableError, match="128-bit integers"):
+        read_table(tmp_path / "a.pq", ["x"])
+
+
 @pytest.mark.parametrize(
     ("frequency", "expected"), [("Y", "1971"), ("Q", "1971Q2"), ("M", "1971-05"), ("D", "1971-05-02")]
 )

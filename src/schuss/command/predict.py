@@ -75,7 +75,7 @@ def predict(
 
 
 def _write_csv(columns: dict[str, Array], file: BinaryIO) -> None:
-    text = io.TextIOWrapper(file, "utf-8", newline="")
+    text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, columns))
     cells = (map(_inert, column) if column.dtype == object else column for column in columns.values())

@@ -1,10 +1,10 @@
 """How good a model is on rows that played no part in making it."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
 from schuss.tabular.answers import Answers
 from schuss.tabular.intervals import Interval, Score, intervals

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
 from schuss.tabular import spellings, units
 from schuss.tabular.spellings import folded

@@ -1,10 +1,10 @@
 """Which columns say who or what a row is about, and not what it is like."""
 
 from enum import Enum, auto
-from functools import cached_property
 
 import numpy as np
 
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
 from schuss.tabular import names
 from schuss.tabular.columns import FEW_VALUES, Labels, Quantities, read_quantities

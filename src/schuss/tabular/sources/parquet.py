@@ -4,7 +4,6 @@ import base64
 import glob
 import json
 import re
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -84,9 +83,13 @@ def _arrow_types(database: "DuckDBPyConnection", patterns: list[str]) -> "dict[s
     query = "SELECT DISTINCT value FROM parquet_kv_metadata(?) WHERE key = 'ARROW:schema'"
     types: dict[str, Schema] = {}
     for (encoded,) in database.execute(query, [patterns]).fetchall():
-        fields = []
-        with suppress(RuntimeError, ValueError):  # Polars has types that are not Arrow's
+        try:
             fields = ArrayStream.from_readable(base64.b64decode(encoded)).schema.fields
+        except (RuntimeError, ValueError) as error:
+            raise TableError(
+                "The file's note of its types cannot be read, so a duration would pass for a number. "
+                f"If it has 128-bit integers from Polars, cast those to Int64 and save it again. ({error})"
+            ) from None
         for field in fields:
             first = types.setdefault(field.name, field)
             if field.type == first.type == Type.DURATION and field.unit != first.unit:
