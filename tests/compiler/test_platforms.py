@@ -114,7 +114,7 @@ def call_as_windows_does(objects, *arguments):
         }"""
     words = ", ".join("ptr @put" if word is None else f"i64 {word}" for word in arguments)
     with locks.compiling:
-        library = jit.Library(*objects, jit.machine_code(caller.replace("ARGUMENTS", words), host()))
+        library = jit.Library(host(), *objects, jit.machine_code(caller.replace("ARGUMENTS", words), host()))
     ctypes.CFUNCTYPE(None, ctypes.c_int64)(library.address("caller"))(library.address("run"))
 
 

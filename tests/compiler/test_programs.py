@@ -16,6 +16,7 @@ from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.runtime import loader, thread_tuner
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
+from schuss.ir.lru import LruCache
 from schuss.ir.storage import Storage
 
 rng = np.random.default_rng(0)
@@ -29,7 +30,7 @@ def whole_numbers(*shape):
 def compilations(monkeypatch, tmp_path):
     """Starts with empty caches, and lists what is then compiled."""
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(loader, "_loaded", type(loader._loaded)())
+    monkeypatch.setattr(loader, "_loaded", LruCache(256))
     sources, compile_source = [], pipeline.compile_source
     monkeypatch.setattr(
         pipeline, "compile_source", lambda *args: sources.append(args) or compile_source(*args)

@@ -18,6 +18,7 @@ from schuss.compiler.passes import winograd
 from schuss.compiler.unit import Source
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
+from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Region, Window
 from schuss.nn import functional as F
 
@@ -25,7 +26,7 @@ from schuss.nn import functional as F
 @pytest.fixture
 def at_any_size(monkeypatch, tmp_path, threads_and_strips_at_any_size):
     monkeypatch.setattr(winograd, "_TO_START_TRANSFORMING", -math.inf)
-    monkeypatch.setattr(loader, "_loaded", type(loader._loaded)())
+    monkeypatch.setattr(loader, "_loaded", LruCache(256))
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
 
 

@@ -10,6 +10,7 @@ from schuss.compiler.cuda.schedule import gemm_match
 from schuss.core.tracing import Trace
 from schuss.ir.arrays import to_cuda, to_host
 from schuss.ir.graph import ANY_LENGTH
+from schuss.ir.lru import LruCache
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -99,7 +100,7 @@ def test_an_embeddings_gradient_has_the_same_bits_every_time():
 @pytest.mark.parametrize("formula", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ij", "ki,jk->ji", "bik,bkj->bij"])
 def test_cublas_takes_products_in_every_layout(monkeypatch, formula, dtype):
     monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(program, "_loaded", type(program._loaded)())
+    monkeypatch.setattr(program, "_loaded", LruCache(64))
     lengths = {"b": 3, "i": 130, "j": 141, "k": 37}
     a, b = (noise(*map(lengths.get, labels), dtype=dtype) for labels in formula.split("->")[0].split(","))
     run = on_gpu(lambda a, b: schuss.einsum(formula, a, b).relu(), a, b)

@@ -2,7 +2,6 @@
 
 import errno
 import math
-from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ import pytest
 import schuss
 from schuss import files, nn, optim
 from schuss.compiler.cpu.runtime import loader
+from schuss.ir.lru import LruCache
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
 from schuss.train import CheckpointMismatchError, loop
@@ -171,7 +171,7 @@ def test_a_run_resumes_with_the_same_bits_whatever_its_callbacks_do(seed, resume
 
     def options(model):
         if seed % 3 == 1:  # as in a new process
-            monkeypatch.setattr(loader, "_loaded", OrderedDict())
+            monkeypatch.setattr(loader, "_loaded", LruCache(256))
         optimizer = optim.SGD(model[1:].parameters(), 0.1, momentum=0.9)
         run = SimpleNamespace(optimizer=optimizer, loss=nn.CrossEntropyLoss())
         run.schedule = lr_scheduler.StepLR(optimizer, 1, 0.9)

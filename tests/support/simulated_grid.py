@@ -137,7 +137,7 @@ class SimulatedDriver:
         pass
 
     def load(self, code):
-        return jit.Library(code)
+        return jit.Library(host(), code)
 
     def pinned(self, size):
         return np.full(size, 0xFF, np.uint8)

@@ -4,3 +4,18 @@ from schuss.compiler.program import Program
 from schuss.compiler.settings import get_num_threads, set_num_threads
 
 __all__ = ["Program", "get_num_threads", "set_num_threads"]
+
+
+def _cpu() -> type[Program]:
+    from schuss.compiler.cpu.runtime.program import CpuProgram
+
+    return CpuProgram
+
+
+def _cuda() -> type[Program]:
+    from schuss.compiler.cuda.runtime.program import CudaProgram
+
+    return CudaProgram
+
+
+Program.back_ends.update(cpu=_cpu, cuda=_cuda)

@@ -1,6 +1,7 @@
 """A graph as native code, bound to its state and ready to run."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from schuss.compiler.interrupts import keep_interrupts
 from schuss.compiler.unit import Source
@@ -16,17 +17,14 @@ Observer = Callable[[str, Callable[[], str]], None]
 class Program:
     """`Program(graph)` gives the subclass for `device`: by default the GPU, if any of the state is there."""
 
+    # By device, a function that imports its subclass. `schuss.compiler`, which lies above both, fills it in.
+    back_ends: ClassVar[dict[str, Callable[[], type["Program"]]]] = {}
+
     def __new__(cls, graph: Graph, device: str | None = None, precision: str = "float32") -> "Program":
         reads_gpu = any(on_cuda(state.array) for state in graph.states)
         if device == "cpu" and reads_gpu:
             raise ValueError('A step on the CPU reads a tensor on the GPU. Use .cpu(), or device="cuda".')
-        if device == "cuda" or reads_gpu:
-            from schuss.compiler.cuda.runtime.program import CudaProgram
-
-            return super().__new__(CudaProgram)
-        from schuss.compiler.cpu.runtime.program import CpuProgram
-
-        return super().__new__(CpuProgram)
+        return super().__new__(cls.back_ends["cuda" if device == "cuda" or reads_gpu else "cpu"]())
 
     def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
         self._source = Source(graph, precision)

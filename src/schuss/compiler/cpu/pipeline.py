@@ -2,7 +2,7 @@
 
 from schuss.compiler.cpu.codegen.entry import emit_program
 from schuss.compiler.cpu.codegen.parallel_compile import compile_in_pieces
-from schuss.compiler.cpu.runtime.loader import Executable
+from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.schedule.barriers import schedule
 from schuss.compiler.cpu.schedule.bf16_packing import in_bfloat16
 from schuss.compiler.cpu.schedule.layout import lay_out
@@ -19,7 +19,7 @@ from schuss.ir.graph import Graph
 
 def compile_source(
     source: Source, target: Target, most_threads: int, observe: Observer = lambda name, text: None
-) -> Executable:
+) -> CpuExecutable:
     paired = source.precision == "bfloat16" and target.fast_bfloat16
 
     def rewrite(graph: Graph) -> Graph:
@@ -38,4 +38,4 @@ def compile_source(
 
     code = compile_in_pieces(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
-    return Executable(code, arena_bytes, threads, moves, checks)
+    return CpuExecutable(code, arena_bytes, threads, moves, checks)

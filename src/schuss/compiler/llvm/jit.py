@@ -9,8 +9,6 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from schuss.compiler.cpu.target import host
-
 # Nothing may call into a C library: no `memset` for a loop of zeros, no `__chkstk` for a large frame.
 ATTRIBUTES = 'nounwind noredzone "no-builtins" "probe-stack"="inline-asm"'
 
@@ -97,13 +95,13 @@ def assembly(text: str, target: Processor, optimise: bool = False) -> str:
 class Library:
     """Object files linked and loaded into this process, for as long as this object lives."""
 
-    def __init__(self, *objects: bytes) -> None:
+    def __init__(self, host: Processor, *objects: bytes) -> None:
         """The caller holds `locks.compiling`."""
         while _unused:
             _unused.pop().close()
         # llvmlite's memory manager keeps code and constants together, as the small code model needs.
         empty = llvm.parse_assembly("", llvm.create_context())
-        self._engine = llvm.create_mcjit_compiler(empty, _machine(host()), use_lmm=True)
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(host), use_lmm=True)
         weakref.finalize(self, _unused.append, self._engine)
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))

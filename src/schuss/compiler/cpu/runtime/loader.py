@@ -2,44 +2,35 @@
 
 import ctypes
 import marshal
-from collections import OrderedDict
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import NamedTuple
 
 from schuss.compiler import cache
+from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.runtime.thread_pool import shared_pool
 from schuss.compiler.cpu.runtime.thread_tuner import Pacer
-from schuss.compiler.cpu.target import Target
+from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.jit import Library
 from schuss.compiler.unit import Source
 from schuss.ir.host_memory import require_memory
-from schuss.ir.primitives import Array, Shape
+from schuss.ir.lru import LruCache
+from schuss.ir.primitives import Array
 from schuss.ir.storage import aligned_zeros
 
-_MOST_LOADED = 256
-_MOST_SPARE_ARENAS, _LARGEST_SPARE_ARENA = 3, 64 << 20
+_LARGEST_SPARE_ARENA = 64 << 20
 
-_loaded: OrderedDict[object, "Code"] = OrderedDict()
+_loaded: LruCache[object, "Code"] = LruCache(256)
 # Those of the programs that were dropped last. Touching fresh memory can take longer than a short run.
-_spare_arenas: dict[int, tuple["Code", Array]] = {}
-
-
-class Executable(NamedTuple):
-    code: bytes  # a marshalled list of object files
-    arena_bytes: int
-    threads: int
-    moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
-    checks: list[str]
+_spare_arenas: LruCache[int, tuple["Code", Array]] = LruCache(3)
 
 
 class Code:
     """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: CpuExecutable) -> None:
         self.executable = executable
-        self._library = Library(*marshal.loads(executable.code))
+        self._library = Library(host(), *marshal.loads(executable.code))
         self._entry = self._library.address("run")
         self._run_alone = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
         self._pacer = Pacer(executable.threads) if executable.threads > 1 else None
@@ -73,34 +64,24 @@ class Code:
 
     def give_back(self, arena: Array) -> None:
         if arena.size <= _LARGEST_SPARE_ARENA:
-            _spare_arenas[self._entry] = self, arena
-        for oldest in list(_spare_arenas)[:-_MOST_SPARE_ARENAS]:
-            _spare_arenas.pop(oldest, None)
+            _spare_arenas.put(self._entry, (self, arena))
 
 
 def load(source: Source, target: Target, threads: int) -> Code:
     """Also moves the graph's state into the layouts that the code has chosen for it."""
 
-    def compile() -> Executable:
+    def compile() -> CpuExecutable:
         from schuss.compiler.cpu.pipeline import compile_source
 
         return compile_source(source, target, threads)
 
     key = target, threads, source.layouts(), source.structure
-    code = _loaded.get(key) or Code(cache.fetch(key, Executable, compile))
-    _remember(key, code)
+    code = _loaded.fetch(key, lambda: Code(cache.fetch(key, CpuExecutable, compile)))
     if moves := code.executable.moves:
         for slot, strides, size in moves:
             source.storages[slot].move(strides, size)
         # The same code serves that state where it now is.
         code = copy(code)
         code.executable = code.executable._replace(moves=[])
-        _remember((target, threads, source.layouts(), source.structure), code)
+        _loaded.put((target, threads, source.layouts(), source.structure), code)
     return code
-
-
-def _remember(key: object, code: Code) -> None:
-    _loaded[key] = code
-    _loaded.move_to_end(key)
-    if len(_loaded) > _MOST_LOADED:
-        _loaded.popitem(last=False)

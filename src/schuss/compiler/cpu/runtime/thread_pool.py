@@ -132,7 +132,7 @@ def _python(name: str, result: type, *parameters: type) -> Callable[..., int]:
 class Pool:
     def __init__(self) -> None:
         with locks.compiling:
-            library = Library(machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
+            library = Library(host(), machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
         memory = aligned_zeros((MOST_THREADS + 1) * CACHE_LINE)
         for needed in (library, memory):  # workers outlive the interpreter's last clean-up
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed))

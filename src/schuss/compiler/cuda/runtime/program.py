@@ -1,6 +1,5 @@
 """A program that runs on the GPU, as a CUDA graph with every address built in."""
 
-from collections import OrderedDict
 from functools import partial
 
 import numpy as np
@@ -14,12 +13,12 @@ from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.compiler.unit import Source
 from schuss.ir.arrays import cupy, explaining_memory
 from schuss.ir.graph import ANY_LENGTH
+from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
 
-_MOST_LOADED, _MOST_BINDINGS = 64, 3
 _LAUNCHES_PER_GRAPH = 64  # short steps are recorded several at a time, as graphs take longer to start
 
-_loaded: OrderedDict[object, tuple[Executable, Handle]] = OrderedDict()
+_loaded: LruCache[object, tuple[Executable, Handle]] = LruCache(64)
 
 Binding = tuple[Staging, dict[int, Handle]]  # with graphs, by their number of steps
 
@@ -41,7 +40,9 @@ class CudaProgram(Program):
             (slot in self._source.storages, node.shape[:1] == (ANY_LENGTH,))
             for slot, node in enumerate(graph.inputs)
         ]
-        self._bindings: dict[tuple[Place, ...], Binding] = {}
+        # Of the arrays that a run is given: the updated inputs, and the record of failures, which is last.
+        self._written = {node.attrs["slot"] for node in graph.updates} | {len(graph.inputs) + 1}
+        self._bindings: LruCache[tuple[Place, ...], Binding] = LruCache(3)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         if repeat < 1:
@@ -79,12 +80,9 @@ class CudaProgram(Program):
     def _binding(self, arrays: list[Array]) -> Binding:
         roles = [*self._roles, (True, False), (True, False)]
         places = tuple(place_of(array, *role) for array, role in zip(arrays, roles, strict=True))
-        binding = self._bindings.pop(places, None)
-        if binding is None:
-            written = {node.attrs["slot"] for node in self._source.graph.updates} | {len(arrays) - 1}
-            binding = Staging(self._driver, arrays, places, written), {}
-        self._bindings = dict([*self._bindings.items(), (places, binding)][-_MOST_BINDINGS:])
-        return binding
+        return self._bindings.fetch(
+            places, lambda: (Staging(self._driver, arrays, places, self._written), {})
+        )
 
     def _record(self, staging: Staging, steps: int) -> Handle:
         *inputs, failures = staging.addresses
@@ -116,11 +114,9 @@ def _load(source: Source, device: driver.Driver) -> tuple[Executable, Handle]:
 
         return pipeline.compile_source(source, device.gpu)
 
-    key = device.gpu, source.structure
-    if key not in _loaded:
+    def load() -> tuple[Executable, Handle]:
         executable = cache.fetch(key, Executable, compile)
-        _loaded[key] = executable, device.load(executable.code)
-        if len(_loaded) > _MOST_LOADED:
-            _loaded.popitem(last=False)
-    _loaded.move_to_end(key)
-    return _loaded[key]
+        return executable, device.load(executable.code)
+
+    key = device.gpu, source.structure
+    return _loaded.fetch(key, load)

@@ -1,0 +1,13 @@
+"""A compiled step, in the form that the cache keeps."""
+
+from typing import NamedTuple
+
+from schuss.ir.primitives import Shape
+
+
+class CpuExecutable(NamedTuple):
+    code: bytes  # a marshalled list of object files
+    arena_bytes: int
+    threads: int
+    moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
+    checks: list[str]
