@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from random_graphs import RandomGraph, guarded, interpret
+from interpreter import interpret
+from random_graphs import RandomGraph, guarded
 from test_random_graphs import SEEDS, targets
 from test_schedules_of_kernels import loops_of_products
 

@@ -8,7 +8,8 @@ import os
 
 import numpy as np
 import pytest
-from random_graphs import RandomGraph, interpret
+from interpreter import interpret
+from random_graphs import RandomGraph
 
 import schuss
 from schuss.compiler import Program, settings

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from random_graphs import RandomGraph, guarded, interpret
+from interpreter import interpret
+from random_graphs import RandomGraph, guarded
 from test_random_graphs import FIRST, SEEDS, compiled, targets
 from test_schedules_of_kernels import TARGETS
 

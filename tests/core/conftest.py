@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
+from interpreter import interpret
 
 from schuss.core.jit import executor
-from schuss.ir import primitives as p
 
 
 class Interpreter:
@@ -13,17 +12,13 @@ class Interpreter:
 
     def __call__(self, *arguments):
         graph, given = self.graph, iter(arguments)
-        values = {node: storage.array for storage, node in graph.states.items()}
-        values |= {node: next(given) for node in graph.inputs if node not in values}
-        with np.errstate(all="ignore"):
-            for node in graph.live():
-                if node.op is not p.INPUT:
-                    values[node] = np.array(node.op.run(*(values[arg] for arg in node.args), **node.attrs))
-                assert (values[node].shape, values[node].dtype) == (node.shape, node.dtype)
-        results = [values[node].copy() for node in graph.results()]
-        for old, new in zip(graph.updates, results[len(graph.outputs) :], strict=True):
-            values[old][...] = new
-        return results[: len(graph.outputs)]
+        states = {node: storage.array for storage, node in graph.states.items()}
+        inputs = [states[node] if node in states else next(given) for node in graph.inputs]
+        outputs, after = interpret(graph, inputs)
+        for node, old, new in zip(graph.inputs, inputs, after, strict=True):
+            if node in graph.updates:
+                old[...] = new
+        return outputs
 
 
 @pytest.fixture

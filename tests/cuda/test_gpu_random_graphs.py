@@ -5,7 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from random_graphs import RandomGraph, interpret
+from interpreter import interpret
+from random_graphs import RandomGraph
 
 from schuss.compiler import Program
 from schuss.compiler.cuda import cost_model

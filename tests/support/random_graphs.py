@@ -1,4 +1,4 @@
-"""Seeded random graphs over every primitive, and NumPy's result for any graph."""
+"""Seeded random graphs over every primitive."""
 
 import ctypes
 import math
@@ -15,18 +15,6 @@ from schuss.ir.storage import Storage
 LENGTHS = [1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33]
 LONG = [40, 64, 100, 131, 256, 700, 2500]
 MOST_ELEMENTS = 60_000
-
-
-def interpret(graph, inputs):
-    """The outputs, and the inputs' contents afterwards."""
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    with np.errstate(all="ignore"):
-        for node in graph.live():
-            if node.op is not p.INPUT:
-                values[node] = np.asarray(node.op.run(*(values[arg] for arg in node.args), **node.attrs))
-    return [values[n].copy() for n in graph.outputs], [
-        values[graph.updates.get(n, n)].copy() for n in graph.inputs
-    ]
 
 
 def guarded(array, at_end=True):

@@ -6,8 +6,9 @@ import os
 
 import numpy as np
 import pytest
+from interpreter import interpret
 from mpi4py import MPI
-from random_graphs import RandomGraph, interpret
+from random_graphs import RandomGraph
 
 import schuss
 from schuss import nn

@@ -1,11 +1,15 @@
-"""Which kernels must wait for which."""
+"""Dependence analysis: which kernels must wait for which."""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
 from itertools import count
+from typing import Generic, TypeVar
 
-from schuss.compiler.loopir.kernel import Buffer, Kernel
+from schuss.compiler.loopir.kernel import Access, Buffer, Kernel
+
+Uses = TypeVar("Uses")
 
 
 def reads(kernel: Kernel) -> list[Buffer]:
@@ -19,7 +23,38 @@ def writes(kernel: Kernel, own: bool = False) -> list[Buffer]:
     return list(dict.fromkeys(buffers + holders))
 
 
-class Dependences:
+class Dependence(Enum):
+    RAW = "read after write"
+    WAR = "write after read"
+    WAW = "write after write"
+
+
+class AccessLog(Generic[Uses]):
+    """The earlier reads and writes of each buffer, for a scheduler that takes the kernels in order.
+
+    A scheduler keeps what it needs of them in its own kind of `Uses`, and drops the dependences that it can
+    tell are harmless.
+    """
+
+    def __init__(self, empty: Callable[[], Uses]) -> None:
+        self._reads: dict[Buffer, Uses] = defaultdict(empty)
+        self._writes: dict[Buffer, Uses] = defaultdict(empty)
+
+    def dependences(self, kernel: Kernel) -> Iterator[tuple[Dependence, Access, Uses]]:
+        """Each of its accesses, with the earlier uses that it may have to wait for."""
+        for access in kernel.loads:
+            yield Dependence.RAW, access, self._writes[access.buffer]
+        for access, *_ in kernel.stores:
+            yield Dependence.WAR, access, self._reads[access.buffer]
+            yield Dependence.WAW, access, self._writes[access.buffer]
+
+    def entries(self, kernel: Kernel) -> Iterator[tuple[Access, Uses]]:
+        """Each of its accesses, with the uses to which the scheduler is to add it."""
+        yield from ((access, self._reads[access.buffer]) for access in kernel.loads)
+        yield from ((access, self._writes[access.buffer]) for access, *_ in kernel.stores)
+
+
+class DependenceGraph:
     """An acyclic graph over the numbers of kernels. Negative nodes are its own."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
-from schuss.compiler.loopir.dependences import Dependences, reads, writes
+from schuss.compiler.loopir.dependences import DependenceGraph, reads, writes
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, load
 
 _MOST_EXPRESSIONS = 160
@@ -17,7 +17,7 @@ Renaming = dict[Axis, Index]
 def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
     """`updates` names the temporaries that must be kept although no kernel reads them."""
     merged: list[Kernel] = []  # a kernel is known by its position here; merging leaves aliases behind
-    order = Dependences()
+    order = DependenceGraph()
     reducers: dict[Buffer, list[int]] = defaultdict(list)
     for me, kernel in enumerate(kernels):
         merged.append(kernel)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from schuss.compiler.loopir.dependences import Dependences, reads
+from schuss.compiler.loopir.dependences import DependenceGraph, reads
 from schuss.compiler.loopir.kernel import Access, Buffer, Kernel, Store, load
 from schuss.compiler.lowering.lower import build_kernel
 
@@ -13,7 +13,7 @@ def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> lis
 
     In the result every access is to the buffer that has the memory.
     """
-    kernels, order = list(kernels), Dependences()
+    kernels, order = list(kernels), DependenceGraph()
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
         order.add_kernel(number, kernel)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
 
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
 from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Nest
 from schuss.compiler.llvm.builder import I32, I64, Function, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
-from schuss.compiler.llvm.load_store import checked, read, write
-from schuss.compiler.loopir.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Store
+from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
+from schuss.compiler.llvm.load_store import read, write
+from schuss.compiler.loopir.kernel import Access, Axis, Expr, Index, Store
 from schuss.ir import primitives as p
 from schuss.ir.storage import CACHE_LINE
 
@@ -38,14 +38,6 @@ class Block:
         return replace(self, pointers=self.pointers | {access: pointer})
 
 
-class Point(NamedTuple):
-    """One scalar, or `width` of them from there on along `vector`."""
-
-    offsets: dict[Axis, int]
-    vector: Axis | None = None
-    width: int = 1
-
-
 @dataclass
 class Frame:
     """What the whole of one kernel's function shares."""
@@ -57,10 +49,10 @@ class Frame:
     first_strip: Value  # if not, scratch memory is as the last call left it
 
 
-class Points:
+class Points(ExprEmitter):
     def __init__(self, frame: Frame, nest: Nest, block: Block) -> None:
-        self.frame, self.function, self.nest, self.block = frame, frame.function, nest, block
-        self._values: dict[tuple[object, ...], Value] = {}
+        super().__init__(frame.function, frame.invariants, frame.failures)
+        self.frame, self.nest, self.block = frame, nest, block
         self._splats: dict[Value, Value] = {}
 
     def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Points":
@@ -86,19 +78,6 @@ class Points:
     def _offsets(self, axis: Axis, vector: Axis | None) -> range:
         return range(0, self.block.extents[axis], self.nest.lanes if axis is vector else 1)
 
-    def define(self, expr: Expr, point: Point, value: Value) -> None:
-        self._values[_key(expr, point)] = value
-
-    def value(self, expr: Expr, point: Point) -> Value:
-        """A scalar, unless it differs from lane to lane."""
-        if expr in self.frame.invariants:
-            return self.frame.invariants[expr]
-        key = _key(expr, point)
-        if key not in self._values:
-            own = point if point.vector in expr.axes else Point(point.offsets)
-            self._values[key] = self._computed(expr, own)
-        return self._values[key]
-
     def widened(self, value: Value, lanes: int) -> Value:
         if value.type.lanes >= lanes:
             return value
@@ -123,9 +102,7 @@ class Points:
 
     def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
         index, size = access.indices[0], access.buffer.dtype.itemsize
-        self._prefetch(
-            access, self.block.pointers[access], [_distance(index, point) * size for point in tile]
-        )
+        self._prefetch(access, self.block.pointers[access], [point.distance(index) * size for point in tile])
 
     def prefetch_run(self, access: Access, size: int) -> None:
         """So many bytes, from the block's first point on."""
@@ -141,27 +118,16 @@ class Points:
     def _lanes(self, point: Point) -> int:
         return self.nest.lanes if point.vector else 1
 
-    def _computed(self, expr: Expr, point: Point) -> Value:
-        type = Type.of(expr.dtype)
-        if expr.op is LOAD:
-            return self._load(expr, point)
-        if expr.op is POSITION:
-            return self._position(expr.detail, type, point)
-        if expr.op is p.CONSTANT:
-            return self.function.constant(type, expr.detail)
-        args = [self.value(arg, point) for arg in expr.args]
-        if expr.op is p.CAST:
-            return cast(args[0], type)
-        if expr.op is p.CHECK:
-            return checked(args[0], self.frame.failures, *expr.detail)
+    def _apply(self, expr: Expr, args: list[Value]) -> Value:
         lanes = max(arg.type.lanes for arg in args)
         args = [self.widened(arg, lanes) for arg in args]
         if expr.op is DOT:
-            return add_dot(self.function.constant(type.with_lanes(lanes), 0), args[0], args[1], expr.detail)
-        return pair(*args) if expr.op is PAIR else OPERATIONS[expr.op](*args)
+            zero = self.function.constant(Type.of(expr.dtype, lanes), 0)
+            return add_dot(zero, args[0], args[1], expr.detail)
+        return pair(*args) if expr.op is PAIR else super()._apply(expr, args)
 
     def _position(self, index: Index, type: Type, point: Point) -> Value:
-        first = self.function.constant(I64, index.constant + _distance(index, point))
+        first = self.function.constant(I64, index.constant + point.distance(index))
         for axis, origin in self.block.origins.items():
             first = first + origin * index.factor(axis) if index.factor(axis) else first
         whole = type if type.kind in "iu" else I64
@@ -186,7 +152,7 @@ class Points:
             for lookup, factor in index.lookups:
                 if lookup not in self.frame.invariants:
                     pointer = pointer.offset(self.value(lookup, point).lane(lane) * (factor * size))
-            distance = _distance(index, point) + lane * index.factor(point.vector)
+            distance = point.distance(index) + lane * index.factor(point.vector)
             addresses.append(pointer.offset(distance * size))
         return addresses
 
@@ -222,14 +188,6 @@ class Points:
             if fits and self.nest.lanes >= TRANSPOSED_TOGETHER and self._contiguous(access, Point({}, axis)):
                 return axis
         return None
-
-
-def _key(expr: Expr, point: Point) -> tuple[object, ...]:
-    return expr, frozenset(item for item in point.offsets.items() if item[1] and item[0] in expr.axes)
-
-
-def _distance(index: Index, point: Point) -> int:
-    return sum(factor * point.offsets.get(term, 0) for term, factor in index.terms if isinstance(term, Axis))
 
 
 def _read_every_other(pointer: Value, type: Type) -> Value:

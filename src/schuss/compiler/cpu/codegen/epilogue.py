@@ -1,11 +1,12 @@
 """Emits what follows a tile's reductions: the elementwise work on their results, and the stores."""
 
-from schuss.compiler.cpu.codegen.emitter import Point, Points
+from schuss.compiler.cpu.codegen.emitter import Points
 from schuss.compiler.cpu.codegen.microkernel import Results
 from schuss.compiler.cpu.codegen.shuffles import totals
 from schuss.compiler.cpu.schedule.register_tile import outer_exprs, weight
 from schuss.compiler.llvm.builder import Value
 from schuss.compiler.llvm.elementwise import STEPS
+from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
 
 _MOST_UNROLLED = 160  # instructions

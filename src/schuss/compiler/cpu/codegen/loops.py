@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from schuss.compiler.cpu.codegen.emitter import Block, Frame, Point, Points
+from schuss.compiler.cpu.codegen.emitter import Block, Frame, Points
 from schuss.compiler.cpu.codegen.epilogue import finish
 from schuss.compiler.cpu.codegen.microkernel import reduce_tile
 from schuss.compiler.cpu.schedule.dedup import Routine
@@ -10,6 +10,7 @@ from schuss.compiler.cpu.schedule.loop_nest import Level, Nest
 from schuss.compiler.cpu.schedule.tile_search import even_pieces
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Function, Module
+from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import PARAMETER, POSITION, Access, Axis, Expr, Index
 
 # Of prefetching in a gather.

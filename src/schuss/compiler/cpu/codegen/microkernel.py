@@ -3,10 +3,11 @@
 from functools import reduce
 
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, add_dot
-from schuss.compiler.cpu.codegen.emitter import Point, Points
+from schuss.compiler.cpu.codegen.emitter import Points
 from schuss.compiler.cpu.schedule.tile_search import BUSY_ACCUMULATORS
 from schuss.compiler.llvm.builder import Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, identity
+from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
 from schuss.ir import primitives as p
 

@@ -11,7 +11,8 @@ from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, l
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
-from schuss.compiler.loopir.kernel import LOAD, POSITION, Access, Axis, Expr, Index, Kernel
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Index, Kernel
+from schuss.compiler.lowering.coalesce import coalesce
 
 _MOST_UNROLLED = 64  # instructions
 _MOST_UNROLLED_PRODUCTS = 40
@@ -22,7 +23,8 @@ _LEAST_STEPS_TO_PREFETCH = 16
 
 def plan_nest(routine: Routine, target: Target) -> Nest:
     serial = list(routine.serial)
-    kernel, vector = _coalesced(routine.kernel, routine.vector, serial + _kept_apart(routine))
+    kept = serial + _kept_apart(routine)
+    kernel, vector = coalesce(routine.kernel, lambda axes: permutations(axes, 2), routine.vector, kept)
     lanes = routine.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
     levels = [Level(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
@@ -38,20 +40,6 @@ def _kept_apart(routine: Routine) -> list[Axis]:
     """Joining loops changes which way a term goes to, so it must not rest on strides that strips change."""
     padded = any(access.buffer.padded for access in routine.kernel.accesses)
     return list(routine.reduced) if routine.ways > 1 and padded else []
-
-
-def _coalesced(kernel: Kernel, vector: Axis | None, apart: list[Axis]) -> tuple[Kernel, Axis | None]:
-    """Two loops become one where every address runs on from the inner one's end into the outer one."""
-    indices = [access.indices[0] for access in kernel.accesses]
-    indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
-    for outer, inner in (*permutations(kernel.free, 2), *permutations(kernel.reduced, 2)):
-        if outer is vector or outer in apart or inner in apart:
-            continue
-        if all(index.factor(outer) == index.factor(inner) * inner.extent for index in indices):
-            both = Axis(outer.extent * inner.extent)
-            kernel = kernel.rewritten({outer: Index(), inner: Index.of(both)})
-            return _coalesced(kernel, both if vector is inner else vector, apart)
-    return kernel, vector
 
 
 def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Target) -> dict[Axis, int]:

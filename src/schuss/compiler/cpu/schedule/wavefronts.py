@@ -1,12 +1,11 @@
 """Deals tasks into rounds, within each of which no thread needs another's results."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 from schuss.compiler.cpu.schedule.min_sum import Label
 from schuss.compiler.cpu.schedule.partition import Task, owners
-from schuss.compiler.loopir.dependences import reads, writes
+from schuss.compiler.loopir.dependences import AccessLog, Dependence, reads, writes
 from schuss.compiler.loopir.kernel import Buffer, Kernel
 
 
@@ -25,27 +24,19 @@ class _Latest:
         return self.round + (owners is None or owners != self.owners)
 
 
-class _Uses:
-    """What the tasks so far have done with each buffer. It serves as well with time running backwards."""
+def _place(task: Task, log: AccessLog[_Latest], least: int) -> int:
+    """Puts it in the first round, from `least` on, in which it needs nothing from another thread.
 
-    def __init__(self) -> None:
-        self._read: dict[Buffer, _Latest] = defaultdict(_Latest)
-        self._written: dict[Buffer, _Latest] = defaultdict(_Latest)
-
-    def place(self, task: Task, least: int) -> int:
-        """Put it in the first round, from `least` on, in which it needs nothing from another thread."""
-        loads = [(a.buffer, owners(a, task.splits)) for a in task.kernel.loads]
-        stores = [(s.access.buffer, owners(s.access, task.splits)) for s in task.kernel.stores]
-        number = max(
-            least,
-            *(self._written[buffer].first_safe_round(ours) for buffer, ours in loads),
-            *(self._read[buffer].first_safe_round(ours) for buffer, ours in stores),
-            *(self._written[buffer].first_safe_round(ours) for buffer, ours in stores if not buffer.in_parts),
-        )
-        for latest, accesses in ((self._read, loads), (self._written, stores)):
-            for buffer, ours in accesses:
-                latest[buffer].note(number, ours)
-        return number
+    It serves as well with time running backwards.
+    """
+    ours = {access: owners(access, task.splits) for access in task.kernel.accesses}
+    number = least
+    for kind, access, latest in log.dependences(task.kernel):
+        if not (kind is Dependence.WAW and access.buffer.in_parts):
+            number = max(number, latest.first_safe_round(ours[access]))
+    for access, latest in log.entries(task.kernel):
+        latest.note(number, ours[access])
+    return number
 
 
 def in_rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int | None]:
@@ -54,16 +45,16 @@ def in_rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int 
     State is updated, and other ranks are told, only after the checks so far. The second result is the round
     that follows the last check.
     """
-    tasks, earlier, numbers, checked = _just_in_time(tasks), _Uses(), [], 0
+    tasks, earlier, numbers, checked = _just_in_time(tasks), AccessLog(_Latest), [], 0
     for task in tasks:
         waits = in_order or task.kernel.exchange or task.kernel.updates
-        numbers.append(earlier.place(task, checked if waits else 0))
+        numbers.append(_place(task, earlier, checked if waits else 0))
         checked = max(checked, numbers[-1] + 1 if task.kernel.checks else 0)
 
-    later, last = _Uses(), max([checked, *numbers])
+    later, last = AccessLog(_Latest), max([checked, *numbers])
     rounds: list[list[Task]] = [[] for _ in range(last + 1)]
     for task, number in zip(reversed(tasks), reversed(numbers), strict=True):
-        rounds[last - later.place(task, 0 if _expands(task.kernel) else last - number)].append(task)
+        rounds[last - _place(task, later, 0 if _expands(task.kernel) else last - number)].append(task)
     return [members[::-1] for members in rounds], checked or None
 
 

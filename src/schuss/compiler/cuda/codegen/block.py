@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 
-from schuss.compiler.cuda.codegen.emitter import Frame, Point, Points, commit
+from schuss.compiler.cuda.codegen.emitter import Frame, ThreadEmitter, commit
 from schuss.compiler.cuda.schedule.mapping import Mapping, Stream, pooled_bytes
 from schuss.compiler.cuda.target import BLOCK
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import I64, Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, cast, identity
+from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.llvm.load_store import read, write
 from schuss.compiler.loopir.kernel import Axis, Expr, Kernel, Store
 
@@ -133,34 +134,37 @@ class Block:
                 place[axis] = _least(place[axis], axis.extent - self._tile[axis])
         return place, inside
 
-    def _points(self, origin: dict[Axis, Value]) -> Points:
+    def _points(self, origin: dict[Axis, Value]) -> ThreadEmitter:
         axes = self._kernel.free + self._kernel.reduced
         widths = {access: self._mapping.width(Stream.of(access, axes)) for access in self._kernel.loads}
-        return Points(self._frame, origin, widths)
+        return ThreadEmitter(self._frame, origin, widths)
 
-    def _offsets(self, axes: tuple[Axis, ...]) -> list[Point]:
+    def _offsets(self, axes: tuple[Axis, ...]) -> list[dict[Axis, int]]:
         return [dict(zip(axes, at, strict=True)) for at in product(*(range(self._tile[a]) for a in axes))]
 
-    def _accumulated(self, points: Points, totals: list[Value]) -> list[Value]:
+    def _accumulated(self, points: ThreadEmitter, totals: list[Value]) -> list[Value]:
         kernel, totals = self._kernel, list(totals)
         targets = list(product(kernel.reductions, self._offsets(kernel.free)))
         for step in self._offsets(kernel.reduced):
             for n, (reduction, point) in enumerate(targets):
                 (term,) = reduction.args
                 if kernel.product and term.dtype.kind == "f":
-                    left, right = (points.value(factor, point | step) for factor in term.args)
+                    left, right = (points.value(factor, Point(point | step)) for factor in term.args)
                     totals[n] = left.fma(right, totals[n])
                 else:
-                    totals[n] = STEPS[reduction.op](totals[n], points.value(term, point | step))
+                    totals[n] = STEPS[reduction.op](totals[n], points.value(term, Point(point | step)))
         return totals
 
     def _inner_stores(
-        self, points: Points, origin: dict[Axis, Value], inside: Conditions
+        self, points: ThreadEmitter, origin: dict[Axis, Value], inside: Conditions
     ) -> Iterator[tuple[Conditions, Pending]]:
         stores, steps = self._kernel.inner_stores, self._offsets(self._kernel.reduced)
         for point in self._offsets(self._kernel.free) if stores else ():
             own = self._owns({axis: origin[axis] + offset for axis, offset in point.items()})
-            yield inside + own, [(s, *points.prepared(s, point | step)) for step in steps for s in stores]
+            yield (
+                inside + own,
+                [(s, *points.prepared(s, Point(point | step))) for step in steps for s in stores],
+            )
 
     # Pooling
 
@@ -209,11 +213,11 @@ class Block:
     def _finish(self, point: Value, totals: dict[Expr, Value]) -> tuple[Conditions, Pending]:
         local = self._digits(point, self._kernel.free, self._span)
         place = {axis: self._corner[axis] + offset for axis, offset in local.items()}
-        points = Points(self._frame, place)
+        points = ThreadEmitter(self._frame, place)
         for reduction, total in totals.items():
-            points.define(reduction, total)
+            points.define(reduction, Point({}), total)
         return self._owns(place), [
-            (store, *points.prepared(store, {})) for store in self._kernel.outer_stores
+            (store, *points.prepared(store, Point({}))) for store in self._kernel.outer_stores
         ]
 
     def _commit(self, conditions: Conditions, pending: Pending) -> None:

@@ -1,9 +1,9 @@
 """Which kernels must wait for which, and over which accesses."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
-from schuss.compiler.loopir.kernel import Access, Buffer, Kernel
+from schuss.compiler.loopir.dependences import AccessLog, Dependence
+from schuss.compiler.loopir.kernel import Access, Kernel
 
 
 class Hazard(NamedTuple):
@@ -16,19 +16,18 @@ class Hazard(NamedTuple):
 
 
 def find_hazards(kernels: list[Kernel]) -> dict[Kernel, list[Hazard]]:
-    uses: dict[Buffer, list[tuple[Kernel, Access, bool]]] = defaultdict(list)
+    log: AccessLog[list[tuple[Kernel, Access]]] = AccessLog(list)
     checks: list[Kernel] = []
     hazards = {}
     for kernel in kernels:
-        own = [(access, False) for access in kernel.loads] + [(store.access, True) for store in kernel.stores]
         hazards[kernel] = [Hazard(check) for check in checks if kernel.updates] + [
-            Hazard(earlier, theirs, ours, flows=not writes)
-            for ours, writes in own
-            for earlier, theirs, wrote in uses[ours.buffer]
-            if (writes or wrote) and _overlap(ours, theirs)
+            Hazard(earlier, theirs, ours, flows=kind is Dependence.RAW)
+            for kind, ours, uses in log.dependences(kernel)
+            for earlier, theirs in uses
+            if _overlap(ours, theirs)
         ]
-        for access, writes in own:
-            uses[access.buffer].append((kernel, access, writes))
+        for access, uses in log.entries(kernel):
+            uses.append((kernel, access))
         if kernel.checks:
             checks.append(kernel)
     return hazards

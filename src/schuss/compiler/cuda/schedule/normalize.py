@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from schuss.compiler.cuda.target import VECTOR_BYTES
 from schuss.compiler.loopir.access import address, by_stride
-from schuss.compiler.loopir.kernel import POSITION, Access, Axis, Buffer, Expr, Index, Kernel, load
+from schuss.compiler.loopir.kernel import Access, Buffer, Expr, Kernel, load
 from schuss.compiler.loopir.view_indexing import dense_strides
+from schuss.compiler.lowering.coalesce import coalesce
 
 _MOST_INLINED = 8  # expressions
 
@@ -22,10 +23,7 @@ def tidied(kernel: Kernel) -> Kernel:
     stored = kernel.stores[0].access.indices[0]
     free = sorted(kernel.free, key=lambda axis: -(abs(stored.factor(axis)) or math.inf))
     kernel = replace(kernel, free=tuple(free), reduced=tuple(by_stride(kernel, kernel.reduced, None)))
-    while pair := _mergeable(kernel):
-        outer, inner = pair
-        kernel = kernel.rewritten({outer: Index(), inner: Index.of(Axis(outer.extent * inner.extent))})
-    return kernel
+    return coalesce(kernel, pairwise)[0]
 
 
 def _flat(access: Access) -> Access:
@@ -40,15 +38,6 @@ def _lay_out(buffer: Buffer) -> None:
     if shape and shape[-1] > 2 * lanes:
         shape[-1] += -shape[-1] % lanes
     buffer.strides, buffer.size = dense_strides(tuple(shape)), math.prod(shape)
-
-
-def _mergeable(kernel: Kernel) -> tuple[Axis, Axis] | None:
-    indices = [access.indices[0] for access in kernel.accesses]
-    indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
-    for outer, inner in (*pairwise(kernel.free), *pairwise(kernel.reduced)):
-        if all(index.factor(outer) == index.factor(inner) * inner.extent for index in indices):
-            return outer, inner
-    return None
 
 
 def _without_scalars(kernels: list[Kernel]) -> list[Kernel]:

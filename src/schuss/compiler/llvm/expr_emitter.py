@@ -1,0 +1,72 @@
+"""Turns a kernel's expressions into straight-line LLVM IR, for either back end."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from schuss.compiler.llvm.builder import Function, Type, Value
+from schuss.compiler.llvm.elementwise import OPERATIONS, cast
+from schuss.compiler.llvm.load_store import checked
+from schuss.compiler.loopir.kernel import LOAD, POSITION, Axis, Expr, Index
+from schuss.ir import primitives as p
+
+
+class Point(NamedTuple):
+    """An element of a tile, by its offsets from the first; or `width` elements from there along `vector`."""
+
+    offsets: dict[Axis, int]
+    vector: Axis | None = None
+    width: int = 1
+
+    def along(self, axes: frozenset[Axis]) -> frozenset[tuple[Axis, int]]:
+        """A key that is equal for points that differ only along other axes."""
+        return frozenset(item for item in self.offsets.items() if item[1] and item[0] in axes)
+
+    def distance(self, index: Index) -> int:
+        """How much greater `index` is here than at the tile's first element."""
+        return sum(index.factor(axis) * offset for axis, offset in self.offsets.items() if offset)
+
+
+class ExprEmitter(ABC):
+    """Emits each value of one tile once. A back end supplies the loads and the indices."""
+
+    def __init__(self, function: Function, invariants: dict[Expr, Value], failures: Value | None) -> None:
+        """`invariants` are already computed. `failures` points to the record of failed checks, if any."""
+        self.function, self._invariants, self._failures = function, invariants, failures
+        self._values: dict[tuple[object, ...], Value] = {}
+
+    def define(self, expr: Expr, point: Point, value: Value) -> None:
+        self._values[expr, point.along(expr.axes)] = value
+
+    def value(self, expr: Expr, point: Point) -> Value:
+        """A scalar, unless it differs from lane to lane."""
+        if expr in self._invariants:
+            return self._invariants[expr]
+        key = expr, point.along(expr.axes)
+        if key not in self._values:
+            self._values[key] = self._emit(expr, point if point.vector in expr.axes else Point(point.offsets))
+        return self._values[key]
+
+    def _emit(self, expr: Expr, point: Point) -> Value:
+        type = Type.of(expr.dtype)
+        if expr.op is LOAD:
+            return self._load(expr, point)
+        if expr.op is POSITION:
+            return self._position(expr.detail, type, point)
+        if expr.op is p.CONSTANT:
+            return self.function.constant(type, expr.detail)
+        args = [self.value(arg, point) for arg in expr.args]
+        if expr.op is p.CAST:
+            return cast(args[0], type)
+        if expr.op is p.CHECK:
+            assert self._failures is not None
+            return checked(args[0], self._failures, *expr.detail)
+        return self._apply(expr, args)
+
+    def _apply(self, expr: Expr, args: list[Value]) -> Value:
+        return OPERATIONS[expr.op](*args)
+
+    @abstractmethod
+    def _load(self, expr: Expr, point: Point) -> Value: ...
+
+    @abstractmethod
+    def _position(self, index: Index, type: Type, point: Point) -> Value: ...
