@@ -66,7 +66,7 @@ def kills(folder: Path) -> None:
 
     expected, path, chance = run(), folder / "run.safetensors", random.Random(0)
     whole, reached, moments = seconds(run), set(), 50
-    file._WRITING_SHARE = 0.5  # so that many kills land in the midst of a write
+    file._WRITING_FRACTION = 0.5  # so that many kills land in the midst of a write
     for _ in range(moments):
         (child := fork.Process(target=run, kwargs={"checkpoint": path})).start()
         time.sleep(chance.uniform(0, 3 * whole / moments))
@@ -92,7 +92,7 @@ def overhead(folder: Path) -> None:
         return call
 
     file.Checkpoint.write = timed(file.Checkpoint.write)
-    fingerprint.Run.identity = timed(fingerprint.Run.identity)
+    fingerprint.Fingerprint.identity = timed(fingerprint.Fingerprint.identity)
     for widths, rows, epochs in (((32, 64), 32, 100_000), ((32, 64), 1024, 5000), ((784, 256), 60_000, 10)):
         (run := training(widths, rows, batch_size=min(rows, 128)))(epochs=1)
         spent.clear()

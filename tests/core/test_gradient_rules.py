@@ -96,7 +96,7 @@ def test_every_differentiable_primitive_has_a_rule_and_a_case():
 @pytest.mark.parametrize("op", CASES, ids=str)
 def test_primitive(op):
     output = CASES[op](schuss, *(schuss.tensor(array, requires_grad=True) for array in point()))
-    assert op in [record.op for record in autograd.history([output])]
+    assert op in [record.op for record in autograd.tape_of([output])]
     assert schuss.check_grads(lambda a, b: CASES[op](schuss, a, b).sin(), point(), order=2)
     np.testing.assert_allclose(two_orders(schuss, CASES[op]), two_orders(torch, CASES[op]), atol=1e-10)
 

@@ -46,8 +46,8 @@ def agreeing(make=network, method=None, arrays=(X, Y), tolerance=2e-4, **options
 @pytest.fixture
 def small_gpu(monkeypatch):
     """No data fits, and a block holds two batches."""
-    monkeypatch.setattr(examples, "_SHARE_OF_GPU", 0)
-    monkeypatch.setitem(loader._BLOCK_BYTES, "cuda", 64 * 24)
+    monkeypatch.setattr(examples, "_FRACTION_OF_GPU", 0)
+    monkeypatch.setitem(loader._GROUP_BYTES, "cuda", 64 * 24)
 
 
 def test_plain_training():

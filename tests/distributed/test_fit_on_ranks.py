@@ -12,7 +12,7 @@ import pytest
 
 import schuss
 from schuss.train.checkpoint import format
-from schuss.train.data.batch_plan import Batching, from_shards
+from schuss.train.data.batch_plan import BatchPlan, from_shards
 
 SCRIPT = Path(__file__).with_name("rank_jobs.py")
 Job = runpy.run_path(str(SCRIPT))["Job"]
@@ -91,14 +91,16 @@ def test_shards_fill_every_batch_exactly_and_use_each_row_once():
     random = np.random.default_rng(0)
     for _ in range(300):
         shards = random.integers(1, 60, random.integers(2, 6)).tolist()
-        batching = Batching.of(sum(shards), int(random.integers(2, 40)), least=2)
+        batching = BatchPlan.of(sum(shards), int(random.integers(2, 40)), least=2)
         sizes = np.zeros((len(shards), batching.total), int)
         for rank, rows in enumerate(shards):
             used = []
-            for batches, start, stride, portion in from_shards(batching, rank, shards):
-                assert portion.first == sizes[:rank, batches[0]].sum()
-                sizes[rank, batches] = portion.own
-                used += [start + k * stride + row for k in range(len(batches)) for row in range(portion.own)]
+            for batches, start, stride, rank_slice in from_shards(batching, rank, shards):
+                assert rank_slice.first == sizes[:rank, batches[0]].sum()
+                sizes[rank, batches] = rank_slice.own
+                used += [
+                    start + k * stride + row for k in range(len(batches)) for row in range(rank_slice.own)
+                ]
             assert used == list(range(rows))
             assert len(set(sizes[rank])) <= 3  # each is a program
         assert sizes.sum(0).tolist() == [batching.size] * batching.whole + [batching.last] * bool(

@@ -30,7 +30,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def every_epoch(monkeypatch):
-    monkeypatch.setattr(file, "_WRITING_SHARE", math.inf)
+    monkeypatch.setattr(file, "_WRITING_FRACTION", math.inf)
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_the_best_weights_and_the_wait_for_better_are_kept(resumes):
 
 
 def test_an_automatic_rate_goes_back_to_the_same_weights_after_a_blow_up(resumes, monkeypatch):
-    epoch = train_step.Steps.epoch
+    epoch = train_step.TrainSteps.epoch
 
     def blowing_up(self, *arguments):
         began, loss = self._schedule.last_epoch, epoch(self, *arguments)
@@ -112,7 +112,7 @@ def test_an_automatic_rate_goes_back_to_the_same_weights_after_a_blow_up(resumes
             self.blown, loss = True, 1e9
         return loss
 
-    monkeypatch.setattr(train_step.Steps, "epoch", blowing_up)
+    monkeypatch.setattr(train_step.TrainSteps, "epoch", blowing_up)
     assert max(resumes(RUNS["auto"]).loss) < 10
 
 
@@ -340,7 +340,7 @@ def test_writing_takes_a_small_share_of_the_time(epoch_seconds, problem, network
     clock = SimpleNamespace(perf_counter=lambda: 2e-3 * len(writes) + epoch_seconds * len(epochs))
     monkeypatch.setattr(file, "time", clock)
     monkeypatch.setattr(format, "write", lambda *_: writes.append(len(epochs)))
-    monkeypatch.setattr(loop.Loop, "_state", lambda self: {})
+    monkeypatch.setattr(loop.TrainingLoop, "_state", lambda self: {})
     train(network(), *problem, epochs=500, checkpoint=path, callbacks=epochs.append)
     assert 0.01 < 2e-3 * len(writes) / clock.perf_counter() < 0.03
     assert (writes[0], writes[-1]) == (0, 500)

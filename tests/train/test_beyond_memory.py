@@ -11,7 +11,7 @@ from schuss import nn, optim
 from schuss.nn import functional as F
 from schuss.train import CheckpointMismatchError
 from schuss.train.data import sampler
-from schuss.train.data.loader import _BLOCK_BYTES
+from schuss.train.data.loader import _GROUP_BYTES
 
 LAYOUTS = {
     "as it is": lambda x: x,
@@ -51,7 +51,7 @@ class Batches:
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_mapped_file_trains_to_the_same_bits(layout, mapped, mlp, data, fit, weights, monkeypatch):
-    monkeypatch.setitem(_BLOCK_BYTES, "cpu", 64 * 24)
+    monkeypatch.setitem(_GROUP_BYTES, "cpu", 64 * 24)
     x, y = LAYOUTS[layout](data[0]), data[1]
     models, options = [mlp(), mlp()], {"validation": 0.32, "metrics": "accuracy", "seed": 0, "epochs": 2}
     assert fit(models[0], mapped(x), mapped(y.astype(">i8")), **options) == fit(models[1], x, y, **options)
@@ -61,7 +61,7 @@ def test_a_mapped_file_trains_to_the_same_bits(layout, mapped, mlp, data, fit, w
 
 @pytest.mark.parametrize("layout", ["as it is", "half", "some columns"])
 def test_nothing_copies_a_mapped_file(layout, mapped, fit, tmp_path, monkeypatch):
-    monkeypatch.setitem(_BLOCK_BYTES, "cpu", 1 << 18)
+    monkeypatch.setitem(_GROUP_BYTES, "cpu", 1 << 18)
     x, y = (
         mapped(LAYOUTS.get(layout, np.asarray)(np.ones((1 << 14, 513), np.float32))),
         np.zeros(1 << 14, int),
@@ -87,7 +87,7 @@ def test_a_checkpoint_knows_its_data_in_any_layout(mapped, mlp, data, fit, tmp_p
 def test_a_frugal_order_is_a_new_permutation_each_time_and_resumes(monkeypatch):
     monkeypatch.setattr(sampler, "_MANY_ROWS", 0)
     rows = np.arange(500)
-    one, other = sampler.Order(rows, 0, frugal=True), sampler.Order(rows, 1, frugal=True)
+    one, other = sampler.Sampler(rows, 0, frugal=True), sampler.Sampler(rows, 1, frugal=True)
     first = one.next().copy()
     other.resume(one.state())
     assert (one.next() == other.next()).all() and (one.next() != first).any()

@@ -16,7 +16,7 @@ from schuss import nn, optim
 from schuss.compiler import Program, cache
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
-from schuss.train.data.sampler import Order
+from schuss.train.data.sampler import Sampler
 from schuss.train.metrics import accuracy
 from schuss.train.step import epoch_runner
 
@@ -106,7 +106,7 @@ def test_every_row_is_trained_on_once_an_epoch(fit):
 
 @pytest.mark.parametrize("rows", [100, 300])
 def test_orders_are_permutations_that_mix_the_batches(rows):
-    order = Order(np.arange(rows), seed=0)
+    order = Sampler(np.arange(rows), seed=0)
     batch_of = np.array([np.argsort(order.next()) // (rows // 10) for _ in range(400)])
     assert all((np.bincount(each) == rows // 10).all() for each in batch_of)
     together = (batch_of[:, :, None] == batch_of[:, None, :]).mean(0)[np.triu_indices(rows, 1)]
@@ -327,15 +327,15 @@ def test_callbacks_can_stop_the_run_or_change_it(mlp, data, fit, weights):
 
 
 def test_ctrl_c_stops_a_long_epoch_and_the_model_trains_on(mlp, data, fit, monkeypatch):
-    model, run, shares = mlp(), epoch_runner.Sweep.run, []
+    model, run, shares = mlp(), epoch_runner.EpochRunner.run, []
 
     def interrupted(self, block):
         run(self, block)
-        shares.append(block.batches.stop * self.share_per_batch)
+        shares.append(block.batches.stop * self.fraction_per_batch)
         raise KeyboardInterrupt  # Python can notice one only between two runs
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(epoch_runner.Sweep, "run", interrupted)
+        patch.setattr(epoch_runner.EpochRunner, "run", interrupted)
         fit(model, *data)
     assert shares[-1] < 1
     assert np.isfinite(fit(model, *data).loss).all()

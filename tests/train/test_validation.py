@@ -86,7 +86,7 @@ def test_two_rows_cannot_be_split(share, mlp, data, fit):
 
 
 def test_metrics_see_every_row_though_the_loss_is_scored_in_blocks(mlp, data, fit, monkeypatch):
-    monkeypatch.setattr(validation, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(validation, "_PART_ELEMENTS", 1)
     model, (x, y) = mlp(), (np.concatenate([each] * 12) for each in data)
     row_weights = np.linspace(0, 3, 1200)
     named = {"accuracy": "accuracy", "rows": lambda output, target: len(target)}
@@ -142,7 +142,7 @@ def test_accuracy_asks_before_training_if_nothing_says(loss, data, fit, weights)
 
 
 def test_an_ignored_class_counts_in_no_score(mlp, data, fit, monkeypatch):
-    monkeypatch.setattr(validation, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(validation, "_PART_ELEMENTS", 1)
     model, loss, rows = mlp(), nn.CrossEntropyLoss(ignore_index=0), np.argsort(data[1]).repeat(10)
     x, y = data[0][rows], data[1][rows]
     history = fit(model, *data, loss=loss, validation=(x, y), metrics="accuracy", epochs=1)

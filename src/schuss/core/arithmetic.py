@@ -15,9 +15,9 @@ from schuss.core.dispatch import (
     cast,
     clone,
     custom_gradient,
+    ensure_tensor,
     insist,
-    lift,
-    unify,
+    promote,
 )
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Primitive
@@ -29,12 +29,12 @@ _LARGEST_MULTIPLIED_POWER = 8
 
 
 def floating(x: Operand) -> Tensor:
-    x = lift(x)
+    x = ensure_tensor(x)
     return x if x.dtype.kind == "f" else cast(x, dtypes.float32)
 
 
 def _numeric(name: str, *operands: Operand) -> Sequence[Tensor]:
-    tensors = unify(*operands)
+    tensors = promote(*operands)
     if tensors[0].storage.dtype.kind == "b":
         raise TypeError(
             f"`{name}` is not defined for booleans. Use `~`, `^`, `&` and `|`, or `.float()` first."
@@ -43,7 +43,7 @@ def _numeric(name: str, *operands: Operand) -> Sequence[Tensor]:
 
 
 def _bitwise(op: Primitive, x: Operand, y: Operand) -> Tensor:
-    x, y = unify(x, y)
+    x, y = promote(x, y)
     if x.dtype.kind == "f":
         raise TypeError(f"Bitwise `{op}` takes integers or booleans, not {x.dtype}.")
     return apply(op, x, y)
@@ -51,7 +51,7 @@ def _bitwise(op: Primitive, x: Operand, y: Operand) -> Tensor:
 
 def add(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
     """x + alpha·y"""
-    x, y = unify(x, _scaled(y, alpha, x))
+    x, y = promote(x, _scaled(y, alpha, x))
     return apply(p.OR if x.storage.dtype.kind == "b" else p.ADD, x, y)
 
 
@@ -62,16 +62,16 @@ def sub(x: Operand, y: Operand, *, alpha: Operand = 1) -> Tensor:
 
 def _scaled(x: Operand, factor: Operand, partner: Operand) -> Operand:
     """In the type of its sum with `partner`, so that it does not overflow a narrower one."""
-    return x if type(factor) is int and factor == 1 else mul(unify(x, partner)[0], factor)
+    return x if type(factor) is int and factor == 1 else mul(promote(x, partner)[0], factor)
 
 
 def mul(x: Operand, y: Operand) -> Tensor:
-    x, y = unify(x, y)
+    x, y = promote(x, y)
     return apply(p.AND if x.storage.dtype.kind == "b" else p.MUL, x, y)
 
 
 def div(x: Operand, y: Operand) -> Tensor:
-    return apply(p.DIV, *unify(x, y, floating=True))
+    return apply(p.DIV, *promote(x, y, floating=True))
 
 
 def floor_divide(x: Operand, y: Operand) -> Tensor:
@@ -103,7 +103,7 @@ def _truncated_remainder(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def pow(x: Operand, exponent: Operand) -> Tensor:
     if not isinstance(exponent, NUMBERS):
-        x, exponent = unify(x, exponent)
+        x, exponent = promote(x, exponent)
         return apply(p.POW, x, exponent) if x.dtype.kind == "f" else _whole_power(x, exponent)
     x, power = _numeric("pow", x, exponent)
     if x.dtype.kind != "f":
@@ -144,7 +144,7 @@ def neg(x: Operand) -> Tensor:
 
 
 def abs(x: Operand) -> Tensor:
-    x = lift(x)
+    x = ensure_tensor(x)
     return apply(p.ABS, x) if x.dtype.kind in "fi" else clone(x)
 
 
@@ -155,7 +155,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 def floor(x: Operand) -> Tensor:
-    x = lift(x)
+    x = ensure_tensor(x)
     return apply(p.FLOOR, x) if x.dtype.kind == "f" else clone(x)
 
 
@@ -165,7 +165,7 @@ def ceil(x: Operand) -> Tensor:
 
 def round(x: Operand) -> Tensor:
     """Halves go to the even neighbour."""
-    x = lift(x)
+    x = ensure_tensor(x)
     return apply(p.ROUND, x) if x.dtype.kind == "f" else clone(x)
 
 
@@ -244,20 +244,20 @@ def erf(x: Operand) -> Tensor:
 
 
 def maximum(x: Operand, y: Operand) -> Tensor:
-    return apply(p.MAXIMUM, *unify(x, y))
+    return apply(p.MAXIMUM, *promote(x, y))
 
 
 def minimum(x: Operand, y: Operand) -> Tensor:
-    return apply(p.MINIMUM, *unify(x, y))
+    return apply(p.MINIMUM, *promote(x, y))
 
 
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("`clamp` needs `min`, `max` or both.")
-    x = lift(x)
+    x = ensure_tensor(x)
     if min is not None:
-        x = _at_least(*unify(x, min))
-    return x if max is None else _at_most(*unify(x, max))
+        x = _at_least(*promote(x, min))
+    return x if max is None else _at_most(*promote(x, max))
 
 
 # Unlike `maximum` and `minimum`, these give a value that lies on the bound its whole gradient.
@@ -276,20 +276,20 @@ def lerp(start: Tensor, end: Operand, weight: Operand) -> Tensor:
 
 
 def addcmul(x: Tensor, a: Operand, b: Operand, *, value: Operand = 1) -> Tensor:
-    x, a, b = unify(x, a, b)
+    x, a, b = promote(x, a, b)
     return add(x, mul(a, b), alpha=value)
 
 
 def addcdiv(x: Tensor, a: Operand, b: Operand, *, value: Operand = 1) -> Tensor:
-    x, a, b = unify(x, a, b)
+    x, a, b = promote(x, a, b)
     return add(x, div(a, b), alpha=value)
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
-    condition = lift(condition)
+    condition = ensure_tensor(condition)
     if condition.dtype.kind != "b":
         raise TypeError(f"A condition must be boolean, not {condition.dtype}. Compare it, or call `.bool()`.")
-    return apply(p.WHERE, condition, *unify(x, y))
+    return apply(p.WHERE, condition, *promote(x, y))
 
 
 def masked_fill(x: Tensor, mask: Operand, value: Operand) -> Tensor:
@@ -308,11 +308,11 @@ def nan_to_num(
 
 
 def lt(x: Operand, y: Operand) -> Tensor:
-    return apply(p.LESS, *unify(x, y))
+    return apply(p.LESS, *promote(x, y))
 
 
 def le(x: Operand, y: Operand) -> Tensor:
-    return apply(p.LESS_EQUAL, *unify(x, y))
+    return apply(p.LESS_EQUAL, *promote(x, y))
 
 
 def gt(x: Operand, y: Operand) -> Tensor:
@@ -324,7 +324,7 @@ def ge(x: Operand, y: Operand) -> Tensor:
 
 
 def eq(x: Operand, y: Operand) -> Tensor:
-    return apply(p.EQUAL, *unify(x, y))
+    return apply(p.EQUAL, *promote(x, y))
 
 
 def ne(x: Operand, y: Operand) -> Tensor:
@@ -344,7 +344,7 @@ def isfinite(x: Operand) -> Tensor:
 
 
 def isclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
-    x, y = unify(x, y, floating=True)
+    x, y = promote(x, y, floating=True)
     return (x == y) | (isfinite(y) & (abs(x - y) <= atol + rtol * abs(y)))
 
 
@@ -361,7 +361,7 @@ def bitwise_xor(x: Operand, y: Operand) -> Tensor:
 
 
 def bitwise_not(x: Operand) -> Tensor:
-    x = lift(x)
+    x = ensure_tensor(x)
     ones = {"b": True, "u": 256**x.dtype.itemsize - 1}.get(x.dtype.kind, -1)
     return bitwise_xor(x, ones)
 
@@ -373,7 +373,7 @@ def bitwise_right_shift(x: Tensor, bits: int) -> Tensor:
 
 
 def truth(x: Operand) -> Tensor:
-    return cast(lift(x), dtypes.boolean)
+    return cast(ensure_tensor(x), dtypes.boolean)
 
 
 def logical_and(x: Operand, y: Operand) -> Tensor:

@@ -1,4 +1,4 @@
-"""A tensor's state, and the record of the operation that made it. `tensors.py` adds the methods."""
+"""A tensor's state, and the tape node of the operation that made it. `tensors.py` adds the methods."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from schuss.core.memory.buffers import Cell, Overwritten, View
+from schuss.core.memory.buffers import Overwritten, TensorStorage, View
 from schuss.core.modes import modes
 from schuss.ir.primitives import Array, DType, Primitive, Shape
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = "bool | int | float"
 Operand: TypeAlias = "Tensor | Number | Array"
-Origin: TypeAlias = "Record | Tensor"  # where a gradient goes: on through a record, or into a leaf
+GradEdge: TypeAlias = "TapeNode | Tensor"  # where a gradient goes: on through a node, or into a leaf
 
 # The `.grad` of a parameter whose gradient a compiled step used without storing it.
 DISCARDED = object()
@@ -61,9 +61,9 @@ class Size(tuple[int, ...]):
 class TensorBase:
     public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
 
-    storage: Cell
+    storage: TensorStorage
     _trainable: bool = False  # whether this is a leaf that requires a gradient
-    _record: Record | None = None
+    _grad_fn: TapeNode | None = None
     _grad: Any = None
     _viewed: Tensor | None = None  # the tensor that this one is a view of, for autograd
     _viewed_version: int = 0
@@ -89,25 +89,27 @@ class TensorBase:
         return {name: value for name, value in vars(self).items() if name not in TensorBase.__annotations__}
 
 
-def wrap(cell: Cell, record: Record | None = None) -> Tensor:
+def wrap(storage: TensorStorage, node: TapeNode | None = None) -> Tensor:
     tensor = _new(TensorBase.public)
-    tensor.storage = cell
-    if record is not None:
-        tensor._record = record
+    tensor.storage = storage
+    if node is not None:
+        tensor._grad_fn = node
     return tensor
 
 
-def origin(x: Tensor) -> Origin | None:
+def grad_edge(x: Tensor) -> GradEdge | None:
     """Where the gradient of `x` goes, if it requires one."""
     if x._trainable:
         return x
-    if x._viewed is not None and (x._viewed_version != x.storage.version or (x._record and x._record.lost)):
+    if x._viewed is not None and (
+        x._viewed_version != x.storage.version or (x._grad_fn and x._grad_fn.error)
+    ):
         # A view has no history but that of the viewed tensor, which a write may have changed.
-        view, parent = x.storage, origin(x._viewed)
+        view, parent = x.storage, grad_edge(x._viewed)
         assert isinstance(view, View)
-        x._record = None if parent is None else Record(view.op, view.attrs, [view.base], [parent], view)
+        x._grad_fn = None if parent is None else TapeNode(view.op, view.attrs, [view.base], [parent], view)
         x._viewed_version = view.version
-    return x._record
+    return x._grad_fn
 
 
 class CustomOp:
@@ -117,28 +119,28 @@ class CustomOp:
         self.name, self.rule = name, rule
 
 
-class Record:
-    """One operation in the history of a tensor: `op` made `output` from `inputs` and `attrs`."""
+class TapeNode:
+    """One operation on the autograd tape: `op` made `output` from `inputs` and `attrs`."""
 
-    __slots__ = ("attrs", "lost", "op", "parents", "retained", "saved", "serial", "versions")
+    __slots__ = ("attrs", "error", "op", "parents", "retained", "saved", "serial", "versions")
 
     def __init__(
         self,
         op: Primitive | CustomOp,
         attrs: dict[str, Any],
         operands: Sequence[Any],
-        parents: Sequence[Origin | None],
-        result: Cell,
+        parents: Sequence[GradEdge | None],
+        result: TensorStorage,
     ) -> None:
-        """`operands` are cells, but for a custom operation's arguments that are not tensors."""
+        """`operands` are storages, but for a custom operation's arguments that are not tensors."""
         self.op, self.attrs, self.parents = op, attrs, parents
         self.serial = next(_serials)  # later than every parent's
         self.saved = [result, *operands]
-        self.versions = [(c.root or c).writes if isinstance(c, Cell) else None for c in self.saved]
+        self.versions = [(c.root or c).writes if isinstance(c, TensorStorage) else None for c in self.saved]
         self.retained: weakref.ref[Tensor] | None = None
-        self.lost: str | None = None
+        self.error: str | None = None
         if modes.trace is not None:
-            modes.trace.records.append(self)
+            modes.trace.tape.append(self)
 
     @property
     def output(self) -> Tensor:
@@ -151,32 +153,32 @@ class Record:
 
     def values(self) -> list[Any]:
         """The output and then the inputs, each with the history that it had at the time."""
-        if self.lost:
-            raise RuntimeError(self.lost)
+        if self.error:
+            raise RuntimeError(self.error)
         values = []
-        for cell, version, source in zip(self.saved, self.versions, (self, *self.parents), strict=True):
+        for storage, version, source in zip(self.saved, self.versions, (self, *self.parents), strict=True):
             if version is None:
-                values.append(cell)
-            elif (cell.root or cell).writes != version:
-                values.append(wrap(Overwritten(cell, self.op.name)))
-            elif source is None or isinstance(source, Record):
-                values.append(wrap(cell, source))
+                values.append(storage)
+            elif (storage.root or storage).writes != version:
+                values.append(wrap(Overwritten(storage, self.op.name)))
+            elif source is None or isinstance(source, TapeNode):
+                values.append(wrap(storage, source))
             else:
-                values.append(source if source.storage is cell else wrap(cell))
+                values.append(source if source.storage is storage else wrap(storage))
         return values
 
     def release(self, reason: str) -> None:
         """Free the saved values. A backward pass that comes here later fails with `reason`."""
-        self.lost, self.saved, self.parents, self.attrs = reason, [], (), {}
+        self.error, self.saved, self.parents, self.attrs = reason, [], (), {}
 
     def __repr__(self) -> str:
         return f"<{self.op.name}>"
 
 
-class DeadEnd(Record):
-    """The history of a tensor that depends on parameters in a way that was not kept."""
+class ErrorNode(TapeNode):
+    """The `grad_fn` of a tensor whose tape was not kept. A backward pass that reaches it fails."""
 
     op, parents, retained = CustomOp("compiled", NotImplemented), (), None
 
     def __init__(self, reason: str) -> None:
-        self.serial, self.lost = next(_serials), reason
+        self.serial, self.error = next(_serials), reason

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
-from schuss.core.base import origin
-from schuss.core.dispatch import lift
+from schuss.core.base import grad_edge
+from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
-from schuss.core.jit.executor import CallTrace, Replay
+from schuss.core.jit.executor import CallTrace, Executor
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, warn_of_stale_trace
 from schuss.core.jit.guards.checks import identity
@@ -46,10 +46,10 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> N
     """Add to `key` what the program depends on, and to `data` what it is fed."""
     for argument in arguments:
         if (type(argument) is Tensor and not argument._trainable) or _is_data(argument):
-            x = argument if type(argument) is Tensor else lift(argument)
-            cell = x.storage
+            x = argument if type(argument) is Tensor else ensure_tensor(argument)
+            storage = x.storage
             data.append(x)
-            key += cell.shape, cell.dtype, cell.device, origin(x) is None
+            key += storage.shape, storage.dtype, storage.device, grad_edge(x) is None
             continue
         leaves, structure = pytree.flatten(argument)
         if structure is None:
@@ -63,7 +63,7 @@ class Variant(NamedTuple):
     """A program, and the conditions under which it stands for the function."""
 
     guards: Guards
-    replay: Replay
+    executor: Executor
     backstop: Backstop
 
 
@@ -95,22 +95,22 @@ class Dispatcher(Bookkeeping):
 
         reason = None
         for variant in self.variants.get(signature, ()):
-            guards, replay, backstop = variant
+            guards, executor, backstop = variant
             if (change := guards.changed()) is not None:
                 reason = reason or f"depends on `{change}`, which changes"
-            elif replay.fits():
+            elif executor.fits():
                 backstop.calls_left -= 1
                 if backstop.calls_left < 0 and backstop.is_due():
                     return self.trace_again(variant, args, kwargs)(data)
                 self.latest, self.traces_in_a_row, self.newcomer = variant, 0, ((), 0)
-                return replay(data)
+                return executor(data)
         if self.admits(tuple(x.shape for x in data)):
             reason = reason or "is called with other shapes or Python values"
             return self.trace(signature, args, kwargs, reason)(data)
         self.warn("keeps meeting new shapes, and runs those uncompiled. Pad the arguments to a few sizes")
         leaves, structure = pytree.flatten((args, kwargs))
         args, kwargs = pytree.unflatten(
-            structure, [lift(leaf) if _is_data(leaf) else leaf for leaf in leaves]
+            structure, [ensure_tensor(leaf) if _is_data(leaf) else leaf for leaf in leaves]
         )
         return self.function(*args, **kwargs)
 
@@ -122,7 +122,7 @@ class Dispatcher(Bookkeeping):
             self.shapes.add(shapes)
         return shapes in self.shapes
 
-    def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Replay:
+    def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Executor:
         self.traces += 1
         if not (self.trusted and worth_observing(self.unrepeatable_in_a_row)):
             self.unrepeatable_in_a_row += 1
@@ -131,11 +131,11 @@ class Dispatcher(Bookkeeping):
         leaves = pytree.flatten((args, kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
         began = time.perf_counter()
-        replay, guards = observed(lambda: self.record(args, kwargs), {self.name: self.function, **others})
-        backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, replay)
-        replay.link(repeatable=effect is None)
+        executor, guards = observed(lambda: self.record(args, kwargs), {self.name: self.function, **others})
+        backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, executor)
+        executor.link(repeatable=effect is None)
         if effect is None:
-            self.keep(signature, Variant(guards, replay, backstop))
+            self.keep(signature, Variant(guards, executor, backstop))
         self.unrepeatable_in_a_row = 0 if effect is None else self.unrepeatable_in_a_row + 1
         self.traces_in_a_row += 1
         if self.traces_in_a_row >= _PATIENCE:
@@ -144,24 +144,26 @@ class Dispatcher(Bookkeeping):
             )
         elif effect is None and guards.compared_bytes > _MOST_COMPARED_BYTES:
             self.warn("compares large arrays or lists at every call. Capture `from_numpy(array)` instead")
-        return replay
+        return executor
 
-    def trace_again(self, variant: Variant, args: Any, kwargs: Any) -> Replay:
+    def trace_again(self, variant: Variant, args: Any, kwargs: Any) -> Executor:
         """The backstop. This trace stands for the call, so the call is right whatever it finds."""
-        began, replay = time.perf_counter(), self.record(args, kwargs)
-        if not replay.link(repeatable=replay.unrepeatable() is None).agrees_with(variant.replay):
+        began, executor = time.perf_counter(), self.record(args, kwargs)
+        if not executor.link(repeatable=executor.unrepeatable() is None).agrees_with(variant.executor):
             self.traces, self.trusted = self.traces + 1, False
             self.variants.clear()
             warn_of_stale_trace(f"The compiled `{self.name}`", stacklevel=4)
         variant.backstop.traced(began)
-        return replay
+        return executor
 
-    def record(self, args: Any, kwargs: Any) -> Replay:
+    def record(self, args: Any, kwargs: Any) -> Executor:
         leaves, structure = pytree.flatten((args, kwargs))
-        given = [lift(leaf) if _is_data(leaf) else None for leaf in leaves]
+        given = [ensure_tensor(leaf) if _is_data(leaf) else None for leaf in leaves]
         with CallTrace() as trace:
-            leaves = [leaf if x is None else trace.stand_in(x) for leaf, x in zip(leaves, given, strict=True)]
-            count, (args, kwargs) = len(trace.stand_ins), pytree.unflatten(structure, leaves)
+            leaves = [
+                leaf if x is None else trace.placeholder(x) for leaf, x in zip(leaves, given, strict=True)
+            ]
+            count, (args, kwargs) = len(trace.placeholders), pytree.unflatten(structure, leaves)
             result = self.function(*args, **kwargs)
             leaves_after, structure_after = pytree.flatten((args, kwargs))
             if structure_after != structure or not all(map(operator.is_, leaves, leaves_after)):
@@ -169,7 +171,7 @@ class Dispatcher(Bookkeeping):
                     f"`{self.name}` changes a list or dictionary that it was given, but a compiled function "
                     "gets copies of those. Return the new values, or change the tensors in place."
                 )
-            return Replay(trace, result, count)
+            return Executor(trace, result, count)
 
     def keep(self, signature: tuple[Any, ...], variant: Variant) -> None:
         earlier = self.variants.pop(signature, [])
@@ -185,13 +187,13 @@ class Dispatcher(Bookkeeping):
             )
 
 
-def _side_effect(guards: Guards, replay: Replay) -> str | None:
+def _side_effect(guards: Guards, executor: Executor) -> str | None:
     """What the function has just done that its program alone would not do again."""
     if guards.opaque:
         return guards.opaque
     if (change := guards.changed()) is not None:
         return f"changes `{change}`"
-    return replay.unrepeatable()
+    return executor.unrepeatable()
 
 
 class Compiled:

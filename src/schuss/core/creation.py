@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
-from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, lift, move
+from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, ensure_tensor, move
 from schuss.core.memory import devices
-from schuss.core.memory.buffers import Cell
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
 from schuss.core.shapes import Dims, broadcast_tensors, expand, integers, stack, view, with_length
 from schuss.ir import primitives as p
@@ -58,7 +58,7 @@ def leaf(x: Tensor, device: str | None = None, requires_grad: bool = False) -> T
 def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
     """A copy of `data`. Arrays and tensors keep their type and device; Python floats become float32."""
     if isinstance(data, TensorBase) or is_array(data):
-        source = detach(lift(data))
+        source = detach(ensure_tensor(data))
     elif isinstance(data, NUMBERS):
         own = dtypes.holding(data.dtype) if isinstance(data, np.generic) else dtypes.of_number(data)
         source = constant(data, dtype_or(dtype, own))
@@ -69,7 +69,7 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
         own = dtypes.holding(array.dtype)
         if own == dtypes.float64 and not _holds_float64(data):
             own = dtypes.float32
-        source = wrap(Cell(modes.quietly(array.astype, dtype_or(dtype, own))))
+        source = wrap(TensorStorage(modes.quietly(array.astype, dtype_or(dtype, own))))
     converted = cast(source, dtype_or(dtype, source.dtype))
     return leaf(clone(source) if converted is source else converted, **options)
 
@@ -96,7 +96,7 @@ def _holds_float64(data: Any) -> bool:
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """Like `tensor`, but shares the memory and history of `data` where it can."""
     if isinstance(data, TensorBase) or is_array(data):
-        result = lift(data)
+        result = ensure_tensor(data)
         return leaf(cast(result, dtype_or(dtype, result.dtype)), device)
     return tensor(data, dtype, device=device)
 

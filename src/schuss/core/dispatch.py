@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 import numpy as np
 
 from schuss.core import dtypes
-from schuss.core.base import CustomOp, Operand, Record, TensorBase, origin, wrap
-from schuss.core.memory.buffers import Cell, Mirror, view_of
+from schuss.core.base import CustomOp, Operand, TapeNode, TensorBase, grad_edge, wrap
+from schuss.core.memory.buffers import LazyView, TensorStorage, view_of
 from schuss.core.modes import modes
 from schuss.ir import primitives as p
 from schuss.ir.arrays import explaining_memory, is_array, on_cuda, to_cuda, to_host
@@ -33,40 +33,42 @@ _array_of = operator.attrgetter("array")
 
 def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
     """Apply a primitive to valid operands, and record it if the result requires a gradient."""
-    trace, cells, device = modes.trace, [], "cpu"
+    trace, storages, device = modes.trace, [], "cpu"
     for x in operands:
-        cells.append(x.storage)
+        storages.append(x.storage)
         if x.storage.device != "cpu":
             device = "cuda"
-    cell: Cell
+    storage: TensorStorage
     try:
         if op.kind is _VIEW:
-            cell = view_of(cells[0], op, attrs) if trace is None else Mirror(cells[0], op, attrs)
+            storage = view_of(storages[0], op, attrs) if trace is None else LazyView(storages[0], op, attrs)
         elif trace is not None:
-            nodes = map(trace.read, cells)
-            cell = trace.cell(next(nodes) if op is COPY else trace.graph.apply(op, *nodes, **attrs), device)
+            nodes = map(trace.read, storages)
+            storage = trace.tracer(
+                next(nodes) if op is COPY else trace.graph.apply(op, *nodes, **attrs), device
+            )
         elif device == "cpu":
-            if len(cells) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
-                values = modes.quietly(op.run, cells[0].array, cells[1].array)
+            if len(storages) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
+                values = modes.quietly(op.run, storages[0].array, storages[1].array)
             else:
-                values = modes.quietly(op.run, *map(_array_of, cells), **attrs)
-            cell = Cell(values if type(values) is np.ndarray else np.asarray(values))
+                values = modes.quietly(op.run, *map(_array_of, storages), **attrs)
+            storage = TensorStorage(values if type(values) is np.ndarray else np.asarray(values))
         else:
             with explaining_memory():
-                cell = Cell(op.run(*map(to_cuda, map(_array_of, cells)), **attrs))
+                storage = TensorStorage(op.run(*map(to_cuda, map(_array_of, storages)), **attrs))
     except ValueError:
         if op.kind is Kind.ELEMENTWISE:  # checked only now, since shapes nearly always fit
-            common_shape(*[each.shape for each in cells])
+            common_shape(*[each.shape for each in storages])
         raise
-    result = wrap(cell)
-    if modes.grad and cell.dtype.kind == "f":
-        parents = list(map(origin, operands))
+    result = wrap(storage)
+    if modes.grad and storage.dtype.kind == "f":
+        parents = list(map(grad_edge, operands))
         for parent in parents:
             if parent is not None:
-                result._record = Record(op, attrs, cells, parents, cell)
+                result._grad_fn = TapeNode(op, attrs, storages, parents, storage)
                 break
-        if cell.root is not None:
-            result._viewed, result._viewed_version = operands[0], cell.root.writes
+        if storage.root is not None:
+            result._viewed, result._viewed_version = operands[0], storage.root.writes
     return result
 
 
@@ -93,7 +95,7 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[P, Tensor]],
             if not modes.grad:
                 return function(*args, **kwargs)
             for name, value in kwargs.items():
-                if isinstance(value, TensorBase.public) and origin(value) is not None:
+                if isinstance(value, TensorBase.public) and grad_edge(value) is not None:
                     raise TypeError(f"`{op.name}` gives no gradient to a keyword: pass `{name}` by position.")
             modes.grad = False
             try:
@@ -110,20 +112,20 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[P, Tensor]],
 
 
 def _recorded(result: Tensor, op: CustomOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    cell, operands, parents, is_input = result.storage, [], [], False
+    storage, operands, parents, is_input = result.storage, [], [], False
     for x in args:
         if isinstance(x, TensorBase.public):
             operands.append(x.storage)
-            parents.append(origin(x))
-            is_input |= (x.storage.root or x.storage) is (cell.root or cell)
+            parents.append(grad_edge(x))
+            is_input |= (x.storage.root or x.storage) is (storage.root or storage)
         else:
             operands.append(x)
             parents.append(None)
-    if cell.dtype.kind != "f" or all(parent is None for parent in parents):
+    if storage.dtype.kind != "f" or all(parent is None for parent in parents):
         return result
     if is_input:  # a write to the result would bypass the input's history
-        cell = clone(wrap(cell)).storage
-    return wrap(cell, Record(op, kwargs, operands, parents, cell))
+        storage = clone(wrap(storage)).storage
+    return wrap(storage, TapeNode(op, kwargs, operands, parents, storage))
 
 
 def clone(x: Tensor) -> Tensor:
@@ -154,8 +156,8 @@ def move(x: Tensor, device: str) -> Tensor:
 @custom_gradient(lambda g, y, x, device: g)  # the backward pass brings each gradient to its tensor's device
 def _moved(x: Tensor, device: str) -> Tensor:
     if (trace := modes.trace) is not None:
-        return wrap(trace.cell(trace.read(x.storage), device))
-    return wrap(Cell(placed(x.storage.array, device)))
+        return wrap(trace.tracer(trace.read(x.storage), device))
+    return wrap(TensorStorage(placed(x.storage.array, device)))
 
 
 def placed(array: Array, device: str) -> Array:
@@ -164,17 +166,17 @@ def placed(array: Array, device: str) -> Array:
 
 def constant(value: Any, dtype: DType) -> Tensor:
     if modes.trace is None:
-        return wrap(Cell(modes.quietly(np.array, value, dtype)))
-    return wrap(modes.trace.cell(modes.quietly(modes.trace.graph.constant, value, dtype)))
+        return wrap(TensorStorage(modes.quietly(np.array, value, dtype)))
+    return wrap(modes.trace.tracer(modes.quietly(modes.trace.graph.constant, value, dtype)))
 
 
 def from_numpy(array: Array) -> Tensor:
     """A tensor that shares the array's memory. A CuPy array gives a tensor on the GPU."""
     if type(array) is not np.ndarray or array.dtype not in dtypes.SUPPORTED or not array.flags.aligned:
         array = _unusual(array)
-    cell = Cell(array)
-    cell.borrowed = cell.shared = True
-    return wrap(cell if modes.trace is None else modes.trace.borrow(cell))
+    storage = TensorStorage(array)
+    storage.borrowed = storage.shared = True
+    return wrap(storage if modes.trace is None else modes.trace.borrow(storage))
 
 
 def _unusual(array: object) -> Array:
@@ -196,7 +198,7 @@ def _is_aligned(array: Array) -> bool:
     return on_cuda(array) or array.flags.aligned
 
 
-def lift(x: Any) -> Tensor:
+def ensure_tensor(x: Any) -> Tensor:
     """`x` as a tensor to read from: no copy is made that can be avoided."""
     if isinstance(x, TensorBase.public):
         return x
@@ -210,10 +212,10 @@ def lift(x: Any) -> Tensor:
 def as_type(value: Operand, dtype: DType) -> Tensor:
     if isinstance(value, TensorBase):
         return cast(value, dtype)
-    return constant(value, dtype) if isinstance(value, NUMBERS) else cast(lift(value), dtype)
+    return constant(value, dtype) if isinstance(value, NUMBERS) else cast(ensure_tensor(value), dtype)
 
 
-def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
+def promote(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
     """The operands as tensors of their common type, which is a float type if `floating`."""
     if len(operands) == 2:  # the usual cases, quickly
         x, y = operands
@@ -226,11 +228,11 @@ def unify(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
                 return (operands[0], number) if tensor is x else (number, operands[1])
     elif not floating and _are_alike(operands):
         return operands
-    items: list[Any] = [x if isinstance(x, NUMBERS) else lift(x) for x in operands]
-    says = [
+    items: list[Any] = [x if isinstance(x, NUMBERS) else ensure_tensor(x) for x in operands]
+    ranked = [
         (x.dtype, 1 + bool(x.shape)) if isinstance(x, TensorBase) else (dtypes.of_number(x), 0) for x in items
     ]
-    dtype = dtypes.promoted(frozenset(says))
+    dtype = dtypes.promoted(frozenset(ranked))
     if floating and dtype.kind != "f":
         dtype = dtypes.float32
     return [cast(x, dtype) if isinstance(x, TensorBase.public) else constant(x, dtype) for x in items]

@@ -70,12 +70,12 @@ def category(dtype: DType) -> int:
 
 @functools.cache
 def promoted(operands: frozenset[tuple[DType, int]]) -> DType:
-    """PyTorch's rule, for pairs of a type and its say: 0 for a number, 1 for a scalar tensor, else 2.
+    """PyTorch's rule, for pairs of a type and its priority: 0 for a number, 1 for a scalar tensor, else 2.
 
-    The highest category wins. Within it, only the operands with the most say count.
+    The highest category wins. Within it, only the operands of the highest priority count.
     """
-    top = max((category(dtype), say) for dtype, say in operands)
-    result = np.result_type(*(dtype for dtype, say in operands if (category(dtype), say) == top))
+    top = max((category(dtype), priority) for dtype, priority in operands)
+    result = np.result_type(*(dtype for dtype, priority in operands if (category(dtype), priority) == top))
     return result if category(result) == top[0] else int64
 
 

@@ -13,8 +13,8 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.creation import as_tensor, positions
-from schuss.core.dispatch import NUMBERS, apply, as_type, cast, lift
-from schuss.core.memory.buffers import Cell
+from schuss.core.dispatch import NUMBERS, apply, as_type, cast, ensure_tensor
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.memory.inplace import copy_, put_
 from schuss.core.memory.selections import linked
 from schuss.core.modes import modes
@@ -59,7 +59,7 @@ def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
             "Selecting by a boolean mask, which makes a shape depend on values,",
             "Keep the shape with `where(mask, x, 0)` or `masked_fill`.",
         )
-    found = wrap(Cell(np.argwhere(x.storage.array)))
+    found = wrap(TensorStorage(np.argwhere(x.storage.array)))
     return found.unbind(1) if as_tuple else found
 
 
@@ -76,7 +76,7 @@ def _parsed(item: Any) -> Any:
     if isinstance(item, list | tuple | range):
         item = as_tensor(item, None if item else dtypes.int64)
     elif isinstance(item, np.ndarray | bool | np.bool_):
-        item = lift(item)
+        item = ensure_tensor(item)
     if not isinstance(item, TensorBase.public):
         if not hasattr(item, "__index__"):
             raise TypeError(f"A tensor cannot be indexed with a {type(item).__name__}.")
@@ -179,7 +179,7 @@ class _Gathering:
         placed = apply(p.SCATTER, self.aligned(value), *self.indices, shape=self.source.shape, add=add)
         if add:
             return permute(self.source + placed, inverse(self.order))
-        marks = expand(lift(1), self.indices[0].shape)
+        marks = expand(ensure_tensor(1), self.indices[0].shape)
         lengths = self.source.shape[: len(self.indices)]
         hit = apply(p.SCATTER, marks, *self.indices, shape=lengths, add=False) > 0
         return permute(

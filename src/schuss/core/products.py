@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schuss.core.base import Operand
-from schuss.core.dispatch import apply, unify
+from schuss.core.dispatch import apply, promote
 from schuss.core.shapes import movedim, permute, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
@@ -62,7 +62,7 @@ def _lengths(terms: Sequence[Shape], shapes: Sequence[Shape]) -> dict[int, int] 
 
 
 def _factors(*operands: Operand) -> Sequence[Tensor]:
-    tensors = unify(*operands)
+    tensors = promote(*operands)
     if tensors[0].dtype.kind == "b":
         raise TypeError("Booleans have no matrix product. Call `.float()` first.")
     return tensors

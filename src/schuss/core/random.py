@@ -21,10 +21,10 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
-from schuss.core.dispatch import NUMBERS, apply, cast, constant, insist, lift, move, unify
+from schuss.core.dispatch import NUMBERS, apply, cast, constant, ensure_tensor, insist, move, promote
 from schuss.core.distributed import batch_shard
 from schuss.core.memory import devices
-from schuss.core.memory.buffers import Cell
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
 from schuss.core.reductions import argsort
 from schuss.core.shapes import Dims, broadcast_tensors, view
@@ -118,8 +118,8 @@ def _draw(
     keys = [(generator or current())._next_key() for _ in range(words)]
     if modes.trace is not None or size <= _EAGER_BLOCK or device == "cuda":
         index = view(move(apply(p.ARANGE, length=size, dtype=dtypes.uint32), device), shape)
-        if (share := batch_shard.current()) is not None and shape and size % share.rows == 0:
-            index = index + cast(share.first * (size // share.rows), dtypes.uint32)  # as in the whole batch
+        if (shard := batch_shard.current()) is not None and shape and size % shard.rows == 0:
+            index = index + cast(shard.first * (size // shard.rows), dtypes.uint32)  # as in the whole batch
         return finish(*(_hashed(index, key) for key in keys))
     for start in range(0, size, _EAGER_BLOCK):
         index = apply(p.ARANGE, length=min(_EAGER_BLOCK, size - start), dtype=dtypes.uint32) + start
@@ -128,7 +128,7 @@ def _draw(
             require_room(shape, block.dtype, copies=2)  # it is nearly always scaled next
             result = np.empty(shape, block.dtype)
         result.reshape(-1)[start : start + _EAGER_BLOCK] = block
-    return wrap(Cell(result))
+    return wrap(TensorStorage(result))
 
 
 def _joined(high: Tensor, low: Tensor, width: int) -> Tensor:
@@ -151,7 +151,7 @@ def _words_in(dtype: DType) -> int:
 
 def _require_between(value: Operand, low: float, high: float, rule: str) -> None:
     if not isinstance(value, NUMBERS):
-        value = lift(value)
+        value = ensure_tensor(value)
         insist((value >= low) & (value <= high), f"{rule}, but one is out of that range or NaN.")
     elif not low <= value <= high:
         raise ValueError(f"{rule}, unlike {value}.")
@@ -172,8 +172,12 @@ def keep_mask(
     """Booleans that are true with the given probability, to within 2⁻³¹."""
     _require_between(probability, 0, 1, "A probability lies between 0 and 1")
     # The bound is computed from a float, so that another probability is data to the same program.
-    share = constant(probability, dtypes.float64) if isinstance(probability, NUMBERS) else lift(probability)
-    bound = cast(cast(cast(share, dtypes.float64) * 2.0**31, dtypes.int64), dtypes.uint32)
+    chance = (
+        constant(probability, dtypes.float64)
+        if isinstance(probability, NUMBERS)
+        else ensure_tensor(probability)
+    )
+    bound = cast(cast(cast(chance, dtypes.float64) * 2.0**31, dtypes.int64), dtypes.uint32)
     return (bits(shape, generator=generator, device=device) >> 1) < bound
 
 
@@ -220,7 +224,7 @@ def normal(
 ) -> Tensor:
     """Without `size`, one draw for each element of `mean` and `std`. No gradient flows to them."""
     _require_deviation(std)
-    mean, std = broadcast_tensors(*unify(mean, std, floating=True))
+    mean, std = broadcast_tensors(*promote(mean, std, floating=True))
     noise = randn(mean.shape if size is None else size, generator=generator, dtype=mean.dtype)
     return leaf((noise * std + mean).detach(), **options)
 

@@ -13,9 +13,9 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import floating, isclose, isnan, maximum, minimum, sqrt, square, truth, where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.creation import dtype_or, full, positions
-from schuss.core.dispatch import apply, cast, clone, custom_gradient, detach, lift
+from schuss.core.dispatch import apply, cast, clone, custom_gradient, detach, ensure_tensor
 from schuss.core.indexing import gather, scatter
-from schuss.core.memory.buffers import Cell
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
 from schuss.core.shapes import Dims, axes_of, axis_of, expand, flatten, narrow, pad, reshaped, unsqueeze, view
 from schuss.ir import primitives as p
@@ -54,7 +54,7 @@ def _reduce(op: Primitive, x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor
 
 
 def _widened(x: Operand, dtype: DTypeLike | None) -> Tensor:
-    x = lift(x)
+    x = ensure_tensor(x)
     return x if dtype is None and x.dtype.kind == "f" else cast(x, dtype_or(dtype, dtypes.int64))
 
 
@@ -73,7 +73,7 @@ def prod(
 def mean(
     x: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
-    x = lift(x)
+    x = ensure_tensor(x)
     return sum(x, dim, keepdim, dtype=dtype) / _count(x, dim)
 
 
@@ -141,17 +141,17 @@ def allclose(x: Tensor, y: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> b
 
 def amax(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """Equal maxima share the gradient."""
-    return _reduce(p.MAX, lift(x), dim, keepdim)
+    return _reduce(p.MAX, ensure_tensor(x), dim, keepdim)
 
 
 def amin(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """Equal minima share the gradient."""
-    return _reduce(p.MIN, lift(x), dim, keepdim)
+    return _reduce(p.MIN, ensure_tensor(x), dim, keepdim)
 
 
 def _first(op: Primitive, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     """Where the extreme first occurs. NaN counts as one."""
-    x = detach(lift(x))
+    x = detach(ensure_tensor(x))
     if dim is None or not x.ndim:
         return view(_first(op, flatten(x), 0, False), (1,) * x.ndim if keepdim else ())
     found = (x == _reduce(op, x, dim, keepdim=True)) | isnan(x)
@@ -175,7 +175,7 @@ def _select(op: Primitive, x: Tensor, dim: Any, keepdim: bool) -> Tensor | Selec
     if isinstance(dim, TensorBase.public):
         return maximum(x, dim) if op is p.MAX else minimum(x, dim)
     if dim is None:
-        return _reduce(op, lift(x), None, keepdim)
+        return _reduce(op, ensure_tensor(x), None, keepdim)
     index = _first(op, x, dim, keepdim=True)
     value = _extreme(x, index, op, dim) if x.ndim else clone(x)
     return Selection(value, index) if keepdim else Selection(value.squeeze(dim), index.squeeze(dim))
@@ -218,7 +218,7 @@ def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     if descending:
         return length - 1 - argsort(x.flip(axis), axis).flip(axis)
     if modes.trace is None:
-        return wrap(Cell(np.argsort(x.storage.array, axis, kind="stable")))
+        return wrap(TensorStorage(np.argsort(x.storage.array, axis, kind="stable")))
     index = positions(x.shape, axis)
     own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
     earlier = unsqueeze(index, axis) < unsqueeze(index, axis + 1)

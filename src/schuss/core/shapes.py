@@ -9,8 +9,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from schuss.core.dispatch import apply, clone, common_shape, lift, unify
-from schuss.core.memory.buffers import Cell, View
+from schuss.core.dispatch import apply, clone, common_shape, ensure_tensor, promote
+from schuss.core.memory.buffers import TensorStorage, View
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Shape, Window
 
@@ -67,35 +67,39 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 def reshape(x: Tensor, *shape: Dims) -> Tensor:
     """A view if the strides of `x` allow one, and otherwise a copy."""
-    x = lift(x)
-    cell, asked = x.storage, _resolved(x, integers(*shape))
-    is_view = _is_whole(cell) or _restrided(cell.shape, _strides(cell), asked) is not None
+    x = ensure_tensor(x)
+    storage, asked = x.storage, _resolved(x, integers(*shape))
+    is_view = _is_whole(storage) or _restrided(storage.shape, _strides(storage), asked) is not None
     return reshaped(x if is_view else clone(x), asked)
 
 
 def is_contiguous(x: Tensor) -> bool:
     """Whether the views that made `x` kept its elements together and in order, whatever their layout."""
-    cell = x.storage
-    return _is_whole(cell) or x.numel() < 2 or _restrided(cell.shape, _strides(cell), (x.numel(),)) == (1,)
+    storage = x.storage
+    return (
+        _is_whole(storage)
+        or x.numel() < 2
+        or _restrided(storage.shape, _strides(storage), (x.numel(),)) == (1,)
+    )
 
 
-def _is_whole(cell: Cell) -> bool:
-    return cell.root is None and not cell.borrowed
+def _is_whole(storage: TensorStorage) -> bool:
+    return storage.root is None and not storage.borrowed
 
 
-def _strides(cell: Cell) -> Shape | None:
+def _strides(storage: TensorStorage) -> Shape | None:
     """In elements, with our own memory taken to be row-major. None if the view may repeat elements."""
-    if cell.borrowed and not cell.padded:
-        return tuple([stride // cell.dtype.itemsize for stride in cell.array.strides])
-    if not isinstance(cell, View):
-        return _restrided((math.prod(cell.shape),), (1,), cell.shape)
-    if (strides := _strides(cell.base)) is None:
+    if storage.borrowed and not storage.padded:
+        return tuple([stride // storage.dtype.itemsize for stride in storage.array.strides])
+    if not isinstance(storage, View):
+        return _restrided((math.prod(storage.shape),), (1,), storage.shape)
+    if (strides := _strides(storage.base)) is None:
         return None
-    if cell.op is p.SLICE:
-        return tuple(map(operator.mul, strides, cell.attrs["region"].steps))
-    if cell.op is p.PERMUTE:
-        return tuple([strides[axis] for axis in cell.attrs["order"]])
-    return _restrided(cell.base.shape, strides, cell.shape) if cell.op is p.RESHAPE else None
+    if storage.op is p.SLICE:
+        return tuple(map(operator.mul, strides, storage.attrs["region"].steps))
+    if storage.op is p.PERMUTE:
+        return tuple([strides[axis] for axis in storage.attrs["order"]])
+    return _restrided(storage.base.shape, strides, storage.shape) if storage.op is p.RESHAPE else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -261,7 +265,7 @@ def cat(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
     given = list(tensors)
     if not given:
         raise ValueError("There are no tensors to join.")
-    parts = unify(*given)
+    parts = promote(*given)
     first = parts[0].storage.shape
     if not first:
         raise ValueError("Tensors without dimensions cannot be concatenated. Use `stack`.")
@@ -276,7 +280,7 @@ def cat(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
 
 
 def stack(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
-    parts = [lift(part) for part in tensors]
+    parts = [ensure_tensor(part) for part in tensors]
     for part in parts:
         if part.shape != parts[0].shape:
             raise ValueError(f"Shapes {parts[0].shape} and {part.shape} cannot be stacked.")

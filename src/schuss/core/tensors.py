@@ -26,10 +26,10 @@ from schuss.core import (
     reductions,
     shapes,
 )
-from schuss.core.base import DISCARDED, Operand, Record, Size, TensorBase, origin, wrap
+from schuss.core.base import DISCARDED, Operand, Size, TapeNode, TensorBase, grad_edge, wrap
 from schuss.core.jit.versioned import clock
 from schuss.core.memory import devices, inplace
-from schuss.core.memory.buffers import Cell, View, view_of
+from schuss.core.memory.buffers import TensorStorage, View, view_of
 from schuss.core.memory.fast_paths import shortcut
 from schuss.core.memory.inplace import in_place
 from schuss.core.modes import modes
@@ -54,7 +54,7 @@ def _comparison(function: Callable[[Operand, Operand], Tensor]) -> Callable[[Ten
     return method
 
 
-def _check_gradient(gradient: object, owner: Cell) -> None:
+def _check_gradient(gradient: object, owner: TensorStorage) -> None:
     if not isinstance(gradient, Tensor):
         raise TypeError(f"A gradient is a tensor or None, not {type(gradient).__name__}.")
     if gradient.storage.shape != owner.shape or gradient.storage.dtype != owner.dtype:
@@ -70,15 +70,15 @@ def _is_length(data: object) -> bool:
     return isinstance(data, int)
 
 
-def _duplicate(cell: Cell, memo: dict[int, Any]) -> Cell:
+def _duplicate(storage: TensorStorage, memo: dict[int, Any]) -> TensorStorage:
     """A deep copy, which shares elements with the other copies in `memo` as the originals do."""
-    if id(cell) in memo:
-        memo[id(cell)].shared = True
-    elif isinstance(cell, View):
-        memo[id(cell)] = view_of(_duplicate(cell.base, memo), cell.op, cell.attrs)
+    if id(storage) in memo:
+        memo[id(storage)].shared = True
+    elif isinstance(storage, View):
+        memo[id(storage)] = view_of(_duplicate(storage.base, memo), storage.op, storage.attrs)
     else:
-        memo[id(cell)] = Cell(cell.array.copy())
-    twin: Cell = memo[id(cell)]
+        memo[id(storage)] = TensorStorage(storage.array.copy())
+    twin: TensorStorage = memo[id(storage)]
     return twin
 
 
@@ -106,7 +106,7 @@ class Tensor(TensorBase):
 
     @property
     def requires_grad(self) -> builtins.bool:
-        return origin(self) is not None
+        return grad_edge(self) is not None
 
     @requires_grad.setter
     def requires_grad(self, required: builtins.bool) -> None:
@@ -126,10 +126,10 @@ class Tensor(TensorBase):
         return self
 
     @property
-    def grad_fn(self) -> Record | None:
-        """The record of the operation that made this tensor, if it requires a gradient."""
-        source = origin(self)
-        return source if isinstance(source, Record) else None
+    def grad_fn(self) -> TapeNode | None:
+        """The tape node of the operation that made this tensor, if it requires a gradient."""
+        source = grad_edge(self)
+        return source if isinstance(source, TapeNode) else None
 
     @property
     def is_leaf(self) -> builtins.bool:
@@ -176,11 +176,11 @@ class Tensor(TensorBase):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        cell = dispatch.lift(value).detach().storage
-        if self._trainable and cell.dtype.kind != "f":
-            raise TypeError(f"A tensor that requires a gradient cannot hold {cell.dtype}.")
-        if cell is not self.storage:
-            inplace.replace_storage(self, cell)
+        storage = dispatch.ensure_tensor(value).detach().storage
+        if self._trainable and storage.dtype.kind != "f":
+            raise TypeError(f"A tensor that requires a gradient cannot hold {storage.dtype}.")
+        if storage is not self.storage:
+            inplace.replace_storage(self, storage)
             clock.ticks += 1
 
     def convert_(self, *args: Any, **kwargs: Any) -> Self:
@@ -293,7 +293,7 @@ class Tensor(TensorBase):
             twin.storage = _duplicate(self.storage, memo)
             twin._grad = copy.deepcopy(self._grad, memo) if isinstance(self._grad, Tensor) else None
         else:
-            twin.storage = Cell(self.storage.array.copy())
+            twin.storage = TensorStorage(self.storage.array.copy())
         return twin
 
     # Shape

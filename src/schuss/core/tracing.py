@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from schuss.core.base import DISCARDED, Record, wrap
+from schuss.core.base import DISCARDED, TapeNode, wrap
 from schuss.core.dtypes import as_dtype
-from schuss.core.memory.buffers import Cell, Pending, TraceError, View
+from schuss.core.memory.buffers import TensorStorage, TraceError, Tracer, View
 from schuss.core.modes import modes
 from schuss.ir.arrays import overlap, to_cuda
 from schuss.ir.graph import Graph, Node
@@ -40,15 +40,15 @@ class Trace:
     def __init__(self) -> None:
         self.graph = Graph()
         self.uses_cuda = False  # whether an argument or a result is on the GPU
-        self.records: list[Record] = []
-        self.written: dict[Cell, Node] = {}
+        self.tape: list[TapeNode] = []
+        self.written: dict[TensorStorage, Node] = {}
         self.grads: dict[Tensor, Tensor | None] = {}  # tensors hash by identity
         self.discarded: list[Tensor] = []
-        self.made: list[weakref.ref[Pending]] = []
+        self.made: list[weakref.ref[Tracer]] = []
         self.unrepeatable: str | None = None  # what schuss's own code has done that a program would not
-        self._rebound: dict[Tensor, Cell] = {}
+        self._rebound: dict[Tensor, TensorStorage] = {}
         self._carried: list[tuple[dict[str, Any], str, Tensor]] = []
-        self._borrowed: dict[int, Cell] = {}
+        self._borrowed: dict[int, TensorStorage] = {}
 
     def __enter__(self) -> Self:
         self._outer, modes.trace = modes.trace, self
@@ -56,21 +56,21 @@ class Trace:
 
     def __exit__(self, *_: object) -> None:
         modes.trace = self._outer
-        for record in self.records:
-            record.release(NOT_DIFFERENTIABLE)
-        self.records.clear()
+        for node in self.tape:
+            node.release(NOT_DIFFERENTIABLE)
+        self.tape.clear()
         self._restore_storages()
 
     def argument(self, shape: Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Tensor:
         """A tensor that each call of the program supplies."""
-        return wrap(self.cell(self.graph.argument(tuple(shape), as_dtype(dtype)), device))
+        return wrap(self.tracer(self.graph.argument(tuple(shape), as_dtype(dtype)), device))
 
     def finish(self, outputs: Iterable[Tensor] = ()) -> Graph:
         graph = self.graph
         graph.outputs = [self.read(output.storage) for output in outputs]
         self._restore_storages()
         graph.updates = {
-            old: new for cell, new in self.written.items() if (old := graph.state(cell)) is not new
+            old: new for storage, new in self.written.items() if (old := graph.state(storage)) is not new
         }
         self._refuse_overlaps()
         return graph
@@ -90,15 +90,15 @@ class Trace:
             self.written, self._rebound, self._carried = written, rebound, self._carried[:carried]
             raise
 
-    def cell(self, node: Node, device: str = "cpu") -> Pending:
-        cell = Pending(self.graph, node, device)
+    def tracer(self, node: Node, device: str = "cpu") -> Tracer:
+        tracer = Tracer(self.graph, node, device)
         self.uses_cuda |= device == "cuda"
-        self.made.append(weakref.ref(cell))
-        return cell
+        self.made.append(weakref.ref(tracer))
+        return tracer
 
-    def escaped(self) -> list[Pending]:
+    def escaped(self) -> list[Tracer]:
         """The traced values that something still holds."""
-        return [cell for ref in self.made if (cell := ref()) is not None]
+        return [tracer for ref in self.made if (tracer := ref()) is not None]
 
     def forget_garbage(self, expected: int = 0) -> None:
         """Have `escaped` leave out what only garbage holds. That is slow, so only if it has too many."""
@@ -108,37 +108,37 @@ class Trace:
 
     def keep_escaped(self) -> int:
         """Give the escaped values memory of their own, which the program writes, and count them."""
-        for cell in (escaped := self.escaped()):
-            node, zeros = cell.node, np.zeros(cell.shape, cell.dtype)
-            cell.fill(to_cuda(zeros) if cell.device == "cuda" else zeros)
-            self.write(cell, node)
+        for storage in (escaped := self.escaped()):
+            node, zeros = storage.node, np.zeros(storage.shape, storage.dtype)
+            storage.fill(to_cuda(zeros) if storage.device == "cuda" else zeros)
+            self.write(storage, node)
         return len(escaped)
 
-    def borrow(self, cell: Cell) -> Cell:
-        """One cell for each of the user's arrays, however often the traced code wraps it."""
-        return self._borrowed.setdefault(id(cell.array), cell)
+    def borrow(self, storage: TensorStorage) -> TensorStorage:
+        """One storage for each of the user's arrays, however often the traced code wraps it."""
+        return self._borrowed.setdefault(id(storage.array), storage)
 
-    def read(self, cell: Cell) -> Node:
-        if type(cell) is Pending and cell.graph is self.graph:
-            return cell.node
-        if isinstance(cell, View):
-            node = self.read(cell.root)
-            for view in cell.chain():
+    def read(self, storage: TensorStorage) -> Node:
+        if type(storage) is Tracer and storage.graph is self.graph:
+            return storage.node
+        if isinstance(storage, View):
+            node = self.read(storage.root)
+            for view in storage.chain():
                 node = self.graph.apply(view.op, node, **view.attrs)
             return node
-        return self.written.get(cell) or self.graph.state(cell)
+        return self.written.get(storage) or self.graph.state(storage)
 
-    def write(self, root: Cell, node: Node) -> None:
-        if type(root) is Pending and root.graph is self.graph:
+    def write(self, root: TensorStorage, node: Node) -> None:
+        if type(root) is Tracer and root.graph is self.graph:
             root.node = node
         else:
             self.written[root], root.updated = node, True
 
-    def rebind(self, tensor: Tensor, cell: Cell) -> None:
+    def rebind(self, tensor: Tensor, storage: TensorStorage) -> None:
         """`tensor.data = ...` with a traced value: the tensor's lasting storage receives it at the end."""
         old = self._rebound.setdefault(tensor, tensor.storage)
-        _check_replacement(old, cell, "Assigning to `.data`")
-        tensor.storage = cell
+        _check_replacement(old, storage, "Assigning to `.data`")
+        tensor.storage = storage
 
     def carry(self, namespace: dict[str, Any], name: str, value: Tensor) -> None:
         """`namespace[name]` is about to become `value`. The tensor that it holds receives that at the end."""
@@ -179,18 +179,18 @@ class Trace:
             self.assign(tensor, value)
 
     def _refuse_overlaps(self) -> None:
-        states = [cell for cell in self.graph.states if isinstance(cell, Cell)]
-        borrowed = [cell for cell in states if cell.borrowed]
-        for cell in self.written:
-            others = states if cell.borrowed else borrowed
-            refuse_overlap(cell.array, (other.array for other in others if other is not cell))
+        states = [storage for storage in self.graph.states if isinstance(storage, TensorStorage)]
+        borrowed = [storage for storage in states if storage.borrowed]
+        for storage in self.written:
+            others = states if storage.borrowed else borrowed
+            refuse_overlap(storage.array, (other.array for other in others if other is not storage))
 
 
-def is_traced(cell: Cell) -> bool:
-    return isinstance(cell.root or cell, Pending)
+def is_traced(storage: TensorStorage) -> bool:
+    return isinstance(storage.root or storage, Tracer)
 
 
-def _check_replacement(old: Cell, new: Cell, action: str) -> None:
+def _check_replacement(old: TensorStorage, new: TensorStorage, action: str) -> None:
     if old.root is not None or (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         raise refusal(
             f"{action} in place of a view, or of a value of another shape, type or device,",

@@ -86,16 +86,16 @@ def _mix(
     if first is not None:
         future = (positions(scores.shape[-2]) + first).unsqueeze(1) < positions(scores.shape[-1])
         bias = core.where(future, core.tensor(-math.inf, scores.dtype), 0 if bias is None else bias)
-    blind = None
+    fully_masked = None
     if masked and bias is not None:  # causality alone leaves every query its first key
         # Found from the mask, which is smaller than the scores. Such rows attend freely and are zeroed after.
-        blind = bias.detach().amax(-1, keepdim=True) == -math.inf
-        bias = core.where(blind, 0, bias)
+        fully_masked = bias.detach().amax(-1, keepdim=True) == -math.inf
+        bias = core.where(fully_masked, 0, bias)
     weights = dropout(core.softmax(scores if bias is None else scores + bias, -1), dropout_p)
     mixed = core.einsum("...qk,...kv->...qv", weights, value)
-    if blind is None:
+    if fully_masked is None:
         return mixed, weights
-    return core.where(blind, 0, mixed), core.where(blind, 0, weights)
+    return core.where(fully_masked, 0, mixed), core.where(fully_masked, 0, weights)
 
 
 def scaled_dot_product_attention(

@@ -72,7 +72,7 @@ def _refuse_rounded_codes(inputs: set[Node], start: int, trace: tracing.Trace) -
         elif source in exact and node.op.kind is Kind.VIEW:
             exact[node] = trace.graph.apply(node.op, exact[source], **node.attrs)
         elif source in exact and node.op is CAST and node.dtype.kind == "i":
-            before, after = (wrap(trace.cell(each)) for each in (exact[source], node))
+            before, after = (wrap(trace.tracer(each)) for each in (exact[source], node))
             changed = (before == before.floor()) & (before.to(node.dtype) != after)
             core.checked(core.where(changed, before, 0).long(), 0, 1, _ROUNDED)
 
@@ -148,8 +148,8 @@ def _attempts(
 def _suspects(error: Exception, inputs: Sequence[Node], trace: tracing.Trace) -> list[int]:
     """The places of the inputs behind the tensors that the code had at hand when it raised `error`."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
-        cells = [value.storage for value in frame.f_locals.values() if isinstance(value, Tensor)]
-        behind = set(ancestors(trace.graph.nodes, [trace.read(c) for c in cells if tracing.is_traced(c)]))
+        storages = [value.storage for value in frame.f_locals.values() if isinstance(value, Tensor)]
+        behind = set(ancestors(trace.graph.nodes, [trace.read(c) for c in storages if tracing.is_traced(c)]))
         if places := [place for place, node in enumerate(inputs) if node in behind]:
             return places
     return []

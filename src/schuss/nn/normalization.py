@@ -74,7 +74,7 @@ def _standardized_gradient(
     centered: Tensor,
     scale: Tensor,
     axes: Shape,
-    shared: batch_shard.Share | None,
+    shard: batch_shard.BatchShard | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two sums, arithmetic on those small results, and one elementwise pass."""
     total = g.sum(axes, keepdim=True)
@@ -82,9 +82,9 @@ def _standardized_gradient(
     factor = _affine(scale, weight, None)
     share = factor / _count(x, axes)
     all_along, all_total = along, total
-    if shared is not None:
-        all_along, all_total = shared.ranks.sum([along, total])
-        share = share * shared.fraction.to(share.dtype)
+    if shard is not None:
+        all_along, all_total = shard.ranks.sum([along, total])
+        share = share * shard.fraction.to(share.dtype)
     return g * factor - (centered * (all_along * scale * share) + all_total * share), along, total
 
 
@@ -96,7 +96,7 @@ def _standardized(
     centered: Tensor,
     scale: Tensor,
     axes: Shape,
-    shared: batch_shard.Share | None,
+    shard: batch_shard.BatchShard | None,
 ) -> Tensor:
     """`centered` and `scale` are functions of `x`, passed in so that the gradient can use them again."""
     return _affine(centered, _affine(scale, weight, None), bias)
@@ -108,16 +108,16 @@ def _standardize(
     eps: float,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    shared: batch_shard.Share | None = None,
+    shard: batch_shard.BatchShard | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. `weight` and `bias` are constant along `axes`."""
     mean = x.mean(axes, keepdim=True)
     centered = x - mean
     variance = (centered * centered).mean(axes, keepdim=True)
-    if shared is not None:
-        mean, variance = shared.moments(mean, variance)
+    if shard is not None:
+        mean, variance = shard.moments(mean, variance)
         centered = x - mean
-    return _standardized(x, weight, bias, centered, core.rsqrt(variance + eps), axes, shared), mean, variance
+    return _standardized(x, weight, bias, centered, core.rsqrt(variance + eps), axes, shard), mean, variance
 
 
 def _per_channel(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
@@ -152,14 +152,14 @@ def batch_norm(
             raise ValueError("Outside training, batch_norm needs running_mean and running_var.")
         return _affine(input - mean, _affine(core.rsqrt(variance + eps), weight, None), bias)
     axes = (0, *range(2, input.ndim))
-    count, shared = _count(input, axes), batch_shard.current()
-    if count < 2 and shared is None:
+    count, shard = _count(input, axes), batch_shard.current()
+    if count < 2 and shard is None:
         raise ValueError(
             f"The input has shape {input.shape}, and training needs at least two values for each channel. "
             "Use a larger batch, or call .eval() to use the running statistics."
         )
-    output, mean, variance = _standardize(input, axes, eps, weight, bias, shared)
-    values = count if shared is None else shared.total.to(variance.dtype) * (count / shared.rows)
+    output, mean, variance = _standardize(input, axes, eps, weight, bias, shard)
+    values = count if shard is None else shard.total.to(variance.dtype) * (count / shard.rows)
     if (estimate := _estimate.get()) is not None:
         momentum = (1 / (estimate.batches + 1)).to(variance.dtype)
         estimate.statistics.update(each for each in (running_mean, running_var) if each is not None)

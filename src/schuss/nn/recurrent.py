@@ -131,9 +131,9 @@ class LSTM(_Recurrent):
     _gates, _parts = 4, 2
 
     def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
-        admit, keep, candidate, show = (incoming + recurring).chunk(4, -1)
-        cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-        return show.sigmoid() * cell.tanh(), cell
+        input_gate, forget_gate, candidate, output_gate = (incoming + recurring).chunk(4, -1)
+        cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell.tanh(), cell
 
 
 class GRU(_Recurrent):
@@ -142,6 +142,6 @@ class GRU(_Recurrent):
     _gates = 3
 
     def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
-        (reset, keep, candidate), recalled = incoming.chunk(3, -1), recurring.chunk(3, -1)
+        (reset, update, candidate), recalled = incoming.chunk(3, -1), recurring.chunk(3, -1)
         candidate = (candidate + (reset + recalled[0]).sigmoid() * recalled[2]).tanh()
-        return (candidate.lerp(state[0], (keep + recalled[1]).sigmoid()),)
+        return (candidate.lerp(state[0], (update + recalled[1]).sigmoid()),)

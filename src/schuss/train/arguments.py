@@ -9,12 +9,12 @@ from schuss.nn import Module, options
 from schuss.nn.calling import check_model, float_type
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
-from schuss.train.data.streaming import Source
+from schuss.train.data.streaming import BatchSource
 from schuss.train.loop import Callback, Stopping
 from schuss.train.lr_schedule import Schedule
-from schuss.train.problem import Loss, Transform
-from schuss.train.process_group import Team
-from schuss.train.update_rule import Method
+from schuss.train.problem import LossFunction, Transform
+from schuss.train.process_group import ProcessGroup
+from schuss.train.update_rule import UpdateRule
 from schuss.train.validation import Monitor
 
 
@@ -25,7 +25,7 @@ class _Unstated(int):
 USUAL_BATCH = _Unstated(32)
 
 
-def check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
+def check_call(model: Module, loss: LossFunction, transform: Transform | None) -> None:
     check_model(model)
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(
@@ -38,8 +38,8 @@ def check_call(model: Module, loss: Loss, transform: Transform | None) -> None:
         raise tracing.refusal("`fit`", "It compiles its own step: call it from plain Python.")
 
 
-def device(name: str, team: Team) -> str:
-    if (chosen := core.device(name)) == "cuda" and team.size > 1:
+def device(name: str, world: ProcessGroup) -> str:
+    if (chosen := core.device(name)) == "cuda" and world.size > 1:
         raise ValueError('Ranks train on the CPU only. Leave out either comm or device="cuda".')
     return chosen
 
@@ -62,7 +62,7 @@ def stopping(
     return Stopping(options.count("fit", "epochs", epochs, least=0), monitor, patience, tol, listed)
 
 
-def method(
+def update_rule(
     model: Module,
     optimizer: Optimizer | None,
     clip_norm: float | None,
@@ -71,7 +71,7 @@ def method(
     monitor: Monitor,
     accumulate: int | str,
     precision: str,
-) -> Method:
+) -> UpdateRule:
     optimizer = AdamW(model.parameters()) if optimizer is None else optimizer
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
@@ -87,7 +87,7 @@ def method(
     if not isinstance(average, WeightAverage | None):
         average = WeightAverage(optimizer.parameters(), average)
     period, precision = _period(accumulate, optimizer), _precision(precision, model, optimizer)
-    return Method(optimizer, clip_norm, average, accumulate=period, precision=precision)
+    return UpdateRule(optimizer, clip_norm, average, accumulate=period, precision=precision)
 
 
 def _period(accumulate: int | str, optimizer: Optimizer) -> int:
@@ -113,7 +113,7 @@ def _precision(precision: str, model: Module, optimizer: Optimizer) -> str:
     return precision
 
 
-def batch_size(given: int | None, rows: int, source: Source | None) -> int:
+def batch_size(given: int | None, rows: int, source: BatchSource | None) -> int:
     if source is not None and given is not USUAL_BATCH:
         raise ValueError(
             'A source makes its own batches, so leave out batch_size. The full batch is accumulate="epoch".'

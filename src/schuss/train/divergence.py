@@ -9,7 +9,7 @@ from schuss.ir.storage import Storage
 from schuss.train.checkpoint.snapshot import Names, Snapshot
 from schuss.train.history import History
 
-_COPYING_SHARE = 0.005  # of a run's time
+_COPYING_FRACTION = 0.005  # of a run's time
 _FREE_SECONDS = 3e-4  # so that a short run is copied after every epoch
 
 
@@ -58,7 +58,7 @@ class LastGood:
 
     def before_epoch(self) -> None:
         now = time.perf_counter()
-        affordable = self._copying <= _FREE_SECONDS + _COPYING_SHARE * (now - self._began)
+        affordable = self._copying <= _FREE_SECONDS + _COPYING_FRACTION * (now - self._began)
         if self._first_loss is not None and (affordable or self._every_epoch):
             if self._spare is None:
                 self._spare = Snapshot(self._state)

@@ -14,19 +14,19 @@ from schuss.train import arguments
 from schuss.train.checkpoint import fingerprint
 from schuss.train.checkpoint.file import Checkpoint
 from schuss.train.data.examples import is_mapped
-from schuss.train.data.prepare import Intake
-from schuss.train.data.sampler import Order, ShardOrder
-from schuss.train.data.streaming import Source
+from schuss.train.data.prepare import DataPreparer
+from schuss.train.data.sampler import Sampler, ShardSampler
+from schuss.train.data.streaming import BatchSource
 from schuss.train.data.weighting import ClassWeight
 from schuss.train.history import History
-from schuss.train.loop import Callback, Loop
+from schuss.train.loop import Callback, TrainingLoop
 from schuss.train.lr_schedule import Schedule, scheduled
 from schuss.train.metrics import Metrics, by_name
-from schuss.train.problem import Loss, Task, Transform
+from schuss.train.problem import LossFunction, TrainingProblem, Transform
 from schuss.train.process_group import joined
 from schuss.train.step.first_call import make_first_call
 from schuss.train.step.step_cache import seeded
-from schuss.train.update_rule import Method
+from schuss.train.update_rule import UpdateRule
 from schuss.train.validation import Monitor, Scorer
 
 _COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
@@ -37,7 +37,7 @@ def fit(
     x: Any,
     y: Any = None,
     *,
-    loss: Loss,
+    loss: LossFunction,
     optimizer: Optimizer | None = None,
     epochs: int = 10,
     batch_size: int | None = arguments.USUAL_BATCH,
@@ -102,61 +102,70 @@ def fit(
         CheckpointMismatchError: The checkpoint is from another model, other data or other settings.
     """
     with ExitStack() as stack:
-        team = stack.enter_context(joined(comm, sharded))
+        world = stack.enter_context(joined(comm, sharded))
         arguments.check_call(model, loss, transform)
-        seed, checkpoint = team.first((seed, checkpoint))
+        seed, checkpoint = world.broadcast((seed, checkpoint))
         home, validates = device_of(model), validation is not None
-        device = arguments.device(home if device is None else device, team)
+        device = arguments.device(home if device is None else device, world)
         named_metrics = by_name(metrics)
-        watched = Monitor.checked(monitor, mode, named_metrics, validates)
-        stopping = arguments.stopping(epochs, watched, patience, tol, callbacks, validates)
-        method = arguments.method(
-            model, optimizer, clip_norm, average, schedule, watched, accumulate, precision
+        monitored = Monitor.checked(monitor, mode, named_metrics, validates)
+        stopping = arguments.stopping(epochs, monitored, patience, tol, callbacks, validates)
+        rule = arguments.update_rule(
+            model, optimizer, clip_norm, average, schedule, monitored, accumulate, precision
         )
 
-        intake = Intake(model, loss, device, team, seed or 0)
-        training, held_out = intake.data(x, y, validation, sample_weight, class_weight)
-        source, examples = (training, training.first) if isinstance(training, Source) else (None, training)
-        size = arguments.batch_size(batch_size, sum(team.by_shard(len(examples))), source)
-        task = Task(model, loss, examples, size, transform, source, device, team)
-        _place(task, method, home)
+        preparer = DataPreparer(model, loss, device, world, seed or 0)
+        training, held_out = preparer.data(x, y, validation, sample_weight, class_weight)
+        source, examples = (
+            (training, training.first) if isinstance(training, BatchSource) else (None, training)
+        )
+        size = arguments.batch_size(batch_size, sum(world.by_shard(len(examples))), source)
+        problem = TrainingProblem(model, loss, examples, size, transform, source, device, world)
+        _place(problem, rule, home)
 
         if optimizer is None:  # nobody can use its step again
-            stack.callback(method.optimizer.cache.entries.clear)
+            stack.callback(rule.optimizer.cache.entries.clear)
         if seed is not None:
-            stack.enter_context(core.random.using(seeded(method, seed)))
+            stack.enter_context(core.random.using(seeded(rule, seed)))
         stack.enter_context(in_mode(model, training=True))
-        if checkpoint is not None or team.size > 1 or method.tries_steps_out:
-            make_first_call(task, shuffle)
+        if checkpoint is not None or world.size > 1 or rule.tries_steps_out:
+            make_first_call(problem, shuffle)
         others = {"schedule": schedule, "shuffle": shuffle, "seed": seed, "list of metrics": [*named_metrics]}
-        run = fingerprint.Run(task, held_out, method, stopping, others)
-        if team.size > 1:
+        run = fingerprint.Fingerprint(problem, held_out, rule, stopping, others)
+        if world.size > 1:
             run.require_same_on_all_ranks()
-        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), run.code(), team)
+        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), run.code(), world)
 
-        scorer = Scorer(task, held_out, named_metrics) if held_out or named_metrics else None
-        method = stack.enter_context(scheduled(method, schedule, task, epochs))
-        return Loop(task, method, _order(task, method, shuffle), scorer, stopping, file).run(progress)
+        scorer = Scorer(problem, held_out, named_metrics) if held_out or named_metrics else None
+        rule = stack.enter_context(scheduled(rule, schedule, problem, epochs))
+        return TrainingLoop(problem, rule, _order(problem, rule, shuffle), scorer, stopping, file).run(
+            progress
+        )
 
 
-def _place(task: Task, method: Method, home: str) -> None:
-    """Bring all that is trained from `home` to the task's device."""
-    if task.device == "cpu":
-        sizes = [each.numel() * each.dtype.itemsize for each in method.optimizer.parameters()]
+def _place(problem: TrainingProblem, rule: UpdateRule, home: str) -> None:
+    """Bring all that is trained from `home` to the problem's device."""
+    if problem.device == "cpu":
+        sizes = [each.numel() * each.dtype.itemsize for each in rule.optimizer.parameters()]
         require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
-    if task.device != home:
-        for part in task.model, task.loss, task.transform:
+    if problem.device != home:
+        for part in problem.model, problem.loss, problem.transform:
             if isinstance(part, Module):
-                part.to(task.device)
-        method.move(task.device)
+                part.to(problem.device)
+        rule.move(problem.device)
 
 
-def _order(task: Task, method: Method, shuffle: bool) -> Order:
-    examples, team = task.examples, task.team
+def _order(problem: TrainingProblem, rule: UpdateRule, shuffle: bool) -> Sampler:
+    examples, world = problem.examples, problem.world
     # A checked step must follow the gradient of the very loss that checks it, which takes the rows in order.
-    if not shuffle or task.source or task.batch_size >= sum(task.shards) or method.checks_steps(task):
-        return Order(examples.rows(), None)
-    seed = team.first(int(core.random.bits(())))
-    if team.sharded:
-        return ShardOrder(examples.rows(), seed, team.rank)
-    return Order(examples.rows(), seed, frugal=any(map(is_mapped, examples.inputs)))
+    if (
+        not shuffle
+        or problem.source
+        or problem.batch_size >= sum(problem.shard_sizes)
+        or rule.backtracks(problem)
+    ):
+        return Sampler(examples.rows(), None)
+    seed = world.broadcast(int(core.random.bits(())))
+    if world.sharded:
+        return ShardSampler(examples.rows(), seed, world.rank)
+    return Sampler(examples.rows(), seed, frugal=any(map(is_mapped, examples.inputs)))

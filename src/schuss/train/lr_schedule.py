@@ -9,8 +9,8 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.optim import Optimizer
 from schuss.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
-from schuss.train.problem import Task
-from schuss.train.update_rule import Method
+from schuss.train.problem import TrainingProblem
+from schuss.train.update_rule import UpdateRule
 
 Schedule = LRScheduler | ReduceLROnPlateau | Callable[[int], float] | str
 
@@ -30,36 +30,38 @@ class Triangle(LRScheduler):
 
 
 @contextmanager
-def scheduled(method: Method, schedule: Schedule | None, task: Task, epochs: int) -> Iterator[Method]:
+def scheduled(
+    rule: UpdateRule, schedule: Schedule | None, problem: TrainingProblem, epochs: int
+) -> Iterator[UpdateRule]:
     """A schedule object carries on from one `fit` to the next. Any other spans this one and is undone."""
-    groups = method.optimizer.param_groups
+    groups = rule.optimizer.param_groups
     if isinstance(schedule, LRScheduler | ReduceLROnPlateau):
         if schedule.groups != groups:
             raise ValueError("The schedule was made for another optimiser, or before a group was added.")
-        yield replace(method, schedule=schedule)
-    elif schedule is None and (not method.auto or method.checks_steps(task)):
-        yield method
+        yield replace(rule, schedule=schedule)
+    elif schedule is None and (not rule.auto or rule.backtracks(problem)):
+        yield rule
     else:
         momenta = {group: group.numbers[name].item() for group in groups if (name := group.momentum_name)}
         cycles = len(momenta) == len(groups) and all(momenta.values())
-        made = _spanning(method, schedule, max(1, epochs * method.steps(task)), cycles)
+        made = _spanning(rule, schedule, max(1, epochs * rule.steps(problem)), cycles)
         try:
-            yield replace(method, schedule=made)
+            yield replace(rule, schedule=made)
         finally:
             bases = dict(zip(made.groups, made.base_lrs, strict=True))
             for group, name in made.driven:
                 group.set_number(name, (bases if name == "lr" else momenta)[group])
 
 
-def _spanning(method: Method, schedule: object, steps: int, cycle_momentum: bool) -> LRScheduler:
+def _spanning(rule: UpdateRule, schedule: object, steps: int, cycle_momentum: bool) -> LRScheduler:
     if schedule is None:
-        return Triangle.temporary(method.optimizer, steps)
+        return Triangle.temporary(rule.optimizer, steps)
     if callable(schedule):
-        return LambdaLR.temporary(method.optimizer, schedule, interval="step")
+        return LambdaLR.temporary(rule.optimizer, schedule, interval="step")
     if schedule == "cosine":
-        return CosineAnnealingLR.temporary(method.optimizer, steps, interval="step")
+        return CosineAnnealingLR.temporary(rule.optimizer, steps, interval="step")
     if schedule == "one_cycle":
-        return OneCycleLR.temporary(method.optimizer, method.rates(), steps, cycle_momentum=cycle_momentum)
+        return OneCycleLR.temporary(rule.optimizer, rule.rates(), steps, cycle_momentum=cycle_momentum)
     raise ValueError(
         "schedule is one of optim.lr_scheduler, a function from the step to a factor on the rate, "
         f"'cosine' or 'one_cycle', not {schedule!r}."

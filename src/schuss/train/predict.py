@@ -108,7 +108,7 @@ class _Predictor(Bookkeeping):
     def _remember(self, x: Array, variant: Variant) -> None:
         if len(self._programs) >= _MOST_REMEMBERED:
             self._programs.clear()
-        if (program := variant.replay.bare_program()) is not None:
+        if (program := variant.executor.bare_program()) is not None:
             self._programs[x.shape] = x.dtype, variant.guards.changed, variant.backstop, program.as_function()
 
 

@@ -18,13 +18,13 @@ from schuss.nn import Module, losses
 from schuss.nn.calling import float_type
 from schuss.nn.inputs import call, converted
 from schuss.nn.normalization import holding_frozen
-from schuss.train.data.batch_plan import Batching
-from schuss.train.data.examples import Examples, Form, is_readable, uploaded
-from schuss.train.data.streaming import Source
-from schuss.train.process_group import ALONE, Team
+from schuss.train.data.batch_plan import BatchPlan
+from schuss.train.data.examples import BatchSignature, Examples, is_readable, uploaded
+from schuss.train.data.streaming import BatchSource
+from schuss.train.process_group import SINGLE_PROCESS, ProcessGroup
 from schuss.train.step.traced import UserCode
 
-Loss = Callable[[Any, Tensor], Tensor]
+LossFunction = Callable[[Any, Tensor], Tensor]
 Transform = Callable[..., Any]
 
 _HELD_BYTES = 32 << 20  # of a source's first batches, for trial runs
@@ -41,53 +41,55 @@ class Batch(NamedTuple):
     inputs: Sequence[Tensor]
     target: Tensor
     weights: Tensor | None = None
-    share: batch_shard.Share | None = None  # if other ranks have the rest of the batch
+    shard: batch_shard.BatchShard | None = None  # if other ranks have the rest of the batch
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor], form: Form, share: batch_shard.Share | None = None) -> Self:
-        target, *weights = tensors[form.inputs :]
-        return cls(tensors[: form.inputs], target, weights[0] if weights else None, share)
+    def of(
+        cls, tensors: Sequence[Tensor], signature: BatchSignature, shard: batch_shard.BatchShard | None = None
+    ) -> Self:
+        target, *weights = tensors[signature.inputs :]
+        return cls(tensors[: signature.inputs], target, weights[0] if weights else None, shard)
 
     @property
     def size(self) -> int | Tensor:
         """On all ranks together."""
-        return len(self.target) if self.share is None else self.share.total
+        return len(self.target) if self.shard is None else self.shard.total
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainingProblem:
     """With a `source`, `examples` is its first batch, and only shows what the others are like."""
 
     model: Module
-    loss: Loss
+    loss: LossFunction
     examples: Examples
     batch_size: int
     transform: Transform | None = None
-    source: Source | None = None
+    source: BatchSource | None = None
     device: str = "cpu"
-    team: Team = ALONE
+    world: ProcessGroup = SINGLE_PROCESS
     code: UserCode = field(default_factory=UserCode)
 
     @cached_property
-    def shards(self) -> list[int]:
+    def shard_sizes(self) -> list[int]:
         """How many rows each distinct part of the data has."""
-        return self.team.by_shard(len(self.examples))
+        return self.world.by_shard(len(self.examples))
 
     @property
     def min_batch(self) -> int:
         with holding_frozen():
             return self.model.min_batch
 
-    def batching(self) -> Batching:
-        return Batching.of(sum(self.shards), self.batch_size, self.min_batch)
+    def batch_plan(self) -> BatchPlan:
+        return BatchPlan.of(sum(self.shard_sizes), self.batch_size, self.min_batch)
 
     def batches(self) -> int:
         """How many an epoch has."""
-        return self.batching().total if self.source is None else self._source_length
+        return self.batch_plan().total if self.source is None else self._source_length
 
     @cached_property
     def _source_length(self) -> int:
-        return max(self.team.by_shard(self.source.length if self.source else 0))
+        return max(self.world.by_shard(self.source.length if self.source else 0))
 
     @cached_property
     def resident(self) -> list[Array] | None:
@@ -97,10 +99,10 @@ class Task:
             return list(map(uploaded, arrays)) if on_cuda(arrays[0]) else None
         return arrays if all(map(is_readable, arrays)) else None
 
-    def held(self, source: Source, most_bytes: int = _HELD_BYTES) -> Self:
-        """The same task on the first batches of its source, held in memory."""
+    def held(self, source: BatchSource, most_bytes: int = _HELD_BYTES) -> Self:
+        """The same problem on the first batches of its source, held in memory."""
         rows = source.beginning(most_bytes)
-        return replace(self, examples=rows, batch_size=sum(self.shards), source=None)
+        return replace(self, examples=rows, batch_size=sum(self.shard_sizes), source=None)
 
     def forward(self, batch: Batch) -> tuple[Any, Tensor]:
         """The model's output, and the target to hold it against."""
@@ -120,18 +122,18 @@ class Task:
         return loss_options(self.loss).get("reduction") == "sum"
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        """The batch's mean loss, or this rank's term of it. If the task `sums`, the gradient is the sum's."""
-        with batch_shard.within(share := batch.share), holding_frozen():
+        """The batch's mean loss, or this rank's term of it. If it `sums`, the gradient is the sum's."""
+        with batch_shard.within(shard := batch.shard), holding_frozen():
             loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
-        loss = loss if share is None else loss * share.fraction.to(loss.dtype)
+        loss = loss if shard is None else loss * shard.fraction.to(loss.dtype)
         return _steeper(loss, batch.size) if self.sums else loss
 
     def graph(self) -> Graph:
         """The loss of one whole batch, to look at rather than to run."""
-        size, form = self.batching().size, self.examples.form()
+        size, signature = self.batch_plan().size, self.examples.signature()
         with tracing.Trace() as trace, core.enable_grad():
-            data = [trace.argument((size, *shape), dtype) for shape, dtype in form.specs]
-            return trace.finish([self.batch_loss(Batch.of(data, form))])
+            data = [trace.argument((size, *shape), dtype) for shape, dtype in signature.specs]
+            return trace.finish([self.batch_loss(Batch.of(data, signature))])
 
     def sample(self, rows: int) -> Batch:
         """At most this many rows, spread evenly over the examples, to run eagerly."""
@@ -153,7 +155,7 @@ def as_target(target: Tensor, floats: DType) -> Tensor:
     return converted(target, floats if target.dtype.kind == "f" else core.int64)
 
 
-def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:
+def mean_loss(loss: LossFunction, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:
     with losses.base.empty_as_zero():
         values = _unreduced(loss, weights)(output, target)
     if not isinstance(values, Tensor):
@@ -173,9 +175,9 @@ def mean_loss(loss: Loss, output: Any, target: Tensor, weights: Tensor | None) -
 def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
     """A column less a row broadcasts to a square, and a model trained on that learns only the mean."""
     mixed = {(output.shape, True), (target.shape, False)}  # with whether each has a gradient
-    for record in set(autograd.history([values])) - set(autograd.history([output])):
-        result, *operands = (getattr(each, "shape", None) for each in record.saved or [None])
-        met = {(shape, parent is not None) for shape, parent in zip(operands, record.parents, strict=True)}
+    for node in set(autograd.tape_of([values])) - set(autograd.tape_of([output])):
+        result, *operands = (getattr(each, "shape", None) for each in node.saved or [None])
+        met = {(shape, parent is not None) for shape, parent in zip(operands, node.parents, strict=True)}
         if len(target) > 1 and result == (len(target),) * 2 and mixed <= met:
             raise ValueError(
                 f"The loss broadcasts an output of shape {output.shape} against a target of shape "
@@ -183,7 +185,7 @@ def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
             )
 
 
-def _unreduced(loss: Loss, weights: Tensor | None) -> Loss:
+def _unreduced(loss: LossFunction, weights: Tensor | None) -> LossFunction:
     """A built-in loss gives a value for each weight, and leaves the rows apart. A user's own is as it is."""
     if weights is None and loss_options(loss).get("reduction") != "sum":
         return loss

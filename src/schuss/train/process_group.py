@@ -21,7 +21,7 @@ _GRACE_SECONDS = 2  # how long a rank that has failed waits for the others to fa
 SAME_OR_SHARDED = "Load and shuffle alike on all ranks, or pass sharded=True if each brings its own rows."
 
 
-class Team:
+class ProcessGroup:
     """One process, or the ranks of a communicator. Every rank must make the same calls."""
 
     def __init__(self, comm: Any = None, ranks: Ranks | None = None, sharded: bool = False) -> None:
@@ -31,55 +31,55 @@ class Team:
         self.size: int = 1 if comm is None else comm.size
 
     @property
-    def leads(self) -> bool:
+    def is_root(self) -> bool:
         return self.rank == 0
 
-    def everyone(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         """Each rank's value."""
         return [value] if self._comm is None else self._comm.allgather(value)
 
     def by_shard(self, value: T) -> list[T]:
         """For a value that describes this rank's data, one for each distinct part of the data."""
-        return self.everyone(value) if self.sharded else [value]
+        return self.allgather(value) if self.sharded else [value]
 
     def sum(self, value: float) -> float:
         """Added in the order of the ranks, so that all get the same bits."""
-        return value if self._comm is None else sum(self.everyone(value))
+        return value if self._comm is None else sum(self.allgather(value))
 
     def any(self, value: bool) -> bool:
-        return value if self._comm is None else any(self.everyone(value))
+        return value if self._comm is None else any(self.allgather(value))
 
-    def first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        return self.from_first(lambda: value)
+        return self.run_on_root(lambda: value)
 
-    def from_first(self, action: Callable[[], T]) -> T:
+    def run_on_root(self, action: Callable[[], T]) -> T:
         """Rank 0 alone acts. All get its result, or its error."""
         if self._comm is None:
             return action()
         result: Any = None
         error = None
-        if self.leads:
+        if self.is_root:
             try:
                 result = action()
             except Exception as caught:
                 error = caught
-        result, copy_of_error = self.everyone((result, error))[0]
+        result, copy_of_error = self.allgather((result, error))[0]
         if copy_of_error is not None:
             raise error or copy_of_error
         return result  # type: ignore[no-any-return]
 
-    def copy_from_first(self, storages: Iterable[Storage]) -> None:
+    def broadcast_storages(self, storages: Iterable[Storage]) -> None:
         if self._comm is None:
             return
         for storage in (each for each in storages if each.array.flags.writeable):
             dense = np.asarray(storage.array, order="C")
             self._comm.Bcast(dense)
-            if not self.leads and dense is not storage.array:
+            if not self.is_root and dense is not storage.array:
                 storage.array[...] = dense
 
     def require_same(self, facts: Mapping[str, str], advice: str = "Give every rank the same.") -> None:
-        first, *others = self.everyone(facts)
+        first, *others = self.allgather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in {**first, **theirs}:
                 if (ours := first.get(name, "")) != theirs.get(name, ""):
@@ -90,7 +90,7 @@ class Team:
                     )
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 def first_difference(one: str, other: str) -> tuple[str, str]:
@@ -100,24 +100,24 @@ def first_difference(one: str, other: str) -> tuple[str, str]:
 
 
 @contextmanager
-def joined(comm: Any, sharded: bool) -> Iterator[Team]:
+def joined(comm: Any, sharded: bool) -> Iterator[ProcessGroup]:
     """An error that every rank meets is raised on each. Any other ends the job, since the rest would wait."""
     if comm is None:
         if sharded:
             raise ValueError("sharded=True says that each rank has rows of its own, so it needs comm.")
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(comm, mpi.Intracomm) or not comm:
         raise TypeError(f"comm must be an mpi4py communicator, such as MPI.COMM_WORLD, not {comm!r}.")
     if comm.size == 1:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     talk, failures = comm.Dup(), comm.Dup()
     try:
-        team = Team(talk, Ranks.of(comm), sharded)
-        with settings.sharing_cores(_neighbours(team, mpi.Get_processor_name())):
-            yield team
+        world = ProcessGroup(talk, Ranks.of(comm), sharded)
+        with settings.sharing_cores(_neighbours(world, mpi.Get_processor_name())):
+            yield world
     except BaseException:
         _abort_unless_all_fail(failures)
         raise
@@ -126,10 +126,10 @@ def joined(comm: Any, sharded: bool) -> Iterator[Team]:
         failures.Free()
 
 
-def _neighbours(team: Team, host: str) -> int:
+def _neighbours(world: ProcessGroup, host: str) -> int:
     """How many ranks may run on this one's cores. A launcher may have given each its own."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    return sum(name == host and bool(theirs & cores) for name, theirs in team.everyone((host, cores)))
+    return sum(name == host and bool(theirs & cores) for name, theirs in world.allgather((host, cores)))
 
 
 def _abort_unless_all_fail(comm: Any) -> None:

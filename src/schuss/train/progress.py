@@ -7,21 +7,21 @@ from contextlib import contextmanager
 
 from schuss.train.history import History
 
-Report = Callable[[float], None]  # takes the share of the present epoch that is done
+Report = Callable[[float], None]  # takes the fraction of the present epoch that is done
 
 
 @contextmanager
 def progress_display(history: History, epochs: int, wanted: bool) -> Iterator[Report]:
     if not wanted or sys.stderr is None:
-        yield lambda share: None
+        yield lambda fraction: None
         return
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
     with (_bar if live else _lines)(history, epochs) as draw:
         due = 0.0
 
-        def show(share: float) -> None:
+        def show(fraction: float) -> None:
             nonlocal due
-            if (now := time.monotonic()) >= due and draw(share):
+            if (now := time.monotonic()) >= due and draw(fraction):
                 due = now + (0.1 if live else 1)
 
         try:
@@ -38,7 +38,7 @@ def _line(history: History, epochs: int) -> str:
 def _lines(history: History, epochs: int) -> Iterator[Callable[[float], bool]]:
     shown = 0
 
-    def draw(share: float) -> bool:
+    def draw(fraction: float) -> bool:
         nonlocal shown
         if is_new := len(history.loss) > shown:
             shown = len(history.loss)
@@ -63,9 +63,9 @@ def _bar(history: History, epochs: int) -> Iterator[Callable[[float], bool]]:
     with Progress(*columns, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("", total=epochs)
 
-        def draw(share: float) -> bool:
+        def draw(fraction: float) -> bool:
             bar.update(
-                task, completed=len(history.loss) + share, description=_line(history, epochs), refresh=True
+                task, completed=len(history.loss) + fraction, description=_line(history, epochs), refresh=True
             )
             return True
 

@@ -10,11 +10,11 @@ from schuss.nn.utils import clip_grad_norm_
 from schuss.optim import LBFGS, SGD, HeavyBall, Momentum, Optimizer, WeightAverage
 from schuss.optim.group import ParamGroup
 from schuss.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from schuss.train.problem import Task
+from schuss.train.problem import TrainingProblem
 
 
 @dataclass(frozen=True)
-class Method:
+class UpdateRule:
     optimizer: Optimizer
     clip_norm: float | None = None
     average: WeightAverage | None = None
@@ -22,9 +22,9 @@ class Method:
     accumulate: int = 1  # batches for each update
     precision: str = "float32"
 
-    def steps(self, task: Task) -> int:
+    def steps(self, problem: TrainingProblem) -> int:
         """The updates in an epoch."""
-        return -(-task.batches() // self.accumulate)
+        return -(-problem.batches() // self.accumulate)
 
     def update(self) -> None:
         if self.clip_norm is not None:
@@ -83,10 +83,10 @@ class Method:
     def follows_gradient(self) -> bool:
         return isinstance(self.optimizer, SGD | HeavyBall | Momentum)
 
-    def checks_steps(self, task: Task) -> bool:
+    def backtracks(self, problem: TrainingProblem) -> bool:
         """Whether an automatic rate comes from checking each step, rather than from trial runs."""
         all_auto = all(group.auto for group in self.optimizer.param_groups)
-        return self.follows_gradient and all_auto and self.schedule is None and self.steps(task) == 1
+        return self.follows_gradient and all_auto and self.schedule is None and self.steps(problem) == 1
 
     def rates(self) -> list[float]:
         """Each group's rate, before any schedule."""

@@ -15,29 +15,33 @@ from schuss.ir.primitives import Array
 from schuss.nn import losses
 from schuss.nn.calling import float_type
 from schuss.nn.normalization import holding_frozen
-from schuss.train.data.batch_plan import Portion
+from schuss.train.data.batch_plan import RankSlice
 from schuss.train.data.examples import Examples
-from schuss.train.data.streaming import Source
+from schuss.train.data.streaming import BatchSource
 from schuss.train.history import History
 from schuss.train.metrics import Metric, informed, is_accuracy, mode_of
 from schuss.train.predict import predict
-from schuss.train.problem import Task, as_target, loss_options, mean_loss
+from schuss.train.problem import TrainingProblem, as_target, loss_options, mean_loss
 
-_BLOCK_ELEMENTS = 1 << 22  # of inputs and outputs, held at one time
-_FEWEST_ROWS = 512  # in a block: enough for `predict` to use its largest chunk
+_PART_ELEMENTS = 1 << 22  # of inputs and outputs, held at one time
+_FEWEST_ROWS = 512  # in a part: enough for `predict` to use its largest chunk
 
 
 class Scorer:
     """Scores what `predict` gives, so that scoring the model again repeats the logged value."""
 
-    def __init__(self, task: Task, held_out: Examples | Source | None, metrics: Mapping[str, Metric]) -> None:
+    def __init__(
+        self, problem: TrainingProblem, held_out: Examples | BatchSource | None, metrics: Mapping[str, Metric]
+    ) -> None:
         """Without held-out rows, the metrics are measured on the training rows."""
-        self._model, self._loss = task.model, task.loss
-        self._metrics = {name: informed(metric, task.loss, task.model) for name, metric in metrics.items()}
-        self._data, self._validates = held_out or task.source or task.examples, held_out is not None
-        self._team, self._device = task.team, task.device
-        self._float_type = float_type(task.model)
-        self._block = _FEWEST_ROWS
+        self._model, self._loss = problem.model, problem.loss
+        self._metrics = {
+            name: informed(metric, problem.loss, problem.model) for name, metric in metrics.items()
+        }
+        self._data, self._validates = held_out or problem.source or problem.examples, held_out is not None
+        self._world, self._device = problem.world, problem.device
+        self._float_type = float_type(problem.model)
+        self._part_rows = _FEWEST_ROWS
 
     def record(self, history: History) -> None:
         loss, scores = self._scores()
@@ -59,11 +63,11 @@ class Scorer:
                 kept += [(*outputs, part.target)] if self._metrics else []
             scores = {}
             if self._metrics:
-                everything = itertools.chain.from_iterable(self._team.everyone(kept))
+                everything = itertools.chain.from_iterable(self._world.allgather(kept))
                 *outputs, target = map(np.concatenate, zip(*everything, strict=True))
                 arguments = self._tensors(outputs, target)
                 scores = {name: float(metric(*arguments)) for name, metric in self._metrics.items()}
-        return self._team.sum(total) / (self._team.sum(rows) or 1), self._team.first(scores)
+        return self._world.sum(total) / (self._world.sum(rows) or 1), self._world.broadcast(scores)
 
     def _count(self, part: Examples) -> float:
         """What the loss of these rows is a mean over: it may leave labels out, or weigh them."""
@@ -77,12 +81,12 @@ class Scorer:
 
     def _parts(self) -> Iterator[Examples]:
         """This rank's rows."""
-        rank, ranks = (0, 1) if self._team.sharded else (self._team.rank, self._team.size)
-        if isinstance(data := self._data, Source):
-            return itertools.islice(itertools.chain.from_iterable(data.groups()), rank, None, ranks)
-        first, own, _ = Portion.even(len(data), rank, ranks)
-        starts = range(first, first + own, self._block)
-        return (data.part(start, min(start + self._block, first + own)) for start in starts)
+        rank, ranks = (0, 1) if self._world.sharded else (self._world.rank, self._world.size)
+        if isinstance(data := self._data, BatchSource):
+            return itertools.islice(itertools.chain.from_iterable(data.prefetched()), rank, None, ranks)
+        first, own, _ = RankSlice.even(len(data), rank, ranks)
+        starts = range(first, first + own, self._part_rows)
+        return (data.part(start, min(start + self._part_rows, first + own)) for start in starts)
 
     def _outputs(self, part: Examples) -> tuple[list[Array], pytree.Structure]:
         return pytree.flatten(predict(self._model, part.inputs, device=self._device))
@@ -93,13 +97,15 @@ class Scorer:
 
     def prepare(self) -> None:
         """Try the model on some rows: a mistake shows before training, and the output's size is known."""
-        sample = (self._data.first if isinstance(self._data, Source) else self._data).part(0, _FEWEST_ROWS)
+        sample = (self._data.first if isinstance(self._data, BatchSource) else self._data).part(
+            0, _FEWEST_ROWS
+        )
         outputs, self._structure = self._outputs(sample)
         for metric in filter(is_accuracy, self._metrics.values()):
             with warnings.catch_warnings(action="ignore"):  # these rows may all be padding
                 metric(*self._tensors(outputs, sample.target))
         elements = sum(each.size for each in (*sample.inputs, *outputs))
-        self._block = max(_FEWEST_ROWS, _BLOCK_ELEMENTS * len(sample) // elements)
+        self._part_rows = max(_FEWEST_ROWS, _PART_ELEMENTS * len(sample) // elements)
 
 
 @dataclass(frozen=True)

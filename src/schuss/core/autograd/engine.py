@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from schuss.core.autograd.rules import RULES, Patch
-from schuss.core.base import DISCARDED, CustomOp, Operand, Origin, Record, TensorBase, origin
+from schuss.core.autograd.rules import RULES, SliceGradient
+from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
 from schuss.core.creation import zeros_like
-from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, lift, move
+from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, ensure_tensor, move
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped
 from schuss.core.tracing import is_traced
@@ -30,59 +30,59 @@ _FREED = (
 )
 
 
-def history(outputs: Iterable[Tensor], since: int = 0) -> list[Record]:
-    """The records that lead to `outputs`, oldest first, without those whose serial is below `since`."""
-    found: set[Record] = set()
-    waiting = [origin(output) for output in outputs]
+def tape_of(outputs: Iterable[Tensor], since: int = 0) -> list[TapeNode]:
+    """The nodes that lead to `outputs`, oldest first, without those whose serial is below `since`."""
+    found: set[TapeNode] = set()
+    waiting = [grad_edge(output) for output in outputs]
     while waiting:
-        record = waiting.pop()
-        if isinstance(record, Record) and record not in found and record.serial >= since:
-            found.add(record)
-            waiting += record.parents
+        node = waiting.pop()
+        if isinstance(node, TapeNode) and node not in found and node.serial >= since:
+            found.add(node)
+            waiting += node.parents
     return sorted(found, key=operator.attrgetter("serial"))
 
 
 class _Sum:
     """The gradient that has reached one tensor so far."""
 
-    __slots__ = ("dense", "patches", "shape")
+    __slots__ = ("dense", "shape", "slices")
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.dense: Tensor | None = None
-        self.patches: list[Patch] = []
+        self.slices: list[SliceGradient] = []
 
     def add(self, part: Tensor) -> None:
         self.dense = part if self.dense is None else self.dense + part
 
     def total(self) -> Tensor:
-        if self.patches:
-            for group in [self.patches] if _apart(self.patches) else [[patch] for patch in self.patches]:
+        if self.slices:
+            for group in [self.slices] if _apart(self.slices) else [[each] for each in self.slices]:
                 parts, regions = zip(*group, strict=True)
                 self.add(apply(p.PLACE, *parts, regions=regions, shape=self.shape))
         assert self.dense is not None
         return self.dense
 
 
-def _apart(patches: list[Patch]) -> bool:
-    """Whether the patches follow one another along some axis, as the pieces of a split do."""
-    by_axis = zip(*(region.spans(values.shape) for values, region in patches), strict=True)
+def _apart(slices: list[SliceGradient]) -> bool:
+    """Whether the slices follow one another along some axis, as the pieces of a split do."""
+    by_axis = zip(*(region.spans(values.shape) for values, region in slices), strict=True)
     return any(all(a[1] < b[0] for a, b in itertools.pairwise(sorted(spans))) for spans in by_axis)
 
 
-def _fitted(gradient: Any, x: Tensor, record: Record) -> Tensor:
+def _fitted(gradient: Any, x: Tensor, node: TapeNode) -> Tensor:
     """Undo the broadcasting and the changes of type and device that `x` went through."""
-    g, cell = lift(gradient), x.storage
-    if g.storage.shape != cell.shape:
-        axes = _broadcast_axes(cell.shape, g.storage.shape)
+    g, storage = ensure_tensor(gradient), x.storage
+    if g.storage.shape != storage.shape:
+        axes = _broadcast_axes(storage.shape, g.storage.shape)
         if axes is None:
             raise ValueError(
-                f"The rule of `{record.op.name}` gave a gradient of shape {g.shape} "
+                f"The rule of `{node.op.name}` gave a gradient of shape {g.shape} "
                 f"for an input of shape {x.shape}."
             )
-        g = reshaped(apply(p.SUM, g, axes=axes), cell.shape)
-    if g.storage.dtype != cell.dtype or g.storage.device != cell.device:
-        g = move(cast(g, cell.dtype), cell.device)
+        g = reshaped(apply(p.SUM, g, axes=axes), storage.shape)
+    if g.storage.dtype != storage.dtype or g.storage.device != storage.device:
+        g = move(cast(g, storage.dtype), storage.device)
     return g
 
 
@@ -97,7 +97,7 @@ def _broadcast_axes(shape: Shape, wider: Shape) -> Shape | None:
 
 
 def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
-    if origin(output) is None:
+    if grad_edge(output) is None:
         raise RuntimeError(
             "This tensor does not depend on any that requires a gradient. Was it computed under `no_grad`, "
             "from detached or frozen tensors, or through NumPy?"
@@ -114,43 +114,43 @@ def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
 
 def _propagate(
     seeds: Iterable[tuple[Tensor, Operand | None]],
-    records: list[Record],
-    wanted: Collection[Origin] | None,
+    tape: list[TapeNode],
+    wanted: Collection[GradEdge] | None,
     retain_graph: bool,
-) -> Iterator[tuple[Origin, Tensor]]:
-    """Yield the gradient of each record and leaf. If `wanted` is given, only what leads to those is run."""
+) -> Iterator[tuple[GradEdge, Tensor]]:
+    """Yield the gradient of each node and leaf. If `wanted` is given, only what leads to those is run."""
     needed = None if wanted is None else set(wanted)
     if needed is not None:
-        for record in records:
-            if not needed.isdisjoint(record.parents) or (record.lost and record not in needed):
-                needed.add(record)
+        for node in tape:
+            if not needed.isdisjoint(node.parents) or (node.error and node not in needed):
+                needed.add(node)
 
     sums: dict[Any, _Sum] = {}
     for output, seed in seeds:
-        sums.setdefault(origin(output), _Sum(output.shape)).add(_seed(output, seed))
-    for record in reversed(records):
-        if record not in sums:
+        sums.setdefault(grad_edge(output), _Sum(output.shape)).add(_seed(output, seed))
+    for node in reversed(tape):
+        if node not in sums:
             continue
-        g = sums.pop(record).total()
-        yield record, g
-        if needed is not None and needed.isdisjoint(record.parents) and record in (wanted or ()):
+        g = sums.pop(node).total()
+        yield node, g
+        if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
             continue
-        output, *inputs = record.values()
-        rule = record.op.rule if isinstance(record.op, CustomOp) else RULES[record.op]
-        parts = rule(g, output, *inputs, **record.attrs)
+        output, *inputs = node.values()
+        rule = node.op.rule if isinstance(node.op, CustomOp) else RULES[node.op]
+        parts = rule(g, output, *inputs, **node.attrs)
         parts = parts if type(parts) in (tuple, list) else (parts,)
-        for parent, x, part in itertools.zip_longest(record.parents, inputs, parts):
+        for parent, x, part in itertools.zip_longest(node.parents, inputs, parts):
             if parent is None or part is None or (needed is not None and parent not in needed):
                 continue
             if parent not in sums:
                 sums[parent] = _Sum(x.storage.shape)
             part = part() if callable(part) else part
-            if type(part) is Patch:
-                sums[parent].patches.append(part)
+            if type(part) is SliceGradient:
+                sums[parent].slices.append(part)
             else:
-                sums[parent].add(_fitted(part, x, record))
+                sums[parent].add(_fitted(part, x, node))
         if not retain_graph:
-            record.release(_FREED)
+            node.release(_FREED)
     for leaf, gradient in sums.items():
         yield leaf, gradient.total()
 
@@ -189,8 +189,8 @@ def backward(
         _keep_freed_memory()
     retain = create_graph if retain_graph is None else retain_graph
     with GradMode(create_graph):
-        for source, g in _propagate([(output, gradient)], history([output]), None, retain):
-            owner = (source.retained and source.retained()) if isinstance(source, Record) else source
+        for source, g in _propagate([(output, gradient)], tape_of([output]), None, retain):
+            owner = (source.retained and source.retained()) if isinstance(source, TapeNode) else source
             # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
             if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
                 if (earlier := owner.grad) is None:
@@ -265,15 +265,15 @@ def grad(
     outputs = [outputs] if isinstance(outputs, TensorBase) else list(outputs)
     inputs = [inputs] if isinstance(inputs, TensorBase) else list(inputs)
     seeds = grad_outputs if isinstance(grad_outputs, Sequence) else [grad_outputs] * len(outputs)
-    sources = [source for x in inputs if (source := origin(x)) is not None]
+    sources = [source for x in inputs if (source := grad_edge(x)) is not None]
     if len(sources) < len(inputs):
         raise RuntimeError(
             "One of `inputs` does not require a gradient. Call `requires_grad_()` before using it."
         )
-    since = min((source.serial if isinstance(source, Record) else 0 for source in sources), default=0)
+    since = min((source.serial if isinstance(source, TapeNode) else 0 for source in sources), default=0)
     retain, wanted = create_graph if retain_graph is None else retain_graph, set(sources)
     with GradMode(create_graph):
-        flow = _propagate(zip(outputs, seeds, strict=True), history(outputs, since), wanted, retain)
+        flow = _propagate(zip(outputs, seeds, strict=True), tape_of(outputs, since), wanted, retain)
         found = {source: clone(g) for source, g in flow if source in wanted}
     if len(found) < len(wanted) and not allow_unused:
         raise RuntimeError(

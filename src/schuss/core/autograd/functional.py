@@ -10,7 +10,7 @@ import numpy as np
 
 from schuss.core import autograd, dtypes
 from schuss.core.arithmetic import floating
-from schuss.core.base import Record, origin, wrap
+from schuss.core.base import TapeNode, grad_edge, wrap
 from schuss.core.creation import arange, as_tensor, tensor, zeros, zeros_like
 from schuss.core.dispatch import COPY, clone, detach
 from schuss.core.jit import pytree
@@ -46,10 +46,10 @@ class _Evaluation:
 
     def is_nested(self, output: Tensor) -> bool:
         """Whether `output` also depends on something that an enclosing derivative may be taken in."""
-        own = [x._record.serial for x in self.variables if x._record is not None]
-        records = autograd.history([output], since=min(own, default=0))
-        sources = {origin(output), *(parent for record in records for parent in record.parents)}
-        return modes.grad and bool(sources - {None, *records})
+        own = [x._grad_fn.serial for x in self.variables if x._grad_fn is not None]
+        tape = autograd.tape_of([output], since=min(own, default=0))
+        sources = {grad_edge(output), *(parent for node in tape for parent in node.parents)}
+        return modes.grad and bool(sources - {None, *tape})
 
     def pull_back(self, output: Tensor, seed: Tensor | None, nested: bool) -> list[Tensor]:
         found: Sequence[Tensor | None] = [None] * len(self.variables)
@@ -59,10 +59,10 @@ class _Evaluation:
 
 
 def _variable(value: Any) -> Tensor:
-    """A copy with a record of its own, so that nested derivatives in one tensor stay apart."""
+    """A copy with a tape node of its own, so that nested derivatives in one tensor stay apart."""
     x = floating(as_tensor(value))
-    cell = clone(detach(x)).storage
-    return wrap(cell, Record(COPY, {}, [x.storage], [origin(x) if modes.grad else None], cell))
+    storage = clone(detach(x)).storage
+    return wrap(storage, TapeNode(COPY, {}, [x.storage], [grad_edge(x) if modes.grad else None], storage))
 
 
 def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:

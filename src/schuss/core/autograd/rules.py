@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
 
-class Patch(NamedTuple):
-    """A gradient that is zero outside a region. The patches of one tensor are placed together."""
+class SliceGradient(NamedTuple):
+    """A gradient that is zero outside a region. The slices of one tensor are placed together."""
 
     values: Tensor
     region: Region
@@ -38,8 +38,8 @@ def _power(g: Tensor, y: Tensor, x: Tensor, power: Tensor) -> Any:
     )
 
 
-def _unless(lost: Tensor, tied: Tensor, g: Tensor) -> Tensor:
-    return where(lost, 0, where(tied, g * 0.5, g))
+def _unless(beaten: Tensor, tied: Tensor, g: Tensor) -> Tensor:
+    return where(beaten, 0, where(tied, g * 0.5, g))
 
 
 def _extreme(g: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
@@ -116,7 +116,7 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     p.RESHAPE: lambda g, y, x, shape: view(g, x.shape),
     p.BROADCAST: lambda g, y, x, shape: g,
     p.PERMUTE: lambda g, y, x, order: permute(g, inverse(order)),
-    p.SLICE: lambda g, y, x, region, shape: Patch(g, region),
+    p.SLICE: lambda g, y, x, region, shape: SliceGradient(g, region),
     p.UNFOLD: lambda g, y, x, windows: fold(g, windows, x.shape),
     p.SUM: lambda g, y, x, axes: expand(kept(g, x.shape, axes) if g.ndim else g, x.shape),
     p.PROD: _product,

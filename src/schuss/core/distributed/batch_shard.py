@@ -1,4 +1,4 @@
-"""What tensor code needs to know when it sees only one rank's share of a batch."""
+"""What tensor code needs to know when it sees only one rank's shard of a batch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Share:
-    """A rank that gets no row of a batch still computes one, which counts for nothing."""
+class BatchShard:
+    """One rank's rows of a batch. A rank that gets none still computes one, with a `fraction` of 0."""
 
     ranks: Ranks
     rows: int  # that this rank computes
@@ -37,16 +37,16 @@ class Share:
         return whole.to(mean.dtype), (square - whole * whole).clamp(min=0).to(mean.dtype)
 
 
-_current: ContextVar[Share | None] = ContextVar("share", default=None)
+_current: ContextVar[BatchShard | None] = ContextVar("shard", default=None)
 
 
-def current() -> Share | None:
+def current() -> BatchShard | None:
     return _current.get()
 
 
 @contextmanager
-def within(share: Share | None) -> Iterator[None]:
-    token = _current.set(share)
+def within(shard: BatchShard | None) -> Iterator[None]:
+    token = _current.set(shard)
     try:
         yield
     finally:

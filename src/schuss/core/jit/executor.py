@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 
 from schuss.compiler import Program
 from schuss.compiler.cpu.runtime.program import CpuProgram
-from schuss.core.base import DISCARDED, DeadEnd, wrap
+from schuss.core.base import DISCARDED, ErrorNode, wrap
 from schuss.core.dispatch import placed
 from schuss.core.jit import pytree
 from schuss.core.jit.guards.backstop import Computation
 from schuss.core.jit.guards.checks import PLAIN, all_alike, fingerprint
 from schuss.core.jit.versioned import clock
-from schuss.core.memory.buffers import Cell, TraceError
+from schuss.core.memory.buffers import TensorStorage, TraceError
 from schuss.core.modes import no_grad
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
@@ -32,38 +32,38 @@ class CallTrace(Trace):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stand_ins: list[tuple[Tensor, Node]] = []
+        self.placeholders: list[tuple[Tensor, Node]] = []
         self.earlier: dict[Tensor, Tensor | None] = {}
         self.assigned: dict[Tensor, Node] = {}
-        self.arrays: dict[Cell, object] = {}
+        self.arrays: dict[TensorStorage, object] = {}
 
-    def stand_in(self, x: Tensor) -> Tensor:
+    def placeholder(self, x: Tensor) -> Tensor:
         traced = self.argument(x.shape, x.dtype, x.device)
-        self.stand_ins.append((traced, self.read(traced.storage)))
+        self.placeholders.append((traced, self.read(traced.storage)))
         if x.requires_grad:
-            traced._record = DeadEnd(_CUT_OFF)
+            traced._grad_fn = ErrorNode(_CUT_OFF)
         return traced
 
     def earlier_grad(self, tensor: Tensor) -> Tensor | None:
         gradient = super().earlier_grad(tensor)
-        self.earlier[tensor] = None if gradient is None else self.stand_in(gradient.detach())
+        self.earlier[tensor] = None if gradient is None else self.placeholder(gradient.detach())
         return self.earlier[tensor]
 
     def assign(self, tensor: Tensor, value: Node) -> None:
-        self.assigned[tensor] = value  # until `Replay.link` knows whether the old memory may be used
+        self.assigned[tensor] = value  # until `Executor.link` knows whether the old memory may be used
 
     def carry(self, namespace: dict[str, Any], name: str, value: Tensor) -> None:
         """The caller may hold the old tensor, so the assignment stands, as a change to Python state."""
 
-    def borrow(self, cell: Cell) -> Cell:
-        cell = super().borrow(cell)
-        contents = fingerprint(cell.array)
-        if self.arrays.setdefault(cell, contents) != contents:
+    def borrow(self, storage: TensorStorage) -> TensorStorage:
+        storage = super().borrow(storage)
+        contents = fingerprint(storage.array)
+        if self.arrays.setdefault(storage, contents) != contents:
             raise TraceError(
-                f"The compiled function changes a NumPy array of shape {cell.shape} after using it as a "
+                f"The compiled function changes a NumPy array of shape {storage.shape} after using it as a "
                 "tensor, but the program reads it only when the function has returned. Use a copy each time."
             )
-        return cell
+        return storage
 
 
 class _Output(NamedTuple):
@@ -71,10 +71,11 @@ class _Output(NamedTuple):
     requires_grad: bool
 
 
-class Replay:
-    """Made in two stages, so that in between the caller can drop its references to traced tensors.
+class Executor:
+    """A call's program, with the effects that each run repeats on Python's objects.
 
-    Whatever is alive after that has escaped into the user's objects, and gets its value from the first run.
+    Between `__init__` and `link` the caller drops its references to traced tensors. Whatever is alive after
+    that has escaped into the user's objects, and gets its value from the first run.
     """
 
     def __init__(self, trace: CallTrace, result: Any, arguments: int) -> None:
@@ -91,10 +92,10 @@ class Replay:
         ]
         self._overwritten = [
             (place, self._output(node, x.device))
-            for place, (x, given) in enumerate(trace.stand_ins)
+            for place, (x, given) in enumerate(trace.placeholders)
             if (node := trace.read(x.storage)) is not given
         ]
-        places = {x: place for place, (x, _) in enumerate(trace.stand_ins[:arguments])}
+        places = {x: place for place, (x, _) in enumerate(trace.placeholders[:arguments])}
         self._made_trainable = [place for x, place in places.items() if x._trainable]
         self._changed_grads = [
             (
@@ -109,9 +110,9 @@ class Replay:
         self._read_grads = [
             (weakref.ref(x), g is not None) for x, g in trace.earlier.items() if x not in places
         ]
-        for cell in trace.arrays:
-            trace.borrow(cell)
-        trace.stand_ins.clear()
+        for storage in trace.arrays:
+            trace.borrow(storage)
+        trace.placeholders.clear()
         trace.earlier.clear()
         trace.grads.clear()
 
@@ -150,7 +151,7 @@ class Replay:
                 trace.write(tensor.storage, value)
             else:
                 self._moved.append((tensor, self._output(value, tensor.device)))
-        self._escaped = [(cell, self._output(cell.node, cell.device)) for cell in trace.escaped()]
+        self._escaped = [(storage, self._output(storage.node, storage.device)) for storage in trace.escaped()]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []
         self._stored: list[tuple[Tensor | int, int]] = []
@@ -176,13 +177,13 @@ class Replay:
         self._trace = None
         return self
 
-    def agrees_with(self, other: "Replay") -> bool:
+    def agrees_with(self, other: "Executor") -> bool:
         same_result = self._structure == other._structure and all_alike(self._leaves, other._leaves)
         return same_result and Computation(self._graph) == Computation(other._graph)
 
     def fits(self) -> bool:
         """Whether assigned memory is still unshared, and gradients are present and absent as they were."""
-        if self._assigned and any(cell.shared for cell in self._assigned):
+        if self._assigned and any(storage.shared for storage in self._assigned):
             return False
         if self._discarded and any(x._grad is not DISCARDED for x in self._discarded):
             return False
@@ -201,7 +202,7 @@ class Replay:
         if self._needs:
             arguments += [x._grad for x, present in self._needs if present]
         if self._owners[0] != Storage.moves:
-            self._owners = Storage.moves, {id(_owner(cell.array)) for cell in self._written}
+            self._owners = Storage.moves, {id(_owner(storage.array)) for storage in self._written}
         arrays = []
         for x in arguments:
             array = x.storage.array
@@ -214,8 +215,8 @@ class Replay:
         if self._on_cuda:
             outputs = list(map(placed, outputs, self._devices))
 
-        for cell in self._written:
-            cell.writes += 1
+        for storage in self._written:
+            storage.writes += 1
         for x, gradient in self._unstored:
             x._grad = gradient
         if self._hands_over:
@@ -225,18 +226,20 @@ class Replay:
         return pytree.unflatten(self._structure, [_result(leaf, outputs) for leaf in self._leaves])
 
     def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
-        for cell, output in self._escaped:
-            cell.fill(outputs[output])
+        for storage, output in self._escaped:
+            storage.fill(outputs[output])
         with no_grad():
             for place, output in self._overwritten:
-                arguments[place].copy_(wrap(Cell(outputs[output])))
+                arguments[place].copy_(wrap(TensorStorage(outputs[output])))
         for x, output in self._moved:
-            x.storage = Cell(outputs[output])
+            x.storage = TensorStorage(outputs[output])
             clock.ticks += 1
         for place in self._made_trainable:
             arguments[place].requires_grad_()
         for owner, output in self._stored:
-            (arguments[owner] if isinstance(owner, int) else owner)._grad = wrap(Cell(outputs[output]))
+            (arguments[owner] if isinstance(owner, int) else owner)._grad = wrap(
+                TensorStorage(outputs[output])
+            )
 
     def _refuse_alias(self, array: Array) -> None:
         """An argument may not show what the program writes to. Who owns its memory mostly settles that."""
@@ -252,7 +255,9 @@ class Replay:
 def _result(leaf: Any, outputs: list[Array]) -> Any:
     if type(leaf) is not _Output:
         return leaf
-    return wrap(Cell(outputs[leaf.place]), DeadEnd(NOT_DIFFERENTIABLE) if leaf.requires_grad else None)
+    return wrap(
+        TensorStorage(outputs[leaf.place]), ErrorNode(NOT_DIFFERENTIABLE) if leaf.requires_grad else None
+    )
 
 
 def _owner(array: Array) -> Any:

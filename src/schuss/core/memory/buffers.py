@@ -1,4 +1,4 @@
-"""Where a tensor's elements are: in an array, in part of another cell, or in a graph that has yet to run."""
+"""Where a tensor's elements are: in an array, in a view of another storage, or in a traced graph."""
 
 from typing import Any
 
@@ -15,14 +15,14 @@ class TraceError(RuntimeError):
     """Traced code did something that a compiled program could not repeat."""
 
 
-class Cell(Storage):
+class TensorStorage(Storage):
     """A storage that counts the writes to it. Tensors that `detach` relates share one."""
 
-    root: "Cell | None" = None  # the cell that owns the elements, if this is a view
+    root: "TensorStorage | None" = None  # the storage that owns the elements, if this is a view
     device = "cpu"
     padded, _lease = False, None
     writes = 0
-    borrowed = False  # whether the array came from the user, and so may overlap another cell's
+    borrowed = False  # whether the array came from the user, and so may overlap another storage's
     updated = False  # whether a program may write to it, which `writes` does not always count
     shared = False  # whether a second tensor or an array may stand for the same elements
 
@@ -38,12 +38,12 @@ class Cell(Storage):
         return (self.root or self).writes
 
 
-class View(Cell):
+class View(TensorStorage):
     """What a view primitive shows of `base`, as a NumPy view of its array."""
 
-    root: Cell
+    root: TensorStorage
 
-    def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any], array: Array) -> None:
+    def __init__(self, base: TensorStorage, op: Primitive, attrs: dict[str, Any], array: Array) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
         self.root, self.base, self.device = base.root or base, base, base.device
         self.op, self.attrs = op, attrs
@@ -56,13 +56,13 @@ class View(Cell):
         return views[::-1]
 
 
-class Mirror(View):
+class LazyView(View):
     """A view that NumPy cannot give, since it is traced or the strides forbid it. It is made when read.
 
     So whether two tensors share their elements never depends on how the compiler laid them out.
     """
 
-    def __init__(self, base: Cell, op: Primitive, attrs: dict[str, Any]) -> None:
+    def __init__(self, base: TensorStorage, op: Primitive, attrs: dict[str, Any]) -> None:
         self.root, self.base, self.op, self.attrs = base.root or base, base, op, attrs
         self.shape, self.dtype = op.infer(base, **attrs)
         self.device = base.device
@@ -75,21 +75,21 @@ class Mirror(View):
         return self._made[1]
 
 
-def view_of(base: Cell, op: Primitive, attrs: dict[str, Any]) -> View:
+def view_of(base: TensorStorage, op: Primitive, attrs: dict[str, Any]) -> View:
     (base.root or base).shared = True
-    if type(base) is Mirror:
-        return Mirror(base, op, attrs)
+    if type(base) is LazyView:
+        return LazyView(base, op, attrs)
     source = base.array
     array = op.run(source, **attrs)
     if op is p.RESHAPE and not source.flags.c_contiguous and not np.may_share_memory(array, source):
-        mirror = Mirror(base, op, attrs)
-        mirror._made = base.version, array
-        return mirror
+        lazy = LazyView(base, op, attrs)
+        lazy._made = base.version, array
+        return lazy
     return View(base, op, attrs, array)
 
 
-class Pending(Cell):
-    """The value of a node. It has no array until the graph has run. `device` is where it would be eagerly."""
+class Tracer(TensorStorage):
+    """A graph node's value, with no array until the graph has run. `device` is where it would be eagerly."""
 
     def __init__(self, graph: Graph, node: Node, device: str) -> None:
         self.graph, self.node, self.device = graph, node, device
@@ -103,17 +103,22 @@ class Pending(Cell):
         )
 
     def fill(self, array: Array) -> None:
-        """Become an ordinary cell."""
+        """Become an ordinary storage."""
         del self.graph, self.node
-        self.__class__ = Cell  # type: ignore[assignment]
-        Cell.__init__(self, array)
+        self.__class__ = TensorStorage  # type: ignore[assignment]
+        TensorStorage.__init__(self, array)
 
 
-class Overwritten(Cell):
+class Overwritten(TensorStorage):
     """Stands for a saved value that has since been changed. Only a rule that reads it fails."""
 
-    def __init__(self, cell: Cell, operation: str) -> None:
-        self.shape, self.dtype, self.device, self.operation = cell.shape, cell.dtype, cell.device, operation
+    def __init__(self, storage: TensorStorage, operation: str) -> None:
+        self.shape, self.dtype, self.device, self.operation = (
+            storage.shape,
+            storage.dtype,
+            storage.device,
+            operation,
+        )
 
     @property
     def array(self) -> Array:  # type: ignore[override]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from schuss.core.base import TensorBase, wrap
 from schuss.core.dtypes import float64
-from schuss.core.memory.buffers import Cell
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
 from schuss.ir.primitives import Primitive
 
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., "Tensor"])
 
 
-def _for_numpy(own: Cell, other: Any) -> Any:
+def _for_numpy(own: TensorStorage, other: Any) -> Any:
     """What NumPy can combine with the array of `own` as the general way would, or None."""
     if modes.grad or modes.trace is not None or own.dtype.kind != "f" or own.device != "cpu" or not own.shape:
         return None
     if type(other) is float:
         return other
-    if not isinstance(other, TensorBase) or (cell := other.storage).device != "cpu":
+    if not isinstance(other, TensorBase) or (storage := other.storage).device != "cpu":
         return None
-    if cell.dtype == own.dtype:
-        return cell.array
-    return cell.array.item() if not cell.shape and cell.dtype == float64 else None
+    if storage.dtype == own.dtype:
+        return storage.array
+    return storage.array.item() if not storage.shape and storage.dtype == float64 else None
 
 
 def shortcut(op: Primitive, general: F, in_place: bool = False) -> F:
@@ -44,7 +44,7 @@ def shortcut(op: Primitive, general: F, in_place: bool = False) -> F:
         if not options and (other := _for_numpy(own, y)) is not None:
             try:
                 if not in_place:
-                    return wrap(Cell(modes.quietly(op.run, own.array, other)))
+                    return wrap(TensorStorage(modes.quietly(op.run, own.array, other)))
                 if own.root is None:
                     modes.quietly(op.run, own.array, other, own.array)
                     own.writes += 1

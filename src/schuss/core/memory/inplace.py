@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
-from schuss.core.base import Operand, TensorBase, origin, wrap
-from schuss.core.dispatch import apply, as_type, clone, lift, move
-from schuss.core.memory.buffers import Cell, Mirror, View
+from schuss.core.base import Operand, TensorBase, grad_edge, wrap
+from schuss.core.dispatch import apply, as_type, clone, ensure_tensor, move
+from schuss.core.memory.buffers import LazyView, TensorStorage, View
 from schuss.core.memory.selections import pass_on_write
 from schuss.core.modes import modes
 from schuss.core.shapes import expand, inverse, permute, view
@@ -25,18 +25,18 @@ P = ParamSpec("P")
 
 def copy_(x: Tensor, source: Operand) -> Tensor:
     """Overwrite `x` with `source`, broadcast to its shape and converted to its type."""
-    cell = x.storage
-    value = as_type(source, cell.dtype)
-    if value.storage.shape != cell.shape:
-        value = expand(value, cell.shape)
-    if cell.root is not None or cell.borrowed:
-        _check_writable(cell)
-    if modes.grad and (origin(x) is not None or origin(value) is not None):
+    storage = x.storage
+    value = as_type(source, storage.dtype)
+    if value.storage.shape != storage.shape:
+        value = expand(value, storage.shape)
+    if storage.root is not None or storage.borrowed:
+        _check_writable(storage)
+    if modes.grad and (grad_edge(x) is not None or grad_edge(value) is not None):
         _write_with_history(x, value)
     else:
-        _write(cell, value)
+        _write(storage, value)
     if modes.trace is not None:
-        pass_on_write(modes.trace, cell.root or cell)
+        pass_on_write(modes.trace, storage.root or storage)
     return x
 
 
@@ -52,24 +52,24 @@ def _write_with_history(x: Tensor, value: Tensor) -> None:
             "recorded. Do it under `with schuss.no_grad():`."
         )
     _write(whole.storage, value)
-    if whole._record is not None and value._record is not None:
-        value._record.retained, whole._record.retained = whole._record.retained, None
-    whole._record = value._record
+    if whole._grad_fn is not None and value._grad_fn is not None:
+        value._grad_fn.retained, whole._grad_fn.retained = whole._grad_fn.retained, None
+    whole._grad_fn = value._grad_fn
 
 
 def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor) -> bool:
     """`x[indices] = value` without touching the other elements, if it is eager and has no gradient."""
-    cell = x.storage
+    storage = x.storage
     if (
         modes.trace is not None
-        or type(cell) is Mirror
+        or type(storage) is LazyView
         or (modes.grad and (x.requires_grad or value.requires_grad))
     ):
         return False
-    _check_writable(cell)
-    values, *places = (beside(each.storage.array, cell.array) for each in (value, *indices))
-    p.put(cell.array, tuple(places), values)
-    (cell.root or cell).writes += 1
+    _check_writable(storage)
+    values, *places = (beside(each.storage.array, storage.array) for each in (value, *indices))
+    p.put(storage.array, tuple(places), values)
+    (storage.root or storage).writes += 1
     return True
 
 
@@ -92,10 +92,10 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
     return method
 
 
-def _check_writable(cell: Cell) -> None:
-    if isinstance(cell, View) and any(step.op in (p.BROADCAST, p.UNFOLD) for step in cell.chain()):
+def _check_writable(storage: TensorStorage) -> None:
+    if isinstance(storage, View) and any(step.op in (p.BROADCAST, p.UNFOLD) for step in storage.chain()):
         raise RuntimeError("An expanded or unfolded tensor repeats its elements. Write to a `clone()` of it.")
-    root = cell.root or cell
+    root = storage.root or storage
     if root.borrowed and root.device == "cpu" and not root.array.flags.writeable:
         raise RuntimeError("This tensor shares the memory of a read-only array. Write to a `clone()` of it.")
 
@@ -108,27 +108,27 @@ def _embedded(base: Tensor, part: View, value: Tensor) -> Tensor:
         return permute(value, inverse(part.attrs["order"]))
     inside, placed = (
         apply(p.PLACE, block, regions=(part.attrs["region"],), shape=base.shape)
-        for block in (expand(lift(True), value.shape), value)
+        for block in (expand(ensure_tensor(True), value.shape), value)
     )
     return where(inside, placed, base)
 
 
-def _write(cell: Cell, value: Tensor) -> None:
+def _write(storage: TensorStorage, value: Tensor) -> None:
     trace = modes.trace
-    while isinstance(cell, View) and (trace is not None or type(cell) is Mirror):
-        value = _embedded(wrap(cell.base), cell, value)
-        cell = cell.base
+    while isinstance(storage, View) and (trace is not None or type(storage) is LazyView):
+        value = _embedded(wrap(storage.base), storage, value)
+        storage = storage.base
     if trace is None:
-        assign(cell.array, value.storage.array)
+        assign(storage.array, value.storage.array)
     else:
-        trace.write(cell, trace.read(value.storage))
-    (cell.root or cell).writes += 1
+        trace.write(storage, trace.read(value.storage))
+    (storage.root or storage).writes += 1
 
 
-def replace_storage(x: Tensor, cell: Cell) -> None:
+def replace_storage(x: Tensor, storage: TensorStorage) -> None:
     """Make `x` stand for other elements."""
-    if modes.trace is not None and is_traced(cell) and not is_traced(x.storage):
-        modes.trace.rebind(x, cell)
+    if modes.trace is not None and is_traced(storage) and not is_traced(x.storage):
+        modes.trace.rebind(x, storage)
     else:
-        x.storage = cell
+        x.storage = storage
     x._viewed = None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from schuss.core.base import wrap
-from schuss.core.memory.buffers import Cell
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
 from schuss.core.tracing import Trace
 
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 class _Selection(NamedTuple):
-    source: Cell  # the root of `x`
+    source: TensorStorage  # the root of `x`
     copy: weakref.ref[Tensor]
     read: Callable[[], Tensor]
     write: Callable[[Tensor], object]
 
 
-# By the cell of the copy. Weak, since a traced tensor that stays alive counts as kept by the user.
-_selections: weakref.WeakKeyDictionary[Trace, weakref.WeakKeyDictionary[Cell, _Selection]]
+# By the storage of the copy. Weak, since a traced tensor that stays alive counts as kept by the user.
+_selections: weakref.WeakKeyDictionary[Trace, weakref.WeakKeyDictionary[TensorStorage, _Selection]]
 _selections = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def linked(x: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], obje
     return copy
 
 
-def pass_on_write(trace: Trace, root: Cell) -> None:
+def pass_on_write(trace: Trace, root: TensorStorage) -> None:
     """Carry a write up to the tensor that `root` was selected from, and then down to all its selections."""
     if (selections := _selections.get(trace)) is None:
         return
@@ -49,11 +49,11 @@ def pass_on_write(trace: Trace, root: Cell) -> None:
         selection.write(wrap(root) if copy is None else copy)
         return
     stale = {root}
-    for cell, selection in list(selections.items()):  # each comes after its source
+    for storage, selection in list(selections.items()):  # each comes after its source
         if selection.source in stale:
-            stale.add(cell)
+            stale.add(storage)
             fresh = selection.read()
-            trace.write(cell, trace.read(fresh.storage))
-            cell.writes += 1
+            trace.write(storage, trace.read(fresh.storage))
+            storage.writes += 1
             if modes.grad and (copy := selection.copy()) is not None:
-                copy._record = fresh.clone()._record
+                copy._grad_fn = fresh.clone()._grad_fn

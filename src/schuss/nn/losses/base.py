@@ -54,8 +54,8 @@ def reduced(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Ten
     if weights is None:
         return terms.mean()
     total = weights.sum()
-    if (share := batch_shard.current()) is not None:  # what these rows would weigh at the whole batch's mean
-        total = share.mean(total / share.rows)[0] * share.rows
+    if (shard := batch_shard.current()) is not None:  # what these rows would weigh at the whole batch's mean
+        total = shard.mean(total / shard.rows)[0] * shard.rows
     mean = terms.sum() / core.where(total == 0, 1, total)
     return mean if _empty_is_zero.get() else core.where(total == 0, core.nan, mean)  # and a gradient of 0
 

@@ -19,8 +19,8 @@ from schuss.core.tracing import is_traced
 from schuss.nn import Module, Parameter
 from schuss.optim.group import ParamGroup
 from schuss.train.checkpoint.file import CheckpointMismatchError, State
-from schuss.train.problem import Task
-from schuss.train.update_rule import Method
+from schuss.train.problem import TrainingProblem
+from schuss.train.update_rule import UpdateRule
 
 Attribute = tuple[str, str]  # its owner's name, and its own
 
@@ -33,17 +33,17 @@ class _Unsavable(Exception):
     """A function, say, which no file can bring back."""
 
 
-class Changes:
-    def __init__(self, task: Task, method: Method) -> None:
-        self._task, self._optimizer = task, method.optimizer
-        self._saved = {*task.model.buffers(), *method.optimizer.parameters()}
+class CallbackChanges:
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule) -> None:
+        self._problem, self._optimizer = problem, rule.optimizer
+        self._saved = {*problem.model.buffers(), *rule.optimizer.parameters()}
         self._known: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._owners: dict[str, dict[str, Any]] = {}
         self._changed: set[Attribute] = set()
         self._lost: set[Attribute] = set()  # changed in an earlier process, and not saved
-        roots = {"model": task.model, "loss": task.loss, "transform": task.transform}
-        for name, root in (roots | {"schedule": method.schedule, "average": method.average}).items():
+        roots = {"model": problem.model, "loss": problem.loss, "transform": problem.transform}
+        for name, root in (roots | {"schedule": rule.schedule, "average": rule.average}).items():
             self._learn(name, root, is_root=True)
         self._learn("parameter", self._optimizer.parameters())
         self._groups = list(self._optimizer.param_groups)
@@ -158,8 +158,8 @@ class Changes:
                 if (name, attribute) in self._changed and attribute not in order:
                     delattr(owner, attribute)
             _assign(owner, values[name], order)
-        if self._task.device == "cuda":
-            self._task.model.cuda()
+        if self._problem.device == "cuda":
+            self._problem.model.cuda()
         self._restore_groups(state["groups"], settings)
 
     def _restore_groups(self, groups: list[State], settings: list[dict[str, Any]]) -> None:

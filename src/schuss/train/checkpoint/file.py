@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from schuss.train.checkpoint import format
-from schuss.train.process_group import Team, first_difference
+from schuss.train.process_group import ProcessGroup, first_difference
 
 State = dict[str, Any]
 
-_WRITING_SHARE = 0.02  # of a run's time
+_WRITING_FRACTION = 0.02  # of a run's time
 
 
 class CheckpointMismatchError(ValueError):
@@ -20,7 +20,11 @@ class CheckpointMismatchError(ValueError):
 
 class Checkpoint:
     def __init__(
-        self, path: str | os.PathLike[str], identity: Mapping[str, str], code: Mapping[str, int], team: Team
+        self,
+        path: str | os.PathLike[str],
+        identity: Mapping[str, str],
+        code: Mapping[str, int],
+        world: ProcessGroup,
     ) -> None:
         """Only a run with the same `identity` may resume from the file, or replace it. It is rank 0's.
 
@@ -28,11 +32,11 @@ class Checkpoint:
         """
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}.")
-        self._path, self._identity, self._team = Path(path).absolute(), dict(identity), team
+        self._path, self._identity, self._world = Path(path).absolute(), dict(identity), world
         self._code, self._next_write = dict(code), 0.0
 
     def read(self) -> State | None:
-        return self._team.from_first(self._read)
+        return self._world.run_on_root(self._read)
 
     def _read(self) -> State | None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,10 +59,10 @@ class Checkpoint:
 
     @property
     def due(self) -> bool:
-        return self._team.first(time.perf_counter() >= self._next_write)
+        return self._world.broadcast(time.perf_counter() >= self._next_write)
 
     def write(self, state: Callable[[], State]) -> None:
-        self._team.from_first(lambda: self._write(state))
+        self._world.run_on_root(lambda: self._write(state))
 
     def _write(self, state: Callable[[], State]) -> None:
         began = time.perf_counter()
@@ -70,4 +74,4 @@ class Checkpoint:
                 f"Cannot write the checkpoint {self._path}: {error.strerror or error}. An earlier one there "
                 "is still whole. Make room or mend the path, and run again to resume.",
             ) from error
-        self._next_write = began + (time.perf_counter() - began) / _WRITING_SHARE
+        self._next_write = began + (time.perf_counter() - began) / _WRITING_FRACTION

@@ -19,21 +19,21 @@ from schuss.optim import Optimizer
 from schuss.train.checkpoint import format
 from schuss.train.data.examples import Examples
 from schuss.train.data.prepare import Data
-from schuss.train.data.streaming import Source
+from schuss.train.data.streaming import BatchSource
 from schuss.train.loop import Stopping
-from schuss.train.problem import Task
-from schuss.train.process_group import SAME_OR_SHARDED, Team
-from schuss.train.update_rule import Method
+from schuss.train.problem import TrainingProblem
+from schuss.train.process_group import SAME_OR_SHARDED, ProcessGroup
+from schuss.train.update_rule import UpdateRule
 
 _COMPARED_ROWS = 64
 _HASHED_BYTES = 1 << 20  # at a time
 
 
 @dataclass(frozen=True)
-class Run:
-    task: Task
+class Fingerprint:
+    problem: TrainingProblem
     held_out: Data | None
-    method: Method
+    rule: UpdateRule
     stopping: Stopping
     others: Mapping[str, Any]  # the arguments that none of those holds as they were given
 
@@ -41,21 +41,28 @@ class Run:
         """All that must be the same in a run that resumes. Its length, device and ranks may change."""
         drifts = self.others["schedule"] is not None or bool(self.stopping.callbacks)
         return {
-            "model": _describe_model(self.task.model),
-            **{name: _describe_data(data, self.task.team) for name, data in self._data().items()},
-            "optimiser": _describe_first(self.method.optimizer, drifts),
+            "model": _describe_model(self.problem.model),
+            **{name: _describe_data(data, self.problem.world) for name, data in self._data().items()},
+            "optimiser": _describe_first(self.rule.optimizer, drifts),
             **self._settings(),
         }
 
     def code(self) -> dict[str, int]:
         """Checksums of what the model, the loss and the transform compute, under names that say when."""
-        task = self.task
-        with attributes_kept(task.model):
-            graph = task.graph()
-        frozen = [each._frozen for each in task.model.modules()]
-        trained = [each.requires_grad for each in task.model.parameters()]
+        problem = self.problem
+        with attributes_kept(problem.model):
+            graph = problem.graph()
+        frozen = [each._frozen for each in problem.model.modules()]
+        trained = [each.requires_grad for each in problem.model.parameters()]
         when = _checksum(
-            (_library(), task.device, task.batching().size, task.examples.form(), frozen, trained)
+            (
+                _library(),
+                problem.device,
+                problem.batch_plan().size,
+                problem.examples.signature(),
+                frozen,
+                trained,
+            )
         )
         checksums = {f"operations {when}": _checksum(_operations(graph, numbers=False))}
         if not self.stopping.callbacks:  # which may have left other values in the variables that it reads
@@ -63,42 +70,45 @@ class Run:
         return checksums
 
     def require_same_on_all_ranks(self) -> None:
-        task, stopping, team = self.task, self.stopping, self.task.team
-        trained = [name for name, weight in task.model.named_parameters() if weight.requires_grad]
-        team.require_same(
+        problem, stopping, world = self.problem, self.stopping, self.problem.world
+        trained = [name for name, weight in problem.model.named_parameters() if weight.requires_grad]
+        world.require_same(
             {
-                "model": _describe_model(task.model),
+                "model": _describe_model(problem.model),
                 "trainable parameters": "\n".join(trained),
-                "optimiser": _describe_optimizer(self.method.optimizer),
+                "optimiser": _describe_optimizer(self.rule.optimizer),
                 **self._settings(),
                 "epochs, patience or tol": str((stopping.epochs, stopping.patience, stopping.tol)),
             }
         )
-        if not team.sharded:
+        if not world.sharded:
             samples = {name: _describe_sample(data) for name, data in self._data().items()}
-            team.require_same(samples, SAME_OR_SHARDED)
-        if not (team.sharded and task.source):  # whose batches may differ in any dimension
-            with attributes_kept(task.model):
-                checksum = _checksum(Computation(task.graph()).text)
-            team.require_same(
+            world.require_same(samples, SAME_OR_SHARDED)
+        if not (world.sharded and problem.source):  # whose batches may differ in any dimension
+            with attributes_kept(problem.model):
+                checksum = _checksum(Computation(problem.graph()).text)
+            world.require_same(
                 {"model, loss, transform or shape of a row": f"code with checksum {checksum:08x}"}
             )
 
     def _data(self) -> dict[str, Data | None]:
-        return {"training data": self.task.source or self.task.examples, "validation data": self.held_out}
+        return {
+            "training data": self.problem.source or self.problem.examples,
+            "validation data": self.held_out,
+        }
 
     def _settings(self) -> dict[str, str]:
-        task, method, stopping = self.task, self.method, self.stopping
+        problem, rule, stopping = self.problem, self.rule, self.stopping
         settings = {
             "monitor": f"the {stopping.monitor.mode} of {stopping.monitor.name}",
             "patience": "none" if stopping.patience is None else "one",
             "tol": "none" if stopping.tol is None else "one",
-            "loss": task.loss,
-            "batch_size": "the source's" if task.source else task.batch_size,
-            "accumulate": method.accumulate if method.accumulate > 1 else "",
-            "transform": task.transform,
-            "clip_norm": method.clip_norm,
-            "average": method.average and method.average.decay,
+            "loss": problem.loss,
+            "batch_size": "the source's" if problem.source else problem.batch_size,
+            "accumulate": rule.accumulate if rule.accumulate > 1 else "",
+            "transform": problem.transform,
+            "clip_norm": rule.clip_norm,
+            "average": rule.average and rule.average.decay,
             **self.others,
         }
         return {name: _describe(value) for name, value in settings.items()}
@@ -150,7 +160,7 @@ def _describe_optimizer(optimizer: Optimizer) -> str:
 def _describe_first(optimizer: Optimizer, drifts: bool) -> str:
     """If a schedule or a callback moves its settings, it goes by those that it had when first described."""
     present = _describe_optimizer(optimizer)
-    first: str = optimizer.cache.entries.setdefault(Run, present)
+    first: str = optimizer.cache.entries.setdefault(Fingerprint, present)
     return first if drifts else present
 
 
@@ -158,16 +168,16 @@ def _without_addresses(text: str) -> str:
     return re.sub(r" at 0x\w+", "", text)
 
 
-def _describe_data(data: Data | None, team: Team) -> str:
+def _describe_data(data: Data | None, world: ProcessGroup) -> str:
     if data is None:
         return "none"
-    if isinstance(data, Source):  # which may shuffle and augment, so its contents say nothing
+    if isinstance(data, BatchSource):  # which may shuffle and augment, so its contents say nothing
         arrays = ", ".join(f"{array.ndim}-dimensional {array.dtype}" for array in data.first.arrays())
-        return f"{'some' if team.sharded else data.stated_length or 'some'} batches of {arrays}"
-    if team.sharded:
-        rows, checksums = zip(*team.everyone((len(data), _unordered_checksum(data))), strict=True)
+        return f"{'some' if world.sharded else data.stated_length or 'some'} batches of {arrays}"
+    if world.sharded:
+        rows, checksums = zip(*world.allgather((len(data), _unordered_checksum(data))), strict=True)
         return f"{sum(rows)} sharded rows with checksum {sum(checksums) % 2**32:08x}"
-    checksum = format.checksum([*data.arrays(), data.rows()]) if team.leads else 0
+    checksum = format.checksum([*data.arrays(), data.rows()]) if world.is_root else 0
     return f"{len(data)} rows with checksum {checksum:08x}"
 
 
@@ -187,7 +197,7 @@ def _describe_sample(data: Data | None) -> str:
     """Enough to tell a shard from the whole, without reading it all."""
     if data is None:
         return "none"
-    if isinstance(data, Source):
+    if isinstance(data, BatchSource):
         return f"{data.stated_length or 'some'} batches, the first of {_describe_sample(data.first)}"
     sample = data.take(data.rows()[:: 1 + len(data) // _COMPARED_ROWS])
     return f"{len(data)} rows with checksum {format.checksum(sample.arrays()):08x}"

@@ -1,4 +1,4 @@
-"""What training changes in the model and the method, under names that hold from one process to the next."""
+"""What training changes in the model and the update rule, under names that hold in any process."""
 
 import operator
 from collections.abc import Mapping
@@ -9,24 +9,24 @@ from schuss.ir.arrays import assign, on_cuda
 from schuss.ir.primitives import Shape
 from schuss.ir.storage import Storage
 from schuss.nn.inputs import attributes_kept
-from schuss.train.checkpoint.callback_changes import Changes
+from schuss.train.checkpoint.callback_changes import CallbackChanges
 from schuss.train.checkpoint.file import CheckpointMismatchError, State
-from schuss.train.problem import Task
-from schuss.train.process_group import Team
-from schuss.train.update_rule import Method
+from schuss.train.problem import TrainingProblem
+from schuss.train.process_group import ProcessGroup
+from schuss.train.update_rule import UpdateRule
 
 
-class Learned:
-    def __init__(self, task: Task, method: Method) -> None:
-        self._model, self._method = task.model, method
-        with attributes_kept(task.model):
-            graph = task.graph()
+class TrainState:
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule) -> None:
+        self._model, self._rule = problem.model, rule
+        with attributes_kept(problem.model):
+            graph = problem.graph()
         self._side_effects = [storage for storage, node in graph.states.items() if node in graph.updates]
         self._flags_at_start = self._flags()
-        self.changes = Changes(task, method)
+        self.changes = CallbackChanges(problem, rule)
 
     def state(self) -> State:
-        optimizer, schedule = self._method.optimizer, self._method.schedule
+        optimizer, schedule = self._rule.optimizer, self._rule.schedule
         moments = optimizer.state_dict()
         groups = [{"params": group["params"]} for group in moments["param_groups"]]
         return {
@@ -46,7 +46,7 @@ class Learned:
     def restore(self, state: State) -> None:
         if "changes" in state:  # since version 2
             self.changes.restore(state["changes"])
-        optimizer, schedule, storages = self._method.optimizer, self._method.schedule, self._storages()
+        optimizer, schedule, storages = self._rule.optimizer, self._rule.schedule, self._storages()
         saved = {(name, array.shape, str(array.dtype)) for name, array in state["tensors"].items()}
         own = {(name, each.array.shape, str(each.array.dtype)) for name, each in storages.items()}
         if odd := saved ^ own:
@@ -80,15 +80,15 @@ class Learned:
         moved = [storage for storage in self.names() if storage.padded]
         return {each: tuple(step // each.array.itemsize for step in each.array.strides) for each in moved}
 
-    def align(self, team: Team) -> None:
+    def align(self, world: ProcessGroup) -> None:
         """Give every rank the weights, moments and random state of the first."""
         storages = {name: storage for storage, name in self.names().items()}
-        team.require_same({"optimiser's state": "\n".join(sorted(storages))})
-        team.copy_from_first(storages[name] for name in sorted(storages))
+        world.require_same({"optimiser's state": "\n".join(sorted(storages))})
+        world.broadcast_storages(storages[name] for name in sorted(storages))
 
     def names(self) -> Mapping[Storage, str]:
         """For all that a snapshot may hold, but for a step's scratch values."""
-        optimizer = self._method.optimizer
+        optimizer = self._rule.optimizer
         tensors = {
             **_numbered("optimizer", [optimizer.state[weight] for weight in optimizer.parameters()]),
             **_numbered("settings", [group.numbers for group in optimizer.param_groups]),
@@ -98,7 +98,7 @@ class Learned:
 
     def _storages(self) -> dict[str, Storage]:
         """Each one once, under its first name. The optimiser answers for its own moments."""
-        model, optimizer, average = self._model, self._method.optimizer, self._method.average
+        model, optimizer, average = self._model, self._rule.optimizer, self._rule.average
         tensors = {
             f"model.{name}": each for name, each in (*model.named_parameters(), *model.named_buffers())
         }
@@ -122,7 +122,7 @@ class Learned:
     def _weights(self) -> dict[str, Tensor]:
         """The model's, and any others that the optimiser trains."""
         own = set(self._model.parameters())
-        others = enumerate(self._method.optimizer.parameters())
+        others = enumerate(self._rule.optimizer.parameters())
         named: dict[str, Tensor] = {f".{number}": weight for number, weight in others if weight not in own}
         return named | dict(self._model.named_parameters())
 

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 
-class Batching(NamedTuple):
+class BatchPlan(NamedTuple):
     size: int
     whole: int  # how many batches have that size
     last: int  # the size of one more batch, or 0
@@ -32,7 +32,7 @@ def require_rows(size: int, least: int) -> None:
         )
 
 
-class Portion(NamedTuple):
+class RankSlice(NamedTuple):
     """One rank's rows of a batch."""
 
     first: int
@@ -50,45 +50,45 @@ class Portion(NamedTuple):
 
     @property
     def computed(self) -> int:
-        """A rank without rows must still meet the others in every sum, so it goes through the motions."""
+        """A rank without rows must still meet the others in every sum, so it computes one row."""
         return max(self.own, 1)
 
 
-class Stretch(NamedTuple):
-    """Batches in a row that are alike. The rows of the k-th begin at `start + k * stride` in the order."""
+class BatchRun(NamedTuple):
+    """Consecutive batches of one size. The rows of the k-th begin at `start + k * stride` in the order."""
 
     batches: range
     start: int
     stride: int
-    portion: Portion
+    rank_slice: RankSlice
 
-    def part(self, batches: range) -> "Stretch":
+    def part(self, batches: range) -> "BatchRun":
         start = self.start + (batches.start - self.batches.start) * self.stride
-        return Stretch(batches, start, self.stride, self.portion)
+        return BatchRun(batches, start, self.stride, self.rank_slice)
 
 
-def from_common_rows(batching: Batching, rank: int, ranks: int) -> Iterator[Stretch]:
+def from_common_rows(batch_plan: BatchPlan, rank: int, ranks: int) -> Iterator[BatchRun]:
     """Every rank has all the rows in the same order, and takes its part of each batch."""
-    size, whole, last = batching
+    size, whole, last = batch_plan
     for batches, total in (range(whole), size), (range(whole, whole + 1), last):
         if total:
-            portion = Portion.even(total, rank, ranks)
-            yield Stretch(batches, batches.start * size + portion.first, total, portion)
+            rank_slice = RankSlice.even(total, rank, ranks)
+            yield BatchRun(batches, batches.start * size + rank_slice.first, total, rank_slice)
 
 
-def from_shards(batching: Batching, rank: int, shards: Sequence[int]) -> Iterator[Stretch]:
+def from_shards(batch_plan: BatchPlan, rank: int, shard_sizes: Sequence[int]) -> Iterator[BatchRun]:
     """Each rank gives to each batch in proportion to its rows, and the batches keep their exact sizes."""
     start = 0
-    for batches, sizes in _contributions(batching, shards):
-        portion = Portion.among(sizes, rank)
-        yield Stretch(batches, start if portion.own else 0, portion.own, portion)
-        start += len(batches) * portion.own
+    for batches, sizes in _contributions(batch_plan, shard_sizes):
+        rank_slice = RankSlice.among(sizes, rank)
+        yield BatchRun(batches, start if rank_slice.own else 0, rank_slice.own, rank_slice)
+        start += len(batches) * rank_slice.own
 
 
-def _contributions(batching: Batching, shards: Sequence[int]) -> Iterator[tuple[range, list[int]]]:
-    _, whole, last = batching
-    to_last = _apportioned(last, shards)
-    quotas = [divmod(rows - kept, whole) for rows, kept in zip(shards, to_last, strict=True)]
+def _contributions(batch_plan: BatchPlan, shard_sizes: Sequence[int]) -> Iterator[tuple[range, list[int]]]:
+    _, whole, last = batch_plan
+    to_last = _apportioned(last, shard_sizes)
+    quotas = [divmod(rows - kept, whole) for rows, kept in zip(shard_sizes, to_last, strict=True)]
     # Rows that do not divide evenly are dealt round the batches, one rank's after another's.
     turns = list(accumulate((spare for _, spare in quotas), initial=0))
     for start, stop in pairwise(sorted({whole, *(turn % whole for turn in turns)})):
@@ -98,11 +98,11 @@ def _contributions(batching: Batching, shards: Sequence[int]) -> Iterator[tuple[
         yield range(whole, whole + 1), to_last
 
 
-def _apportioned(total: int, shards: Sequence[int]) -> list[int]:
-    """Whole numbers in proportion to `shards`. The largest remainders are rounded up."""
-    everything = sum(shards)
-    parts = [total * rows // everything for rows in shards]
-    by_remainder = sorted(range(len(shards)), key=lambda rank: -(total * shards[rank] % everything))
+def _apportioned(total: int, shard_sizes: Sequence[int]) -> list[int]:
+    """Whole numbers in proportion to `shard_sizes`. The largest remainders are rounded up."""
+    everything = sum(shard_sizes)
+    parts = [total * rows // everything for rows in shard_sizes]
+    by_remainder = sorted(range(len(shard_sizes)), key=lambda rank: -(total * shard_sizes[rank] % everything))
     for rank in by_remainder[: total - sum(parts)]:
         parts[rank] += 1
     return parts

@@ -14,11 +14,11 @@ from schuss.ir.arrays import cupy, explaining_memory, on_cuda, to_cuda, to_host
 from schuss.ir.primitives import Array, DType, Spec
 
 _CHUNK = 1 << 18  # elements handled at a time: they stay in the cache
-_SHARE_OF_GPU = 0.5  # of its free memory, which data may take
+_FRACTION_OF_GPU = 0.5  # of its free memory, which data may take
 
 
-class Form(NamedTuple):
-    """All that a program knows of some examples."""
+class BatchSignature(NamedTuple):
+    """The shapes and types of a batch's arrays, which is all that a program knows of them."""
 
     inputs: int  # how many of the arrays are inputs. The target follows, and then any weights
     specs: tuple[Spec, ...]  # of one row of each
@@ -42,9 +42,9 @@ class Examples:
     def arrays(self) -> list[Array]:
         return [*self.inputs, self.target] + ([] if self.weights is None else [self.weights])
 
-    def form(self) -> Form:
+    def signature(self) -> BatchSignature:
         specs = tuple((array.shape[1:], dtypes.holding(array.dtype)) for array in self.arrays())
-        return Form(len(self.inputs), specs)
+        return BatchSignature(len(self.inputs), specs)
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +66,7 @@ class Examples:
 
     @staticmethod
     def joined(parts: Sequence["Examples"]) -> "Examples":
-        """For parts of one form, without subsets."""
+        """For parts of one signature, without subsets."""
         if len(parts) == 1:
             return parts[0]
         return parts[0]._like(list(map(np.concatenate, zip(*map(Examples.arrays, parts), strict=True))))
@@ -98,7 +98,7 @@ def _readable_bytes(array: Array) -> int:
 def _fit_on_gpu(arrays: Sequence[Array]) -> bool:
     needed = sum(_readable_bytes(each) for each in arrays if not on_cuda(each))
     free: int = cupy().cuda.runtime.memGetInfo()[0] + cupy().get_default_memory_pool().free_bytes()
-    return needed <= _SHARE_OF_GPU * free
+    return needed <= _FRACTION_OF_GPU * free
 
 
 def uploaded(array: Array) -> Array:

@@ -10,20 +10,20 @@ from schuss.nn import Module
 from schuss.nn.calling import float_type
 from schuss.train.data.examples import Examples, checked_examples
 from schuss.train.data.split import split
-from schuss.train.data.streaming import Source, is_source
+from schuss.train.data.streaming import BatchSource, is_source
 from schuss.train.data.weighting import ClassWeight, class_weights, normalised, weighted
-from schuss.train.problem import Loss
-from schuss.train.process_group import Team
+from schuss.train.problem import LossFunction
+from schuss.train.process_group import ProcessGroup
 
-Data = Examples | Source
+Data = Examples | BatchSource
 
 
 @dataclass(frozen=True)
-class Intake:
+class DataPreparer:
     model: Module
-    loss: Loss
+    loss: LossFunction
     device: str
-    team: Team
+    world: ProcessGroup
     seed: int  # not from the global generator: a second `fit` must not validate on what the first trained on
 
     @cached_property
@@ -33,10 +33,10 @@ class Intake:
     def data(
         self, x: Any, y: Any, validation: Any, sample_weight: Any, class_weight: ClassWeight | None
     ) -> tuple[Data, Data | None]:
-        if self.team.size > 1:
+        if self.world.size > 1:
             given = {"y": y, "validation": validation, "sample_weight": sample_weight}
             names = [name for name, value in given.items() if value is not None]
-            self.team.require_same({"arguments": f"{names} and sharded={self.team.sharded}"})
+            self.world.require_same({"arguments": f"{names} and sharded={self.world.sharded}"})
         if y is None:
             source = self._source(
                 x, validation, weights=sample_weight is not None or class_weight is not None
@@ -47,14 +47,14 @@ class Intake:
                 f"x is of type {type(x).__name__}, not an array. If it gives batches (x, y), leave out y."
             )
         training = checked_examples(x, y, self._float_type, device=self.device)
-        by_class = class_weights(class_weight, training.target, self.team)
+        by_class = class_weights(class_weight, training.target, self.world)
         training = weighted(training, sample_weight, by_class)
         if not isinstance(validation, Real):
             return self._normalised(training), self._held_out(validation, by_class)
         training, held_out = split(training, float(validation), self.seed, self.loss)
         return self._normalised(training), self._normalised(held_out)
 
-    def _source(self, x: Any, validation: Any, weights: bool) -> Source:
+    def _source(self, x: Any, validation: Any, weights: bool) -> BatchSource:
         if not (is_source(x) or isinstance(x, list | tuple)):
             raise TypeError("fit needs the targets y, unless x gives batches (x, y) as a DataLoader does.")
         if isinstance(validation, Real):
@@ -67,7 +67,7 @@ class Intake:
                 "sample_weight and class_weight need all the rows as arrays. With a source of batches, "
                 "weigh in the loss, as nn.CrossEntropyLoss(weight) does."
             )
-        return Source(x, self._float_type)
+        return BatchSource(x, self._float_type)
 
     def _held_out(self, validation: Any, by_class: dict[int, float] | None) -> Data | None:
         if validation is None:
@@ -75,7 +75,7 @@ class Intake:
         if is_source(validation):
             if by_class is not None:
                 raise ValueError("class_weight weighs the validation rows too, so pass those as (x, y).")
-            return Source(validation, self._float_type, "validation ")
+            return BatchSource(validation, self._float_type, "validation ")
         if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
             raise TypeError(
                 "validation must be a share of the rows, (x, y), (x, y, sample_weight), or batches."
@@ -85,4 +85,4 @@ class Intake:
         return self._normalised(weighted(held_out, weights, by_class))
 
     def _normalised(self, examples: Examples) -> Examples:
-        return normalised(examples, self.loss, self.team)
+        return normalised(examples, self.loss, self.world)

@@ -9,7 +9,7 @@ from schuss.ir.primitives import Array
 _FEW_ROWS, _MANY_ROWS = 256, 1 << 20
 
 
-class Order:
+class Sampler:
     """`rows` as they are, or, given a seed, in a new random order each time."""
 
     def __init__(self, rows: Array, seed: int | None, frugal: bool = False) -> None:
@@ -46,7 +46,7 @@ class Order:
             self._rows, self._mixer = state["rows"].copy(), state["mixer"]
 
 
-class ShardOrder(Order):
+class ShardSampler(Sampler):
     """One rank's own rows. The state names none of them, so a run may resume with other shards."""
 
     def __init__(self, rows: Array, seed: int, rank: int) -> None:

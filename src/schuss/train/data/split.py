@@ -11,14 +11,14 @@ from schuss.train.data.examples import Examples
 _FEW_CLASSES = 20
 
 
-def split(examples: Examples, share: float, seed: int, loss: object) -> tuple[Examples, Examples]:
+def split(examples: Examples, fraction: float, seed: int, loss: object) -> tuple[Examples, Examples]:
     """The training rows and the validation rows. Each class gives its share, but never its last row."""
     total = len(examples)
-    if not 0 < share < 1:
-        raise ValueError(f"validation must be a share between 0 and 1, or a pair (x, y), not {share!r}.")
-    if not 1 <= (held := round(share * total)) <= total - 2:
+    if not 0 < fraction < 1:
+        raise ValueError(f"validation must be a share between 0 and 1, or a pair (x, y), not {fraction!r}.")
+    if not 1 <= (held := round(fraction * total)) <= total - 2:
         raise ValueError(
-            f"validation={share} of {total} rows leaves {held} to validate on and {total - held} to train "
+            f"validation={fraction} of {total} rows leaves {held} to validate on and {total - held} to train "
             "on, which is too few. Pass validation=(x, y), or train without validation."
         )
     kept, held_out = split_rows(total, held, seed, _labels(examples.target, loss, held))

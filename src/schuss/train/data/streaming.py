@@ -23,7 +23,7 @@ _AHEAD_BYTES = 8 << 20
 _MOST_AHEAD = 64  # batches
 
 
-class Source:
+class BatchSource:
     """The user's batches, checked. Each is `(x, y)`, `((x1, x2), y)` or `(x1, x2, y)`."""
 
     def __init__(self, batches: Iterable[Any], float_type: DType, prefix: str = "") -> None:
@@ -42,7 +42,7 @@ class Source:
         begun, self._begun = self._begun, None
         return begun or self._checked(iter(self._batches))
 
-    def groups(self, least: int = 1) -> Iterator[list[Examples]]:
+    def prefetched(self, least: int = 1) -> Iterator[list[Examples]]:
         """One pass, read ahead. A last batch of fewer than `least` rows joins the one before."""
         batches = iter(self) if least == 1 else _without_short_end(iter(self), least)
         return read_ahead(batches, min(max(_AHEAD_BYTES // max(self.first.nbytes, 1), 2), _MOST_AHEAD))
@@ -61,7 +61,7 @@ class Source:
 
     def beginning(self, most_bytes: int) -> Examples:
         """The first batches as one array of rows, for as long as they are alike."""
-        alike = next(itertools.groupby(self, Examples.form))[1]
+        alike = next(itertools.groupby(self, Examples.signature))[1]
         return Examples.joined(list(itertools.islice(alike, 1 + most_bytes // max(self.first.nbytes, 1))))
 
     def _checked(self, batches: Iterator[Any]) -> Iterator[Examples]:
@@ -93,7 +93,7 @@ def _arguments(items: Any) -> tuple[Any, ...]:
 def _without_short_end(batches: Iterator[Examples], least: int) -> Iterator[Examples]:
     held = next(batches)
     for batch in batches:
-        if len(batch) < least and batch.form() == held.form():
+        if len(batch) < least and batch.signature() == held.signature():
             held = Examples.joined([held, batch])
         else:
             yield held

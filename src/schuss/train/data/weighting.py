@@ -14,7 +14,7 @@ from schuss.ir.primitives import Array
 from schuss.nn import losses
 from schuss.train.data.examples import Examples, as_rows, check_finite
 from schuss.train.problem import loss_options
-from schuss.train.process_group import Team
+from schuss.train.process_group import ProcessGroup
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Array | str
 
@@ -36,7 +36,7 @@ def weighted(examples: Examples, sample_weight: Any, by_class: Mapping[int, floa
     return replace(examples, weights=weights)
 
 
-def normalised(examples: Examples, loss: object, team: Team) -> Examples:
+def normalised(examples: Examples, loss: object, world: ProcessGroup) -> Examples:
     """With a mean weight of 1, so that a row's part in the loss does not depend on its batch.
 
     A built-in loss's own class weights count in that mean. Left to itself, it would divide by their sum in
@@ -52,13 +52,15 @@ def normalised(examples: Examples, loss: object, team: Team) -> Examples:
     weights = np.ones((len(examples.target), 1)) if weights is None else weights
     combined = weights if own is None else weights * own.reshape(len(weights), -1)
     counted = combined[examples.rows()]
-    total, count = np.sum(team.by_shard((counted.sum(), counted.size)), 0)
+    total, count = np.sum(world.by_shard((counted.sum(), counted.size)), 0)
     if not (mean := total / count) > 0:
         raise ValueError("Every training row, or every validation row, has a weight of zero.")
     return replace(examples, weights=weights / mean)
 
 
-def class_weights(class_weight: ClassWeight | None, target: Array, team: Team) -> dict[int, float] | None:
+def class_weights(
+    class_weight: ClassWeight | None, target: Array, world: ProcessGroup
+) -> dict[int, float] | None:
     """The weight of each label. One that is not listed weighs 1."""
     if class_weight is None:
         return None
@@ -67,7 +69,7 @@ def class_weights(class_weight: ClassWeight | None, target: Array, team: Team) -
         if class_weight != "balanced":
             raise ValueError(f"class_weight is a mapping, a sequence or 'balanced', not {class_weight!r}.")
         own = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
-        sizes = sum(team.by_shard(own), Counter[int]())
+        sizes = sum(world.by_shard(own), Counter[int]())
         return {label: sizes.total() / len(sizes) / size for label, size in sizes.items()}
     if hasattr(class_weight, "items"):  # a pandas Series too, whose labels may be in any order
         by_label = dict(class_weight.items())

@@ -13,14 +13,14 @@ from schuss.nn.calling import check_model, device_of, float_type, in_mode
 from schuss.optim.parts import flattened, unflatten_into
 from schuss.train.data.examples import checked_examples
 from schuss.train.data.weighting import normalised
-from schuss.train.problem import Loss, Task
-from schuss.train.process_group import ALONE
+from schuss.train.problem import LossFunction, TrainingProblem
+from schuss.train.process_group import SINGLE_PROCESS
 from schuss.train.step.full_batch import Objective, gradients
 
 _FEW_WEIGHTS = 20  # up to here, the whole Hessian takes no more products than Lanczos iteration
 
 
-def curvature(model: Module, x: Any, y: Any, *, loss: Loss, batch_size: int = 256) -> float:
+def curvature(model: Module, x: Any, y: Any, *, loss: LossFunction, batch_size: int = 256) -> float:
     """The gradient's local Lipschitz constant `L`: the largest magnitude among the Hessian's eigenvalues.
 
     Full-batch descent is stable here at rates below `2 / L`. The Hessian is that of the loss over all rows
@@ -30,10 +30,10 @@ def curvature(model: Module, x: Any, y: Any, *, loss: Loss, batch_size: int = 25
 
     check_model(model)
     device, size = device_of(model), options.count("curvature", "batch_size", batch_size)
-    examples = normalised(checked_examples(x, y, float_type(model), device=device), loss, ALONE)
-    task = Task(model, loss, examples, size, device=device)
+    examples = normalised(checked_examples(x, y, float_type(model), device=device), loss, SINGLE_PROCESS)
+    problem = TrainingProblem(model, loss, examples, size, device=device)
     with in_mode(model, training=False):
-        hessian = _Hessian(task)
+        hessian = _Hessian(problem)
     if hessian.size <= _FEW_WEIGHTS:
         return float(np.abs(np.linalg.eigvalsh([hessian.times(axis) for axis in np.eye(hessian.size)])).max())
     start = hessian.times(np.random.default_rng(0).standard_normal(hessian.size))
@@ -45,13 +45,13 @@ def curvature(model: Module, x: Any, y: Any, *, loss: Loss, batch_size: int = 25
 
 
 class _Hessian:
-    def __init__(self, task: Task) -> None:
-        weights = [weight for weight in task.model.parameters() if weight.requires_grad]
+    def __init__(self, problem: TrainingProblem) -> None:
+        weights = [weight for weight in problem.model.parameters() if weight.requires_grad]
         if not weights:
             raise ValueError("The model has no weights that are not frozen, so its loss has no curvature.")
         self.size = sum(weight.numel() for weight in weights)
         self._direction = [core.zeros_like(weight) for weight in weights]
-        self._objective = Objective(task, weights, self._product)
+        self._objective = Objective(problem, weights, self._product)
 
     def _product(self, loss: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(gradients(loss, weights, create_graph=True), self._direction, strict=True)

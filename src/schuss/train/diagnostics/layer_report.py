@@ -17,7 +17,7 @@ from schuss.nn.convolution import Filters
 from schuss.optim.parts import square_norm
 from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.data.examples import checked_examples
-from schuss.train.problem import Loss, Task
+from schuss.train.problem import LossFunction, TrainingProblem
 from schuss.train.step.full_batch import gradients
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class LayerReport:
         return "\n".join(lines)
 
 
-def layer_report(model: nn.Module, x: Any, y: Any, *, loss: Loss, rows: int = 512) -> LayerReport:
+def layer_report(model: nn.Module, x: Any, y: Any, *, loss: LossFunction, rows: int = 512) -> LayerReport:
     """Each layer's output variance, dead units and gradient norm, in the order in which the layers run.
 
     They come from one batch in training mode, of at most `rows` rows spread over the data. The model, its
@@ -63,14 +63,17 @@ def layer_report(model: nn.Module, x: Any, y: Any, *, loss: Loss, rows: int = 51
     """
     check_model(model)
     rows = nn.options.count("layer_report", "rows", rows, least=2)
-    task, watcher = Task(model, loss, checked_examples(x, y, float_type(model)), rows), _Watcher(model)
+    problem, watcher = (
+        TrainingProblem(model, loss, checked_examples(x, y, float_type(model)), rows),
+        _Watcher(model),
+    )
     with ExitStack() as stack:
         stack.enter_context(in_mode(model, training=True))
         stack.enter_context(core.enable_grad())
         stack.callback(Snapshot([*model.buffers(), core.random.current().state]).restore)
         for module in watcher.names:
             stack.callback(module.register_forward_hook(watcher.note).remove)
-        value = task.batch_loss(task.sample(rows))
+        value = problem.batch_loss(problem.sample(rows))
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         found = dict(zip(weights, gradients(value, weights), strict=True))
 

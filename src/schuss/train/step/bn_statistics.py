@@ -12,43 +12,43 @@ from schuss.core.distributed import batch_shard
 from schuss.nn.inputs import attributes_kept
 from schuss.nn.normalization import Estimate, estimating, holding_frozen
 from schuss.train.checkpoint.snapshot import Snapshot
-from schuss.train.problem import Batch, Task
-from schuss.train.step.epoch_runner import Sweep
+from schuss.train.problem import Batch, TrainingProblem
+from schuss.train.step.epoch_runner import EpochRunner
 
 _ROWS = 2048  # a mean over these is off by 2% of the spread, which is less than a running one is
 
 
-class Statistics:
+class BatchNormStatistics:
     """Measured by forward passes in training mode, as PyTorch's `update_bn` does, but on a few batches.
 
     The rows and the random draws are the same each time, so the result depends on the weights alone.
     """
 
-    def __init__(self, task: Task) -> None:
-        self._task = _sampled(task)
+    def __init__(self, problem: TrainingProblem) -> None:
+        self._problem = _sampled(problem)
         self._estimate, self._random = Estimate(core.zeros((), dtype=core.float64)), core.Generator(0)
-        self._sweep = Sweep(self._task, self._forward)
+        self._runner = EpochRunner(self._problem, self._forward)
 
     @classmethod
-    def of(cls, task: Task) -> "Statistics | None":
+    def of(cls, problem: TrainingProblem) -> "BatchNormStatistics | None":
         """None if the model keeps none."""
-        if not any(each.is_floating_point() for each in task.model.buffers()):
+        if not any(each.is_floating_point() for each in problem.model.buffers()):
             return None
-        with attributes_kept(task.model), estimating(estimate := Estimate(core.zeros(()))):
-            task.graph()
-        return cls(task) if estimate.statistics & set(task.model.buffers()) else None
+        with attributes_kept(problem.model), estimating(estimate := Estimate(core.zeros(()))):
+            problem.graph()
+        return cls(problem) if estimate.statistics & set(problem.model.buffers()) else None
 
     def _forward(self, batch: Batch) -> None:
-        with core.no_grad(), core.random.using(self._random), batch_shard.within(batch.share):
+        with core.no_grad(), core.random.using(self._random), batch_shard.within(batch.shard):
             with holding_frozen(), estimating(self._estimate):
-                self._task.forward(batch)
+                self._problem.forward(batch)
             self._estimate.batches.add_(1)
 
     def measure(self) -> None:
-        others = Snapshot(self._sweep.changes - {each.storage for each in self._estimate.statistics})
+        others = Snapshot(self._runner.changes - {each.storage for each in self._estimate.statistics})
         try:
-            for block in self._sweep.slices(self._task.examples.rows()):
-                self._sweep.run(block)
+            for group in self._runner.slices(self._problem.examples.rows()):
+                self._runner.run(group)
         finally:
             others.restore()
 
@@ -63,12 +63,14 @@ class Statistics:
             own.restore()
 
 
-def _sampled(task: Task) -> Task:
-    """The task on whole batches of rows that are drawn at random, or on a source's first batches."""
-    if task.source is not None:
-        task = task.held(task.source, _ROWS * task.examples.nbytes // len(task.examples))
-    size, whole, _ = task.batching()
+def _sampled(problem: TrainingProblem) -> TrainingProblem:
+    """The problem on whole batches of rows that are drawn at random, or on a source's first batches."""
+    if problem.source is not None:
+        problem = problem.held(problem.source, _ROWS * problem.examples.nbytes // len(problem.examples))
+    size, whole, _ = problem.batch_plan()
     wanted = size * min(whole, math.ceil(_ROWS / size))
-    rows = task.examples.rows()
-    chosen = np.random.default_rng(0).choice(rows, math.ceil(len(rows) * wanted / sum(task.shards)), False)
-    return replace(task, examples=replace(task.examples, subset=chosen))
+    rows = problem.examples.rows()
+    chosen = np.random.default_rng(0).choice(
+        rows, math.ceil(len(rows) * wanted / sum(problem.shard_sizes)), False
+    )
+    return replace(problem, examples=replace(problem.examples, subset=chosen))

@@ -9,15 +9,15 @@ from functools import partial
 from schuss import core
 from schuss.compiler import Program
 from schuss.core import Tensor, tracing
-from schuss.core.distributed.batch_shard import Share
+from schuss.core.distributed.batch_shard import BatchShard
 from schuss.ir.graph import ANY_LENGTH, Graph
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
-from schuss.train.data.loader import Block, Kind, feed_for
-from schuss.train.problem import Batch, Task
+from schuss.train.data.loader import BatchGroup, BatchKind, loader_for
+from schuss.train.problem import Batch, TrainingProblem
 from schuss.train.step.traced import Traced
 
-Body = Callable[[Batch], object]
+BatchFunction = Callable[[Batch], object]
 
 _SLICE_SECONDS = 0.05  # how long native code runs before Python may notice Ctrl-C and show progress
 _MOST_KINDS = 16
@@ -26,12 +26,12 @@ _MOST_KINDS = 16
 class Programs:
     """Pieces of tensor code that work on the same things, such as a step for each kind of batch."""
 
-    def __init__(self, task: Task, precision: str = "float32", **others: object) -> None:
+    def __init__(self, problem: TrainingProblem, precision: str = "float32", **others: object) -> None:
         """`others` is all that the code reads besides the model, the loss and the transform."""
-        self._roots = {"model": task.model, "loss": task.loss, "transform": task.transform, **others}
-        self._device, self._precision, self._ranks = task.device, precision, task.team.ranks
+        self._roots = {"model": problem.model, "loss": problem.loss, "transform": problem.transform, **others}
+        self._device, self._precision, self._ranks = problem.device, precision, problem.world.ranks
         self.cursor = core.zeros((), dtype=core.int64)
-        # For ranks, the stride and the portion. As data, so that sharing out rows needs few programs.
+        # For ranks, the stride and the rank slice. As data, so that dividing the rows needs few programs.
         self.place = core.zeros(4, dtype=core.int64)
         self.changes: set[Storage] = set()  # all that they write to, but for the cursor
         self._by_kind: OrderedDict[object, Traced] = OrderedDict()
@@ -45,27 +45,27 @@ class Programs:
         self._by_kind.move_to_end(kind)
         return traced
 
-    def hold(self) -> bool:
-        return all(traced.holds() for traced in self._by_kind.values())
+    def are_valid(self) -> bool:
+        return all(traced.is_valid() for traced in self._by_kind.values())
 
-    def on_batch(self, body: Body, kind: Kind, trace: tracing.Trace) -> None:
-        form, size, gathers = kind
+    def on_batch(self, body: BatchFunction, kind: BatchKind, trace: tracing.Trace) -> None:
+        signature, size, gathers = kind
         length = ANY_LENGTH if gathers else size
-        data = [trace.argument((length, *shape), dtype) for shape, dtype in form.specs]
-        stride, share = self._sharing(size)
+        data = [trace.argument((length, *shape), dtype) for shape, dtype in signature.specs]
+        stride, shard = self._shard(size)
         if gathers:
             order = trace.argument((ANY_LENGTH,), core.int64)
             rows = core.take_rows(order, self.cursor + core.arange(size))
             data = [core.take_rows(array, rows) for array in data]
             self.cursor.add_(stride)
         with core.enable_grad():
-            body(Batch.of(data, form, share))
+            body(Batch.of(data, signature, shard))
 
-    def _sharing(self, size: int) -> tuple[int | Tensor, Share | None]:
+    def _shard(self, size: int) -> tuple[int | Tensor, BatchShard | None]:
         if self._ranks is None:
             return size, None
         stride, first, own, total = self.place.unbind()
-        return stride, Share(self._ranks, size, first, total.double(), own.double() / total)
+        return stride, BatchShard(self._ranks, size, first, total.double(), own.double() / total)
 
 
 def _compiled(changes: set[Storage], cursor: Tensor, device: str, precision: str, graph: Graph) -> Program:
@@ -73,21 +73,23 @@ def _compiled(changes: set[Storage], cursor: Tensor, device: str, precision: str
     return Program(graph, device, precision)
 
 
-class Sweep:
-    """`body`, compiled for the task's batches. It keeps its results by writing to tensors in place.
+class EpochRunner:
+    """`body`, compiled for the problem's batches. It keeps its results by writing to tensors in place.
 
-    The program gathers a batch's rows itself, from a block's order at a cursor that it advances. Only the
+    The program gathers a batch's rows itself, from a group's order at a cursor that it advances. Only the
     first kind of batch is traced beforehand, since each trace stands for the next run of the user's code.
     """
 
-    def __init__(self, task: Task, body: Body, programs: Programs | None = None) -> None:
-        self._body, self._programs, self._feed = body, programs or Programs(task), feed_for(task)
-        self._code, self._shared = task.code, task.team.ranks is not None
-        kind = self._feed.first_kind()
+    def __init__(
+        self, problem: TrainingProblem, body: BatchFunction, programs: Programs | None = None
+    ) -> None:
+        self._body, self._programs, self._loader = body, programs or Programs(problem), loader_for(problem)
+        self._code, self._distributed = problem.code, problem.world.ranks is not None
+        kind = self._loader.first_kind()
         self._first = self._programs[kind]
-        self._first.prepare(partial(self._programs.on_batch, body, kind), task.code)
-        self._pace = 1
-        self.share_per_batch = 1 / (self._feed.expected_length or math.inf)  # of an epoch, if that is known
+        self._first.prepare(partial(self._programs.on_batch, body, kind), problem.code)
+        self._slice_length = 1
+        self.fraction_per_batch = 1 / (self._loader.expected_length or math.inf)  # of an epoch, or 0
 
     @property
     def has_effects(self) -> bool:
@@ -100,12 +102,16 @@ class Sweep:
         self._first.program()
         return self._programs.changes
 
-    def run(self, block: Block) -> None:
-        form, arrays, order, (batches, start, stride, portion) = block
-        programs, kind, left = self._programs, (form, portion.computed, order is not None), len(batches)
+    def run(self, group: BatchGroup) -> None:
+        signature, arrays, order, (batches, start, stride, rank_slice) = group
+        programs, kind, left = (
+            self._programs,
+            (signature, rank_slice.computed, order is not None),
+            len(batches),
+        )
         traced, body = programs[kind], partial(programs.on_batch, self._body, kind)
-        if self._shared:
-            programs.place.storage.array[...] = stride, *portion
+        if self._distributed:
+            programs.place.storage.array[...] = stride, *rank_slice
         if order is not None:
             programs.cursor.storage.array[...] = start
             arrays = [*arrays, order]
@@ -117,16 +123,16 @@ class Sweep:
 
     def slices(
         self, order: Array, wanted: range | None = None, longest: int | None = None
-    ) -> Iterator[Block]:
+    ) -> Iterator[BatchGroup]:
         """The epoch's batches, or those wanted, in runs that take the caller about `_SLICE_SECONDS` each."""
-        for block in self._feed.blocks(order, wanted):
-            batches = block.stretch.batches
-            if 2 * len(batches) <= self._pace:  # not worth timing
-                yield block
+        for group in self._loader.groups(order, wanted):
+            batches = group.run.batches
+            if 2 * len(batches) <= self._slice_length:  # not worth timing
+                yield group
                 continue
             start = batches.start
             while start < batches.stop:
-                stop, began = min(batches.stop, start + self._pace), time.perf_counter()
-                yield block.part(start, stop)
-                pace = int((stop - start) * _SLICE_SECONDS / max(time.perf_counter() - began, 1e-6))
-                start, self._pace = stop, max(1, min(pace, longest or pace))
+                stop, began = min(batches.stop, start + self._slice_length), time.perf_counter()
+                yield group.part(start, stop)
+                fitting = int((stop - start) * _SLICE_SECONDS / max(time.perf_counter() - began, 1e-6))
+                start, self._slice_length = stop, max(1, min(fitting, longest or fitting))

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from schuss.train.problem import Task
-from schuss.train.step.epoch_runner import Sweep
+from schuss.train.problem import TrainingProblem
+from schuss.train.step.epoch_runner import EpochRunner
 from schuss.train.step.traced import UserCode
 
 
-def make_first_call(task: Task, shuffle: bool) -> None:
+def make_first_call(problem: TrainingProblem, shuffle: bool) -> None:
     """If computing the loss changes Python state, do it once on a batch, before anything else looks."""
-    if task.source is not None:
-        task = replace(task, batch_size=sum(task.shards), source=None)
-    task, rows = replace(task, code=UserCode()), task.examples.rows()
-    sweep = Sweep(task, task.batch_loss)
-    if task.team.any(sweep.has_effects):
+    if problem.source is not None:
+        problem = replace(problem, batch_size=sum(problem.shard_sizes), source=None)
+    problem, rows = replace(problem, code=UserCode()), problem.examples.rows()
+    runner = EpochRunner(problem, problem.batch_loss)
+    if problem.world.any(runner.has_effects):
         order = np.random.default_rng(0).permutation(rows) if shuffle else rows
-        for block in sweep.slices(order, range(1)):
-            sweep.run(block)
+        for group in runner.slices(order, range(1)):
+            runner.run(group)

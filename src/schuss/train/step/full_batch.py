@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from schuss import core
 from schuss.core import Tensor, autograd
 from schuss.train.checkpoint.snapshot import Snapshot
-from schuss.train.problem import NOTHING_TO_TRAIN, Batch, Task
-from schuss.train.step.epoch_runner import Sweep
+from schuss.train.problem import NOTHING_TO_TRAIN, Batch, TrainingProblem
+from schuss.train.step.epoch_runner import EpochRunner
 
 Derive = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
@@ -29,39 +29,41 @@ def gradients(
 class Objective:
     """`evaluate` gives the mean loss, and leaves `derive(scale * loss, weights)` in `derivatives`."""
 
-    scale = 1  # or the number of rows, if the task sums over them
+    scale = 1  # or the number of rows, if the problem sums over them
 
-    def __init__(self, task: Task, weights: Sequence[Tensor] = (), derive: Derive = gradients) -> None:
+    def __init__(
+        self, problem: TrainingProblem, weights: Sequence[Tensor] = (), derive: Derive = gradients
+    ) -> None:
         self.weights = [weight for weight in weights if weight.requires_grad]
         self.derivatives = [core.zeros_like(weight) for weight in self.weights]
-        self._task, self._derive, self._rows = task, derive, task.examples.rows()
-        self._expected_rows = 1 if task.source else sum(task.shards)  # a source's are known only afterwards
+        self._problem, self._derive, self._rows = problem, derive, problem.examples.rows()
+        self._expected_rows = 1 if problem.source else sum(problem.shard_sizes)  # a source's are not known
         self._loss = core.zeros((), dtype=core.float64)
         self._sums = [self._loss, *self.derivatives]
-        self._sweep = Sweep(task, self._add)
+        self._runner = EpochRunner(problem, self._add)
         # What the model itself changes as it runs: running statistics, and the random state.
-        self.side_effects = self._sweep.changes - {total.storage for total in self._sums}
+        self.side_effects = self._runner.changes - {total.storage for total in self._sums}
 
     def _add(self, batch: Batch) -> None:
-        loss, share = self._task.batch_loss(batch), batch.size / self._expected_rows
-        self._loss.add_(loss.detach().double() * share)
+        loss, fraction = self._problem.batch_loss(batch), batch.size / self._expected_rows
+        self._loss.add_(loss.detach().double() * fraction)
         for total, part in zip(self.derivatives, self._derive(loss, self.weights), strict=True):
-            total.add_(part.detach() if self._task.sums else part.detach() * share)
+            total.add_(part.detach() if self._problem.sums else part.detach() * fraction)
 
     def evaluate(self) -> float:
         for total in self._sums:
             total.zero_()
         rows = 0
-        for block in self._sweep.slices(self._rows):
-            self._sweep.run(block)
-            rows += block.rows
-        if (ranks := self._task.team.ranks) is not None:
+        for group in self._runner.slices(self._rows):
+            self._runner.run(group)
+            rows += group.rows
+        if (ranks := self._problem.world.ranks) is not None:
             for total, everyones in zip(self._sums, ranks.sum(self._sums), strict=True):
                 total.copy_(everyones)
         if rows != self._expected_rows:
-            for total in [self._loss] if self._task.sums else self._sums:
+            for total in [self._loss] if self._problem.sums else self._sums:
                 total.mul_(self._expected_rows / rows)
-        self.scale = rows if self._task.sums else 1
+        self.scale = rows if self._problem.sums else 1
         return float(self._loss)
 
     @contextmanager

@@ -32,7 +32,7 @@ class UserCode:
         self.token = object()
 
     def has_changed(self) -> bool:
-        return not all(each.holds() for each in self.traced)
+        return not all(each.is_valid() for each in self.traced)
 
 
 class Traced:
@@ -57,7 +57,7 @@ class Traced:
         self._kept = 0  # traced values that the code has put away, as in an attribute
         self._structures: set[int] = set()  # of the traces in a row
 
-    def holds(self) -> bool:
+    def is_valid(self) -> bool:
         return self._guards is not None and self._guards.changed() is None
 
     def prepare(self, body: Body, code: UserCode) -> None:
@@ -66,10 +66,10 @@ class Traced:
         if not current:
             self._token = code.token
             code.traced.add(self)
-        if current and self._unspent and (self.has_effects or self.holds()):
+        if current and self._unspent and (self.has_effects or self.is_valid()):
             return
         only_own_code = self._guards is not None and not self._guards.ran_foreign_code
-        if not (self.steady and self.holds() and (current or only_own_code)):
+        if not (self.steady and self.is_valid() and (current or only_own_code)):
             self._trace(body)
         elif self._backstop.is_due():
             self._trace(body)
@@ -91,7 +91,7 @@ class Traced:
 
     def _trace(self, body: Body) -> None:
         began, guards = time.perf_counter(), self._guards
-        doubtful = not self.holds() or (self._in_a_row > 1 and not self._agreements)
+        doubtful = not self.is_valid() or (self._in_a_row > 1 and not self._agreements)
         self.steady = False  # should the trace fail
         if guards is None or (doubtful and worth_observing(self._in_a_row)):
             trace, guards = observed(lambda: _recorded(body), self._roots)

@@ -9,19 +9,19 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.jit.versioned import WatchedDict
-from schuss.core.memory.buffers import Pending
+from schuss.core.memory.buffers import Tracer
 from schuss.ir.primitives import Array
 from schuss.optim.lr_scheduler import LRScheduler
-from schuss.train.data.loader import Block
-from schuss.train.problem import NOTHING_TO_TRAIN, Batch, Task
+from schuss.train.data.loader import BatchGroup
+from schuss.train.problem import NOTHING_TO_TRAIN, Batch, TrainingProblem
 from schuss.train.progress import Report
-from schuss.train.step.epoch_runner import Programs, Sweep
-from schuss.train.update_rule import Method
+from schuss.train.step.epoch_runner import EpochRunner, Programs
+from schuss.train.update_rule import UpdateRule
 
 _PLANNED_STEPS = 4096  # how far ahead a schedule's values are handed to the program
 
 
-class Trainer(Protocol):
+class Strategy(Protocol):
     def epoch(self, order: Array, report: Report) -> float:
         """Train on every row, and return their mean loss."""
 
@@ -29,34 +29,38 @@ class Trainer(Protocol):
 class Workspace:
     """The step's programs, and the tensors through which they talk to Python and to each other."""
 
-    def __init__(self, task: Task, method: Method) -> None:
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule) -> None:
         self.gradients: dict[Tensor, Tensor] = (
             WatchedDict()
         )  # if they accumulate: by weight, summed over rows
-        others = {"optimizer": method.optimizer, "average": method.average, "gradients": self.gradients}
-        self.programs = Programs(task, method.precision, **others)
+        others = {"optimizer": rule.optimizer, "average": rule.average, "gradients": self.gradients}
+        self.programs = Programs(problem, rule.precision, **others)
         self.total = core.zeros((), dtype=core.float64)  # of the loss, over this rank's rows
-        if schedule := method.step_schedule:
+        if schedule := rule.step_schedule:
             self.plan = core.zeros(_PLANNED_STEPS, len(schedule.driven), dtype=core.float64)
             self.place_in_plan = core.zeros((), dtype=core.int64)
-        if method.accumulate > 1:
+        if rule.accumulate > 1:
             self.rows = core.zeros((), dtype=core.float64)
 
 
-class Steps:
+class TrainSteps:
     """Forward, backward and update on each batch in turn."""
 
     def __init__(
-        self, task: Task, method: Method, space: Workspace, update: Callable[[], None] | None = None
+        self,
+        problem: TrainingProblem,
+        rule: UpdateRule,
+        space: Workspace,
+        update: Callable[[], None] | None = None,
     ) -> None:
-        self.task, self._method, self._space, self._update = task, method, space, update or method.update
-        self._schedule = method.step_schedule
-        self.sweep = Sweep(task, self._step, space.programs)
-        self.changes = self.sweep.changes
+        self.problem, self._rule, self._space, self._update = problem, rule, space, update or rule.update
+        self._schedule = rule.step_schedule
+        self.runner = EpochRunner(problem, self._step, space.programs)
+        self.changes = self.runner.changes
 
     def __len__(self) -> int:
         """The updates in an epoch."""
-        return self._method.steps(self.task)
+        return self._rule.steps(self.problem)
 
     # The code that is compiled
 
@@ -66,7 +70,7 @@ class Steps:
 
     def _backward(self, batch: Batch) -> None:
         self._zero_grad()
-        loss = self.task.batch_loss(batch)
+        loss = self.problem.batch_loss(batch)
         if loss.requires_grad:
             loss.backward()
         if not self._weights_with_gradients():
@@ -76,51 +80,51 @@ class Steps:
     def _descend(self) -> None:
         if self._schedule is not None:
             values = core.take_rows(self._space.plan, self._space.place_in_plan)
-            for column, (group, name) in enumerate(self._schedule.driven):
-                group.set_number(name, values[column])
+            for column, (param_group, name) in enumerate(self._schedule.driven):
+                param_group.set_number(name, values[column])
             self._space.place_in_plan.add_(1)
-        if (ranks := self.task.team.ranks) is not None:
+        if (ranks := self.problem.world.ranks) is not None:
             gradients = self._weights_with_gradients()
             for weight, total in zip(gradients, ranks.sum(gradients.values()), strict=True):
                 weight.grad = total
         self._update()
-        if not all(map(_lasts, self._method.moments())):
+        if not all(map(_lasts, self._rule.moments())):
             raise tracing.refusal(
                 "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
             )
 
     def _zero_grad(self) -> None:
-        self.task.model.zero_grad()
-        self._method.optimizer.zero_grad()
+        self.problem.model.zero_grad()
+        self._rule.optimizer.zero_grad()
 
     def _weights_with_gradients(self) -> dict[Tensor, Tensor]:
-        return {each: grad for each in self._method.optimizer.parameters() if (grad := each.grad) is not None}
+        return {each: grad for each in self._rule.optimizer.parameters() if (grad := each.grad) is not None}
 
     # Running it
 
     def epoch(self, order: Array, report: Report) -> float:
         self._begin()
         schedule, rows = self._schedule, 0
-        for block in self._blocks(order, None):
+        for group in self._groups(order, None):
             if schedule is None:
-                self._run(block)
+                self._run(group)
             else:
-                self._run_scheduled(block, schedule)
-            batches, _, _, portion = block.stretch
-            rows += len(batches) * portion.total
-            if self._hopeless():
+                self._run_scheduled(group, schedule)
+            batches, _, _, rank_slice = group.run
+            rows += len(batches) * rank_slice.total
+            if self._has_diverged():
                 break
-            report(batches.stop * self.sweep.share_per_batch)
+            report(batches.stop * self.runner.fraction_per_batch)
         return self._mean_loss(rows)
 
     def repeatable(self, order: Array) -> tuple[Self, Array]:
-        """Steps and an order that `rehearse` can take. Of a source, they hold the first batches."""
-        if self.task.source is None:
+        """Steps and an order that `dry_run` can take. Of a source, they hold the first batches."""
+        if self.problem.source is None:
             return self, order
-        task = self.task.held(self.task.source)
-        return type(self)(task, self._method, self._space, self._update), task.examples.rows()
+        problem = self.problem.held(self.problem.source)
+        return type(self)(problem, self._rule, self._space, self._update), problem.examples.rows()
 
-    def rehearse(self, order: Array, steps: range, plan: Array | None) -> float:
+    def dry_run(self, order: Array, steps: range, plan: Array | None) -> float:
         """The mean loss over these steps, which go round `order` again and again.
 
         Row `k` of `plan` stands in for the schedule at step `k`, so the schedule itself does not move.
@@ -128,56 +132,56 @@ class Steps:
         self._begin()
         count, rows = len(self), 0
         for lap in range(steps.start - steps.start % count, steps.stop, count):
-            for block in self._blocks(order, range(max(steps.start - lap, 0), min(steps.stop - lap, count))):
+            for group in self._groups(order, range(max(steps.start - lap, 0), min(steps.stop - lap, count))):
                 if plan is None:
-                    self._run(block)
+                    self._run(group)
                 else:
-                    taken = self._updates(block)
-                    self._run_planned(block, plan[lap + taken.start : lap + taken.stop])
-                if self._hopeless():
+                    taken = self._updates(group)
+                    self._run_planned(group, plan[lap + taken.start : lap + taken.stop])
+                if self._has_diverged():
                     return math.inf
-                rows += block.rows
+                rows += group.rows
         return self._mean_loss(rows)
 
     def _begin(self) -> None:
         self._space.total.storage.array[...] = 0
 
-    def _blocks(self, order: Array, steps: range | None) -> Iterator[Block]:
-        return self.sweep.slices(order, steps, _PLANNED_STEPS if self._schedule else None)
+    def _groups(self, order: Array, steps: range | None) -> Iterator[BatchGroup]:
+        return self.runner.slices(order, steps, _PLANNED_STEPS if self._schedule else None)
 
-    def _updates(self, block: Block) -> range:
-        """The numbers of the epoch's updates that running this block makes."""
-        return block.batches
+    def _updates(self, group: BatchGroup) -> range:
+        """The numbers of the epoch's updates that running this group makes."""
+        return group.batches
 
-    def _run(self, block: Block) -> None:
-        self.sweep.run(block)
+    def _run(self, group: BatchGroup) -> None:
+        self.runner.run(group)
 
-    def _hopeless(self) -> bool:
+    def _has_diverged(self) -> bool:
         """Ranks look at different moments, so they all go on to the end."""
-        return not math.isfinite(self._space.total.storage.array) and self.task.team.size == 1
+        return not math.isfinite(self._space.total.storage.array) and self.problem.world.size == 1
 
     def _mean_loss(self, rows: int) -> float:
-        return self.task.team.sum(float(self._space.total.storage.array)) / rows
+        return self.problem.world.sum(float(self._space.total.storage.array)) / rows
 
-    def _run_scheduled(self, block: Block, schedule: LRScheduler) -> None:
-        if not (count := len(self._updates(block))):
-            self._run(block)
+    def _run_scheduled(self, group: BatchGroup, schedule: LRScheduler) -> None:
+        if not (count := len(self._updates(group))):
+            self._run(group)
             return
         plan, start = schedule.table(np.arange(count)), schedule.last_epoch
         self._space.place_in_plan.storage.array[...] = 0
         try:
-            self._run_planned(block, plan)
+            self._run_planned(group, plan)
             schedule.advance(count)
         except KeyboardInterrupt:  # it nearly always arrives with the steps taken and not yet counted
             schedule.advance(start + int(self._space.place_in_plan) - schedule.last_epoch)
             raise
 
-    def _run_planned(self, block: Block, plan: Array) -> None:
+    def _run_planned(self, group: BatchGroup, plan: Array) -> None:
         self._space.plan.storage.array[: len(plan)] = plan
         self._space.place_in_plan.storage.array[...] = 0
-        self._run(block)
+        self._run(group)
 
 
 def _lasts(state: object) -> bool:
     """Anything else would be the same at every step, as the step's Python code runs only once."""
-    return isinstance(state, Tensor) and not isinstance(state.storage.root or state.storage, Pending)
+    return isinstance(state, Tensor) and not isinstance(state.storage.root or state.storage, Tracer)

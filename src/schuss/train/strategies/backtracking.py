@@ -11,41 +11,41 @@ from schuss.ir.primitives import Array
 from schuss.nn.calling import float_type
 from schuss.optim.parts import square_norm
 from schuss.train.checkpoint.snapshot import Snapshot
-from schuss.train.problem import Task
+from schuss.train.problem import TrainingProblem
 from schuss.train.progress import Report
 from schuss.train.step.accumulation import steps_for
 from schuss.train.step.full_batch import Objective
 from schuss.train.step.train_step import Workspace
-from schuss.train.update_rule import Method
+from schuss.train.update_rule import UpdateRule
 
-_ENOUGH = 0.1  # the share of the decrease that the gradient promises, which a step must deliver
+_ENOUGH = 0.1  # the fraction of the decrease that the gradient promises, which a step must deliver
 _TRIES = 40
 
 
-class CheckedSteps:
+class Backtracking:
     """Armijo's backtracking around the optimiser's own step, with a rate that grows while it can.
 
     The curvature rises as a network trains, so no one measurement of it gives a safe rate.
     """
 
-    def __init__(self, task: Task, method: Method, disturbed: bool) -> None:
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule, disturbed: bool) -> None:
         """`disturbed` says that other code may change the weights between epochs."""
-        self._method, self._disturbed = method, disturbed
-        self._rounding = 4 * float(np.finfo(float_type(task.model)).eps)
+        self._rule, self._disturbed = rule, disturbed
+        self._rounding = 4 * float(np.finfo(float_type(problem.model)).eps)
         self._square_norm, self._promise = (core.zeros((), dtype=core.float64) for _ in range(2))
-        self._steps = steps_for(task, method, Workspace(task, method), self._measured_update)
-        self._objective = Objective(task)
+        self._steps = steps_for(problem, rule, Workspace(problem, rule), self._measured_update)
+        self._objective = Objective(problem)
         self._start = Snapshot(self._steps.changes)
         self._side_effects = Snapshot(self._objective.side_effects)
         self._known: tuple[float, float] | None = None
 
     def _measured_update(self) -> None:
-        optimizer = self._method.optimizer
+        optimizer = self._rule.optimizer
         with core.no_grad():
             slopes = [
                 (weight, weight.clone(), gradient.clone()) for _, weight, gradient in optimizer.all_slopes()
             ]
-            self._method.update()
+            self._rule.update()
             self._square_norm.copy_(square_norm(gradient for _, _, gradient in slopes))
             self._promise.copy_(_total([(old - new).double() * gradient for new, old, gradient in slopes]))
 
@@ -60,7 +60,7 @@ class CheckedSteps:
         return loss
 
     def _search(self, order: Array, report: Report, loss: float, value: float) -> None:
-        if self._method.awaiting:
+        if self._rule.awaiting:
             self._guess_rate(order, value)
         for _ in range(_TRIES):
             self._steps.epoch(order, report)
@@ -72,11 +72,11 @@ class CheckedSteps:
             if decrease >= (_ENOUGH * promise if measurable else 0):
                 nearly_straight = measurable and decrease > 0.9 * promise
                 if self._square_norm.item():
-                    self._method.rescale_auto(2 if nearly_straight else 1.1)
+                    self._rule.rescale_auto(2 if nearly_straight else 1.1)
                 return
             self._start.restore()
-            self._method.optimizer.reset()  # without momentum, a short enough step leads downhill
-            self._method.rescale_auto(0.5 if decrease > -10 * abs(promise) else 0.1)
+            self._rule.optimizer.reset()  # without momentum, a short enough step leads downhill
+            self._rule.rescale_auto(0.5 if decrease > -10 * abs(promise) else 0.1)
             self._start.retake()
         self._known = loss, value
 
@@ -87,15 +87,15 @@ class CheckedSteps:
         return self._known
 
     def _with_value(self, loss: float) -> tuple[float, float]:
-        return loss, loss * self._objective.scale + self._method.optimizer.penalty().item()
+        return loss, loss * self._objective.scale + self._rule.optimizer.penalty().item()
 
     def _guess_rate(self, order: Array, value: float) -> None:
         """The rate at which the tangent reaches zero. It suits any scale of data, and errs high."""
-        self._steps.epoch(order, lambda share: None)
+        self._steps.epoch(order, lambda fraction: None)
         square = self._square_norm.item()
         self._start.restore()
         guess = abs(value) / square if square else 1
-        self._method.choose(guess if 0 < guess < math.inf else 1)
+        self._rule.choose(guess if 0 < guess < math.inf else 1)
         self._start.retake()
 
 

@@ -9,7 +9,7 @@ from schuss.ir.primitives import Array
 from schuss.optim import LBFGS
 from schuss.optim.lbfgs import Outcome
 from schuss.train.checkpoint.snapshot import Snapshot
-from schuss.train.problem import Task
+from schuss.train.problem import TrainingProblem
 from schuss.train.progress import Report
 from schuss.train.step.full_batch import Objective, gradients
 
@@ -17,9 +17,9 @@ from schuss.train.step.full_batch import Objective, gradients
 class QuasiNewton:
     """An epoch is one `step` with a line search, on the loss over all rows. Batches only bound the memory."""
 
-    def __init__(self, task: Task, optimizer: LBFGS) -> None:
+    def __init__(self, problem: TrainingProblem, optimizer: LBFGS) -> None:
         self._optimizer = optimizer
-        self._objective = Objective(task, optimizer.parameters(), partial(gradients, required=True))
+        self._objective = Objective(problem, optimizer.parameters(), partial(gradients, required=True))
 
     def epoch(self, order: Array, report: Report) -> float:
         objective, chance = self._objective, Snapshot([core.random.current().state])

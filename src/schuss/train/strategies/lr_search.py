@@ -9,9 +9,9 @@ from schuss.ir.primitives import Array
 from schuss.train.checkpoint.snapshot import Names
 from schuss.train.divergence import LastGood
 from schuss.train.progress import Report
-from schuss.train.step.train_step import Steps
-from schuss.train.strategies.lr_trials import Trials
-from schuss.train.update_rule import Method
+from schuss.train.step.train_step import TrainSteps
+from schuss.train.strategies.lr_trials import RateTrials
+from schuss.train.update_rule import UpdateRule
 
 LossAt = Callable[[float], float]  # from a rate to the loss that a trial ends with
 
@@ -22,22 +22,22 @@ _FEWEST_STEPS = 8
 _RETRIES = 12
 
 
-class TunedSteps:
+class RateSearch:
     """An epoch that blows up all the same is taken back, and run again at a third of the rate."""
 
-    def __init__(self, steps: Steps, method: Method, epochs: int) -> None:
-        self._steps, self._method, self._length = steps, method, epochs * len(steps)
+    def __init__(self, steps: TrainSteps, rule: UpdateRule, epochs: int) -> None:
+        self._steps, self._rule, self._length = steps, rule, epochs * len(steps)
         self._last_good = LastGood(self._steps.changes, every_epoch=True)
         self._usual: float | None = None  # the loss that the run began with
 
     def epoch(self, order: Array, report: Report) -> float:
-        if self._method.awaiting:
+        if self._rule.awaiting:
             with self._last_good.start.restored_on_interrupt():
                 self._choose(order)
         self._last_good.before_epoch()
         failed = math.inf
         for retries_left in reversed(range(_RETRIES)):
-            rewind = self._method.rewinding()
+            rewind = self._rule.rewinding()
             loss = self._steps.epoch(order, report)
             if self._usual is None or math.isclose(loss, failed, rel_tol=0.1):  # the rate is not to blame
                 self._usual = loss if math.isfinite(loss) else self._usual
@@ -45,7 +45,7 @@ class TunedSteps:
                 break
             self._last_good.restore()
             rewind()
-            self._method.rescale_auto(1 / 3)
+            self._rule.rescale_auto(1 / 3)
             failed = loss
         self._last_good.after_epoch(loss)
         return loss
@@ -58,8 +58,8 @@ class TunedSteps:
         self._last_good.resume(state, names)
 
     def _choose(self, order: Array) -> None:
-        trials = Trials(self._steps, self._method, order, range(self._length))
-        groups = self._method.optimizer.param_groups
+        trials = RateTrials(self._steps, self._rule, order, range(self._length))
+        groups = self._rule.optimizer.param_groups
 
         def lasting(steps: float) -> LossAt:
             return functools.cache(
@@ -70,24 +70,24 @@ class TunedSteps:
         if not math.isfinite(glance(0)):
             return  # the first epoch will show the same, and the run will end with the reason
         short, long = (
-            lasting(max(share * self._length, _FEWEST_STEPS)) for share in (_SHORT_TRIAL, _LONG_TRIAL)
+            lasting(max(fraction * self._length, _FEWEST_STEPS)) for fraction in (_SHORT_TRIAL, _LONG_TRIAL)
         )
         gentle = _gentle(glance)
         self._usual = max(glance(0), short(gentle))
-        self._method.choose(self._margin() * _refined(long, _climbed(short, gentle)))
+        self._rule.choose(self._margin() * _refined(long, _climbed(short, gentle)))
 
     def _margin(self) -> float:
         """A whole run has more chances to go wrong than a trial, and less need to hurry.
 
         Adaptive methods survive rates far above their best, so for a long run a trial overrates those most.
         """
-        if self._method.follows_gradient:
+        if self._rule.follows_gradient:
             return 1 / 2
         return min(max(math.sqrt(100 / self._length), 1 / 6), 1 / 2)
 
 
-def _within(loss: float, other: float, share: float) -> bool:
-    return math.isfinite(loss) and loss <= other + share * abs(other)
+def _within(loss: float, other: float, fraction: float) -> bool:
+    return math.isfinite(loss) and loss <= other + fraction * abs(other)
 
 
 def _gentle(loss: LossAt) -> float:

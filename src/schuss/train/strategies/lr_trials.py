@@ -10,22 +10,22 @@ from schuss.core.jit import pytree
 from schuss.ir.primitives import Array
 from schuss.nn.calling import in_mode
 from schuss.train.checkpoint.snapshot import Snapshot
-from schuss.train.step.train_step import Steps
-from schuss.train.update_rule import Method
+from schuss.train.step.train_step import TrainSteps
+from schuss.train.update_rule import UpdateRule
 
 _SAMPLE_ROWS = 16
 
 
-class Trials:
+class RateTrials:
     """Every trial starts from the present state and meets the same batches, so only the rate differs."""
 
-    def __init__(self, steps: Steps, method: Method, order: Array, span: range) -> None:
+    def __init__(self, steps: TrainSteps, rule: UpdateRule, order: Array, span: range) -> None:
         """A trial is a miniature of the steps `span`, counted from now, with all of their schedule."""
         self._steps, self._order = steps.repeatable(order)
-        self._method, self._span = method, span
-        self._groups = method.optimizer.param_groups
+        self._rule, self._span = rule, span
+        self._groups = rule.optimizer.param_groups
         self._start = Snapshot([*steps.changes, *(group.numbers["lr"] for group in self._groups)])
-        self._sample = self._steps.task.sample(_SAMPLE_ROWS)
+        self._sample = self._steps.problem.sample(_SAMPLE_ROWS)
         self._distinct_at_start = self._distinct_outputs()
 
     def loss(self, factors: Sequence[float], length: int) -> float:
@@ -34,16 +34,16 @@ class Trials:
         It is infinite if the trial diverged, or the network died.
         """
         plan, settled = None, length - max(1, length // 3)
-        if schedule := self._method.step_schedule:
+        if schedule := self._rule.step_schedule:
             ahead = self._span.start + (np.arange(length) + 0.5) * len(self._span) // length
             plan = schedule.table(ahead)
             by_group = dict(zip(self._groups, factors, strict=True))
             plan[:, : len(schedule.groups)] *= [by_group.get(group, 1) for group in schedule.groups]
         try:
-            for group, rate, factor in zip(self._groups, self._method.rates(), factors, strict=True):
+            for group, rate, factor in zip(self._groups, self._rule.rates(), factors, strict=True):
                 group.set_number("lr", rate * factor)
             for steps in (range(settled), range(settled, length)):
-                if not math.isfinite(loss := self._steps.rehearse(self._order, steps, plan)):
+                if not math.isfinite(loss := self._steps.dry_run(self._order, steps, plan)):
                     return math.inf
             return loss if 2 * self._distinct_outputs() > self._distinct_at_start else math.inf
         finally:
@@ -51,10 +51,10 @@ class Trials:
 
     def _distinct_outputs(self) -> int:
         """A high rate can kill every unit. The loss then looks calm, but all rows get the same output."""
-        task = self._steps.task
-        with in_mode(task.model, training=False), core.no_grad(), core.random.using(core.Generator(0)):
-            output = pytree.flatten(task.forward(self._sample))[0][0].numpy(force=True)
-        return sum(task.team.everyone(len({row.tobytes() for row in np.atleast_1d(output)})))
+        problem = self._steps.problem
+        with in_mode(problem.model, training=False), core.no_grad(), core.random.using(core.Generator(0)):
+            output = pytree.flatten(problem.forward(self._sample))[0][0].numpy(force=True)
+        return sum(problem.world.allgather(len({row.tobytes() for row in np.atleast_1d(output)})))
 
     def stable_factor(self, length: int) -> float | None:
         """A factor below 1 on every rate: lower until the loss holds, then while that clearly helps."""
