@@ -21,6 +21,7 @@ from schuss.core.memory.buffers import TraceError
 from schuss.core.modes import modes
 from schuss.core.tensors import Tensor
 from schuss.ir.arrays import is_array
+from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,7 +74,7 @@ class Dispatcher(Bookkeeping):
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         self.function = function
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
-        self.variants: dict[tuple[Any, ...], list[Variant]] = {}
+        self.variants: LruCache[tuple[Any, ...], list[Variant]] = LruCache(_MOST_SIGNATURES)
         self.latest: Variant | None = None  # what the last call found ready, if anything
         self.traces = self.traces_in_a_row = self.unrepeatable_in_a_row = 0
         self.warned = False
@@ -174,10 +175,7 @@ class Dispatcher(Bookkeeping):
             return Executor(trace, result, count)
 
     def keep(self, signature: tuple[Any, ...], variant: Variant) -> None:
-        earlier = self.variants.pop(signature, [])
-        self.variants[signature] = [variant, *earlier][:_MOST_VARIANTS]
-        for oldest in list(self.variants)[:-_MOST_SIGNATURES]:
-            self.variants.pop(oldest, None)
+        self.variants.put(signature, [variant, *self.variants.get(signature, ())][:_MOST_VARIANTS])
 
     def warn(self, problem: str) -> None:
         if not self.warned:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,6 +10,7 @@ from schuss.compiler import Program
 from schuss.core import Tensor, tracing
 from schuss.core.distributed.batch_shard import BatchShard
 from schuss.ir.graph import ANY_LENGTH, Graph
+from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
 from schuss.train.data.loader import BatchGroup, BatchKind, loader_for
@@ -34,16 +34,11 @@ class Programs:
         # For ranks, the stride and the rank slice. As data, so that dividing the rows needs few programs.
         self.place = core.zeros(4, dtype=core.int64)
         self.changes: set[Storage] = set()  # all that they write to, but for the cursor
-        self._by_kind: OrderedDict[object, Traced] = OrderedDict()
+        self._by_kind: LruCache[object, Traced] = LruCache(_MOST_KINDS)
 
     def __getitem__(self, kind: object) -> Traced:
-        if (traced := self._by_kind.get(kind)) is None:
-            compile = partial(_compiled, self.changes, self.cursor, self._device, self._precision)
-            traced = self._by_kind[kind] = Traced(self._roots, compile)
-            if len(self._by_kind) > _MOST_KINDS:
-                self._by_kind.popitem(last=False)
-        self._by_kind.move_to_end(kind)
-        return traced
+        compile = partial(_compiled, self.changes, self.cursor, self._device, self._precision)
+        return self._by_kind.fetch(kind, lambda: Traced(self._roots, compile))
 
     def are_valid(self) -> bool:
         return all(traced.is_valid() for traced in self._by_kind.values())
