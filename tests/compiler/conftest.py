@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import emulator
 import numpy as np
@@ -8,7 +9,6 @@ from random_graphs import guarded
 import schuss
 from schuss.compiler import settings
 from schuss.compiler.cpu.runtime import loader, program
-from schuss.compiler.cpu.schedule import barriers, partition, tile_fusion
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros
@@ -23,10 +23,21 @@ def threads(monkeypatch):
 
 
 @pytest.fixture
-def threads_and_strips_at_any_size(monkeypatch):
-    monkeypatch.setattr(barriers, "_LEAST_CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(partition, "_CYCLES_PER_BARRIER", 1)
-    monkeypatch.setattr(tile_fusion, "_CYCLES_SAVED", 100)
+def set_costs(monkeypatch):
+    """Changes fields of the cost model, on whichever target this test's programs are compiled for."""
+
+    def change(**costs):
+        def changed(current_target=settings.current_target):
+            return replace(target := current_target(), costs=replace(target.costs, **costs))
+
+        monkeypatch.setattr(settings, "current_target", changed)
+
+    return change
+
+
+@pytest.fixture
+def threads_and_strips_at_any_size(monkeypatch, set_costs):
+    set_costs(min_thread_work=1, barrier=1, fused_byte=100)
     for module in (loader, storage):
         monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))
     monkeypatch.setattr(settings, "_threads", None)

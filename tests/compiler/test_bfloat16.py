@@ -16,7 +16,6 @@ from schuss import nn
 from schuss.compiler import Program, settings
 from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.codegen import bfloat16
-from schuss.compiler.cpu.schedule import bf16_packing
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.builder import Type
 from schuss.compiler.unit import Source
@@ -46,10 +45,9 @@ def spelled_out_dot(total, x, y, x86):
 
 
 @pytest.fixture
-def in_bfloat16(monkeypatch, threads_and_strips_at_any_size):
+def in_bfloat16(monkeypatch, set_costs, threads_and_strips_at_any_size):
     """Compiles a graph for one of the fuzzer's targets, with every product paired, however small."""
-    for limit in ("_TO_CONVERT_AN_ELEMENT", "_TO_START_CONVERTING", "_SHORTEST_SUM"):
-        monkeypatch.setattr(bf16_packing, limit, 0)
+    set_costs(bf16_start=0, bf16_element=0, bf16_min_sum=0)
     monkeypatch.setattr(Target, "fast_bfloat16", True)
     if "+avx512bf16" not in host().features:
         monkeypatch.setattr(bfloat16, "_rounded", spelled_out_rounding)

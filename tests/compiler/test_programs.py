@@ -13,6 +13,7 @@ import schuss
 from schuss import core
 from schuss.compiler import Program, cache
 from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.runtime import loader, thread_tuner
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
@@ -206,7 +207,7 @@ def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_p
 
 @pytest.mark.parametrize("calls", [1, 2000])
 def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
-    pacer, clock = thread_tuner.Pacer(2), [0.0]
+    pacer, clock = thread_tuner.Pacer(2, CostModel()), [0.0]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def seconds_for(steps, paces):
@@ -224,7 +225,7 @@ def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
 
 
 def test_the_pacer_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
-    pacer, clock, ways = thread_tuner.Pacer(2), [0.0], [True]
+    pacer, clock, ways = thread_tuner.Pacer(2, CostModel()), [0.0], [True]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def mean_pace(steps, paces):

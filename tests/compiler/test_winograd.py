@@ -14,21 +14,16 @@ import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.runtime import loader
-from schuss.compiler.passes import winograd
 from schuss.compiler.unit import Source
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
-from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Region, Window
 from schuss.nn import functional as F
 
 
 @pytest.fixture
-def at_any_size(monkeypatch, tmp_path, threads_and_strips_at_any_size):
-    monkeypatch.setattr(winograd, "_TO_START_TRANSFORMING", -math.inf)
-    monkeypatch.setattr(loader, "_loaded", LruCache(256))
-    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
+def at_any_size(set_costs, threads_and_strips_at_any_size):
+    set_costs(winograd_start=-math.inf)
 
 
 def windows_of_three(program):

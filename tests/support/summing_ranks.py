@@ -13,7 +13,7 @@ from random_graphs import RandomGraph
 import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu.schedule import barriers
+from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.target import host
 from schuss.core.distributed.collectives import Ranks
 from schuss.core.tracing import Trace
@@ -24,7 +24,8 @@ from schuss.nn import functional as F
 
 RANK = MPI.COMM_WORLD.rank
 ranks = Ranks.of(MPI.COMM_WORLD)
-TARGET = dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK], l2_bytes=4096)
+COSTS = CostModel(min_thread_work=1)
+TARGET = dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK], l2_bytes=4096, costs=COSTS)
 
 
 class GraphWithSums(RandomGraph):
@@ -135,7 +136,6 @@ def a_communicator_keeps_and_frees_its_ranks():
         assert own._comm == MPI.COMM_NULL
 
 
-barriers._LEAST_CYCLES_PER_THREAD = 1
 schuss.set_num_threads([3, 2, 1][RANK])
 for case in (
     random_graphs_agree_with_numpy,

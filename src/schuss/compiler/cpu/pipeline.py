@@ -24,7 +24,8 @@ def compile_source(
 
     def rewrite(graph: Graph) -> Graph:
         # Winograd's sums cancel, for which bfloat16 has too few digits.
-        return simplify(graph) if paired else with_fewer_products(simplify(graph))
+        graph, costs = simplify(graph), target.costs
+        return graph if paired else with_fewer_products(graph, costs.winograd_start, costs.winograd_element)
 
     kernels, movable, checks = to_kernels(source, source.layouts(), rewrite, observe)
     if paired:

@@ -1,9 +1,9 @@
 """What the generator needs to know of a processor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
-KIB = 1024
+from schuss.compiler.cpu.cost_model import CostModel
 
 
 @dataclass(frozen=True)
@@ -14,16 +14,17 @@ class Target:
     vector_bytes: int
     registers: int
     l2_bytes: int  # the least that processors with these vectors have for each core
+    costs: CostModel = field(default_factory=CostModel)
 
     @staticmethod
     def describe(triple: str, cpu: str, features: str) -> "Target":
         enabled = features.split(",")
         if "+avx512vl" in enabled:
-            return Target(triple, cpu, features, vector_bytes=64, registers=32, l2_bytes=1024 * KIB)
+            return Target(triple, cpu, features, vector_bytes=64, registers=32, l2_bytes=1 << 20)
         if "+avx2" in enabled:
-            return Target(triple, cpu, features, vector_bytes=32, registers=16, l2_bytes=512 * KIB)
+            return Target(triple, cpu, features, vector_bytes=32, registers=16, l2_bytes=512 << 10)
         registers = 16 if triple.startswith("x86") else 32
-        return Target(triple, cpu, features, vector_bytes=16, registers=registers, l2_bytes=512 * KIB)
+        return Target(triple, cpu, features, vector_bytes=16, registers=registers, l2_bytes=512 << 10)
 
     @property
     def fast_bfloat16(self) -> bool:

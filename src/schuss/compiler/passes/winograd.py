@@ -9,7 +9,7 @@ reach results outside its windows.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,10 +19,6 @@ from schuss.compiler.passes.simplify import rewrite
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import INT64, Shape, Window
-
-# In multiply-adds.
-_TO_TRANSFORM_AN_ELEMENT = 10
-_TO_START_TRANSFORMING = 1_000_000
 
 # Each row says how much of one element goes into each of the four.
 _WEIGHTS = (1, 0.5, 0.5, 0), (0, 0.5, -0.5, 0), (0, 0.5, 0.5, 1)
@@ -57,17 +53,26 @@ class _Filtering(NamedTuple):
         return position not in self.out and tap not in self.right
 
 
-def with_fewer_products(graph: Graph) -> Graph:
+_Chooser = Callable[[Node], _Filtering | None]
+
+
+def with_fewer_products(graph: Graph, start_cost: float, element_cost: float) -> Graph:
+    """The costs are multiply-adds: for each contraction that is rewritten, and each element transformed."""
+
+    def choose(node: Node) -> _Filtering | None:
+        gains = {each: _gain(each, node, element_cost) for each in _filterings(node)}
+        return max((each for each in gains if gains[each] > start_cost), key=gains.__getitem__, default=None)
+
     def visit(result: Graph, _: Node, node: Node) -> Node:
-        filtering = _best_filtering(node)
-        return (filtering and _mirrored(result, filtering)) or _minimised(result, node)
+        filtering = choose(node)
+        return (filtering and _mirrored(result, filtering, choose)) or _minimised(result, node, choose)
 
-    return rewrite(graph, visit) if any(map(_best_filtering, graph.nodes)) else graph
+    return rewrite(graph, visit) if any(map(choose, graph.nodes)) else graph
 
 
-def _minimised(graph: Graph, node: Node) -> Node:
+def _minimised(graph: Graph, node: Node, choose: _Chooser) -> Node:
     """Along one window after another, for as long as that pays."""
-    if (filtering := _best_filtering(node)) is None:
+    if (filtering := choose(node)) is None:
         return node
     patches, left, other, right, out, window = filtering
     (position, tap), length = filtering.labels(window), patches.shape[window.axis]
@@ -78,7 +83,8 @@ def _minimised(graph: Graph, node: Node) -> Node:
     def products(factors: Node, right: Shape, out: Shape) -> Node:
         """The axis of the four takes the taps' label."""
         labels = (tap, *(label for label in left if label != tap))
-        return _minimised(graph, graph.apply(p.CONTRACT, inputs, factors, left=labels, right=right, out=out))
+        contraction = graph.apply(p.CONTRACT, inputs, factors, left=labels, right=right, out=out)
+        return _minimised(graph, contraction, choose)
 
     if filtering.sums_taps(window):
         weights = _mixed(graph, other, right.index(tap), _WEIGHTS)
@@ -88,7 +94,7 @@ def _minimised(graph: Graph, node: Node) -> Node:
     return _mixed(graph, sums, out.index(tap), list(zip(*_WEIGHTS, strict=True)))
 
 
-def _mirrored(graph: Graph, filtering: _Filtering) -> Node | None:
+def _mirrored(graph: Graph, filtering: _Filtering, choose: _Chooser) -> Node | None:
     """Where padding keeps the size, the weights' gradient can slide its windows over the result's gradient.
 
     The input's gradient does so too. They then share one transform, and none is kept from the forward pass.
@@ -105,13 +111,9 @@ def _mirrored(graph: Graph, filtering: _Filtering) -> Node | None:
         reads[new.axis] = [range(start - old.size + 1, start + x.shape[old.axis])]
     own, taps = left[: -len(windows)], left[-len(windows) :]
     slid = graph.apply(p.UNFOLD, padded(graph, gradient, reads)[0], windows=moved)
-    flipped = _minimised(graph, graph.apply(p.CONTRACT, slid, x, left=right + taps, right=own, out=out))
+    contraction = graph.apply(p.CONTRACT, slid, x, left=right + taps, right=own, out=out)
+    flipped = _minimised(graph, contraction, choose)
     return sliced(graph, flipped, {axis: range(flipped.shape[axis])[::-1] for axis in map(out.index, taps)})
-
-
-def _best_filtering(node: Node) -> _Filtering | None:
-    worthwhile = (each for each in _filterings(node) if _gain(each, node) > _TO_START_TRANSFORMING)
-    return max(worthwhile, key=lambda each: _gain(each, node), default=None)
 
 
 def _filterings(node: Node) -> Iterator[_Filtering]:
@@ -125,7 +127,7 @@ def _filterings(node: Node) -> Iterator[_Filtering]:
                 yield found
 
 
-def _gain(filtering: _Filtering, node: Node) -> float:
+def _gain(filtering: _Filtering, node: Node, element_cost: float) -> float:
     """The multiply-adds that it saves, less those that its transforms are worth."""
     patches, left, other, right, _, window = filtering
     lengths = dict(zip(left + right, patches.shape + other.shape, strict=True))
@@ -134,10 +136,7 @@ def _gain(filtering: _Filtering, node: Node) -> float:
     weights, signal = (other, node) if filtering.sums_taps(window) else (node, other)
     elements = growth * (math.prod(patches.args[0].shape) + math.prod(signal.shape))
     elements += 4 * math.prod(weights.shape)  # they come from further away
-    return math.prod(lengths.values()) * (1 - growth / 3) - _TO_TRANSFORM_AN_ELEMENT * elements
-
-
-# The transforms
+    return math.prod(lengths.values()) * (1 - growth / 3) - element_cost * elements
 
 
 def _in_steps_of_two(graph: Graph, node: Node, axis: int, results: int, size: int) -> Node:

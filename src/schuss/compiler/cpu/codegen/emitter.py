@@ -6,6 +6,7 @@ from itertools import product
 
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
 from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
+from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Nest
 from schuss.compiler.llvm.builder import I32, I64, Function, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
@@ -47,6 +48,7 @@ class Frame:
     failures: Value  # a flag for all the checks, then a flag and the refused value for each
     scratch: Value
     first_strip: Value  # if not, scratch memory is as the last call left it
+    costs: CostModel
 
 
 class Points(ExprEmitter):

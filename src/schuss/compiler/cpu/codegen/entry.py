@@ -23,10 +23,6 @@ from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I32, I64, POINTER, Function, Module, Value
 from schuss.compiler.loopir.kernel import Buffer, Expr
 
-_MOST_OPTIMISED_CALLS = 64  # optimising more would take longer than compiling all that they call
-_LONGEST_STRETCH = 128  # calls
-_MOST_INLINED_CYCLES = 2000  # a step this short is bound by latency, which calls and memory would add to
-
 
 class Emitted(NamedTuple):
     module: Module
@@ -42,7 +38,7 @@ def emit_program(phases: list[Phase], threads: int, checks: int, target: Target)
     The table holds the arena, then the inputs and outputs.
     """
     driver = _Driver(phases, threads, checks, target)
-    stretches = [(stretch[0].guarded, driver.emit_stretch(stretch)) for stretch in _stretches(phases)]
+    stretches = [(stretch[0].guarded, driver.emit_stretch(stretch)) for stretch in _stretches(phases, target)]
     run = Function(driver.module, [POINTER, I64, I64, POINTER])
     table, repeats, caller, pool = run.parameters
     with _denormals_flushed(run, target):
@@ -60,12 +56,12 @@ def emit_program(phases: list[Phase], threads: int, checks: int, target: Target)
     return Emitted(driver.module, driver.plan.shared_size + threads * driver.plan.own_size, driver.inlined)
 
 
-def _stretches(phases: list[Phase]) -> list[list[Phase]]:
+def _stretches(phases: list[Phase], target: Target) -> list[list[Phase]]:
     """Each becomes a function, since LLVM's time grows faster than a function's length."""
     stretches: list[list[Phase]] = []
     calls = 0
     for phase in phases:
-        if not stretches or phase.guarded or calls > _LONGEST_STRETCH:
+        if not stretches or phase.guarded or calls > target.costs.max_outlined_calls:
             stretches.append([])
             calls = 0
         stretches[-1].append(phase)
@@ -94,11 +90,11 @@ def _denormals_flushed(function: Function, target: Target) -> Iterator[None]:
 
 class _Driver:
     def __init__(self, phases: list[Phase], threads: int, checks: int, target: Target) -> None:
-        self.threads = threads
+        self.threads, costs = threads, target.costs
         groups = [group for phase in phases for group in phase.groups]
         tasks = [task for group in groups for task in group.tasks]
-        optimised = len(tasks) <= _MOST_OPTIMISED_CALLS
-        self.inlined = optimised and sum(group.cycles for group in groups) < _MOST_INLINED_CYCLES
+        optimised = len(tasks) <= costs.max_optimised_calls
+        self.inlined = optimised and sum(group.cycles for group in groups) < costs.max_inlined_cycles
         self.module = Module(fused_multiply_add=target.fused_multiply_add)
 
         routines = Routines(target)
@@ -109,7 +105,9 @@ class _Driver:
         distinct = dict.fromkeys(call.routine for calls in self.calls.values() for call in calls.values())
         self.nests = {routine: plan_nest(routine, target) for routine in distinct}
         attributes = "alwaysinline" if self.inlined else "noinline"
-        self.names = {r: emit_routine(self.module, r, nest, attributes) for r, nest in self.nests.items()}
+        self.names = {
+            r: emit_routine(self.module, r, nest, attributes, costs) for r, nest in self.nests.items()
+        }
         self.attributes = attributes if optimised else "noinline optnone"
         self.barrier = emit_barrier(self.module, threads, target) if threads > 1 else None
 

@@ -9,17 +9,17 @@ from schuss.compiler.llvm.elementwise import STEPS
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
 
-_MOST_UNROLLED = 160  # instructions
-
 
 def finish(code: Points, tile: list[Point], results: list[Results]) -> None:
-    kernel, vector = code.nest.kernel, code.nest.vector
+    kernel, vector, costs = code.nest.kernel, code.nest.vector, code.frame.costs
     rows = [axis for axis in tile[0].offsets if axis is not vector]
     if vector in kernel.reduced:
         written = kernel.outer_stores[0].access.indices[0]
         along = min(rows, key=lambda axis: abs(written.factor(axis)), default=None)
         _across_lanes(code, along, tile, results)
-    elif kernel.reduced and rows and weight(outer_exprs(kernel)) * len(tile) > _MOST_UNROLLED:
+    elif (
+        kernel.reduced and rows and weight(outer_exprs(kernel)) * len(tile) > costs.max_epilogue_instructions
+    ):
         _row_by_row(code, rows[0], tile, results)
     else:
         _unrolled(code, tile, results)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from schuss.compiler.cpu.codegen.emitter import Block, Frame, Points
 from schuss.compiler.cpu.codegen.epilogue import finish
 from schuss.compiler.cpu.codegen.microkernel import reduce_tile
+from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.dedup import Routine
 from schuss.compiler.cpu.schedule.loop_nest import Level, Nest
 from schuss.compiler.cpu.schedule.tile_search import even_pieces
@@ -13,17 +14,13 @@ from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Function, Module
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import PARAMETER, POSITION, Access, Axis, Expr, Index
 
-# Of prefetching in a gather.
-_MOST_BYTES_OF_A_ROW, _BYTES_AHEAD, _MOST_ROWS_AHEAD = 512, 1024, 8
 
-
-def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str) -> str:
+def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str, costs: CostModel) -> str:
     """Returns the function's name."""
-    function = Function(
-        module, [I64] * routine.starts + [POINTER] * (routine.pointers + 2) + [BOOL], noalias=True
-    )
+    parameters = [I64] * routine.starts + [POINTER] * (routine.pointers + 2) + [BOOL]
+    function = Function(module, parameters, noalias=True)
     *bases, failures, scratch, first_strip = function.parameters[routine.starts :]
-    frame = Frame(function, {}, failures, scratch, first_strip)
+    frame = Frame(function, {}, failures, scratch, first_strip, costs)
 
     kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
@@ -77,9 +74,11 @@ def _emit_levels(frame: Frame, nest: Nest, block: Block, depth: int = 0) -> None
 
 def _prefetch_later_row(code: Points, rows: Axis, access: Access) -> None:
     """Only its start, from which the processor foresees the rest. No index past the last is read."""
+    costs = code.frame.costs
     row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
-    size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, _MOST_BYTES_OF_A_ROW)
-    left, ahead = rows.extent - 1 - code.block.origins[rows], min(_BYTES_AHEAD // size, _MOST_ROWS_AHEAD)
+    size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, costs.gather_row_bytes)
+    left = rows.extent - 1 - code.block.origins[rows]
+    ahead = min(costs.gather_bytes_ahead // size, costs.gather_rows_ahead)
     code.moved(rows, (left < ahead).select(left, ahead), 1).prefetch_run(access, size)
 
 

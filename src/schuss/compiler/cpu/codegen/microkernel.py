@@ -4,14 +4,11 @@ from functools import reduce
 
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, add_dot
 from schuss.compiler.cpu.codegen.emitter import Points
-from schuss.compiler.cpu.schedule.tile_search import BUSY_ACCUMULATORS
 from schuss.compiler.llvm.builder import Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, identity
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
 from schuss.ir import primitives as p
-
-_STEPS_AHEAD = 16
 
 Results = dict[Expr, Value]  # of one point's reductions
 
@@ -49,11 +46,11 @@ def _loops(code: Points, tile: list[Point], axes: list[Axis], sums: list[Value])
 
 
 def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
-    nest, kernel = code.nest, code.nest.kernel
+    nest, kernel, costs = code.nest, code.nest.kernel, code.frame.costs
     last = kernel.reduced[-1]
     for step in code.points(kernel.reduced, nest.vector):
         if nest.far_rows:
-            ahead = step.offsets | {last: step.offsets[last] + _STEPS_AHEAD}
+            ahead = step.offsets | {last: step.offsets[last] + costs.steps_ahead}
             code.prefetch(nest.far_rows, [Point(tile[-1].offsets | ahead)])
         way = step.offsets[last] // (nest.lanes if last is nest.vector else 1) % nest.ways
         at = way * len(tile) * len(kernel.reductions)
@@ -64,7 +61,7 @@ def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
                 sums[at] = _blend(total, sums[at], step.width) if step.vector else total
                 at += 1
             code.store(kernel.inner_stores, point)
-        if kernel.product and len(tile) >= BUSY_ACCUMULATORS:
+        if kernel.product and len(tile) >= costs.busy_accumulators:
             # No instruction: it keeps LLVM from holding one step's loads for the next, and spilling sums.
             code.function.write('fence syncscope("singlethread") seq_cst')
     return sums

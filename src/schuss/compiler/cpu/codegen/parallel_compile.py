@@ -10,13 +10,11 @@ from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
 from schuss.compiler.llvm.builder import POINTER, Function, Module, Value
 
-_MOST_PIECES = 6
-_LEAST_PIECE = 30_000  # characters; each piece costs LLVM some milliseconds to set up
-
 
 def compile_in_pieces(module: Module, target: Target, inlined: bool, threads: int) -> bytes:
     """A marshalled list of object files. A function's code does not depend on the piece that it is in."""
-    most = min(threads, _MOST_PIECES, sum(map(len, module.definitions)) // _LEAST_PIECE)
+    characters = sum(map(len, module.definitions))
+    most = min(threads, target.costs.max_submodules, characters // target.costs.min_submodule)
     pieces = [module] if inlined or most < 2 else _cut(module, most)
     texts = [piece.text(jit.ATTRIBUTES) for piece in pieces]
     return marshal.dumps(_at_once(lambda text: jit.machine_code(text, target, inlined), texts), 4)

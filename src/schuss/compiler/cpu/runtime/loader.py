@@ -28,12 +28,12 @@ _spare_arenas: LruCache[int, tuple["Code", Array]] = LruCache(3)
 class Code:
     """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
 
-    def __init__(self, executable: CpuExecutable) -> None:
+    def __init__(self, executable: CpuExecutable, target: Target) -> None:
         self.executable = executable
         self._library = Library(host(), *marshal.loads(executable.code))
         self._entry = self._library.address("run")
         self._run_alone = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
-        self._pacer = Pacer(executable.threads) if executable.threads > 1 else None
+        self._pacer = Pacer(executable.threads, target.costs) if executable.threads > 1 else None
 
     def run(self, table: int, repeats: int, failed: ctypes.c_int64) -> None:
         def run_steps(count: int, together: bool) -> bool:
@@ -76,7 +76,7 @@ def load(source: Source, target: Target, threads: int) -> Code:
         return compile_source(source, target, threads)
 
     key = target, threads, source.layouts(), source.structure
-    code = _loaded.fetch(key, lambda: Code(cache.fetch(key, CpuExecutable, compile)))
+    code = _loaded.fetch(key, lambda: Code(cache.fetch(key, CpuExecutable, compile), target))
     if moves := code.executable.moves:
         for slot, strides, size in moves:
             source.storages[slot].move(strides, size)

@@ -25,9 +25,6 @@ _ENTRY, _TABLE, _REPEATS, _FIRST_STAGE, _YIELD, _SLEEP, _WAKE = range(7)
 _STATE, _LOCK, _NUMBER, _POOL, _STAGE = range(5)
 _IDLE, _BUSY, _ASLEEP = range(3)
 
-_SPINS_BEFORE_YIELD = 2048
-_YIELDS_BEFORE_SLEEP = 12
-
 
 def _word(line: Value, number: int) -> Value:
     return line.offset(8 * number)
@@ -54,7 +51,7 @@ def _wait(pool: Value, done: Callable[[], Value], target: Target, most_yields: i
     function = pool.function
     end = function.fresh("waited")
     with function.loop(most_yields):
-        with function.loop(_SPINS_BEFORE_YIELD):
+        with function.loop(target.costs.spins_before_yield):
             spin = function.fresh("spin")
             function.branch(done(), end, spin)
             function.start(spin)
@@ -94,7 +91,7 @@ def emit_pool(target: Target) -> Module:
     (line,) = serve.parameters
     pool, state = _word(line, _POOL).load(POINTER), _word(line, _STATE)
     with serve.loop(-1):
-        _wait(pool, lambda: _acquire(state).equals(_BUSY), target, _YIELDS_BEFORE_SLEEP)
+        _wait(pool, lambda: _acquire(state).equals(_BUSY), target, target.costs.yields_before_sleep)
         swap = serve.emit(I64, f"cmpxchg {state}, i64 {_IDLE}, i64 {_ASLEEP} acq_rel acquire")
         with serve.when(serve.emit(I64, f"extractvalue {{i64, i1}} {swap.name}, 0").equals(_IDLE)):
             _call(_word(pool, _SLEEP), _word(line, _LOCK).load(POINTER), serve.constant(I32, 1))

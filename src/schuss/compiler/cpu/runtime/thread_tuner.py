@@ -8,29 +8,24 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
-_TRIAL_SECONDS = 0.003  # after as long again to wake the workers and refill the caches
-_LONG_STEP = 0.02  # seconds; it hides that warm-up
-_SAMPLE_SECONDS = 0.01
-# A spell lasts this many times what a trial of the other way loses. Being wrong alone costs more.
-_MOST_PATIENCE = {True: 256, False: 128}
-_UPSET = 1.4  # a pace that moves by this factor says that the last trial is out of date
+from schuss.compiler.cpu.cost_model import CostModel
 
 
 class Pacer:
     """Alternates long spells of the faster way, together or alone, with short trials of the other."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, costs: CostModel) -> None:
+        self._threads, self._costs = threads, costs
         self._together, self._on_trial, self._warm = True, False, False
         self._pace = self._other_pace = self._pace_at_trial = math.inf  # seconds a step
-        self._patience = _MOST_PATIENCE[False]
+        self._patience = costs.max_serial_backoff
         self._left = 0.0  # seconds of this spell
         self._seconds, self._steps = 0.0, 0  # of this sample
 
     def run(self, steps: int, run_steps: Callable[[int, bool], bool]) -> None:
         """`run_steps(count, together)` says whether to go on."""
         while steps:
-            seconds = _TRIAL_SECONDS if self._on_trial else _SAMPLE_SECONDS
+            seconds = self._costs.trial_seconds if self._on_trial else self._costs.sample_seconds
             count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
             start = perf_counter()
             if not run_steps(count, self._together != self._on_trial):
@@ -55,19 +50,20 @@ class Pacer:
             self._left = self._patience * (self._other_pace - pace)
         self._left -= self._seconds
         least, most = sorted((pace, self._pace))  # one odd sample is a passing disturbance
-        upset = least > self._pace_at_trial * _UPSET or most < self._pace_at_trial / _UPSET
+        upset = max(least / self._pace_at_trial, self._pace_at_trial / most) > self._costs.stale_ratio
         self._on_trial = self._left <= 0 or least > self._other_pace or upset
         self._pace = pace
 
     def _judge_trial(self, pace: float) -> None:
         self._other_pace = pace
-        self._warm = self._on_trial = pace < _LONG_STEP and not self._warm
+        self._warm = self._on_trial = pace < self._costs.long_run_seconds and not self._warm
         if self._on_trial:
             return
         if pace < self._pace:
             self._together, self._patience = not self._together, 1
             self._pace, self._other_pace = pace, self._pace
         else:
-            self._patience = min(4 * self._patience, _MOST_PATIENCE[self._together])
+            most = self._costs.max_parallel_backoff if self._together else self._costs.max_serial_backoff
+            self._patience = min(4 * self._patience, most)
         self._pace_at_trial = self._pace
-        self._left = self._patience * max(_TRIAL_SECONDS, self._other_pace - self._pace)
+        self._left = self._patience * max(self._costs.trial_seconds, self._other_pace - self._pace)

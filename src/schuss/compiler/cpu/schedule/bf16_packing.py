@@ -32,11 +32,6 @@ from schuss.compiler.passes.builders import replaced
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
 
-# In multiply-adds.
-_TO_CONVERT_AN_ELEMENT = 8
-_TO_START_CONVERTING = 10_000
-_SHORTEST_SUM = 16  # a shorter one takes little time beside storing its result
-
 
 class _Box(NamedTuple):
     """The part of a buffer that a product reads, to be paired along `dimension`."""
@@ -61,7 +56,7 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
         return load(Access(known[box], _in_pairs(access, box, axis, half)))
 
     for kernel in kernels:
-        if choice := _best_pairing(kernel):
+        if choice := _best_pairing(kernel, target):
             axis, boxes = choice
             (total,), half = kernel.reductions, Axis(ceil_div(axis.extent, 2))
             factors = zip(total.args[0].args, boxes, strict=True)
@@ -75,18 +70,18 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
     return result
 
 
-def _best_pairing(kernel: Kernel) -> tuple[Axis, list[_Box]] | None:
+def _best_pairing(kernel: Kernel, target: Target) -> tuple[Axis, list[_Box]] | None:
     """The reduced axis that saves most, if any saves more than converting costs."""
     factors = kernel.reductions[0].args[0].args if kernel.product else ()
     if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, np.dtype(np.float32))] * 2:
         return None
-    if math.prod(axis.extent for axis in kernel.reduced) < _SHORTEST_SUM:
+    if math.prod(axis.extent for axis in kernel.reduced) < target.costs.bf16_min_sum:
         return None
-    best, most = None, _TO_START_CONVERTING
+    best, most = None, target.costs.bf16_start
     for axis in kernel.reduced:
         boxes = [box for factor in factors if (box := _box(factor.detail, axis))]
         saved = kernel.points // axis.extent * (axis.extent // 2)
-        gain = saved - _TO_CONVERT_AN_ELEMENT * sum(math.prod(box.shape) for box in boxes)
+        gain = saved - target.costs.bf16_element * sum(math.prod(box.shape) for box in boxes)
         if len(boxes) == 2 and axis.extent > 2 and gain > most:
             best, most = (axis, boxes), gain
     return best

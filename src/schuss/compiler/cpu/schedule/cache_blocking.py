@@ -10,19 +10,13 @@ from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, S
 from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.ir.storage import CACHE_LINE
 
-_L1_BYTES = 32 * 1024
-_LEAST_FAR_STEP = 256  # bytes
-_LEAST_PANEL_USES = 16  # tiles that must read a panel, to repay packing one that needs no transposing
-_MOST_ROW_BLOCK_BYTES = 4 << 20
-_LEAST_TILES_IN_ROW_BLOCK = 48
-
 
 def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target: Target) -> Nest:
     """A block of `vectors` stays in the second-level cache while the rows of `scalars` pass by.
 
     If the order of the tiles matters, as they add to one another's results, no rows are blocked.
     """
-    kernel, (*levels, columns) = nest.kernel, nest.levels
+    kernel, (*levels, columns), costs = nest.kernel, nest.levels, target.costs
     first_row = max((n + 1 for n, level in enumerate(levels) if level.axis in vectors.axes), default=0)
     outer, rows = levels[:first_row], levels[first_row:]
     itemsize, length = vectors.buffer.dtype.itemsize, math.prod(axis.extent for axis in kernel.reduced)
@@ -32,17 +26,17 @@ def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target:
     block = Level(columns.axis, max(1, target.l2_bytes // 4 // panel_bytes) * width, width)
     row_bytes = length * itemsize * math.prod(level.axis.extent for level in rows[1:])
     revisited = rows and not ordered and columns.axis.extent > block.most
-    if revisited and rows[0].axis.extent * row_bytes > _MOST_ROW_BLOCK_BYTES:
-        tiles = max(_LEAST_TILES_IN_ROW_BLOCK, _MOST_ROW_BLOCK_BYTES // (row_bytes * rows[0].most))
+    if revisited and rows[0].axis.extent * row_bytes > costs.max_row_block_bytes:
+        tiles = max(costs.min_row_block_tiles, costs.max_row_block_bytes // (row_bytes * rows[0].most))
         outer.append(Level(rows[0].axis, tiles * rows[0].most, rows[0].most))
     step_bytes = abs(scalars.indices[0].factor(kernel.reduced[-1])) * itemsize
-    far = step_bytes >= _LEAST_FAR_STEP and kernel.reduced[-1].extent * CACHE_LINE >= _L1_BYTES // 2
+    far = step_bytes >= costs.far_stride and kernel.reduced[-1].extent * CACHE_LINE >= costs.l1_bytes // 2
     nest = replace(nest, levels=[*outer, block, *rows, columns], far_rows=scalars if far else None)
 
     index = vectors.indices[0]
     spread = length * min(abs(index.factor(axis)) for axis in kernel.reduced) * itemsize
     uses = math.prod(ceil_div(level.axis.extent, level.most) for level in rows)
-    scattered = uses >= _LEAST_PANEL_USES and spread > max(_L1_BYTES, 1.5 * panel_bytes)
+    scattered = uses >= costs.min_panel_uses and spread > max(costs.l1_bytes, 1.5 * panel_bytes)
     one_panel_a_tile = all(level.most == 1 for level in outer if level.axis in vectors.axes)
     if one_panel_a_tile and (scattered or index.factor(columns.axis) != 1):
         panels = ceil_div(min(block.most, columns.axis.extent), width)

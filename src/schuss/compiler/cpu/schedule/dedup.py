@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from schuss.compiler.cpu.schedule.partition import Task
 from schuss.compiler.cpu.schedule.register_tile import lanes_of
-from schuss.compiler.cpu.schedule.tile_search import BUSY_ACCUMULATORS
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.access import address, by_stride, overlap
@@ -23,8 +22,6 @@ from schuss.compiler.loopir.kernel import (
     expression,
 )
 from schuss.ir.primitives import INT64, DType
-
-_MOST_WAYS = 4
 
 
 class Routine(NamedTuple):
@@ -117,6 +114,8 @@ def _padded_row(access: Access, target: Target) -> int:
 
 def _ways(task: Task, target: Target) -> int:
     """Few results are each summed in several parts, so that no addition waits for the one before."""
-    kernel = task.kernel
+    kernel, costs = task.kernel, target.costs
     results = math.prod(ceil_div(a.extent, target.lanes if a is task.vector else 1) for a in kernel.free)
-    return min(_MOST_WAYS, max(1, BUSY_ACCUMULATORS // (results * max(1, len(kernel.reductions)))))
+    return min(
+        costs.max_accumulators, max(1, costs.busy_accumulators // (results * max(1, len(kernel.reductions))))
+    )

@@ -15,15 +15,6 @@ from schuss.compiler.loopir.access import address, operands, overlap
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 
-# Cycles for each element that is not where its kernel wants it.
-_TRANSPOSED = 0.4
-_GATHERED = 1.2
-_SCATTERED = 1.8
-_ACROSS_ROWS = 0.1
-_LINE_EACH = 0.5  # for each vector of products whose scalars all lie in different cache lines
-
-_CONFLICTING_STRIDE = 512  # bytes: rows a multiple of this apart crowd into a few of the cache's sets
-
 
 class Vectorised(NamedTuple):
     kernel: Kernel
@@ -47,7 +38,7 @@ def set_strides(buffer: Buffer, innermost: int | None, target: Target) -> None:
     if innermost is not None:
         size = round_up(buffer.shape[innermost], target.lanes)
     for dimension in order:
-        if buffer.shape[dimension] > 1 and size * buffer.dtype.itemsize % _CONFLICTING_STRIDE == 0:
+        if buffer.shape[dimension] > 1 and size * buffer.dtype.itemsize % target.costs.aliasing_stride == 0:
             size += CACHE_LINE // buffer.dtype.itemsize
         strides[dimension] = size
         size *= buffer.shape[dimension]
@@ -72,24 +63,26 @@ def _options(kernel: Kernel, target: Target) -> list[Option[Axis | None]]:
 def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wish]:
     scalars, vectors = operands(kernel, vector) or (None, None)
     inner = {expr.detail for expr in inner_exprs(kernel) if expr.op is LOAD}
-    stored = {store.access for store in kernel.stores}
+    stored, costs = {store.access for store in kernel.stores}, target.costs
     for access in kernel.accesses:
         if access == scalars and vectors:
             rows = [axis for axis in kernel.free if axis not in vectors.axes]
-            yield _contiguous(access, kernel.reduced, access.elements * _ACROSS_ROWS)
-            yield _contiguous(access, [*kernel.reduced, *rows], kernel.points / target.lanes * _LINE_EACH)
+            yield _contiguous(access, kernel.reduced, access.elements * costs.across_rows)
+            yield _contiguous(
+                access, [*kernel.reduced, *rows], kernel.points / target.lanes * costs.line_each
+            )
         elif vector in access.axes and access not in stored and kernel.stores[0].value.op is PAIR:
             step = max(index.factor(vector) for index in access.indices)
-            yield _contiguous(access, [vector], access.elements * _GATHERED, step)
+            yield _contiguous(access, [vector], access.elements * costs.gathered, step)
         elif vector in access.axes:
             if access == vectors:
-                penalty = math.prod(axis.extent for axis in access.axes) * _TRANSPOSED
+                penalty = math.prod(axis.extent for axis in access.axes) * costs.transposed
             elif access in stored:
-                penalty = access.elements * _SCATTERED
+                penalty = access.elements * costs.scattered
             elif access in inner:
-                penalty = kernel.points * _GATHERED
+                penalty = kernel.points * costs.gathered
             else:
-                penalty = access.elements * (_GATHERED if kernel.reduced else _TRANSPOSED)
+                penalty = access.elements * (costs.gathered if kernel.reduced else costs.transposed)
             yield _contiguous(access, [vector], penalty)
 
 

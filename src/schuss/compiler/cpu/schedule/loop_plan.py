@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import permutations
 
+from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.cache_blocking import blocked
 from schuss.compiler.cpu.schedule.dedup import Routine
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Level, Nest
@@ -13,12 +14,6 @@ from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Index, Kernel
 from schuss.compiler.lowering.coalesce import coalesce
-
-_MOST_UNROLLED = 64  # instructions
-_MOST_UNROLLED_PRODUCTS = 40
-_MOST_STEPS_UNROLLED = 4
-_LEAST_PREFETCHED_BYTES = 48 * 1024
-_LEAST_STEPS_TO_PREFETCH = 16
 
 
 def plan_nest(routine: Routine, target: Target) -> Nest:
@@ -30,9 +25,10 @@ def plan_nest(routine: Routine, target: Target) -> Nest:
     levels = [Level(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
     nest = Nest(kernel, vector, lanes, levels, dict(routine.rows), gathered=_gathered(kernel, levels, target))
     if kernel.reduced:
-        nest = _unrolled(nest, tile, routine.ways)
+        nest = _unrolled(nest, tile, routine.ways, target.costs)
     if pair := operands(kernel, vector):
-        nest = blocked(replace(nest, prefetched=_worth_prefetching(nest)), *pair, bool(serial), target)
+        nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
+        nest = blocked(nest, *pair, bool(serial), target)
     return nest
 
 
@@ -43,12 +39,12 @@ def _kept_apart(routine: Routine) -> list[Axis]:
 
 
 def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Target) -> dict[Axis, int]:
-    untiled = list(serial)
+    untiled, costs = list(serial), target.costs
     if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
         untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
     repeated = inner_exprs(kernel) if kernel.reduced else outer_exprs(kernel)
     sums_fit = len(kernel.reductions) * TRANSPOSED_TOGETHER <= target.registers * 3 // 4
-    if vector and not kernel.product and sums_fit and weight(repeated) <= _MOST_UNROLLED:
+    if vector and not kernel.product and sums_fit and weight(repeated) <= costs.max_unrolled_instructions:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
         indices = [address(expr.detail) for expr in repeated if expr.op is LOAD and vector in expr.axes]
         across = [index for index in indices if index.factor(vector) != 1]
@@ -86,30 +82,29 @@ def _clear_of(index: Index, axis: Axis, reach: float) -> bool:
     return step >= reach and step > sum(abs(f) * (t.extent - 1) for t, f in index.terms if abs(f) < step)
 
 
-def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int) -> Nest:
+def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int, costs: CostModel) -> Nest:
     def unit(axis: Axis) -> int:
         return nest.lanes if axis is nest.vector else 1
 
     kernel, last = nest.kernel, nest.kernel.reduced[-1]
     points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
-    steps = _MOST_UNROLLED_PRODUCTS if kernel.product else _MOST_UNROLLED // (weight(inner_exprs(kernel)) + 1)
-    room = max(1, steps // points)
+    steps = costs.max_unrolled_instructions // (weight(inner_exprs(kernel)) + 1)
+    room = max(1, (costs.max_unrolled_products if kernel.product else steps) // points)
     ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
     unrolled = {}
     for axis in reversed(kernel.reduced):
         steps, multiple = ceil_div(axis.extent, unit(axis)), ways if axis is last else 1
-        choices = range(multiple, max(min(room, _MOST_STEPS_UNROLLED), multiple) + 1, multiple)
-        unrolled[axis] = unit(axis) * (
-            steps if steps <= room else max(choices, key=lambda n: (steps % n == 0, n))
-        )
+        choices = range(multiple, max(min(room, costs.max_unrolled_steps), multiple) + 1, multiple)
+        count = steps if steps <= room else max(choices, key=lambda n: (steps % n == 0, n))
+        unrolled[axis] = count * unit(axis)
         room = max(1, room // steps)
     return replace(nest, unrolled=dict(reversed(unrolled.items())), ways=ways)
 
 
-def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
+def _worth_prefetching(nest: Nest, costs: CostModel) -> tuple[Access, ...]:
     """A tile's few lines in each row of a large array are too short a run for the processor to foresee."""
     kernel = nest.kernel
-    if math.prod(axis.extent for axis in kernel.reduced) < _LEAST_STEPS_TO_PREFETCH:
+    if math.prod(axis.extent for axis in kernel.reduced) < costs.min_prefetch_steps:
         return ()
     loads = [expr.detail for expr in outer_exprs(kernel) if expr.op is LOAD]
     return tuple(
@@ -117,7 +112,7 @@ def _worth_prefetching(nest: Nest) -> tuple[Access, ...]:
         for access in dict.fromkeys([*loads, *(store.access for store in kernel.stores)])
         if access.indices[0].factor(nest.vector) == 1
         and not any(lookup.axes for lookup in access.lookups)
-        and access.buffer.size * access.buffer.dtype.itemsize >= _LEAST_PREFETCHED_BYTES
+        and access.buffer.size * access.buffer.dtype.itemsize >= costs.min_prefetched_bytes
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
 
+from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.layout import Vectorised
 from schuss.compiler.cpu.schedule.min_sum import Label, Option, Wish, solve
 from schuss.compiler.cpu.schedule.register_tile import best_tile
@@ -17,10 +18,6 @@ from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.access import address, overlap
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
-
-_CYCLES_PER_BARRIER = 300
-_CYCLES_PER_FOREIGN_BYTE = 0.2
-_CYCLES_PER_SEAM = 15
 
 
 class Split(NamedTuple):
@@ -57,7 +54,7 @@ def share(kernels: list[Vectorised], target: Target, threads: int) -> list[Task]
 
     def options(kernel: Vectorised) -> list[Option[Task]]:
         tasks = (Task.of(*kernel, splits, target) for splits in dict.fromkeys(_splittings(kernel, threads)))
-        return [_option(task, written, threads) for task in tasks]
+        return [_option(task, written, threads, target.costs) for task in tasks]
 
     return solve(list(map(options, kernels)))[0]
 
@@ -99,19 +96,19 @@ def _splittings(kernel: Vectorised, threads: int) -> Iterator[tuple[Split, ...]]
             yield from zip(splits(first, parts)[-1:], splits(second, threads // parts)[-1:], strict=False)
 
 
-def _option(task: Task, written: set[Buffer], threads: int) -> Option[Task]:
+def _option(task: Task, written: set[Buffer], threads: int, costs: CostModel) -> Option[Task]:
     wishes = []
     for access in task.kernel.accesses:
         if access.buffer in written:
             part = math.prod(share / axis.extent for axis, share in task.splits if axis in access.axes)
             foreign_bytes = access.bytes * part * (1 - 1 / threads)
-            penalty = foreign_bytes * _CYCLES_PER_FOREIGN_BYTE
+            penalty = foreign_bytes * costs.remote_byte
             # Updates come last and off the critical path: they share one barrier, as do the readers of state.
             if not access.buffer.state:
-                penalty = penalty / 2 if task.kernel.updates else penalty + _CYCLES_PER_BARRIER
+                penalty = penalty / 2 if task.kernel.updates else penalty + costs.barrier
             label = owners(access, task.splits)
             wishes.append(Wish(access.buffer, () if label is None else [label], penalty))
-    return Option(task, task.cycles + _seams(task) * _CYCLES_PER_SEAM, wishes)
+    return Option(task, task.cycles + _seams(task) * costs.false_sharing, wishes)
 
 
 def _seams(task: Task) -> float:

@@ -14,11 +14,6 @@ from schuss.compiler.loopir.access import address, operands
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
 from schuss.compiler.lowering.materialize import COSTS
 
-# Cycles that a load adds to a step: of a vector, of a scalar, and of a scalar that needs a line of its own.
-_VECTOR_TRAFFIC, _SCALAR_TRAFFIC, _LINE_TRAFFIC = 1 / 4, 1 / 24, 1 / 2
-_CYCLES_PER_HORIZONTAL_SUM = 3
-_CYCLES_PER_PACKED_VECTOR = 2
-
 
 class Tile(NamedTuple):
     shape: dict[Axis, int]  # the most elements along each free axis that has more than one
@@ -72,12 +67,12 @@ def best_tile(
     steps = tuple(_steps(kernel, vector, axes, target))
     length = math.prod(units[axis] for axis in kernel.reduced)
     loop = InnerLoop(steps, length, len(kernel.reductions), kernel.product)
-    counts, cycles = search(loop, tuple(units[axis] for axis in axes), target.registers)
+    counts, cycles = search(loop, tuple(units[axis] for axis in axes), target)
     cycles *= outputs / math.prod(units[axis] for axis in axes)
     if vector in kernel.reduced:
-        finish = finish // 2 + 2 * _CYCLES_PER_HORIZONTAL_SUM * len(kernel.reductions)
+        finish = finish // 2 + 2 * target.costs.horizontal_sum * len(kernel.reductions)
     if pair := operands(kernel, vector):
-        cycles += _CYCLES_PER_PACKED_VECTOR * math.prod(units[axis] for axis in pair[1].axes)
+        cycles += target.costs.packed_vector * math.prod(units[axis] for axis in pair[1].axes)
     shape = {
         axes[at]: count * (lanes if axes[at] is vector else 1) for at, count in counts.items() if count > 1
     }
@@ -93,17 +88,16 @@ def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target
         return frozenset(at for at, axis in enumerate(axes) if axis in own)
 
     loads = [expr for expr in inner_exprs(kernel) if expr.op is LOAD and expr.axes]
-    vector_traffic = min(_VECTOR_TRAFFIC, target.vector_bytes / 128)
+    vector_traffic = min(target.costs.vector_traffic, target.vector_bytes / 128)
     if kernel.product and vector in kernel.free and all(vector in load.axes for load in loads):
         vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
     for load in loads:
-        yield Step(
-            positions(load.axes), 1, traffic=vector_traffic if vector in load.axes else _SCALAR_TRAFFIC
-        )
+        traffic = vector_traffic if vector in load.axes else target.costs.scalar_traffic
+        yield Step(positions(load.axes), 1, traffic=traffic)
         if not kernel.product:  # it streams from afar, which goes best along few rows at a time
-            yield Step(positions(load.axes - {vector}), traffic=_VECTOR_TRAFFIC)
+            yield Step(positions(load.axes - {vector}), traffic=target.costs.vector_traffic)
         elif vector not in load.axes and (near := _near_axes(load.detail)).isdisjoint(kernel.reduced):
-            yield Step(positions(load.axes - near), traffic=_LINE_TRAFFIC)
+            yield Step(positions(load.axes - near), traffic=target.costs.line_traffic)
     for expr in inner_exprs(kernel):
         if expr.op is not LOAD and expr.axes:
             yield Step(positions(expr.axes), operations=COSTS.get(expr.op, 1))

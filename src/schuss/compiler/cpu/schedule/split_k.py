@@ -15,11 +15,6 @@ from schuss.compiler.loopir.access import address, by_stride, overlap
 from schuss.compiler.loopir.kernel import Axis, Kernel
 from schuss.compiler.lowering.split_k import Cut, chunked
 
-# In steps of the inner loop, each a scalar or a vector.
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 256, 1024
-_LEAST_CHUNKS = 3
-_SHORTEST_SHARE = 64
-
 
 def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
     """Also settles the order of each sum's axes, before strips change any stride."""
@@ -31,17 +26,19 @@ def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vec
 
 
 def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | None:
-    lanes = lanes_of(kernel, vector, target)
+    lanes, costs = lanes_of(kernel, vector, target), target.costs
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     # The more results there are, the longer a chunk must be for its partial results to be small beside it.
-    long_enough, shortest = 2 * math.isqrt(math.prod(axis.extent for axis in kernel.free)), _SHORTEST_CHUNK
+    long_enough, shortest = 2 * math.isqrt(math.prod(axis.extent for axis in kernel.free)), costs.min_chunk
     if vector in kernel.reduced:
         long_enough, shortest = long_enough // lanes, shortest // 2
     if kernel.product and len(kernel.reduced) > 1:
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
-    wanted = min(max(shortest, long_enough), _LONGEST_CHUNK)
-    if math.prod(steps.values()) <= _LEAST_CHUNKS * wanted:
-        return None if vector in kernel.reduced else _short_cut(kernel, long_enough)
+    wanted = min(max(shortest, long_enough), costs.max_chunk)
+    if math.prod(steps.values()) <= costs.min_chunks * wanted:
+        return (
+            None if vector in kernel.reduced else _short_cut(kernel, max(costs.min_short_chunk, long_enough))
+        )
 
     outer, inner, taken = by_stride(kernel, kernel.reduced, vector), list[Axis](), 1
     # Overshoot to keep an axis whole: a chunk that is one image stays with the thread that made the image.
@@ -53,12 +50,12 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | 
     return Cut(outer, axis, length * (lanes if axis is vector else 1), inner)
 
 
-def _short_cut(kernel: Kernel, long_enough: int) -> Cut | None:
+def _short_cut(kernel: Kernel, shortest: int) -> Cut | None:
     """A narrow layer's gradient has few results. Threads do better to trade those than the batch's rows."""
     if len(kernel.reduced) != 1 or not kernel.free:
         return None
     (axis,) = kernel.reduced
-    chunks = next((n for n in (4, 2) if axis.extent >= n * max(_SHORTEST_SHARE, long_enough)), None)
+    chunks = next((n for n in (4, 2) if axis.extent >= n * shortest), None)
     return Cut([], axis, ceil_div(axis.extent, chunks), []) if chunks else None
 
 

@@ -12,10 +12,6 @@ from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index
 
-# For each byte that comes from beyond the core's own cache.
-_CYCLES_SAVED = 0.08
-_CYCLES_TO_REREAD = 0.03  # less, since a product's arithmetic hides most of it
-
 
 @dataclass
 class Group:
@@ -108,5 +104,5 @@ def _stripped(whole: Task, shared: Task, length: int, share: int, target: Target
     strip = Task.of(shared.kernel, shared.vector, (Split(axis, length),), target)
     strips = ceil_div(share, length)
     each, fixed = _bytes(shared)
-    added = strip.cycles * share / length - whole.cycles + fixed * (strips - 1) * _CYCLES_TO_REREAD
-    return strip if added <= each * share * _CYCLES_SAVED else None
+    added = strip.cycles * share / length - whole.cycles + fixed * (strips - 1) * target.costs.reread_byte
+    return strip if added <= each * share * target.costs.fused_byte else None

@@ -6,12 +6,8 @@ from functools import lru_cache
 from itertools import combinations, product
 from typing import NamedTuple
 
-BUSY_ACCUMULATORS = 8  # two multiply-adds start in each cycle, and each takes four
-_OPERATIONS_PER_CYCLE, _LOADS_PER_CYCLE, _LATENCY = 2, 1.5, 4.5
-_CYCLES_PER_TILE = 12
-_MOST_UNROLLED = 96  # instructions in the inner loop of a kernel that is not a product
-_FOR_EACH_SHAPE = 0.005  # of tile, which is more code to compile
-_FOR_EACH_AXIS_OUT = 0.03  # since an outer axis spreads a tile over more memory
+from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.target import Target
 
 
 class Step(NamedTuple):
@@ -38,19 +34,19 @@ def even_pieces(units: int, most: int) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=4096)
-def search(loop: InnerLoop, units: tuple[int, ...], registers: int) -> tuple[dict[int, int], float]:
+def search(loop: InnerLoop, units: tuple[int, ...], target: Target) -> tuple[dict[int, int], float]:
     """From the rows or vectors along each axis, innermost first: a tile's counts, and the cycles in all."""
     units += (1,) * (2 - len(units))
-    results = math.prod(units)
-    latency = min(_LATENCY, max(1, results / 2))  # few results are each summed in several parts
+    results, costs = math.prod(units), target.costs
+    latency = min(costs.latency, max(1, results / 2))  # few results are each summed in several parts
     best: tuple[dict[int, int], float] = {}, math.inf
     for axes in combinations(range(len(units)), 2):
-        for most in _largest_tiles(loop, axes, units, registers):
+        for most in _largest_tiles(loop, axes, units, target):
             shapes = list(product(*(even_pieces(units[axis], most[axis]) for axis in axes)))
             tiles = [({axes[0]: m, axes[1]: n}, times * repeats) for (m, times), (n, repeats) in shapes]
-            cycles = sum(count * _cycles(loop, tile, latency) for tile, count in tiles)
+            cycles = sum(count * _cycles(loop, tile, latency, costs) for tile, count in tiles)
             cycles *= results / (units[axes[0]] * units[axes[1]])
-            cycles *= (1 + _FOR_EACH_SHAPE * len(tiles)) * (1 + _FOR_EACH_AXIS_OUT * (axes[1] - 1))
+            cycles *= (1 + costs.tile_shape * len(tiles)) * (1 + costs.tile_spread * (axes[1] - 1))
             if cycles < best[1]:
                 best = tiles[0][0], cycles
     return best
@@ -60,22 +56,22 @@ def _copies(step: Step, tile: dict[int, int]) -> int:
     return math.prod([count for axis, count in tile.items() if axis in step.axes])
 
 
-def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float) -> float:
+def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CostModel) -> float:
     loads, operations, traffic = 0, 0, 0.0
     for step in loop.steps:
         copies = _copies(step, tile)
         loads += copies * step.loads
         operations += copies * step.operations
         traffic += copies * step.traffic
-    busiest = max(operations / _OPERATIONS_PER_CYCLE, loads / _LOADS_PER_CYCLE, latency)
-    return loop.length * (busiest + traffic) + _CYCLES_PER_TILE
+    busiest = max(operations / costs.operations_per_cycle, loads / costs.loads_per_cycle, latency)
+    return loop.length * (busiest + traffic) + costs.tile_start
 
 
-def _fits(loop: InnerLoop, tile: dict[int, int], registers: int) -> bool:
-    points = math.prod(tile.values())
+def _fits(loop: InnerLoop, tile: dict[int, int], target: Target) -> bool:
+    points, registers, costs = math.prod(tile.values()), target.registers, target.costs
     if not loop.product:
         instructions = sum(_copies(step, tile) * (step.loads + step.operations) for step in loop.steps)
-        return points * loop.sums <= BUSY_ACCUMULATORS and instructions <= _MOST_UNROLLED
+        return points * loop.sums <= costs.busy_accumulators and instructions <= costs.max_tile_instructions
     # One operand's values are held while the other's pass through one register.
     operands = [_copies(step, tile) for step in loop.steps if step.loads]
     held = min((count if count < points else 1 for count in operands), default=0)
@@ -83,14 +79,14 @@ def _fits(loop: InnerLoop, tile: dict[int, int], registers: int) -> bool:
 
 
 def _largest_tiles(
-    loop: InnerLoop, axes: tuple[int, int], units: tuple[int, ...], registers: int
+    loop: InnerLoop, axes: tuple[int, int], units: tuple[int, ...], target: Target
 ) -> Iterator[dict[int, int]]:
     """For each count along the first axis, the most along the second that stay in registers."""
     first, second = axes
     yield {first: 1, second: 1}
-    n = min(units[second], registers)
-    for m in range(1, min(units[first], registers) + 1):
-        while n and not _fits(loop, {first: m, second: n}, registers):
+    n = min(units[second], target.registers)
+    for m in range(1, min(units[first], target.registers) + 1):
+        while n and not _fits(loop, {first: m, second: n}, target):
             n -= 1
         if n:
             yield {first: m, second: n}

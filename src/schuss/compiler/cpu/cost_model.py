@@ -1,0 +1,84 @@
+"""Every tuning constant of the CPU back end. A `Target` carries them, so they are part of a program's key."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Prices and limits, by the pass that reads them. A step is one iteration of a reduction's inner loop."""
+
+    # winograd and bf16_packing, in multiply-adds: a rewrite is made if it saves more than these come to.
+    winograd_start: float = 1_000_000  # for each contraction
+    winograd_element: float = 10  # for each element that is transformed
+    bf16_start: float = 10_000  # for each contraction
+    bf16_element: float = 8  # for each element that is converted
+    bf16_min_sum: int = 16  # a shorter sum stays float32: storing its result takes most of its time
+    # layout: the cycles that an element costs where it is not contiguous along the vector axis.
+    transposed: float = 0.4  # if it is read through a transpose
+    gathered: float = 1.2  # if it is read lane by lane
+    scattered: float = 1.8  # if it is written lane by lane
+    across_rows: float = 0.1  # if it is a broadcast operand, and not contiguous along the reduction
+    line_each: float = 0.5  # for each vector of products whose broadcasts all lie in different cache lines
+    aliasing_stride: int = 512  # bytes: rows a multiple of this apart crowd a few cache sets, so are padded
+    # split_k
+    min_chunk: int = 256  # steps in a chunk of a long reduction with few results
+    max_chunk: int = 1024  # the same, with many results
+    min_chunks: int = 3  # a reduction is long if it has more chunks than this
+    min_short_chunk: int = 64  # steps in each half or quarter of a short reduction
+    # partition, tile_fusion and barriers, in cycles.
+    barrier: float = 300  # for each access that needs one
+    remote_byte: float = 0.2  # for each byte that another thread wrote
+    false_sharing: float = 15  # for each place where two threads' stores meet
+    fused_byte: float = 0.08  # saved by each byte that fusion keeps in the core's own cache
+    reread_byte: float = 0.03  # for each byte that every strip reads again; arithmetic hides most of that
+    min_thread_work: float = 15_000  # for each thread, times the logarithm of their number
+    max_superstep: float = 500_000  # a longer one is cut, since memory is reused only between supersteps
+    max_superstep_groups: int = 128  # in fusion groups: it lies within one function, which LLVM wants short
+    # register_tile and tile_search: the model of a core that ranks register tiles.
+    operations_per_cycle: float = 2  # vector instructions
+    loads_per_cycle: float = 1.5  # from the nearest cache
+    latency: float = 4.5  # cycles before an accumulator can be added to again
+    busy_accumulators: int = 8  # that it takes to hide this latency
+    max_accumulators: int = 4  # independent ones, for each result of a kernel that has few
+    vector_traffic: float = 1 / 4  # cycles that loading a vector adds to a step
+    scalar_traffic: float = 1 / 24  # the same for a scalar
+    line_traffic: float = 1 / 2  # the same for a scalar that needs a cache line of its own
+    horizontal_sum: int = 3  # cycles to combine one vector's lanes
+    packed_vector: float = 2  # cycles to bring in each vector of a contraction's operand
+    tile_start: float = 12  # cycles to enter and leave a tile
+    tile_shape: float = 0.005  # the fraction of its time that each further shape adds, as code to compile
+    tile_spread: float = 0.03  # the same for each axis further out, which spreads it over more memory
+    # loop_plan, tile_search and epilogue: limits on unrolling.
+    max_tile_instructions: int = 96  # in a step of a tile, except in a contraction
+    max_unrolled_instructions: int = 64  # in all the steps that are unrolled, except in a contraction
+    max_unrolled_products: int = 40  # the same for a contraction, in multiply-adds
+    max_unrolled_steps: int = 4  # of a loop that is not unrolled whole
+    max_epilogue_instructions: int = 160  # a longer epilogue loops over the tile's rows
+    # cache_blocking
+    l1_bytes: int = 32 << 10  # an operand that is spread over more is worth packing
+    min_panel_uses: int = 16  # tiles that must read a panel, to repay packing one that needs no transpose
+    max_row_block_bytes: int = 4 << 20  # a larger broadcast operand is cut into blocks of rows
+    min_row_block_tiles: int = 48  # in such a block
+    # Prefetching, in cache_blocking, loop_plan, microkernel and loops.
+    far_stride: int = 256  # bytes from step to step, from which on a broadcast operand is prefetched
+    steps_ahead: int = 16  # how far ahead that is
+    min_prefetched_bytes: int = 48 << 10  # of an array that is prefetched for the epilogue
+    min_prefetch_steps: int = 16  # in the reduction that runs meanwhile
+    gather_row_bytes: int = 512  # the most that is prefetched of each row of a gather
+    gather_bytes_ahead: int = 1024  # how far ahead that is
+    gather_rows_ahead: int = 8  # and at most, in rows
+    # entry and parallel_compile: the time that LLVM takes.
+    max_inlined_cycles: float = 2000  # a program this short is bound by latency, so its kernels are inlined
+    max_optimised_calls: int = 64  # optimising the caller of more takes longer than compiling its kernels
+    max_outlined_calls: int = 128  # after so many, the next superstep starts a new function
+    max_submodules: int = 6  # that are compiled at once
+    min_submodule: int = 30_000  # characters of IR in each, since it takes LLVM milliseconds to set up
+    # thread_pool and thread_tuner
+    spins_before_yield: int = 2048  # by a waiting thread
+    yields_before_sleep: int = 12  # by an idle worker
+    sample_seconds: float = 0.01  # over which the current mode is timed
+    trial_seconds: float = 0.003  # over which the other is, after as long again to warm it up
+    long_run_seconds: float = 0.02  # a run this long hides that warm-up, and gets none
+    max_serial_backoff: int = 128  # the time between trials, as a multiple of what one loses
+    max_parallel_backoff: int = 256  # the same while parallel, where a trial is less likely to pay
+    stale_ratio: float = 1.4  # a run time that moves by this factor calls for a new trial
