@@ -18,7 +18,7 @@ from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.codegen import bfloat16
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.builder import Type
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.ir.storage import Storage
@@ -82,7 +82,7 @@ class RandomProducts(RandomGraph):
         summed = tuple(label for label in labels if self.chance(0.5))
         other = self.input((*(view.shape[label] for label in summed), self.pick([3, 16, 21])), finite=True)
         out = (*(label for label in labels if label not in summed), 9)
-        exact = view if view.op.kind is p.Kind.VIEW else self.tamed(view)
+        exact = view if view.op.kind is p.OpKind.VIEW else self.tamed(view)
         return self.tamed(self.apply(p.CONTRACT, exact, other, left=labels, right=(*summed, 9), out=out))
 
 
@@ -195,7 +195,7 @@ def after(stage, graph, target, precision="bfloat16"):
     def observe(name, text):
         texts[name] = text() if name == stage else ""
 
-    pipeline.compile_source(Source(graph, precision), target, 2, observe)
+    pipeline.compile_unit(CompileUnit(graph, precision), target, 2, observe)
     return texts[stage]
 
 

@@ -18,8 +18,8 @@ from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.runtime import thread_pool
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm import jit
-from schuss.compiler.llvm.builder import I64, POINTER, Function, Module
-from schuss.compiler.unit import Source
+from schuss.compiler.llvm.builder import I64, POINTER, IRFunction, IRModule
+from schuss.compiler.unit import CompileUnit
 from schuss.ir import collectives, locks
 from schuss.ir.storage import aligned_zeros
 
@@ -59,7 +59,7 @@ def undefined(*objects):
 
 def large_frame():
     """`run` writes 0, 1, 2… over five pages of its stack, and passes their sum to a function."""
-    run = Function(Module(), [POINTER, POINTER])
+    run = IRFunction(IRModule(), [POINTER, POINTER])
     (callee, result), frame = run.parameters, run.stack(8 * 2560)
     with run.loop(2560) as loop:
         frame.offset(loop.index * 8).store(loop.index)
@@ -78,7 +78,7 @@ def test_the_reader_finds_a_missing_symbol(target):
 
 @pytest.mark.parametrize("target", [WITHOUT_FMA, WINDOWS, WINDOWS_ON_ARM, MACOS], ids=lambda t: t.cpu)
 def test_no_outside_symbol_is_needed(target, training_step):
-    class Everything(nn.Module):
+    class Everything(nn.IRModule):
         def forward(self, x):
             wide = x.double()
             x = x.tanh() + x.erf() + x.sin() + x.abs() ** x.cos() + x.floor() + x.round() + x.expm1().log1p()
@@ -88,7 +88,7 @@ def test_no_outside_symbol_is_needed(target, training_step):
         nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2), nn.Flatten(), nn.Linear(72, 64),
         Everything(), nn.Dropout(), nn.Linear(64, 5),
     )  # fmt: skip
-    executable = pipeline.compile_source(Source(training_step(model, (32, 3, 16, 16))), target, 2)
+    executable = pipeline.compile_unit(CompileUnit(training_step(model, (32, 3, 16, 16))), target, 2)
     assert not undefined(*marshal.loads(executable.code))
     for text in (thread_pool.emit_pool(target).text(jit.ATTRIBUTES), large_frame()):
         assert not undefined(jit.machine_code(text, target))
@@ -126,7 +126,7 @@ def test_code_for_windows_calls_and_is_called_by_its_convention(traced):
 
     for size in (4, 100):  # the first is inlined
         x, y = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
-        executable = pipeline.compile_source(Source(traced(lambda x: (x @ x).tanh(), x)), target, 2)
+        executable = pipeline.compile_unit(CompileUnit(traced(lambda x: (x @ x).tanh(), x)), target, 2)
         arena = aligned_zeros(executable.arena_bytes)
         table = np.array([arena.ctypes.data, x.ctypes.data, 0, y.ctypes.data])
         call_as_windows_does(marshal.loads(executable.code), table.ctypes.data, 1, 0, 0)

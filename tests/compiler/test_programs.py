@@ -32,10 +32,8 @@ def compilations(monkeypatch, tmp_path):
     """Starts with empty caches, and lists what is then compiled."""
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(loader, "_loaded", LruCache(256))
-    sources, compile_source = [], pipeline.compile_source
-    monkeypatch.setattr(
-        pipeline, "compile_source", lambda *args: sources.append(args) or compile_source(*args)
-    )
+    sources, compile_unit = [], pipeline.compile_unit
+    monkeypatch.setattr(pipeline, "compile_unit", lambda *args: sources.append(args) or compile_unit(*args))
     return sources
 
 

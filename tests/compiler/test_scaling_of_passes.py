@@ -13,7 +13,7 @@ from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.schedule.min_sum import Option, Wish, solve
 from schuss.compiler.cpu.target import host
 from schuss.compiler.loopir.kernel import Buffer
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -53,11 +53,11 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_calls(monkeypatch, tra
     monkeypatch.setattr(pipeline, "compile_in_pieces", lambda *arguments: b"")
 
     def calls(length):
-        source, profile = (
-            Source(traced(recurrence, np.empty((32, length, 32), np.float32))),
+        unit, profile = (
+            CompileUnit(traced(recurrence, np.empty((32, length, 32), np.float32))),
             cProfile.Profile(),
         )
-        profile.runcall(pipeline.compile_source, source, host(), 2)
+        profile.runcall(pipeline.compile_unit, unit, host(), 2)
         return pstats.Stats(profile).total_calls
 
     assert calls(15) * 10 > calls(150)

@@ -13,7 +13,7 @@ from schuss import nn
 from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.target import Target, host
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.nn import functional as F
@@ -47,7 +47,7 @@ def stages(graph, target=None, threads=2):
     def observe(name, text):
         texts[name] = text() if name != "assembly" or target else ""
 
-    return pipeline.compile_source(Source(graph), target or host(), threads, observe), texts
+    return pipeline.compile_unit(CompileUnit(graph), target or host(), threads, observe), texts
 
 
 def kernels(text):

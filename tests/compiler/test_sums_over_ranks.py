@@ -7,7 +7,7 @@ import numpy as np
 
 from schuss.compiler import Program
 from schuss.ir import primitives as p
-from schuss.ir.collectives import RANK_SUM
+from schuss.ir.collectives import ALL_REDUCE
 from schuss.ir.graph import Graph
 
 
@@ -25,6 +25,6 @@ def test_products_write_straight_into_the_message():
     handles = graph.argument((7,), p.INT64)
     x, y = (graph.argument((64, 32), np.dtype(np.float32)) for _ in range(2))
     products = [graph.apply(p.CONTRACT, x, other, left=(0, 1), right=(0, 2), out=(1, 2)) for other in (x, y)]
-    graph.apply(RANK_SUM, handles, *products)
+    graph.apply(ALL_REDUCE, handles, *products)
     kernels = re.findall(r"^for .*", Program(graph).explain("fuse"), re.MULTILINE)
     assert ["reduce" in kernel for kernel in kernels] == [True, True, False]

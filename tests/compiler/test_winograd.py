@@ -14,7 +14,7 @@ import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Window
@@ -152,7 +152,7 @@ def test_no_transform_is_kept_for_the_backward_pass(target, training_step):
     def arena(depth):
         layers = [m for _ in range(depth) for m in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
         step = training_step(nn.Sequential(*layers, nn.Flatten()), (32, 32, 30, 30))
-        return pipeline.compile_source(Source(step), TARGETS[target], 2).arena_bytes
+        return pipeline.compile_unit(CompileUnit(step), TARGETS[target], 2).arena_bytes
 
     padded_images = 32 * 32 * 32 * 32 * 4
     assert arena(6) - arena(3) < 3 * 2 * padded_images  # a transform alone is twice or four times that

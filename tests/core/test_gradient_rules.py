@@ -65,7 +65,7 @@ CASES = {
     p.MIN: lambda lib, a, b: a.amin(0),
     p.CONTRACT: lambda lib, a, b: a @ b.T,
     p.PLACE: lambda lib, a, b: lib.cat([a, b], 1),
-    p.FOLD: folded,
+    p.COL2IM: folded,
     p.GATHER: lambda lib, a, b: a[[2, 2, 0]],
     p.SCATTER: assigned,
 }
@@ -87,7 +87,9 @@ def two_orders(lib, function):
 
 
 def test_every_differentiable_primitive_has_a_rule_and_a_case():
-    primitives = {op for op in vars(p).values() if isinstance(op, Primitive) and op.kind is not p.Kind.SOURCE}
+    primitives = {
+        op for op in vars(p).values() if isinstance(op, Primitive) and op.kind is not p.OpKind.SOURCE
+    }
     differentiable = primitives - INTEGER_OR_BOOLEAN - {p.FMA}  # only the compiler makes FMA
     assert differentiable <= rules.RULES.keys()
     assert differentiable - {p.CAST} == CASES.keys()

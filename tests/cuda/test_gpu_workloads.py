@@ -12,7 +12,7 @@ import networks
 import schuss
 from schuss.compiler.cuda import pipeline
 from schuss.compiler.cuda.target import Gpu
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.core.tracing import Trace
 from workloads import WORKLOADS
 
@@ -33,13 +33,13 @@ def traced(workload):
     step = stepper(workload, model, networks.optimizer(schuss, workload, model))
     with Trace() as trace:
         batch = [trace.argument((workload.batch, *each.shape[1:]), each.dtype) for each in workload.data()]
-        return Source(trace.finish([step(*batch)]))
+        return CompileUnit(trace.finish([step(*batch)]))
 
 
 @pytest.mark.parametrize(("name", "capability"), [*((name, 90) for name in WORKLOADS), ("tiny", 75)])
 def test_ptxas_accepts_the_kernels(name, capability, tmp_path):
     ptxas = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("ptxas")
-    executable = pipeline.compile_source(traced(WORKLOADS[name]), Gpu(capability, processors=132))
+    executable = pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(capability, processors=132))
     (tmp_path / "step.ptx").write_bytes(executable.code)
     subprocess.run(
         [ptxas, f"-arch=sm_{capability}", "step.ptx", "-o", "step.cubin"], cwd=tmp_path, check=True
@@ -74,4 +74,4 @@ def test_compiled_steps_agree_with_eager_ones_on_the_cpu(gpu, name):
 
 @pytest.mark.parametrize(("name", "most"), [("online", 1), ("tiny", 3), ("table", 8), ("transformer", 20)])
 def test_a_step_takes_few_launches(name, most):
-    assert len(pipeline.compile_source(traced(WORKLOADS[name]), Gpu(90, 132)).calls) <= most
+    assert len(pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(90, 132)).calls) <= most

@@ -18,7 +18,7 @@ from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.runtime.program import CpuProgram
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
-from schuss.compiler.llvm.builder import I64, POINTER, Function, Module, Value
+from schuss.compiler.llvm.builder import I64, POINTER, IRFunction, IRModule, Value
 from schuss.compiler.program import failure
 from schuss.ir.storage import CACHE_LINE, aligned_zeros
 
@@ -35,8 +35,8 @@ SYSTEM_CALL = (
 
 
 def start_routine():
-    module = Module({"system": SYSTEM_CALL, "run": "declare void @run(ptr, i64, i64, ptr)"})
-    start = Function(module, [])
+    module = IRModule({"system": SYSTEM_CALL, "run": "declare void @run(ptr, i64, i64, ptr)"})
+    start = IRFunction(module, [])
 
     def system(number, *arguments):
         start.call(
@@ -68,10 +68,10 @@ class EmulatedProgram(CpuProgram):
         )
 
     def _link(self):
-        self._executable = pipeline.compile_source(self._source, self._target, settings.get_num_threads())
+        self._executable = pipeline.compile_unit(self._unit, self._target, settings.get_num_threads())
         for slot, strides, size in self._executable.moves:
-            self._source.storages[slot].move(strides, size)
-        self._layouts, self._arena = self._source.layouts(), aligned_zeros(self._executable.arena_bytes)
+            self._unit.storages[slot].move(strides, size)
+        self._layouts, self._arena = self._unit.layouts(), aligned_zeros(self._executable.arena_bytes)
         objects = {
             f"{n}.o": code for n, code in enumerate([start_routine(), *marshal.loads(self._executable.code)])
         }
@@ -80,12 +80,12 @@ class EmulatedProgram(CpuProgram):
         subprocess.run([LINKER, "-o", "program", *objects], cwd=self._folder.name, check=True)
 
     def __call__(self, *arguments, repeat=1):
-        if self._layouts != self._source.layouts():
+        if self._layouts != self._unit.layouts():
             self._link()
-        graph, storages, given = self._source.graph, self._source.storages, iter(arguments)
+        graph, storages, given = self._unit.graph, self._unit.storages, iter(arguments)
         inputs = [storages[n].array if n in storages else next(given) for n in range(len(graph.inputs))]
         outputs = [np.empty(node.shape, node.dtype) for node in graph.outputs]
-        self._run([self._arena, *inputs, self._source.constants, *outputs], repeat)
+        self._run([self._arena, *inputs, self._unit.constants, *outputs], repeat)
         record = self._arena[: 8 * (1 + 2 * len(self._executable.checks))].view(np.int64)
         if record[0]:
             raise failure(record, self._executable.checks)

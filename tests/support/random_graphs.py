@@ -218,7 +218,7 @@ class RandomGraph:
         patches = self.apply(p.UNFOLD, x, windows=windows)
         if self.chance(0.5):
             return patches
-        return self.apply(p.FOLD, self.make_binary(patches), windows=windows, shape=x.shape)
+        return self.apply(p.COL2IM, self.make_binary(patches), windows=windows, shape=x.shape)
 
     def make_transposed_convolution(self, x):
         if len(x.shape) < 2 or 0 in x.shape:
@@ -232,7 +232,7 @@ class RandomGraph:
         length = (x.shape[window.axis] - 1) * window.step + (window.size - 1) * window.dilation + 1
         shape = tuple(length if a == window.axis else n for a, n in enumerate((channels, *x.shape[1:])))
         y = self.apply(
-            p.FOLD, self.apply(p.CONTRACT, self.tamed(x), weights, **labels), windows=(window,), shape=shape
+            p.COL2IM, self.apply(p.CONTRACT, self.tamed(x), weights, **labels), windows=(window,), shape=shape
         )
         if length > 2 and self.chance(0.6):
             starts = tuple(int(a == window.axis) for a in range(rank))

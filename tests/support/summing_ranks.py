@@ -24,8 +24,8 @@ from schuss.nn import functional as F
 
 RANK = MPI.COMM_WORLD.rank
 ranks = Ranks.of(MPI.COMM_WORLD)
-COSTS = CostModel(min_thread_work=1)
-TARGET = dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK], l2_bytes=4096, costs=COSTS)
+OP_COSTS = CostModel(min_thread_work=1)
+TARGET = dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK], l2_bytes=4096, costs=OP_COSTS)
 
 
 class GraphWithSums(RandomGraph):
@@ -34,7 +34,7 @@ class GraphWithSums(RandomGraph):
         if any(0 in part.shape for part in parts):
             return None
         handles = self.graph.state(Storage(collectives.handles(MPI.COMM_WORLD)))
-        total = self.apply(collectives.RANK_SUM, handles, *parts)
+        total = self.apply(collectives.ALL_REDUCE, handles, *parts)
         last = p.Region((total.shape[0] - math.prod(parts[-1].shape),), (1,))
         piece = self.apply(p.SLICE, total, region=last, shape=(math.prod(parts[-1].shape),))
         return self.tamed(self.pick([total, self.apply(p.RESHAPE, piece, shape=parts[-1].shape)]))

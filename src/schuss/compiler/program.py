@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from schuss.compiler.interrupts import keep_interrupts
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.ir import locks
 from schuss.ir.arrays import on_cuda
 from schuss.ir.graph import Graph
@@ -27,7 +27,7 @@ class Program:
         return super().__new__(cls.back_ends["cuda" if device == "cuda" or reads_gpu else "cpu"]())
 
     def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
-        self._source = Source(graph, precision)
+        self._unit = CompileUnit(graph, precision)
         self._running = locks.lock()
         keep_interrupts()
         with locks.compiling:

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         return Layout(tuple(strides), storage.padded)
 
 
-class Source:
+class CompileUnit:
     """Graphs that differ only in their floating-point constants have the same `structure`, and share code."""
 
     def __init__(self, graph: Graph, precision: str = "float32") -> None:

@@ -15,7 +15,7 @@ from schuss.core.memory.buffers import LazyView, TensorStorage, view_of
 from schuss.core.modes import modes
 from schuss.ir import primitives as p
 from schuss.ir.arrays import explaining_memory, is_array, on_cuda, to_cuda, to_host
-from schuss.ir.primitives import Array, DType, Kind, Primitive, Shape
+from schuss.ir.primitives import Array, DType, OpKind, Primitive, Shape
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -25,9 +25,9 @@ P = ParamSpec("P")
 NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
 # A graph's values never change, so there a copy is the node itself.
-COPY = Primitive("copy", Kind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
+COPY = Primitive("copy", OpKind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
 
-_VIEW = Kind.VIEW
+_VIEW = OpKind.VIEW
 _array_of = operator.attrgetter("array")
 
 
@@ -57,7 +57,7 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
             with explaining_memory():
                 storage = TensorStorage(op.run(*map(to_cuda, map(_array_of, storages)), **attrs))
     except ValueError:
-        if op.kind is Kind.ELEMENTWISE:  # checked only now, since shapes nearly always fit
+        if op.kind is OpKind.ELEMENTWISE:  # checked only now, since shapes nearly always fit
             common_shape(*[each.shape for each in storages])
         raise
     result = wrap(storage)

@@ -330,4 +330,4 @@ def fold(x: Tensor, windows: Sequence[Window], shape: Sequence[int]) -> Tensor:
         expected[window.axis] = window.positions(shape[window.axis])
     if x.shape != tuple(expected):
         raise ValueError(f"Folding into shape {shape} takes shape {tuple(expected)}, not {x.shape}.")
-    return apply(p.FOLD, x, windows=windows, shape=shape)
+    return apply(p.COL2IM, x, windows=windows, shape=shape)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from schuss.ir.primitives import INT64, Array, Kind, Primitive, Shaped, Spec
+from schuss.ir.primitives import INT64, Array, OpKind, Primitive, Shaped, Spec
 
 DTYPES = (np.dtype(np.float32), np.dtype(np.float64), INT64)
 MOST_ELEMENTS = 2**31 - 2  # MPI counts them in a C int
@@ -47,7 +47,7 @@ def _library(mpi: Any) -> ctypes.CDLL:
     return ctypes.CDLL(_ON_WINDOWS[vendor])  # mpi4py has loaded it, so its name is enough
 
 
-def _sum_over_ranks(handles: Array, *parts: Array) -> Array:
+def _all_reduce(handles: Array, *parts: Array) -> Array:
     from mpi4py import MPI
 
     message = np.concatenate([*parts, np.zeros(1, parts[0].dtype)], axis=None)
@@ -64,4 +64,4 @@ def _joined(handles: Shaped, *parts: Shaped) -> Spec:
 
 # The operands after `handles`, of one type and none of them empty, laid end to end and summed over the ranks.
 # The other ranks wait for each use, so a graph keeps them all, even equal or unread ones, and in their order.
-RANK_SUM = Primitive("rank_sum", Kind.REDUCTION, _sum_over_ranks, _joined)
+ALL_REDUCE = Primitive("all_reduce", OpKind.REDUCTION, _all_reduce, _joined)

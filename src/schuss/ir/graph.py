@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from schuss.ir import primitives as p
-from schuss.ir.collectives import RANK_SUM
-from schuss.ir.primitives import DType, Kind, Primitive, Shape
+from schuss.ir.collectives import ALL_REDUCE
+from schuss.ir.primitives import DType, OpKind, Primitive, Shape
 from schuss.ir.storage import Storage
 
 # The length of the first axis of an argument that is only gathered from, so that one program serves
@@ -63,11 +63,11 @@ class Graph:
         """Operands of an elementwise operation are broadcast here, so that later passes see one shape."""
         if op is p.CONSTANT:
             return self.constant(**attrs)
-        if op.kind is Kind.ELEMENTWISE and any(arg.shape != args[0].shape for arg in args):
+        if op.kind is OpKind.ELEMENTWISE and any(arg.shape != args[0].shape for arg in args):
             shape, _ = op.infer(*args, **attrs)
             args = tuple(self.broadcast(arg, shape) for arg in args)
         key: tuple[object, ...] = (op, args, *attrs.items())
-        if op is RANK_SUM:  # never merged with an earlier one, since the other ranks wait for each
+        if op is ALL_REDUCE:  # never merged with an earlier one, since the other ranks wait for each
             key += (len(self.nodes),)
         return self._known.get(key) or self._add(key, op, args, attrs)
 
@@ -82,7 +82,7 @@ class Graph:
 
     def live(self) -> list[Node]:
         """The nodes that matter, in order. So do checks and sums over ranks whose values nothing reads."""
-        effects = [node for node in self.nodes if node.op in (p.CHECK, RANK_SUM)]
+        effects = [node for node in self.nodes if node.op in (p.CHECK, ALL_REDUCE)]
         return ancestors(self.nodes, [*self.results(), *effects])
 
     def _add(

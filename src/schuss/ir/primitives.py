@@ -36,7 +36,7 @@ class Shaped(Protocol):
     def dtype(self) -> DType: ...
 
 
-class Kind(Enum):
+class OpKind(Enum):
     SOURCE = auto()  # has no operands
     ELEMENTWISE = auto()  # operands share one type, and broadcast against each other
     VIEW = auto()  # only renumbers the elements of its operand
@@ -49,7 +49,7 @@ class Primitive:
     """Both `run` and `infer` take the operands by position and the attributes by keyword."""
 
     name: str
-    kind: Kind
+    kind: OpKind
     run: Callable[..., Any]
     infer: Callable[..., Spec]
 
@@ -104,7 +104,7 @@ def _elementwise(name: str, run: Callable[..., Any], result: DType | None = None
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         return shape, operands[-1].dtype if dtype is None else dtype
 
-    return Primitive(name, Kind.ELEMENTWISE, run, infer)
+    return Primitive(name, OpKind.ELEMENTWISE, run, infer)
 
 
 def _erf(x: Array) -> Any:
@@ -190,17 +190,19 @@ def _unfold(x: Array, *, windows: tuple[Window, ...]) -> Array:
     return windowed
 
 
-RESHAPE = Primitive("reshape", Kind.VIEW, lambda x, *, shape: x.reshape(shape), _given_shape)
-BROADCAST = Primitive("broadcast", Kind.VIEW, lambda x, *, shape: np.broadcast_to(x, shape), _given_shape)
+RESHAPE = Primitive("reshape", OpKind.VIEW, lambda x, *, shape: x.reshape(shape), _given_shape)
+BROADCAST = Primitive("broadcast", OpKind.VIEW, lambda x, *, shape: np.broadcast_to(x, shape), _given_shape)
 PERMUTE = Primitive(
     "permute",
-    Kind.VIEW,
+    OpKind.VIEW,
     lambda x, *, order: x.transpose(order),
     lambda x, *, order: (tuple(x.shape[axis] for axis in order), x.dtype),
 )
-SLICE = Primitive("slice", Kind.VIEW, lambda x, *, region, shape: x[*region.slices(shape), ...], _given_shape)
+SLICE = Primitive(
+    "slice", OpKind.VIEW, lambda x, *, region, shape: x[*region.slices(shape), ...], _given_shape
+)
 # Sliding windows over distinct axes. Each window's taps become a new last axis.
-UNFOLD = Primitive("unfold", Kind.VIEW, _unfold, _windowed)
+UNFOLD = Primitive("unfold", OpKind.VIEW, _unfold, _windowed)
 
 
 # Reductions
@@ -212,7 +214,7 @@ def _reduction(name: str, run: Callable[..., Any]) -> Primitive:
     def infer(x: Shaped, *, axes: Shape) -> Spec:
         return tuple(length for axis, length in enumerate(x.shape) if axis not in axes), x.dtype
 
-    return Primitive(name, Kind.REDUCTION, run, infer)
+    return Primitive(name, OpKind.REDUCTION, run, infer)
 
 
 def _sum(x: Array, *, axes: Shape) -> Any:
@@ -298,7 +300,7 @@ MAX = _reduction("max", lambda x, *, axes: x.max(axes))
 MIN = _reduction("min", lambda x, *, axes: x.min(axes))
 # An einsum of two operands. `left`, `right` and `out` label the axes with integers. A label stands in at
 # least two of them, at most once in each, and has one length throughout.
-CONTRACT = Primitive("contract", Kind.REDUCTION, _contract, _contracted)
+CONTRACT = Primitive("contract", OpKind.REDUCTION, _contract, _contracted)
 
 
 # Movement
@@ -311,7 +313,7 @@ def _place(*parts: Array, regions: tuple[Region, ...], shape: Shape) -> Array:
     return result
 
 
-def _fold(x: Array, *, windows: tuple[Window, ...], shape: Shape) -> Array:
+def _col2im(x: Array, *, windows: tuple[Window, ...], shape: Shape) -> Array:
     result: Array = library(x).zeros(shape, x.dtype)
     target = _unfold(result, windows=windows)
     for tap in np.ndindex(*(window.size for window in windows)):  # within one tap, no element repeats
@@ -355,29 +357,29 @@ def _scatter(x: Array, *indices: Array, shape: Shape, add: bool) -> Array:
 
 # Zeros of `shape`, with each operand written to its own region: padding, joining, and SLICE's transpose.
 # Regions do not overlap.
-PLACE = Primitive("place", Kind.MOVEMENT, _place, _given_shape)
+PLACE = Primitive("place", OpKind.MOVEMENT, _place, _given_shape)
 # UNFOLD's transpose.
-FOLD = Primitive("fold", Kind.MOVEMENT, _fold, _given_shape)
+COL2IM = Primitive("col2im", OpKind.MOVEMENT, _col2im, _given_shape)
 # `x[indices]` over the leading axes. The indices are int64, of one shape, and trusted to lie in
 # [0, length): whatever comes from a user goes through CHECK first.
-GATHER = Primitive("gather", Kind.MOVEMENT, lambda x, *indices: x[indices], _gathered)
+GATHER = Primitive("gather", OpKind.MOVEMENT, lambda x, *indices: x[indices], _gathered)
 # GATHER's transpose. Where an index repeats, the values are added if `add`; otherwise the last one stays.
-SCATTER = Primitive("scatter", Kind.MOVEMENT, _scatter, _given_shape)
+SCATTER = Primitive("scatter", OpKind.MOVEMENT, _scatter, _given_shape)
 
 
 # Sources
 
 CONSTANT = Primitive(
     "constant",
-    Kind.SOURCE,
+    OpKind.SOURCE,
     lambda *, value, dtype: np.array(value, dtype),
     lambda *, value, dtype: ((), dtype),
 )
 ARANGE = Primitive(
     "arange",
-    Kind.SOURCE,
+    OpKind.SOURCE,
     lambda *, length, dtype: np.arange(length, dtype=dtype),
     lambda *, length, dtype: ((length,), dtype),
 )
 # The graph's input number `slot`, which has a value only when a program runs.
-INPUT = Primitive("input", Kind.SOURCE, NotImplemented, lambda *, slot, shape, dtype: (shape, dtype))
+INPUT = Primitive("input", OpKind.SOURCE, NotImplemented, lambda *, slot, shape, dtype: (shape, dtype))

@@ -14,7 +14,7 @@ from schuss.core import Tensor, tracing
 from schuss.core.base import wrap
 from schuss.core.memory.buffers import TraceError
 from schuss.ir.graph import Node, ancestors
-from schuss.ir.primitives import CAST, DType, Kind
+from schuss.ir.primitives import CAST, DType, OpKind
 from schuss.nn.attention import MaskTypeError
 from schuss.nn.calling import float_type, in_mode
 from schuss.nn.module import Module
@@ -69,7 +69,7 @@ def _refuse_rounded_codes(inputs: set[Node], start: int, trace: tracing.Trace) -
         source = node.args[0] if len(node.args) == 1 else None
         if node.op is CAST and source in inputs and node.dtype == core.float32:
             exact[node] = source
-        elif source in exact and node.op.kind is Kind.VIEW:
+        elif source in exact and node.op.kind is OpKind.VIEW:
             exact[node] = trace.graph.apply(node.op, exact[source], **node.attrs)
         elif source in exact and node.op is CAST and node.dtype.kind == "i":
             before, after = (wrap(trace.tracer(each)) for each in (exact[source], node))

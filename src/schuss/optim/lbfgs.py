@@ -94,7 +94,7 @@ class LBFGS(Optimizer):
                 return Outcome(done, value, converged=False)
             step = group["lr"] * (1 if self._memory.last else self.first_step(gradient))
             direction = self._memory.direction(gradient, group["history_size"])
-            origin = wolfe.Point(0, value, float(gradient @ direction), gradient)
+            origin = wolfe.LinePoint(0, value, float(gradient @ direction), gradient)
             if origin.slope > -tolerance:
                 break
             done += 1
@@ -175,15 +175,15 @@ class _Function:
         )
         return value if math.isfinite(value) else math.inf, gradient
 
-    def along(self, direction: Array) -> Callable[[float], wolfe.Point]:
+    def along(self, direction: Array) -> Callable[[float], wolfe.LinePoint]:
         """Choose the line from the present weights on which `move` and the returned probe lie."""
         self._line = flattened(self._weights), direction
 
-        def probe(step: float) -> wolfe.Point:
+        def probe(step: float) -> wolfe.LinePoint:
             self.move(step)
             value, gradient = self.measured(self._closure())
             with np.errstate(all="ignore"):
-                return wolfe.Point(step, value, float(gradient @ direction), gradient)
+                return wolfe.LinePoint(step, value, float(gradient @ direction), gradient)
 
         return probe
 

@@ -10,14 +10,16 @@ _DECREASE = 1e-4  # the share of the decrease that the first slope promises, whi
 _FLATTENING = 0.9  # the share of that slope which may be left
 
 
-class Point(NamedTuple):
+class LinePoint(NamedTuple):
     step: float
     value: float  # infinite where the function is not finite
     slope: float  # along the line
     gradient: Array
 
 
-def search(probe: Callable[[float], Point], origin: Point, step: float, tries: int, finest: float) -> Point:
+def search(
+    probe: Callable[[float], LinePoint], origin: LinePoint, step: float, tries: int, finest: float
+) -> LinePoint:
     """The best point found in `tries` probes after the first. Steps closer than `finest` count as one."""
     before, point = origin, probe(step)
     for used in range(tries):
@@ -33,8 +35,13 @@ def search(probe: Callable[[float], Point], origin: Point, step: float, tries: i
 
 
 def _narrow(
-    probe: Callable[[float], Point], origin: Point, one: Point, other: Point, tries: int, finest: float
-) -> Point:
+    probe: Callable[[float], LinePoint],
+    origin: LinePoint,
+    one: LinePoint,
+    other: LinePoint,
+    tries: int,
+    finest: float,
+) -> LinePoint:
     best, worst = sorted((one, other), key=_value)
     was_near_end = False
     for _ in range(tries):
@@ -55,19 +62,19 @@ def _narrow(
     return best
 
 
-def _value(point: Point) -> float:
+def _value(point: LinePoint) -> float:
     return point.value
 
 
-def _too_high(point: Point, origin: Point) -> bool:
+def _too_high(point: LinePoint, origin: LinePoint) -> bool:
     return point.value > origin.value + _DECREASE * point.step * origin.slope
 
 
-def _flat(point: Point, origin: Point) -> bool:
+def _flat(point: LinePoint, origin: LinePoint) -> bool:
     return abs(point.slope) <= -_FLATTENING * origin.slope
 
 
-def _cubic_minimum(one: Point, other: Point, low: float, high: float) -> float:
+def _cubic_minimum(one: LinePoint, other: LinePoint, low: float, high: float) -> float:
     """Where the cubic through both points is least, within the bounds; their middle if it has no minimum."""
     left, right = sorted((one, other), key=lambda point: point.step)
     try:

@@ -13,21 +13,21 @@ from schuss.compiler.lowering.pipeline import listed, to_kernels
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.passes.winograd import with_fewer_products
 from schuss.compiler.program import Observer
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.ir.graph import Graph
 
 
-def compile_source(
-    source: Source, target: Target, most_threads: int, observe: Observer = lambda name, text: None
+def compile_unit(
+    unit: CompileUnit, target: Target, most_threads: int, observe: Observer = lambda name, text: None
 ) -> CpuExecutable:
-    paired = source.precision == "bfloat16" and target.fast_bfloat16
+    paired = unit.precision == "bfloat16" and target.fast_bfloat16
 
     def rewrite(graph: Graph) -> Graph:
         # Winograd's sums cancel, for which bfloat16 has too few digits.
         graph, costs = simplify(graph), target.costs
         return graph if paired else with_fewer_products(graph, costs.winograd_start, costs.winograd_element)
 
-    kernels, movable, checks = to_kernels(source, source.layouts(), rewrite, observe)
+    kernels, movable, checks = to_kernels(unit, unit.layouts(), rewrite, observe)
     if paired:
         kernels = in_bfloat16(kernels, target)
     vectorised = chunk_long_reductions(lay_out(kernels, target), target)

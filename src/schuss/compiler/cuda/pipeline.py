@@ -11,20 +11,20 @@ from schuss.compiler.cuda.schedule.split_k import in_chunks
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.intmath import round_up
 from schuss.compiler.llvm import jit
-from schuss.compiler.llvm.builder import Module
+from schuss.compiler.llvm.builder import IRModule
 from schuss.compiler.loopir.kernel import Buffer
 from schuss.compiler.lowering.memory_plan import first_fit
 from schuss.compiler.lowering.pipeline import listed, to_kernels
 from schuss.compiler.program import Observer
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 
 _ALIGNMENT = 256  # bytes, as cuBLAS likes
 
 
-def compile_source(source: Source, gpu: Gpu, observe: Observer = lambda name, text: None) -> Executable:
-    dense = [None] * len(source.graph.inputs)
-    kernels, _, checks = to_kernels(source, dense, simplify_for_gpu, observe)
-    if any(kernel.exchange for kernel in kernels):
+def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> Executable:
+    dense = [None] * len(unit.graph.inputs)
+    kernels, _, checks = to_kernels(unit, dense, simplify_for_gpu, observe)
+    if any(kernel.all_reduce for kernel in kernels):
         raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
     kernels = [part for kernel in normalise(kernels) for part in with_library_calls(kernel)]
     kernels = [
@@ -35,7 +35,7 @@ def compile_source(source: Source, gpu: Gpu, observe: Observer = lambda name, te
 
     uses = [[buffer for buffer in launch.buffers if buffer.slot is None] for launch in launches]
     offsets, arena_bytes = first_fit(uses, 0, _room)
-    module = Module()
+    module = IRModule()
     calls = [_call(module, launch, offsets, bool(checks), gpu) for launch in launches]
     text = module.text(ATTRIBUTES, "ptx_kernel")
     observe("llvm", lambda: text)
@@ -52,7 +52,7 @@ def _room(buffer: Buffer) -> int:
     return round_up(buffer.size * buffer.dtype.itemsize, _ALIGNMENT)
 
 
-def _call(module: Module, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu) -> Call:
+def _call(module: IRModule, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu) -> Call:
     def pointer(buffer: Buffer, elements: int = 0) -> tuple[int, int]:
         slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
         return slot, start + elements * buffer.dtype.itemsize

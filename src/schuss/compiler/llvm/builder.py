@@ -56,7 +56,7 @@ BOOL, I8, I32, I64, POINTER = Type("b", 1), Type("i", 8), Type("i", 32), Type("i
 class Value:
     """A Python number beside a value becomes a constant of the value's type."""
 
-    function: "Function"
+    function: "IRFunction"
     type: Type
     name: str
 
@@ -217,7 +217,7 @@ class Value:
 
 
 @dataclass
-class Loop:
+class IRLoop:
     """Inside the loop, `carried` holds the current values; assign the next ones, which outlast the loop."""
 
     index: Value
@@ -226,13 +226,13 @@ class Loop:
 
 
 @dataclass
-class Module:
+class IRModule:
     declarations: dict[str, str] = field(default_factory=dict)
     definitions: dict[str, str] = field(default_factory=dict)  # a function's text after its name, to its name
     exported: set[str] = field(default_factory=set)
     fused_multiply_add: bool = True  # whether the processor has one
 
-    def define(self, function: "Function", name: str | None = None, attributes: str = "") -> str:
+    def define(self, function: "IRFunction", name: str | None = None, attributes: str = "") -> str:
         """Finish `function` and return its name. Unnamed ones are private, and equal ones share a name."""
         function.write("ret void")
         parameters = ", ".join(
@@ -254,10 +254,10 @@ class Module:
         return "\n".join([*self.declarations.values(), *functions, f"attributes #0 = {{ {attributes} }}"])
 
 
-class Function:
+class IRFunction:
     """A function under construction. It returns nothing."""
 
-    def __init__(self, module: Module, parameters: Sequence[Type], noalias: bool = False) -> None:
+    def __init__(self, module: IRModule, parameters: Sequence[Type], noalias: bool = False) -> None:
         self.module, self.noalias = module, noalias
         self.parameters = [Value(self, type, f"%a{number}") for number, type in enumerate(parameters)]
         self.lines: list[str] = []
@@ -354,11 +354,11 @@ class Function:
         ]
 
     @contextmanager
-    def loop(self, count: Value | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+    def loop(self, count: Value | int, carried: Sequence[Value] = ()) -> Iterator[IRLoop]:
         """Run the body `count` times, which is at least once; -1 is for ever."""
         zero = self.constant(I64, 0)
         if count == 1:
-            yield Loop(zero, list(carried))
+            yield IRLoop(zero, list(carried))
             return
         before, body, after = self.block, self.fresh("loop"), self.fresh("after")
         self.jump(body)
@@ -366,7 +366,7 @@ class Function:
         top = len(self.lines)
         firsts = [zero, *carried]
         phis = [Value(self, first.type, self.fresh("%v")) for first in firsts]
-        loop = Loop(phis[0], phis[1:])
+        loop = IRLoop(phis[0], phis[1:])
         yield loop
         following = loop.index + 1
         self.lines[top:top] = [

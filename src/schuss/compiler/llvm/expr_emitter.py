@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from schuss.compiler.llvm.builder import Function, Type, Value
+from schuss.compiler.llvm.builder import IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.load_store import checked
-from schuss.compiler.loopir.kernel import LOAD, POSITION, Axis, Expr, Index
+from schuss.compiler.loopir.kernel import IOTA, LOAD, Axis, Expr, Index
 from schuss.ir import primitives as p
 
 
@@ -29,7 +29,7 @@ class Point(NamedTuple):
 class ExprEmitter(ABC):
     """Emits each value of one tile once. A back end supplies the loads and the indices."""
 
-    def __init__(self, function: Function, invariants: dict[Expr, Value], failures: Value | None) -> None:
+    def __init__(self, function: IRFunction, invariants: dict[Expr, Value], failures: Value | None) -> None:
         """`invariants` are already computed. `failures` points to the record of failed checks, if any."""
         self.function, self._invariants, self._failures = function, invariants, failures
         self._values: dict[tuple[object, ...], Value] = {}
@@ -50,16 +50,16 @@ class ExprEmitter(ABC):
         type = Type.of(expr.dtype)
         if expr.op is LOAD:
             return self._load(expr, point)
-        if expr.op is POSITION:
-            return self._position(expr.detail, type, point)
+        if expr.op is IOTA:
+            return self._iota(expr.payload, type, point)
         if expr.op is p.CONSTANT:
-            return self.function.constant(type, expr.detail)
+            return self.function.constant(type, expr.payload)
         args = [self.value(arg, point) for arg in expr.args]
         if expr.op is p.CAST:
             return cast(args[0], type)
         if expr.op is p.CHECK:
             assert self._failures is not None
-            return checked(args[0], self._failures, *expr.detail)
+            return checked(args[0], self._failures, *expr.payload)
         return self._apply(expr, args)
 
     def _apply(self, expr: Expr, args: list[Value]) -> Value:
@@ -69,4 +69,4 @@ class ExprEmitter(ABC):
     def _load(self, expr: Expr, point: Point) -> Value: ...
 
     @abstractmethod
-    def _position(self, index: Index, type: Type, point: Point) -> Value: ...
+    def _iota(self, index: Index, type: Type, point: Point) -> Value: ...

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Index, Kernel
 
 
-class Overlap(NamedTuple):
+class WriteConflict(NamedTuple):
     """Where several points write one element, as in a scatter or a fold. Threads share none of these axes."""
 
     serial: list[Axis]  # must run in order, one point at a time
@@ -37,14 +37,14 @@ def by_stride(kernel: Kernel, axes: tuple[Axis, ...], vector: Axis | None) -> li
 
 def operands(kernel: Kernel, vector: Axis | None) -> tuple[Access, Access] | None:
     """Of a product whose vectors run along one operand alone: the other operand, then that one."""
-    factors = kernel.reductions[0].args[0].args if kernel.product else ()
+    factors = kernel.reductions[0].args[0].args if kernel.contraction else ()
     if [factor.op for factor in factors] != [LOAD, LOAD] or vector not in kernel.free:
         return None
     scalars, vectors = sorted(factors, key=lambda factor: vector in factor.axes)
-    return (scalars.detail, vectors.detail) if vector in vectors.axes - scalars.axes else None
+    return (scalars.payload, vectors.payload) if vector in vectors.axes - scalars.axes else None
 
 
-def overlap(kernel: Kernel, vector: Axis | None) -> Overlap:
+def write_conflict(kernel: Kernel, vector: Axis | None) -> WriteConflict:
     pair = operands(kernel, vector)
 
     def worth_tiling(axis: Axis) -> tuple[bool, bool, int]:
@@ -53,7 +53,9 @@ def overlap(kernel: Kernel, vector: Axis | None) -> Overlap:
     serial: set[Axis] = set()
     sliding: set[Axis] = set()
     for store in kernel.outer_stores:
-        serial.update(set(kernel.free) - store.access.axes, *(lookup.axes for lookup in store.access.lookups))
+        serial.update(
+            set(kernel.free) - store.access.axes, *(indirect.axes for indirect in store.access.indirects)
+        )
         for index in store.access.indices:
             axes = sorted((term for term, _ in index.terms if isinstance(term, Axis)), key=worth_tiling)
             least, greatest = index.bounds
@@ -61,4 +63,6 @@ def overlap(kernel: Kernel, vector: Axis | None) -> Overlap:
             if len(axes) > 1 and (store.add or crowded):
                 serial.update(axes[:-1])
                 sliding.add(axes[-1])
-    return Overlap([a for a in kernel.free if a in serial], [a for a in kernel.free if a in sliding - serial])
+    return WriteConflict(
+        [a for a in kernel.free if a in serial], [a for a in kernel.free if a in sliding - serial]
+    )

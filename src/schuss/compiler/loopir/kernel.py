@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from schuss.ir import primitives as p
-from schuss.ir.primitives import DType, Kind, Primitive, Region, Shape
+from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape
 
 _numbers = count()  # for a repeatable order: sets of axes and buffers are ordered by address
 
@@ -23,7 +23,7 @@ class Axis:
         return f"i{self.number}"
 
 
-class Lookup(NamedTuple):
+class Indirect(NamedTuple):
     """A term of an index that is known only at run time, and lies in [0, extent)."""
 
     expr: "Expr"
@@ -40,16 +40,16 @@ class Lookup(NamedTuple):
 class Index(NamedTuple):
     """`constant` plus each term times its factor."""
 
-    terms: tuple[tuple[Axis | Lookup, int], ...] = ()
+    terms: tuple[tuple[Axis | Indirect, int], ...] = ()
     constant: int = 0
 
     @staticmethod
-    def of(term: Axis | Lookup) -> "Index":
+    def of(term: Axis | Indirect) -> "Index":
         return Index(((term, 1),) if term.extent > 1 else ())
 
     @staticmethod
     def sum(parts: Iterable[tuple["Index", int]], constant: int = 0) -> "Index":
-        factors: dict[Axis | Lookup, int] = {}
+        factors: dict[Axis | Indirect, int] = {}
         for index, scale in parts:
             constant += index.constant * scale
             for term, factor in index.terms:
@@ -60,8 +60,8 @@ class Index(NamedTuple):
         return Index(tuple(terms), constant)
 
     @property
-    def lookups(self) -> list[tuple["Expr", int]]:
-        return [(term.expr, factor) for term, factor in self.terms if isinstance(term, Lookup)]
+    def indirects(self) -> list[tuple["Expr", int]]:
+        return [(term.expr, factor) for term, factor in self.terms if isinstance(term, Indirect)]
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -115,10 +115,10 @@ class Buffer:
     strides: Shape | None = None
     padded: bool = False  # rows end on whole vectors, and a load may run past the last element
     state: bool = False  # an input that the program updates
-    blocks: Hashable = None  # if kernels write only some blocks of it, which ones: the rest must stay zero
+    written_regions: Hashable = None  # set if kernels write only some regions: the rest must stay zero
     in_parts: bool = False  # the kernels that fill it write different elements
     # It has no memory of its own, only some of another's. The function turns an index into one into that.
-    inside: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None
+    alias_of: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None
     size: int = 0  # in elements, padding included
     number: int = field(default_factory=_numbers.__next__)
 
@@ -151,66 +151,66 @@ class Access(NamedTuple):
         return self.elements * self.buffer.dtype.itemsize
 
     @property
-    def lookups(self) -> list["Expr"]:
-        return [term.expr for index in self.indices for term, _ in index.terms if isinstance(term, Lookup)]
+    def indirects(self) -> list["Expr"]:
+        return [term.expr for index in self.indices for term, _ in index.terms if isinstance(term, Indirect)]
 
     def __repr__(self) -> str:
         return f"{self.buffer}{list(self.indices)}"
 
 
 def _source(name: str) -> Primitive:
-    return Primitive(name, Kind.SOURCE, NotImplemented, NotImplemented)
+    return Primitive(name, OpKind.SOURCE, NotImplemented, NotImplemented)
 
 
 LOAD = _source("load")  # its detail is an Access
-POSITION = _source("position")  # its detail is an Index
+IOTA = _source("position")  # its detail is an Index
 PARAMETER = _source("parameter")  # its detail numbers an integer that the kernel's caller supplies
 # A kernel's only work: it sums a whole buffer over the ranks, in place. Its operands are the first elements
 # of that buffer and of MPI's handles, and its detail numbers the check that fails if another rank's has.
-EXCHANGE = _source("exchange")
+ALL_REDUCE_CALL = _source("exchange")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Expr:
-    """A scalar. Make one with `expression`, `load` or `position`: equal ones are then the same object."""
+    """A scalar. Make one with `expression`, `load` or `iota`: equal ones are then the same object."""
 
     op: Primitive
     args: tuple["Expr", ...]
     dtype: DType
-    detail: Any
+    payload: Any
     axes: frozenset[Axis]  # those that it varies with
     reduced: bool  # it needs the result of a reduction
     number: int = field(default_factory=_numbers.__next__)
 
     def __repr__(self) -> str:
-        operands = [] if self.op in (LOAD, POSITION) else [f"e{arg.number}" for arg in self.args]
-        detail = [] if self.detail is None or self.op.kind is Kind.REDUCTION else [str(self.detail)]
-        return f"e{self.number} = {self.op}({', '.join(operands + detail)})"
+        operands = [] if self.op in (LOAD, IOTA) else [f"e{arg.number}" for arg in self.args]
+        payload = [] if self.payload is None or self.op.kind is OpKind.REDUCTION else [str(self.payload)]
+        return f"e{self.number} = {self.op}({', '.join(operands + payload)})"
 
 
 # Not a WeakValueDictionary, whose callbacks are Python code: a Ctrl-C that lands in one is lost.
 _known: dict[tuple[object, ...], Callable[[], Expr | None]] = {}
 
 
-def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, detail: Any = None) -> Expr:
+def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any = None) -> Expr:
     """A reduction's detail is the set of axes that it runs over."""
-    key = (op, args, dtype, repr(detail) if op is p.CONSTANT else detail)
+    key = (op, args, dtype, repr(payload) if op is p.CONSTANT else payload)
     known = _known.get(key)
     if (expr := known() if known else None) is None:
-        axes = detail.axes if op in (LOAD, POSITION) else frozenset().union(*(arg.axes for arg in args))
-        reduces = op.kind is Kind.REDUCTION
+        axes = payload.axes if op in (LOAD, IOTA) else frozenset().union(*(arg.axes for arg in args))
+        reduces = op.kind is OpKind.REDUCTION
         reduced = reduces or any(arg.reduced for arg in args)
-        expr = Expr(op, args, dtype, detail, axes - detail if reduces else axes, reduced)
+        expr = Expr(op, args, dtype, payload, axes - payload if reduces else axes, reduced)
         _known[key] = weakref.ref(expr, partial(_known.pop, key))
     return expr
 
 
 def load(access: Access) -> Expr:
-    return expression(LOAD, tuple(access.lookups), access.buffer.dtype, access)
+    return expression(LOAD, tuple(access.indirects), access.buffer.dtype, access)
 
 
-def position(index: Index, dtype: DType) -> Expr:
-    return expression(POSITION, tuple(expr for expr, _ in index.lookups), dtype, index)
+def iota(index: Index, dtype: DType) -> Expr:
+    return expression(IOTA, tuple(expr for expr, _ in index.indirects), dtype, index)
 
 
 def walk(roots: Iterable[Expr], leaves: Iterable[Expr] = ()) -> list[Expr]:
@@ -243,19 +243,19 @@ class Kernel:
     free: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     stores: tuple[Store, ...]
-    product: bool = False  # its inner loop is the sum of products of two loads, and nothing else
+    contraction: bool = False  # its inner loop is the sum of products of two loads, and nothing else
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return walk(expr for store in self.stores for expr in (*store.access.lookups, store.value))
+        return walk(expr for store in self.stores for expr in (*store.access.indirects, store.value))
 
     @cached_property
     def reductions(self) -> list[Expr]:
-        return [expr for expr in self.exprs if expr.op.kind is Kind.REDUCTION]
+        return [expr for expr in self.exprs if expr.op.kind is OpKind.REDUCTION]
 
     @cached_property
     def loads(self) -> list[Access]:
-        return [expr.detail for expr in self.exprs if expr.op is LOAD]
+        return [expr.payload for expr in self.exprs if expr.op is LOAD]
 
     @cached_property
     def accesses(self) -> list[Access]:
@@ -263,15 +263,15 @@ class Kernel:
 
     @cached_property
     def checks(self) -> bool:
-        return any(expr.op in (p.CHECK, EXCHANGE) for expr in self.exprs)
+        return any(expr.op in (p.CHECK, ALL_REDUCE_CALL) for expr in self.exprs)
 
     @property
     def updates(self) -> bool:
         return any(store.access.buffer.state for store in self.stores)
 
     @property
-    def exchange(self) -> Expr | None:
-        return self.stores[0].value if self.stores[0].value.op is EXCHANGE else None
+    def all_reduce(self) -> Expr | None:
+        return self.stores[0].value if self.stores[0].value.op is ALL_REDUCE_CALL else None
 
     @cached_property
     def inner_stores(self) -> list[Store]:
@@ -285,9 +285,9 @@ class Kernel:
     def points(self) -> int:
         return math.prod(axis.extent for axis in self.free + self.reduced)
 
-    def collides(self, store: Store) -> bool:
+    def conflicts(self, store: Store) -> bool:
         """Whether several points may write one element."""
-        return store.add or bool(store.access.lookups) or not store.access.axes.issuperset(self.free)
+        return store.add or bool(store.access.indirects) or not store.access.axes.issuperset(self.free)
 
     def rewritten(
         self,
@@ -301,13 +301,13 @@ class Kernel:
             indices = (axes.get(axis, Index.of(axis)) for axis in old)
             return tuple(dict.fromkeys(t for index in indices for t, _ in index.terms if isinstance(t, Axis)))
 
-        def new_term(term: Axis | Lookup) -> Index:
-            if isinstance(term, Lookup):
-                return Index.of(Lookup(done[term.expr], term.extent))
+        def new_term(term: Axis | Indirect) -> Index:
+            if isinstance(term, Indirect):
+                return Index.of(Indirect(done[term.expr], term.extent))
             return axes.get(term) or Index.of(term)
 
         def new_index(old: Index) -> Index:
-            if not any(term in axes or isinstance(term, Lookup) for term, _ in old.terms):
+            if not any(term in axes or isinstance(term, Indirect) for term, _ in old.terms):
                 return old
             return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
 
@@ -318,14 +318,14 @@ class Kernel:
         done: dict[Expr, Expr] = {}
         for old in self.exprs:
             if old.op is LOAD:
-                new = load(new_access(old.detail))
-            elif old.op is POSITION:
-                new = position(new_index(old.detail), old.dtype)
+                new = load(new_access(old.payload))
+            elif old.op is IOTA:
+                new = iota(new_index(old.payload), old.dtype)
             else:
-                detail = frozenset(reduced) if old.op.kind is Kind.REDUCTION else old.detail
+                payload = frozenset(reduced) if old.op.kind is OpKind.REDUCTION else old.payload
                 args = tuple([done[arg] for arg in old.args])
-                unchanged = args == old.args and detail is old.detail
-                new = old if unchanged else expression(old.op, args, old.dtype, detail)
+                unchanged = args == old.args and payload is old.payload
+                new = old if unchanged else expression(old.op, args, old.dtype, payload)
             done[old] = exprs.get(old, new)
         stores = tuple(Store(new_access(store.access), done[store.value], store.add) for store in self.stores)
         return replace(self, free=renamed(self.free), reduced=reduced, stores=stores)

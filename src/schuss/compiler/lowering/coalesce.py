@@ -5,7 +5,7 @@ for i<4, j<6: y[6*i+j] = x[6*i+j]    becomes    for k<24: y[k] = x[k]
 
 from collections.abc import Callable, Collection, Iterable
 
-from schuss.compiler.loopir.kernel import POSITION, Axis, Index, Kernel
+from schuss.compiler.loopir.kernel import IOTA, Axis, Index, Kernel
 
 
 def coalesce(
@@ -19,7 +19,7 @@ def coalesce(
     `vector` may only be the inner axis of a pair. The second result is the axis that it has become.
     """
     indices = [access.indices[0] for access in kernel.accesses]
-    indices += [expr.detail for expr in kernel.exprs if expr.op is POSITION]
+    indices += [expr.payload for expr in kernel.exprs if expr.op is IOTA]
     for outer, inner in (*pairs(kernel.free), *pairs(kernel.reduced)):
         if outer is vector or outer in kept or inner in kept:
             continue

@@ -23,12 +23,14 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
         merged.append(kernel)
         producers = order.add_kernel(me, kernel)
         siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-_MOST_SIBLINGS:]]
-        if kernel.reduced and not kernel.product:
+        if kernel.reduced and not kernel.contraction:
             for buffer in reads(kernel):
                 reducers[buffer].append(me)
 
         # A product's epilogue is the best home: its arithmetic hides behind the product's.
-        candidates = sorted(set(producers), key=lambda k: (merged[order.find(k)].product, k), reverse=True)
+        candidates = sorted(
+            set(producers), key=lambda k: (merged[order.find(k)].contraction, k), reverse=True
+        )
         for candidate in dict.fromkeys(map(order.find, candidates + (siblings if kernel.reduced else []))):
             first, second = order.find(candidate), order.find(me)
             renamings = _same_points(merged[first], merged[second]) if first != second else None
@@ -45,8 +47,8 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
     if first.checks or second.checks or len(first.exprs) + len(second.exprs) > _MOST_EXPRESSIONS:
         return None
     # A scatter takes its points one at a time, which would leave a product neither tiles nor threads.
-    scatters = any(store.access.lookups for store in second.stores)
-    if second.product or (first.product and (second.reduced or scatters)):
+    scatters = any(store.access.indirects for store in second.stores)
+    if second.contraction or (first.contraction and (second.reduced or scatters)):
         return None
     # Either `second` finishes each result of `first`, or they share all their loops.
     first_axes = first.free + first.reduced if second.reduced else first.free
@@ -77,7 +79,7 @@ def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | N
     renamings: tuple[Renaming, Renaming] = ({}, {})
     for indices in zip(first.indices, second.indices, strict=True):
         terms = [term for index in indices for term in index.terms]
-        if indices[0].constant != indices[1].constant or any(index.lookups for index in indices):
+        if indices[0].constant != indices[1].constant or any(index.indirects for index in indices):
             return None
         cuts = sorted({cut for term, factor in terms for cut in (factor, factor * term.extent)})
         if any(low < 1 or high % low for low, high in pairwise(cuts)):
@@ -102,9 +104,9 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     if first.reduced and second.reduced and set(first.reduced) != set(second.reduced):
         return None
     loops = first if first.reduced or not second.reduced else second
-    if second.reduced and any(first.collides(store) for store in first.stores):
+    if second.reduced and any(first.conflicts(store) for store in first.stores):
         return None
-    known = {store.access: store.value for store in first.stores if not first.collides(store)}
+    known = {store.access: store.value for store in first.stores if not first.conflicts(store)}
     written = set(writes(first))
     if any(access.buffer in written and access not in known for access in second.loads):
         return None
@@ -128,4 +130,6 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
 
 
 def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
-    return buffer.slot is not None or buffer in needed or bool(buffer.inside and buffer.inside[0] in needed)
+    return (
+        buffer.slot is not None or buffer in needed or bool(buffer.alias_of and buffer.alias_of[0] in needed)
+    )

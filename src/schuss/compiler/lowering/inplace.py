@@ -21,14 +21,14 @@ def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> lis
             readers[buffer].append(number)
 
     checks = [number for number, kernel in enumerate(kernels) if kernel.checks]
-    for last_exchange in [number for number in checks if kernels[number].exchange][-1:]:
+    for last_all_reduce in [number for number in checks if kernels[number].all_reduce][-1:]:
         for check in checks:  # it is the last chance to tell the other ranks of a failure
-            order.delay(last_exchange, [check])
+            order.delay(last_all_reduce, [check])
     for old, new in updates.items():
         for writer in order.writers[new]:  # one, or none for an empty array
             pointwise = _reads_only_what_it_writes(kernels[writer], old, new)
             if pointwise and order.delay(writer, readers[old] + checks):
-                new.inside = (old, lambda at: at)
+                new.alias_of = (old, lambda at: at)
             else:
                 order.add(len(kernels), [writer, *readers[old], *checks])
                 kernels.append(_copy(new, old))
@@ -45,7 +45,7 @@ def _copy(source: Buffer, target: Buffer) -> Kernel:
 
 
 def _resolved(access: Access) -> Access:
-    if not access.buffer.inside:
+    if not access.buffer.alias_of:
         return access
-    holder, where = access.buffer.inside
+    holder, where = access.buffer.alias_of
     return Access(holder, where(access.indices))

@@ -6,19 +6,19 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from schuss.compiler.loopir.kernel import (
-    EXCHANGE,
-    POSITION,
+    ALL_REDUCE_CALL,
+    IOTA,
     Access,
     Axis,
     Buffer,
     Expr,
     Index,
+    Indirect,
     Kernel,
-    Lookup,
     Store,
     expression,
+    iota,
     load,
-    position,
     within,
 )
 from schuss.compiler.loopir.view_indexing import (
@@ -33,9 +33,9 @@ from schuss.compiler.loopir.view_indexing import (
 from schuss.compiler.lowering.materialize import stored_nodes
 from schuss.compiler.passes.builders import parts_of
 from schuss.ir import primitives as p
-from schuss.ir.collectives import FAILED_ELSEWHERE, RANK_SUM
+from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import Kind, Primitive, Region, Shape
+from schuss.ir.primitives import OpKind, Primitive, Region, Shape
 
 
 class Lowered(NamedTuple):
@@ -58,7 +58,7 @@ def lower(graph: Graph, inputs: list[Buffer]) -> Lowered:
 
 
 def build_kernel(
-    free: Shape, reduced: Shape, body: Callable[[Indices, Indices], Store], product: bool = False
+    free: Shape, reduced: Shape, body: Callable[[Indices, Indices], Store], contraction: bool = False
 ) -> Kernel:
     """`body` takes the indices of the free and the reduced loops. Loops are split as its reshapes need."""
     loops = [[Axis(length)] if length > 1 else [] for length in free + reduced]
@@ -75,7 +75,7 @@ def build_kernel(
         else:
             outer, inner = loops[: len(free)], loops[len(free) :]
             groups = [tuple(axis for axes in group for axis in axes) for group in (outer, inner)]
-            return Kernel(groups[0], groups[1], (store,), product and bool(groups[1]))
+            return Kernel(groups[0], groups[1], (store,), contraction and bool(groups[1]))
 
 
 class _Lowering:
@@ -96,13 +96,13 @@ class _Lowering:
         buffer = self.buffers[node] = Buffer(node.shape, node.dtype)
         if node.op is p.PLACE:
             self._place(node, buffer)
-        elif node.op in (p.FOLD, p.SCATTER):
+        elif node.op in (p.COL2IM, p.SCATTER):
             self._accumulate(node, buffer)
-        elif node.op is RANK_SUM:
-            self._exchange(node, buffer)
+        elif node.op is ALL_REDUCE:
+            self._all_reduce(node, buffer)
         elif node.op is p.CONTRACT:
             self._contract(node, buffer)
-        elif node.op.kind is Kind.REDUCTION:
+        elif node.op.kind is OpKind.REDUCTION:
             self._reduce(node, buffer)
         else:
             if node.op is p.CHECK:
@@ -110,10 +110,14 @@ class _Lowering:
             self._add(node.shape, (), lambda at, _: Store(Access(buffer, at), self._computed(node, at)))
 
     def _add(
-        self, free: Shape, reduced: Shape, body: Callable[[Indices, Indices], Store], product: bool = False
+        self,
+        free: Shape,
+        reduced: Shape,
+        body: Callable[[Indices, Indices], Store],
+        contraction: bool = False,
     ) -> None:
         if 0 not in free:
-            self.kernels.append(build_kernel(free, reduced, body, product))
+            self.kernels.append(build_kernel(free, reduced, body, contraction))
 
     def _value(self, node: Node, at: Indices) -> Expr:
         return load(Access(self.buffers[node], at)) if node in self.stored else self._computed(node, at)
@@ -122,17 +126,19 @@ class _Lowering:
         if node.op is p.CONSTANT:
             return expression(p.CONSTANT, (), node.dtype, node.attrs["value"])
         if node.op is p.ARANGE:
-            return position(at[0], node.dtype)
+            return iota(at[0], node.dtype)
         if node.op is p.GATHER:
             return self.value(node.args[0], self._looked_up(node, node.args[0].shape, at))
-        if node.op.kind is Kind.VIEW:
+        if node.op.kind is OpKind.VIEW:
             try:
                 source = through_view(node, at)
             except NotLinear:
                 return load(Access(self._flat_copy(node.args[0]), (flattened(at, node.shape),)))
             return self.value(node.args[0], source)
-        detail = (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if node.op is p.CHECK else None
-        return expression(node.op, tuple(self.value(arg, at) for arg in node.args), node.dtype, detail)
+        payload = (
+            (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if node.op is p.CHECK else None
+        )
+        return expression(node.op, tuple(self.value(arg, at) for arg in node.args), node.dtype, payload)
 
     def _make_flat_copy(self, node: Node) -> Buffer:
         """Every reshape of a flat array is linear."""
@@ -144,7 +150,7 @@ class _Lowering:
         rank = len(node.args[1].shape)
         exprs = [self.value(arg, at[:rank]) for arg in node.args[1:]]
         leading = [
-            expr.detail if expr.op is POSITION else Index.of(Lookup(expr, length))
+            expr.payload if expr.op is IOTA else Index.of(Indirect(expr, length))
             for expr, length in zip(exprs, shape, strict=False)
         ]
         return (*leading, *at[rank:])
@@ -152,36 +158,36 @@ class _Lowering:
     def _place(self, node: Node, buffer: Buffer) -> None:
         buffer.in_parts = True
         if sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape):
-            buffer.blocks = frozenset((part.shape, region) for part, region in parts_of(node))
+            buffer.written_regions = frozenset((part.shape, region) for part, region in parts_of(node))
         for part, region in parts_of(node):
             self._place_part(part, buffer, region)
 
     def _place_part(self, part: Node, buffer: Buffer, region: Region) -> None:
         own = self.buffers.get(part)
-        if own and own.slot is None and not own.inside and part.op not in (p.PLACE, RANK_SUM):
-            own.inside = (buffer, partial(within, region))  # its kernel writes it here in the first place
-            buffer.in_parts &= part.op not in (p.FOLD, p.SCATTER)  # these write zeros first
+        if own and own.slot is None and not own.alias_of and part.op not in (p.PLACE, ALL_REDUCE):
+            own.alias_of = (buffer, partial(within, region))  # its kernel writes it here in the first place
+            buffer.in_parts &= part.op not in (p.COL2IM, p.SCATTER)  # these write zeros first
         else:
-            self.copy(part, Buffer(part.shape, part.dtype, inside=(buffer, partial(within, region))))
+            self.copy(part, Buffer(part.shape, part.dtype, alias_of=(buffer, partial(within, region))))
 
-    def _exchange(self, node: Node, message: Buffer) -> None:
+    def _all_reduce(self, node: Node, message: Buffer) -> None:
         """Fusion has each part's producer write it straight into the message."""
         start = 0
         for part in node.args[1:]:
             self.copy(
-                part, Buffer(part.shape, part.dtype, inside=(message, partial(_laid, part.shape, start)))
+                part, Buffer(part.shape, part.dtype, alias_of=(message, partial(_laid, part.shape, start)))
             )
             start += math.prod(part.shape)
         message.shape, message.in_parts = (start + 1,), True
         first = Access(message, (Index(),))
         operands = load(first), self.value(node.args[0], (Index(),))
-        exchange = expression(EXCHANGE, operands, node.dtype, len(self.checks))
+        call = expression(ALL_REDUCE_CALL, operands, node.dtype, len(self.checks))
         self.checks.append(FAILED_ELSEWHERE)
-        self.kernels.append(Kernel((), (), (Store(first, exchange), Store(Access(self._turn, ()), exchange))))
+        self.kernels.append(Kernel((), (), (Store(first, call), Store(Access(self._turn, ()), call))))
 
     def _accumulate(self, node: Node, buffer: Buffer) -> None:
         def body(at: Indices, _: Indices) -> Store:
-            if node.op is p.FOLD:
+            if node.op is p.COL2IM:
                 where = through_windows(node.attrs["windows"], at)
             else:
                 where = self._looked_up(node, node.shape, at)
@@ -213,7 +219,7 @@ class _Lowering:
             )
             return Store(Access(buffer, at), _reduction(p.SUM, expression(p.MUL, factors, node.dtype), over))
 
-        self._add(node.shape, tuple(summed.values()), body, product=True)
+        self._add(node.shape, tuple(summed.values()), body, contraction=True)
 
 
 def _laid(shape: Shape, start: int, at: Indices) -> Indices:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import Kind
+from schuss.ir.primitives import OpKind
 
 # Roughly the vector instructions of each operation that takes more than one.
-COSTS = {
+OP_COSTS = {
     **dict.fromkeys((p.DIV, p.SQRT, p.GATHER), 8),
     **dict.fromkeys((p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH), 16),
     **dict.fromkeys((p.ERF, p.SIN, p.COS), 24),
@@ -48,7 +48,9 @@ def stored_nodes(graph: Graph) -> set[Node]:
             stored.add(node)
         own, depth = ({node}, 0) if node in stored else (sites[node], depths[node])
         for number, arg in enumerate(node.args):
-            sites[arg] |= own if node.op.kind is Kind.ELEMENTWISE else {(site, node, number) for site in own}
+            sites[arg] |= (
+                own if node.op.kind is OpKind.ELEMENTWISE else {(site, node, number) for site in own}
+            )
             depths[arg] = max(depths[arg], depth + 1)
             if (node in repeated and node not in stored) or _repeats(node, arg):
                 repeated.add(arg)
@@ -56,7 +58,7 @@ def stored_nodes(graph: Graph) -> set[Node]:
 
 
 def _source(node: Node) -> Node:
-    while node.op.kind is Kind.VIEW:
+    while node.op.kind is OpKind.VIEW:
         node = node.args[0]
     return node
 
@@ -66,7 +68,7 @@ def _size(node: Node) -> int:
 
 
 def _computes(node: Node) -> bool:
-    return node.op.kind is Kind.ELEMENTWISE or node.op is p.GATHER
+    return node.op.kind is OpKind.ELEMENTWISE or node.op is p.GATHER
 
 
 def _repeats(node: Node, arg: Node) -> bool:
@@ -76,7 +78,7 @@ def _repeats(node: Node, arg: Node) -> bool:
 def _forced(nodes: list[Node]) -> set[Node]:
     stored = set()
     for node in nodes:
-        if node.op in (p.INPUT, p.CHECK, p.PLACE, p.FOLD, p.SCATTER) or node.op.kind is Kind.REDUCTION:
+        if node.op in (p.INPUT, p.CHECK, p.PLACE, p.COL2IM, p.SCATTER) or node.op.kind is OpKind.REDUCTION:
             stored.add(node)
         if node.op is p.CONTRACT:
             stored.update(map(_source, node.args))
@@ -102,14 +104,14 @@ def _recipes(nodes: list[Node], stored: set[Node]) -> dict[Node, _Recipe]:
     for node in filter(_computes, nodes):
         parts = [operand(arg) for arg in node.args]
         costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_source(arg)) > 1]
-        cost = COSTS.get(node.op, 1) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
+        cost = OP_COSTS.get(node.op, 1) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
         recipes[node] = _Recipe(cost, frozenset().union(*(part.arrays for part in parts)))
     return recipes
 
 
 def _recomputable(node: Node, recipe: _Recipe) -> bool:
     if _size(node) == 1:
-        return node.op not in COSTS and recipe.cost <= _MOST_RECOMPUTED_SCALAR
+        return node.op not in OP_COSTS and recipe.cost <= _MOST_RECOMPUTED_SCALAR
     return (
         recipe.cost <= _MOST_RECOMPUTED and sum(_size(array) >= _size(node) for array in recipe.arrays) <= 1
     )

@@ -42,8 +42,8 @@ def _hosts_of_bordered(lifetimes: Lifetimes) -> dict[Buffer, Buffer]:
     hosts: dict[Buffer, Buffer] = {}
     taken_until: dict[object, dict[Buffer, int]] = defaultdict(dict)
     for buffer, (born, dies) in lifetimes.items():
-        if buffer.blocks:
-            alike = taken_until[buffer.blocks, buffer.shape, buffer.strides, buffer.dtype]
+        if buffer.written_regions:
+            alike = taken_until[buffer.written_regions, buffer.shape, buffer.strides, buffer.dtype]
             hosts[buffer] = next((host for host, time in alike.items() if time < born), buffer)
             alike[hosts[buffer]] = dies
     return hosts

@@ -10,7 +10,7 @@ from schuss.compiler.lowering.fuse import fuse
 from schuss.compiler.lowering.inplace import update_in_place
 from schuss.compiler.lowering.lower import lower
 from schuss.compiler.program import Observer
-from schuss.compiler.unit import Layout, Source
+from schuss.compiler.unit import CompileUnit, Layout
 from schuss.ir.graph import Graph
 
 
@@ -21,9 +21,9 @@ class Kernels(NamedTuple):
 
 
 def to_kernels(
-    source: Source, layouts: Sequence[Layout | None], simplify: Callable[[Graph], Graph], observe: Observer
+    unit: CompileUnit, layouts: Sequence[Layout | None], simplify: Callable[[Graph], Graph], observe: Observer
 ) -> Kernels:
-    graph = source.generalised()
+    graph = unit.generalised()
     observe("trace", graph.__str__)
     graph = simplify(graph)
     observe("simplify", graph.__str__)

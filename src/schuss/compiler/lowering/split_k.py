@@ -7,7 +7,7 @@ from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
 
 
-class Cut(NamedTuple):
+class Chunking(NamedTuple):
     """A chunk is one point of the `outer` axes, `length` points of `axis`, and all of the `inner` axes."""
 
     outer: list[Axis]
@@ -16,14 +16,14 @@ class Cut(NamedTuple):
     inner: list[Axis]
 
 
-class Chunked(NamedTuple):
+class SplitReduction(NamedTuple):
     parts: list[tuple[Kernel, Axis]]  # the whole chunks and the rest, each with its piece of the cut axis
     total: Kernel
     partials: list[Buffer]  # without strides yet
     axes: tuple[Axis, ...]  # of their dimensions: the cut's outer axes, the chunks, then the free axes
 
 
-def chunked(kernel: Kernel, cut: Cut) -> Chunked:
+def split_reduction(kernel: Kernel, cut: Chunking) -> SplitReduction:
     chunks = Axis(ceil_div(cut.axis.extent, cut.length))
     axes = (*cut.outer, chunks, *kernel.free)
     shape, indices = tuple(axis.extent for axis in axes), tuple(map(Index.of, axes))
@@ -34,11 +34,11 @@ def chunked(kernel: Kernel, cut: Cut) -> Chunked:
         chunk, step = Axis(count), Axis(length)
         number = Index.sum([(Index.of(chunk), 1)], first)
         position = Index.sum([(number, cut.length), (Index.of(step), 1)])
-        loops = Kernel((*cut.outer, chunk, *kernel.free), (step, *cut.inner), stores, kernel.product)
+        loops = Kernel((*cut.outer, chunk, *kernel.free), (step, *cut.inner), stores, kernel.contraction)
         own = loops.rewritten({chunks: number, cut.axis: position})
         if not own.reduced:  # a single term was left over
             terms = {reduction: reduction.args[0] for reduction in own.reductions}
-            own = replace(own.rewritten(exprs=terms), product=False)
+            own = replace(own.rewritten(exprs=terms), contraction=False)
         return own, step
 
     whole, rest = divmod(cut.axis.extent, cut.length)
@@ -46,4 +46,4 @@ def chunked(kernel: Kernel, cut: Cut) -> Chunked:
     over = (*cut.outer, chunks)
     totals = {r: expression(r.op, (load(at),), r.dtype, frozenset(over)) for r, at in partials.items()}
     total = Kernel(kernel.free, kernel.reduced, tuple(kernel.outer_stores)).rewritten(exprs=totals)
-    return Chunked(parts, replace(total, reduced=over), [at.buffer for at in partials.values()], axes)
+    return SplitReduction(parts, replace(total, reduced=over), [at.buffer for at in partials.values()], axes)

@@ -34,7 +34,7 @@ def convolve_cropped_folds(graph: Graph, node: Node) -> Node | None:
 def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
     cropped = node.op is p.SLICE and set(node.attrs["region"].steps) == {1}
     fold = node.args[0] if cropped else node
-    if fold.op is not p.FOLD or fold.args[0].op is not p.CONTRACT:
+    if fold.op is not p.COL2IM or fold.args[0].op is not p.CONTRACT:
         return None
     product, windows = fold.args[0], fold.attrs["windows"]
     out, taps = product.attrs["out"][: -len(windows)], product.attrs["out"][-len(windows) :]

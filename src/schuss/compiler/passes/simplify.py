@@ -8,7 +8,7 @@ from schuss.compiler.passes.builders import parts_of, placed
 from schuss.compiler.passes.conv_grad import convolve_cropped_folds, convolve_instead_of_folding
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import Kind, Region, Spec
+from schuss.ir.primitives import OpKind, Region, Spec
 
 Rule = Callable[[Graph, Node], Node | None]
 
@@ -46,7 +46,7 @@ def _filled(graph: Graph, value: float, like: Node) -> Node:
 
 
 def _is_constant(node: Node, value: float) -> bool:
-    while node.op.kind is Kind.VIEW:
+    while node.op.kind is OpKind.VIEW:
         node = node.args[0]
     return node.op is p.CONSTANT and node.attrs["value"] == value
 
@@ -82,7 +82,7 @@ def _join_reshapes(graph: Graph, node: Node) -> Node | None:
 
 
 def _compute_before_broadcasting(graph: Graph, node: Node) -> Node | None:
-    if node.op.kind is not Kind.ELEMENTWISE or node.op is p.CHECK:
+    if node.op.kind is not OpKind.ELEMENTWISE or node.op is p.CHECK:
         return None
     if any(arg.op is not p.BROADCAST for arg in node.args):
         return None

@@ -124,7 +124,7 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     p.MIN: _extreme,
     p.CONTRACT: _contraction,
     p.PLACE: _placement,
-    p.FOLD: lambda g, y, x, windows, shape: unfold(g, windows),
+    p.COL2IM: lambda g, y, x, windows, shape: unfold(g, windows),
     p.GATHER: lambda g, y, x, *indices: apply(p.SCATTER, g, *indices, shape=x.shape, add=True),
     p.SCATTER: _scattering,
 }

@@ -81,4 +81,4 @@ def _transposed(g: Tensor, y: Tensor, handles: Tensor, *parts: Tensor) -> tuple[
 def _summed(handles: Tensor, *parts: Tensor) -> Tensor:
     if (count := sum(x.numel() for x in parts)) > collectives.MOST_ELEMENTS:
         raise ValueError(f"MPI cannot sum {count:,} elements in one message. Sum fewer tensors at a time.")
-    return apply(collectives.RANK_SUM, handles, *parts)
+    return apply(collectives.ALL_REDUCE, handles, *parts)

@@ -11,7 +11,7 @@ from schuss.files.onnx import formulas, patterns
 from schuss.files.onnx.draft import Draft, ExportError
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
-from schuss.ir.primitives import BOOL, DType, Kind, Primitive, Region, Shape, Window
+from schuss.ir.primitives import BOOL, DType, OpKind, Primitive, Region, Shape, Window
 
 Rule = Callable[[Draft, Node], str]
 
@@ -57,7 +57,7 @@ def translate(draft: Draft, node: Node) -> str:
     """Add the steps that compute `node` from its operands, and give the name of its value."""
     if node.op in _RULES:
         return _RULES[node.op](draft, node)
-    return _reduction(draft, node) if node.op.kind is Kind.REDUCTION else _elementwise(draft, node)
+    return _reduction(draft, node) if node.op.kind is OpKind.REDUCTION else _elementwise(draft, node)
 
 
 def _working_type(dtype: DType) -> DType:
@@ -172,17 +172,17 @@ def _gather(draft: Draft, x: str, indices: Sequence[Node]) -> str:
 
 
 def _written(draft: Draft, node: Node) -> str:
-    """PLACE, FOLD and SCATTER: the transpose of each, run on element numbers, says where to write."""
+    """PLACE, COL2IM and SCATTER: the transpose of each, run on element numbers, says where to write."""
     size, attrs, working = math.prod(node.shape), node.attrs, _working_type(node.dtype)
     numbers = draft.reshape(draft.arange(size), node.shape)
     if node.op is p.PLACE:
         pairs = zip(node.args, attrs["regions"], strict=True)
         targets = [_slice(draft, numbers, region, part.shape, node.shape) for part, region in pairs]
-    elif node.op is p.FOLD:
+    elif node.op is p.COL2IM:
         targets = [_unfold(draft, numbers, attrs["windows"], node.shape)]
     else:
         targets = [_gather(draft, numbers, node.args[1:])]
-    reduction = "add" if attrs.get("add", node.op is p.FOLD) else "none"
+    reduction = "add" if attrs.get("add", node.op is p.COL2IM) else "none"
     result = draft.expand(draft.constant(0, working), [size])
     for part, target in zip(node.args, targets, strict=False):
         values = _converted(draft, draft[part], node.dtype, working)
@@ -211,6 +211,6 @@ _RULES: dict[Primitive, Rule] = {
     p.GATHER: lambda d, n: _gather(d, d[n.args[0]], n.args[1:]),
     p.CONTRACT: _contraction,
     p.PLACE: _place,
-    p.FOLD: _written,
+    p.COL2IM: _written,
     p.SCATTER: _written,
 }

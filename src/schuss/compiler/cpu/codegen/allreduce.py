@@ -8,7 +8,7 @@ from schuss.ir.collectives import ALLREDUCE, COMMUNICATOR, DTYPES, FIRST_TYPE, I
 def emit_exchange(exchange: Expr, message: Value, handles: Value, failures: Value) -> None:
     """The message's last element spreads word of a failed check, so that all ranks stop at the same step."""
     function = message.function
-    (length,) = exchange.args[0].detail.buffer.shape
+    (length,) = exchange.args[0].payload.buffer.shape
 
     def handle(word: int, type: Type = I64) -> Value:
         return handles.offset(8 * word).load(type)
@@ -24,5 +24,5 @@ def emit_exchange(exchange: Expr, message: Value, handles: Value, failures: Valu
     function.call(handle(ALLREDUCE, POINTER), *data, handle(OPERATION), handle(COMMUNICATOR))
 
     with function.when(passed & (last.load(zero.type) > 0)):
-        for word in (0, 1 + 2 * exchange.detail):
+        for word in (0, 1 + 2 * exchange.payload):
             failures.offset(8 * word).store(function.constant(I64, 1))

@@ -8,7 +8,7 @@ from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
 from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
 from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Nest
-from schuss.compiler.llvm.builder import I32, I64, Function, Type, Value
+from schuss.compiler.llvm.builder import I32, I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
 from schuss.compiler.llvm.load_store import read, write
@@ -43,7 +43,7 @@ class Block:
 class Frame:
     """What the whole of one kernel's function shares."""
 
-    function: Function
+    function: IRFunction
     invariants: dict[Expr, Value]
     failures: Value  # a flag for all the checks, then a flag and the refused value for each
     scratch: Value
@@ -125,10 +125,10 @@ class Points(ExprEmitter):
         args = [self.widened(arg, lanes) for arg in args]
         if expr.op is DOT:
             zero = self.function.constant(Type.of(expr.dtype, lanes), 0)
-            return add_dot(zero, args[0], args[1], expr.detail)
+            return add_dot(zero, args[0], args[1], expr.payload)
         return pair(*args) if expr.op is PAIR else super()._apply(expr, args)
 
-    def _position(self, index: Index, type: Type, point: Point) -> Value:
+    def _iota(self, index: Index, type: Type, point: Point) -> Value:
         first = self.function.constant(I64, index.constant + point.distance(index))
         for axis, origin in self.block.origins.items():
             first = first + origin * index.factor(axis) if index.factor(axis) else first
@@ -137,12 +137,12 @@ class Points(ExprEmitter):
         if point.vector:
             step = index.factor(point.vector)
             result += self.function.vector(whole, [step * lane for lane in range(self.nest.lanes)])
-        for lookup, factor in index.lookups:
-            result += self.widened(cast(self.value(lookup, point) * factor, whole), self._lanes(point))
+        for indirect, factor in index.indirects:
+            result += self.widened(cast(self.value(indirect, point) * factor, whole), self._lanes(point))
         return cast(result, type)
 
     def _contiguous(self, access: Access, point: Point, step: int = 1) -> bool:
-        looked_up = any(point.vector in lookup.axes for lookup in access.lookups)
+        looked_up = any(point.vector in indirect.axes for indirect in access.indirects)
         return point.vector is None or (access.indices[0].factor(point.vector) == step and not looked_up)
 
     def _addresses(self, access: Access, point: Point) -> list[Value]:
@@ -151,15 +151,15 @@ class Points(ExprEmitter):
         addresses = []
         for lane in range(1 if self._contiguous(access, point) else point.width):
             pointer = self.block.pointers[access]
-            for lookup, factor in index.lookups:
-                if lookup not in self.frame.invariants:
-                    pointer = pointer.offset(self.value(lookup, point).lane(lane) * (factor * size))
+            for indirect, factor in index.indirects:
+                if indirect not in self.frame.invariants:
+                    pointer = pointer.offset(self.value(indirect, point).lane(lane) * (factor * size))
             distance = point.distance(index) + lane * index.factor(point.vector)
             addresses.append(pointer.offset(distance * size))
         return addresses
 
     def _load(self, expr: Expr, point: Point) -> Value:
-        access, type, lanes = expr.detail, Type.of(expr.dtype), self._lanes(point)
+        access, type, lanes = expr.payload, Type.of(expr.dtype), self._lanes(point)
         if self._contiguous(access, point):
             (pointer,) = self._addresses(access, point)
             safe = lanes if access.buffer.padded else point.width
@@ -175,7 +175,7 @@ class Points(ExprEmitter):
         group = [point._replace(offsets=point.offsets | {along: offset}) for offset in offsets]
         starts = self._addresses(access, group[0])
         rows = [read(start, type.with_lanes(len(group))) for start in starts]
-        if any(point.vector in lookup.axes for lookup in access.lookups):
+        if any(point.vector in indirect.axes for indirect in access.indirects):
             for start in starts:  # more rows are in progress than the processor can follow
                 self._prefetch(access, start, [2 * CACHE_LINE])
         for member, column in zip(group, transposed(rows, lanes), strict=True):

@@ -20,12 +20,12 @@ from schuss.compiler.cpu.schedule.partition import Task
 from schuss.compiler.cpu.schedule.tile_fusion import Group
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.llvm.builder import BOOL, I32, I64, POINTER, Function, Module, Value
+from schuss.compiler.llvm.builder import BOOL, I32, I64, POINTER, IRFunction, IRModule, Value
 from schuss.compiler.loopir.kernel import Buffer, Expr
 
 
 class Emitted(NamedTuple):
-    module: Module
+    module: IRModule
     arena_bytes: int
     inlined: bool  # its kernels are meant to be inlined into one function
 
@@ -39,7 +39,7 @@ def emit_program(phases: list[Phase], threads: int, checks: int, target: Target)
     """
     driver = _Driver(phases, threads, checks, target)
     stretches = [(stretch[0].guarded, driver.emit_stretch(stretch)) for stretch in _stretches(phases, target)]
-    run = Function(driver.module, [POINTER, I64, I64, POINTER])
+    run = IRFunction(driver.module, [POINTER, I64, I64, POINTER])
     table, repeats, caller, pool = run.parameters
     with _denormals_flushed(run, target):
         failures, end = table.load(POINTER), run.fresh("end")
@@ -70,7 +70,7 @@ def _stretches(phases: list[Phase], target: Target) -> list[list[Phase]]:
 
 
 @contextmanager
-def _denormals_flushed(function: Function, target: Target) -> Iterator[None]:
+def _denormals_flushed(function: IRFunction, target: Target) -> Iterator[None]:
     """Arithmetic on denormals can be a hundred times slower, and optimisers' averages decay into them."""
     if target.x86:
         control = function.stack(4)
@@ -95,11 +95,13 @@ class _Driver:
         tasks = [task for group in groups for task in group.tasks]
         optimised = len(tasks) <= costs.max_optimised_calls
         self.inlined = optimised and sum(group.cycles for group in groups) < costs.max_inlined_cycles
-        self.module = Module(fused_multiply_add=target.fused_multiply_add)
+        self.module = IRModule(fused_multiply_add=target.fused_multiply_add)
 
         routines = Routines(target)
         self.calls = {
-            task.kernel: {own: routines.call(task, own) for own in _extents(task) if not task.kernel.exchange}
+            task.kernel: {
+                own: routines.call(task, own) for own in _extents(task) if not task.kernel.all_reduce
+            }
             for task in tasks
         }
         distinct = dict.fromkeys(call.routine for calls in self.calls.values() for call in calls.values())
@@ -119,7 +121,7 @@ class _Driver:
         self.plan = plan_arena(phases, checks, self.scratch)
 
     def emit_stretch(self, phases: list[Phase]) -> str:
-        self.function = Function(self.module, [POINTER, I64, POINTER])
+        self.function = IRFunction(self.module, [POINTER, I64, POINTER])
         self.table, self.caller, self.pool = self.function.parameters
         self.arena = self.table.load(POINTER)
         for phase in phases:
@@ -135,7 +137,7 @@ class _Driver:
             for group in phase.groups:
                 if group.share:
                     self._emit_strips(group, group.share)
-                elif exchange := group.tasks[0].kernel.exchange:
+                elif exchange := group.tasks[0].kernel.all_reduce:
                     self._emit_exchange(exchange)
                 else:
                     self._emit_share(group.tasks[0])
@@ -150,7 +152,7 @@ class _Driver:
 
     def _emit_exchange(self, exchange: Expr) -> None:
         with self._first_threads(1):  # which is the one that Python called, together or alone
-            message, handles = (self._start(operand.detail.buffer, []) for operand in exchange.args)
+            message, handles = (self._start(operand.payload.buffer, []) for operand in exchange.args)
             emit_exchange(exchange, message, handles, self.arena)
 
     def _emit_share(self, task: Task) -> None:

@@ -10,15 +10,15 @@ from schuss.compiler.cpu.schedule.dedup import Routine
 from schuss.compiler.cpu.schedule.loop_nest import Level, Nest
 from schuss.compiler.cpu.schedule.tile_search import even_pieces
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Function, Module
+from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule
 from schuss.compiler.llvm.expr_emitter import Point
-from schuss.compiler.loopir.kernel import PARAMETER, POSITION, Access, Axis, Expr, Index
+from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Access, Axis, Expr, Index
 
 
-def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str, costs: CostModel) -> str:
+def emit_routine(module: IRModule, routine: Routine, nest: Nest, attributes: str, costs: CostModel) -> str:
     """Returns the function's name."""
     parameters = [I64] * routine.starts + [POINTER] * (routine.pointers + 2) + [BOOL]
-    function = Function(module, parameters, noalias=True)
+    function = IRFunction(module, parameters, noalias=True)
     *bases, failures, scratch, first_strip = function.parameters[routine.starts :]
     frame = Frame(function, {}, failures, scratch, first_strip, costs)
 
@@ -26,7 +26,7 @@ def emit_routine(module: Module, routine: Routine, nest: Nest, attributes: str, 
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
     accesses = [access for kernel in kernels for access in kernel.accesses]
     axes = nest.kernel.free + nest.kernel.reduced
-    counted = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is POSITION))
+    counted = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is IOTA))
     counted |= {nest.levels[0].axis} if nest.gathered else set()
     whole = Block(
         extents={axis: axis.extent for axis in axes},
@@ -44,10 +44,12 @@ def _hoist_invariants(code: Points, exprs: list[Expr]) -> None:
     for expr in exprs:
         if expr.axes or expr.reduced or expr in invariants:
             continue
-        value = code.function.parameters[expr.detail] if expr.op is PARAMETER else code.value(expr, Point({}))
+        value = (
+            code.function.parameters[expr.payload] if expr.op is PARAMETER else code.value(expr, Point({}))
+        )
         invariants[expr] = value
         for access, pointer in pointers.items():
-            if factor := dict(access.indices[0].lookups).get(expr):
+            if factor := dict(access.indices[0].indirects).get(expr):
                 pointers[access] = pointer.offset(value * (factor * access.buffer.dtype.itemsize))
 
 

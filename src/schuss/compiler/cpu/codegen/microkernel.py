@@ -61,7 +61,7 @@ def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
                 sums[at] = _blend(total, sums[at], step.width) if step.vector else total
                 at += 1
             code.store(kernel.inner_stores, point)
-        if kernel.product and len(tile) >= costs.busy_accumulators:
+        if kernel.contraction and len(tile) >= costs.busy_accumulators:
             # No instruction: it keeps LLVM from holding one step's loads for the next, and spilling sums.
             code.function.write('fence syncscope("singlethread") seq_cst')
     return sums
@@ -69,9 +69,9 @@ def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
 
 def _with_term(code: Points, reduction: Expr, point: Point, total: Value) -> Value:
     (term,), lanes = reduction.args, code.nest.lanes
-    if code.nest.kernel.product and term.op in (p.MUL, DOT) and total.type.kind == "f":
+    if code.nest.kernel.contraction and term.op in (p.MUL, DOT) and total.type.kind == "f":
         x, y = (code.widened(code.value(factor, point), lanes) for factor in term.args)
-        return add_dot(total, x, y, term.detail) if term.op is DOT else x.fma(y, total)
+        return add_dot(total, x, y, term.payload) if term.op is DOT else x.fma(y, total)
     return STEPS[reduction.op](total, code.widened(code.value(term, point), lanes))
 
 

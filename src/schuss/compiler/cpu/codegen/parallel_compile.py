@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
-from schuss.compiler.llvm.builder import POINTER, Function, Module, Value
+from schuss.compiler.llvm.builder import POINTER, IRFunction, IRModule, Value
 
 
-def compile_in_pieces(module: Module, target: Target, inlined: bool, threads: int) -> bytes:
+def compile_in_pieces(module: IRModule, target: Target, inlined: bool, threads: int) -> bytes:
     """A marshalled list of object files. A function's code does not depend on the piece that it is in."""
     characters = sum(map(len, module.definitions))
     most = min(threads, target.costs.max_submodules, characters // target.costs.min_submodule)
@@ -20,25 +20,25 @@ def compile_in_pieces(module: Module, target: Target, inlined: bool, threads: in
     return marshal.dumps(_at_once(lambda text: jit.machine_code(text, target, inlined), texts), 4)
 
 
-def call_any_piece(function: Function, name: str, *arguments: Value) -> None:
+def call_any_piece(function: IRFunction, name: str, *arguments: Value) -> None:
     """Through a word that the linker fills. Direct calls would need stubs, for which it reserves no room."""
     word = f"@{name}.address"
     function.module.declarations[word] = f"{word} = internal global ptr @{name}"
     function.call(Value(function, POINTER, word).load(POINTER), *arguments)
 
 
-def _cut(module: Module, count: int) -> list[Module]:
+def _cut(module: IRModule, count: int) -> list[IRModule]:
     shares: list[dict[str, str]] = [{} for _ in range(count)]
     for text in sorted(module.definitions, key=len, reverse=True):
         min(shares, key=lambda share: sum(map(len, share)))[text] = module.definitions[text]
 
-    def piece(own: dict[str, str]) -> Module:
+    def piece(own: dict[str, str]) -> IRModule:
         body, names = "".join(own), set(own.values())
         used = {name: text for name, text in module.declarations.items() if name in body}
         foreign = {
             name: f"declare void @{name}()" for name in module.definitions.values() if name not in names
         }
-        return Module(used | foreign, own, names)
+        return IRModule(used | foreign, own, names)
 
     return [piece(share) for share in shares if share]
 

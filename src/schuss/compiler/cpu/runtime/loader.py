@@ -12,7 +12,7 @@ from schuss.compiler.cpu.runtime.thread_pool import shared_pool
 from schuss.compiler.cpu.runtime.thread_tuner import Pacer
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.jit import Library
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.ir.host_memory import require_memory
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
@@ -67,21 +67,21 @@ class Code:
             _spare_arenas.put(self._entry, (self, arena))
 
 
-def load(source: Source, target: Target, threads: int) -> Code:
+def load(unit: CompileUnit, target: Target, threads: int) -> Code:
     """Also moves the graph's state into the layouts that the code has chosen for it."""
 
     def compile() -> CpuExecutable:
-        from schuss.compiler.cpu.pipeline import compile_source
+        from schuss.compiler.cpu.pipeline import compile_unit
 
-        return compile_source(source, target, threads)
+        return compile_unit(unit, target, threads)
 
-    key = target, threads, source.layouts(), source.structure
+    key = target, threads, unit.layouts(), unit.structure
     code = _loaded.fetch(key, lambda: Code(cache.fetch(key, CpuExecutable, compile), target))
     if moves := code.executable.moves:
         for slot, strides, size in moves:
-            source.storages[slot].move(strides, size)
+            unit.storages[slot].move(strides, size)
         # The same code serves that state where it now is.
         code = copy(code)
         code.executable = code.executable._replace(moves=[])
-        _loaded.put((target, threads, source.layouts(), source.structure), code)
+        _loaded.put((target, threads, unit.layouts(), unit.structure), code)
     return code

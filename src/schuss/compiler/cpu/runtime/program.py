@@ -19,17 +19,17 @@ _DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 class CpuProgram(Program):
     def _prepare(self) -> None:
-        graph, self._target = self._source.graph, settings.current_target()
+        graph, self._target = self._unit.graph, settings.current_target()
         # The table of pointers holds the arena, the inputs, the constants and the outputs.
         inputs = len(graph.inputs)
-        places = [1 + slot for slot in range(inputs) if slot not in self._source.storages]
+        places = [1 + slot for slot in range(inputs) if slot not in self._unit.storages]
         self._argument_places = list(enumerate(places))
         self._outputs = [
             (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
         ]
         table = np.zeros(2 + inputs + len(graph.outputs), np.int64)
         self._table, self._table_address = table.data, table.ctypes.data
-        self._table[1 + inputs] = self._source.constants.ctypes.data
+        self._table[1 + inputs] = self._unit.constants.ctypes.data
         self._release: weakref.finalize[..., CpuProgram] | None = None
         self._bind()
 
@@ -79,7 +79,7 @@ class CpuProgram(Program):
     def _compile_again(self, observe: Observer) -> None:
         from schuss.compiler.cpu import pipeline
 
-        pipeline.compile_source(self._source, self._target, settings.get_num_threads(), observe)
+        pipeline.compile_unit(self._unit, self._target, settings.get_num_threads(), observe)
 
     def _bind(self) -> None:
         # Here, since LLVM takes longer to import than NumPy.
@@ -87,7 +87,7 @@ class CpuProgram(Program):
 
         with locks.compiling:
             threads = settings.get_num_threads()
-            self._code = loader.load(self._source, self._target, threads)
+            self._code = loader.load(self._unit, self._target, threads)
             if self._release:
                 self._release()
             arena = self._code.take_arena()
@@ -95,9 +95,9 @@ class CpuProgram(Program):
             self._table[0] = arena.ctypes.data
             self._failures = arena[: 8 * (1 + 2 * len(self._code.executable.checks))].view(np.int64)
             self._failed = ctypes.c_int64.from_address(self._table[0])
-            for slot, storage in self._source.storages.items():
+            for slot, storage in self._unit.storages.items():
                 self._table[1 + slot] = storage.array.ctypes.data
             # Another thread may move a storage in the midst of a run.
-            self._leases = [storage.lease() for storage in self._source.storages.values()]
+            self._leases = [storage.lease() for storage in self._unit.storages.values()]
             self._one_step = self._code.one_step(self._table_address, self._failed)
             self._moves, self._threads = Storage.moves, threads

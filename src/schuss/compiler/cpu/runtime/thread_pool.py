@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from schuss.compiler.cpu.target import Target, host
-from schuss.compiler.llvm.builder import I32, I64, POINTER, Function, Module, Value
+from schuss.compiler.llvm.builder import I32, I64, POINTER, IRFunction, IRModule, Value
 from schuss.compiler.llvm.jit import ATTRIBUTES, Library, machine_code
 from schuss.compiler.settings import MOST_THREADS
 from schuss.ir import locks
@@ -64,11 +64,11 @@ def _wait(pool: Value, done: Callable[[], Value], target: Target, most_yields: i
     function.start(end)
 
 
-def emit_barrier(module: Module, threads: int, target: Target) -> str:
+def emit_barrier(module: IRModule, threads: int, target: Target) -> str:
     """A dissemination barrier. At each stage a thread waits for one twice as far away, who has by then heard
     from as many others. A line has one writer and a few readers, where one counter would have them all.
     """
-    function = Function(module, [POINTER, I64])
+    function = IRFunction(module, [POINTER, I64])
     pool, thread = function.parameters
     own = _word(_line(pool, thread), _STAGE)
     with function.loop((threads - 1).bit_length()) as loop:
@@ -84,10 +84,10 @@ def _run_job(pool: Value, thread: Value) -> None:
     _call(_word(pool, _ENTRY), table, repeats, thread, pool)
 
 
-def emit_pool(target: Target) -> Module:
-    module = Module()
+def emit_pool(target: Target) -> IRModule:
+    module = IRModule()
 
-    serve = Function(module, [POINTER])
+    serve = IRFunction(module, [POINTER])
     (line,) = serve.parameters
     pool, state = _word(line, _POOL).load(POINTER), _word(line, _STATE)
     with serve.loop(-1):
@@ -100,7 +100,7 @@ def emit_pool(target: Target) -> Module:
         _release(state, serve.constant(I64, _IDLE))
     module.define(serve, "serve")
 
-    launch = Function(module, [POINTER, I64, I64, I64, I64])
+    launch = IRFunction(module, [POINTER, I64, I64, I64, I64])
     pool, workers, *job = launch.parameters
     stage = _word(_line(pool, workers.like(0)), _STAGE).load(I64)
     for number, word in zip((_ENTRY, _TABLE, _REPEATS, _FIRST_STAGE), (*job, stage), strict=True):

@@ -60,9 +60,9 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
             axis, boxes = choice
             (total,), half = kernel.reductions, Axis(ceil_div(axis.extent, 2))
             factors = zip(total.args[0].args, boxes, strict=True)
-            operands = tuple(paired(factor.detail, box, axis, half) for factor, box in factors)
+            operands = tuple(paired(factor.payload, box, axis, half) for factor, box in factors)
             term = expression(DOT, operands, total.dtype, target.x86)
-            kernel = kernel.rewritten(exprs={total: expression(p.SUM, (term,), total.dtype, total.detail)})
+            kernel = kernel.rewritten(exprs={total: expression(p.SUM, (term,), total.dtype, total.payload)})
             kernel = kernel.rewritten({axis: Index.of(half)})
         result.append(kernel)
         for buffer in writes(kernel):
@@ -72,14 +72,14 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
 
 def _best_pairing(kernel: Kernel, target: Target) -> tuple[Axis, list[_Box]] | None:
     """The reduced axis that saves most, if any saves more than converting costs."""
-    factors = kernel.reductions[0].args[0].args if kernel.product else ()
+    factors = kernel.reductions[0].args[0].args if kernel.contraction else ()
     if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, np.dtype(np.float32))] * 2:
         return None
     if math.prod(axis.extent for axis in kernel.reduced) < target.costs.bf16_min_sum:
         return None
     best, most = None, target.costs.bf16_start
     for axis in kernel.reduced:
-        boxes = [box for factor in factors if (box := _box(factor.detail, axis))]
+        boxes = [box for factor in factors if (box := _box(factor.payload, axis))]
         saved = kernel.points // axis.extent * (axis.extent // 2)
         gain = saved - target.costs.bf16_element * sum(math.prod(box.shape) for box in boxes)
         if len(boxes) == 2 and axis.extent > 2 and gain > most:
@@ -90,7 +90,7 @@ def _best_pairing(kernel: Kernel, target: Target) -> tuple[Axis, list[_Box]] | N
 def _box(access: Access, axis: Axis) -> _Box | None:
     """None unless `axis` steps through neighbours along one dimension, and never starts within a pair."""
     dimensions = [dimension for dimension, index in enumerate(access.indices) if index.factor(axis)]
-    if len(dimensions) != 1 or access.lookups:
+    if len(dimensions) != 1 or access.indirects:
         return None
     index = access.indices[dimensions[0]]
     others = [factor for term, factor in index.terms if term is not axis]

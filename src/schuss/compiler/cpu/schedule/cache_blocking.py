@@ -59,7 +59,7 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
         return Level(axis, together, together)
 
     (total,) = kernel.reductions
-    term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype, total.args[0].detail)
+    term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype, total.args[0].payload)
     copy = Nest(
         Kernel(axes, (), (Store(packed, load(vectors)),)),
         nest.vector,
@@ -68,10 +68,10 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
         rows={panel: width},
         panels=Panels(0, packed, panel_bytes),
     )
-    lasting = depth == 1 and panels * width >= columns.axis.extent and not vectors.lookups
+    lasting = depth == 1 and panels * width >= columns.axis.extent and not vectors.indirects
     return replace(
         nest,
-        kernel=kernel.rewritten(exprs={total: expression(total.op, (term,), total.dtype, total.detail)}),
+        kernel=kernel.rewritten(exprs={total: expression(total.op, (term,), total.dtype, total.payload)}),
         packer=Packer(depth, copy, lasting),
         panels=Panels(len(nest.levels) - 1, packed, panel_bytes),
         scratch_bytes=panels * panel_bytes,

@@ -9,15 +9,15 @@ from schuss.compiler.cpu.schedule.partition import Task
 from schuss.compiler.cpu.schedule.register_tile import lanes_of
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
-from schuss.compiler.loopir.access import address, by_stride, overlap
+from schuss.compiler.loopir.access import address, by_stride, write_conflict
 from schuss.compiler.loopir.kernel import (
     PARAMETER,
     Access,
     Axis,
     Buffer,
     Index,
+    Indirect,
     Kernel,
-    Lookup,
     Store,
     expression,
 )
@@ -33,7 +33,7 @@ class Routine(NamedTuple):
     free: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     stores: tuple[Store, ...]
-    product: bool
+    contraction: bool
     vector: Axis | None
     serial: tuple[Axis, ...]
     starts: int
@@ -45,7 +45,7 @@ class Routine(NamedTuple):
 
     @property
     def kernel(self) -> Kernel:
-        return Kernel(self.free, self.reduced, self.stores, self.product)
+        return Kernel(self.free, self.reduced, self.stores, self.contraction)
 
 
 class Call(NamedTuple):
@@ -69,7 +69,7 @@ class Routines:
         axes = {axis: self._axis(n, own.get(axis, axis.extent)) for n, axis in enumerate(free + reduced)}
         indices = {old: Index.of(new) for old, new in axes.items()}
         for number, axis in enumerate(own):
-            start = Lookup(expression(PARAMETER, (), INT64, number), axis.extent)
+            start = Indirect(expression(PARAMETER, (), INT64, number), axis.extent)
             indices[axis] = Index.sum([(indices[axis], 1), (Index.of(start), 1)])
 
         parameters: dict[tuple[Buffer, int], Buffer] = {}
@@ -86,9 +86,9 @@ class Routines:
             kernel.free,
             kernel.reduced,
             kernel.stores,
-            kernel.product,
+            kernel.contraction,
             vector,
-            serial=tuple(axes[axis] for axis in overlap(whole, task.vector).serial),
+            serial=tuple(axes[axis] for axis in write_conflict(whole, task.vector).serial),
             starts=len(own),
             pointers=len(parameters),
             rows=tuple((new.access.buffer, _padded_row(old.access, target)) for old, new in stores),
@@ -108,7 +108,7 @@ def _padded_row(access: Access, target: Target) -> int:
         return 0
     index, length = access.indices[dimension], buffer.shape[dimension]
     pitches = [stride for stride, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1 and stride > 1]
-    whole = len(index.terms) == 1 and not index.lookups and index.bounds == (0, length - 1)
+    whole = len(index.terms) == 1 and not index.indirects and index.bounds == (0, length - 1)
     return length if whole and all(pitch >= round_up(length, target.lanes) for pitch in pitches) else 0
 
 

@@ -11,7 +11,7 @@ from schuss.compiler.cpu.schedule.min_sum import Option, Wish, solve
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import round_up
-from schuss.compiler.loopir.access import address, operands, overlap
+from schuss.compiler.loopir.access import address, operands, write_conflict
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 
@@ -52,17 +52,19 @@ def _longest(buffer: Buffer) -> int | None:
 
 def _options(kernel: Kernel, target: Target) -> list[Option[Axis | None]]:
     candidates = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
-    vectors: list[Axis | None] = [axis for axis in candidates if axis not in overlap(kernel, axis).serial]
+    vectors: list[Axis | None] = [
+        axis for axis in candidates if axis not in write_conflict(kernel, axis).serial
+    ]
     options = []
     for vector in vectors or [None]:
-        cycles = best_tile(kernel, vector, target, overlap(kernel, vector).serial).cycles
+        cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial).cycles
         options.append(Option(vector, cycles, list(_wishes(kernel, vector, target))))
     return options
 
 
 def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wish]:
     scalars, vectors = operands(kernel, vector) or (None, None)
-    inner = {expr.detail for expr in inner_exprs(kernel) if expr.op is LOAD}
+    inner = {expr.payload for expr in inner_exprs(kernel) if expr.op is LOAD}
     stored, costs = {store.access for store in kernel.stores}, target.costs
     for access in kernel.accesses:
         if access == scalars and vectors:
@@ -88,7 +90,7 @@ def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wis
 
 def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Wish:
     """A wish that `access` takes every element, or every `step`th, along one of `axes`."""
-    axes = [axis for axis in axes if not any(axis in lookup.axes for lookup in access.lookups)]
+    axes = [axis for axis in axes if not any(axis in indirect.axes for indirect in access.indirects)]
     if access.buffer.strides is not None:
         met = any(address(access).factor(axis) == step for axis in axes)
         return Wish(access.buffer, (), 0 if met else penalty)

@@ -44,9 +44,9 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
         untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
     repeated = inner_exprs(kernel) if kernel.reduced else outer_exprs(kernel)
     sums_fit = len(kernel.reductions) * TRANSPOSED_TOGETHER <= target.registers * 3 // 4
-    if vector and not kernel.product and sums_fit and weight(repeated) <= costs.max_unrolled_instructions:
+    if vector and not kernel.contraction and sums_fit and weight(repeated) <= costs.max_unrolled_instructions:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
-        indices = [address(expr.detail) for expr in repeated if expr.op is LOAD and vector in expr.axes]
+        indices = [address(expr.payload) for expr in repeated if expr.op is LOAD and vector in expr.axes]
         across = [index for index in indices if index.factor(vector) != 1]
         for axis in kernel.free:
             if axis not in serial and any(index.factor(axis) == 1 for index in across):
@@ -61,7 +61,7 @@ def _loop_order(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> list
         return vector in factor.axes, -len(factor.axes), math.prod(axis.extent for axis in factor.axes)
 
     order = list(kernel.free)
-    if kernel.product:
+    if kernel.contraction:
         # Stay on one part of the costlier operand while the other passes by.
         factors = kernel.reductions[0].args[0].args
         cheap, costly = sorted(factors, key=cost)
@@ -89,7 +89,7 @@ def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int, costs: CostModel) ->
     kernel, last = nest.kernel, nest.kernel.reduced[-1]
     points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
     steps = costs.max_unrolled_instructions // (weight(inner_exprs(kernel)) + 1)
-    room = max(1, (costs.max_unrolled_products if kernel.product else steps) // points)
+    room = max(1, (costs.max_unrolled_products if kernel.contraction else steps) // points)
     ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
     unrolled = {}
     for axis in reversed(kernel.reduced):
@@ -106,12 +106,12 @@ def _worth_prefetching(nest: Nest, costs: CostModel) -> tuple[Access, ...]:
     kernel = nest.kernel
     if math.prod(axis.extent for axis in kernel.reduced) < costs.min_prefetch_steps:
         return ()
-    loads = [expr.detail for expr in outer_exprs(kernel) if expr.op is LOAD]
+    loads = [expr.payload for expr in outer_exprs(kernel) if expr.op is LOAD]
     return tuple(
         access
         for access in dict.fromkeys([*loads, *(store.access for store in kernel.stores)])
         if access.indices[0].factor(nest.vector) == 1
-        and not any(lookup.axes for lookup in access.lookups)
+        and not any(indirect.axes for indirect in access.indirects)
         and access.buffer.size * access.buffer.dtype.itemsize >= costs.min_prefetched_bytes
     )
 
@@ -121,8 +121,12 @@ def _gathered(kernel: Kernel, levels: list[Level], target: Target) -> Access | N
     if len(levels) < 2 or levels[0].most > 1:
         return None
     for access in kernel.loads:
-        varying = frozenset().union(*(lookup.axes for lookup in access.lookups))
+        varying = frozenset().union(*(indirect.axes for indirect in access.indirects))
         large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
-        if large and varying == {levels[0].axis} and not any(lookup.reduced for lookup in access.lookups):
+        if (
+            large
+            and varying == {levels[0].axis}
+            and not any(indirect.reduced for indirect in access.indirects)
+        ):
             return access
     return None

@@ -15,7 +15,7 @@ from schuss.compiler.cpu.schedule.min_sum import Label, Option, Wish, solve
 from schuss.compiler.cpu.schedule.register_tile import best_tile
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
-from schuss.compiler.loopir.access import address, overlap
+from schuss.compiler.loopir.access import address, write_conflict
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel
 from schuss.ir.storage import CACHE_LINE
 
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 
     @staticmethod
     def of(kernel: Kernel, vector: Axis | None, splits: tuple[Split, ...], target: Target) -> "Task":
-        serial = overlap(kernel, vector).serial
+        serial = write_conflict(kernel, vector).serial
         return Task(kernel, vector, splits, best_tile(kernel, vector, target, serial, dict(splits)).cycles)
 
     def __str__(self) -> str:
@@ -77,7 +77,7 @@ def owners(access: Access, splits: tuple[Split, ...]) -> Label | None:
 
 
 def _splittings(kernel: Vectorised, threads: int) -> Iterator[tuple[Split, ...]]:
-    serial, sliding = overlap(*kernel)
+    serial, sliding = write_conflict(*kernel)
     axes = [axis for axis in kernel.kernel.free if axis not in serial + sliding]
 
     def splits(axis: Axis, parts: int) -> list[Split]:

@@ -12,7 +12,7 @@ from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
-from schuss.compiler.lowering.materialize import COSTS
+from schuss.compiler.lowering.materialize import OP_COSTS
 
 
 class Tile(NamedTuple):
@@ -30,7 +30,7 @@ def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:
 
 def weight(exprs: Sequence[Expr]) -> int:
     """Roughly the instructions for one point."""
-    return sum(COSTS.get(expr.op, 1) for expr in exprs if expr.axes)
+    return sum(OP_COSTS.get(expr.op, 1) for expr in exprs if expr.axes)
 
 
 def inner_exprs(kernel: Kernel) -> list[Expr]:
@@ -66,7 +66,7 @@ def best_tile(
     axes.sort(key=lambda axis: axis is not vector)
     steps = tuple(_steps(kernel, vector, axes, target))
     length = math.prod(units[axis] for axis in kernel.reduced)
-    loop = InnerLoop(steps, length, len(kernel.reductions), kernel.product)
+    loop = InnerLoop(steps, length, len(kernel.reductions), kernel.contraction)
     counts, cycles = search(loop, tuple(units[axis] for axis in axes), target)
     cycles *= outputs / math.prod(units[axis] for axis in axes)
     if vector in kernel.reduced:
@@ -89,19 +89,19 @@ def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target
 
     loads = [expr for expr in inner_exprs(kernel) if expr.op is LOAD and expr.axes]
     vector_traffic = min(target.costs.vector_traffic, target.vector_bytes / 128)
-    if kernel.product and vector in kernel.free and all(vector in load.axes for load in loads):
+    if kernel.contraction and vector in kernel.free and all(vector in load.axes for load in loads):
         vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
     for load in loads:
         traffic = vector_traffic if vector in load.axes else target.costs.scalar_traffic
         yield Step(positions(load.axes), 1, traffic=traffic)
-        if not kernel.product:  # it streams from afar, which goes best along few rows at a time
+        if not kernel.contraction:  # it streams from afar, which goes best along few rows at a time
             yield Step(positions(load.axes - {vector}), traffic=target.costs.vector_traffic)
-        elif vector not in load.axes and (near := _near_axes(load.detail)).isdisjoint(kernel.reduced):
+        elif vector not in load.axes and (near := _near_axes(load.payload)).isdisjoint(kernel.reduced):
             yield Step(positions(load.axes - near), traffic=target.costs.line_traffic)
     for expr in inner_exprs(kernel):
         if expr.op is not LOAD and expr.axes:
-            yield Step(positions(expr.axes), operations=COSTS.get(expr.op, 1))
-    sums = 0 if kernel.product else len(kernel.reductions)  # a product's sum is part of its multiplication
+            yield Step(positions(expr.axes), operations=OP_COSTS.get(expr.op, 1))
+    sums = 0 if kernel.contraction else len(kernel.reductions)  # a product's sum is in its multiplication
     yield Step(positions(axes), _store_weight(kernel.inner_stores), sums)
 
 

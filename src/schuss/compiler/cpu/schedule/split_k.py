@@ -11,9 +11,9 @@ from schuss.compiler.cpu.schedule.layout import Vectorised, set_strides
 from schuss.compiler.cpu.schedule.register_tile import lanes_of
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.loopir.access import address, by_stride, overlap
+from schuss.compiler.loopir.access import address, by_stride, write_conflict
 from schuss.compiler.loopir.kernel import Axis, Kernel
-from schuss.compiler.lowering.split_k import Cut, chunked
+from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
 
 def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
@@ -25,14 +25,14 @@ def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vec
     ]
 
 
-def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | None:
+def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunking | None:
     lanes, costs = lanes_of(kernel, vector, target), target.costs
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     # The more results there are, the longer a chunk must be for its partial results to be small beside it.
     long_enough, shortest = 2 * math.isqrt(math.prod(axis.extent for axis in kernel.free)), costs.min_chunk
     if vector in kernel.reduced:
         long_enough, shortest = long_enough // lanes, shortest // 2
-    if kernel.product and len(kernel.reduced) > 1:
+    if kernel.contraction and len(kernel.reduced) > 1:
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
     wanted = min(max(shortest, long_enough), costs.max_chunk)
     if math.prod(steps.values()) <= costs.min_chunks * wanted:
@@ -47,23 +47,23 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Cut | 
         inner.insert(0, outer.pop())
     axis = outer.pop()
     length = _near_divisor(steps[axis], max(1, wanted // taken))
-    return Cut(outer, axis, length * (lanes if axis is vector else 1), inner)
+    return Chunking(outer, axis, length * (lanes if axis is vector else 1), inner)
 
 
-def _short_cut(kernel: Kernel, shortest: int) -> Cut | None:
+def _short_cut(kernel: Kernel, shortest: int) -> Chunking | None:
     """A narrow layer's gradient has few results. Threads do better to trade those than the batch's rows."""
     if len(kernel.reduced) != 1 or not kernel.free:
         return None
     (axis,) = kernel.reduced
     chunks = next((n for n in (4, 2) if axis.extent >= n * shortest), None)
-    return Cut([], axis, ceil_div(axis.extent, chunks), []) if chunks else None
+    return Chunking([], axis, ceil_div(axis.extent, chunks), []) if chunks else None
 
 
 def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
     cut = _where_to_cut(kernel, vector, target)
     if cut is None:
         return [Vectorised(kernel, vector)]
-    parts, total, partials, axes = chunked(kernel, cut)
+    parts, total, partials, axes = split_reduction(kernel, cut)
     across = vector if vector in kernel.free else _result_axis(kernel) or axes[len(cut.outer)]
     for buffer in partials:
         set_strides(buffer, axes.index(across), target)
@@ -78,5 +78,5 @@ def _near_divisor(steps: int, wanted: int) -> int:
 
 def _result_axis(kernel: Kernel) -> Axis | None:
     index = address(kernel.outer_stores[0].access)
-    axes = [axis for axis in kernel.free if axis not in overlap(kernel, axis).serial]
+    axes = [axis for axis in kernel.free if axis not in write_conflict(kernel, axis).serial]
     return min(axes, key=lambda axis: abs(index.factor(axis)), default=None)

@@ -23,7 +23,7 @@ class InnerLoop(NamedTuple):
     steps: tuple[Step, ...]
     length: int
     sums: int  # for each point
-    product: bool
+    contraction: bool
 
 
 def even_pieces(units: int, most: int) -> list[tuple[int, int]]:
@@ -69,7 +69,7 @@ def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CostMo
 
 def _fits(loop: InnerLoop, tile: dict[int, int], target: Target) -> bool:
     points, registers, costs = math.prod(tile.values()), target.registers, target.costs
-    if not loop.product:
+    if not loop.contraction:
         instructions = sum(_copies(step, tile) * (step.loads + step.operations) for step in loop.steps)
         return points * loop.sums <= costs.busy_accumulators and instructions <= costs.max_tile_instructions
     # One operand's values are held while the other's pass through one register.

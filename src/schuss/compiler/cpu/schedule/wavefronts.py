@@ -47,7 +47,7 @@ def in_rounds(tasks: list[Task], in_order: bool) -> tuple[list[list[Task]], int 
     """
     tasks, earlier, numbers, checked = _just_in_time(tasks), AccessLog(_Latest), [], 0
     for task in tasks:
-        waits = in_order or task.kernel.exchange or task.kernel.updates
+        waits = in_order or task.kernel.all_reduce or task.kernel.updates
         numbers.append(_place(task, earlier, checked if waits else 0))
         checked = max(checked, numbers[-1] + 1 if task.kernel.checks else 0)
 

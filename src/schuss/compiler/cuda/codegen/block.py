@@ -45,7 +45,7 @@ class Block:
     def __init__(self, frame: Frame, kernel: Kernel, mapping: Mapping, number: Value, whole: Kernel) -> None:
         """`kernel` is `whole`, or a strip of it."""
         self._atomic = {
-            own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.collides(store)
+            own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.conflicts(store)
         }
         self._frame, self._function, self._kernel, self._mapping = frame, frame.function, kernel, mapping
         axes = kernel.free + kernel.reduced
@@ -148,7 +148,7 @@ class Block:
         for step in self._offsets(kernel.reduced):
             for n, (reduction, point) in enumerate(targets):
                 (term,) = reduction.args
-                if kernel.product and term.dtype.kind == "f":
+                if kernel.contraction and term.dtype.kind == "f":
                     left, right = (points.value(factor, Point(point | step)) for factor in term.args)
                     totals[n] = left.fma(right, totals[n])
                 else:

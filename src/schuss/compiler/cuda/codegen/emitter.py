@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from schuss.compiler.llvm.builder import I64, Function, Type, Value
+from schuss.compiler.llvm.builder import I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
 from schuss.compiler.llvm.load_store import read, write
@@ -13,7 +13,7 @@ from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Expr, Index, Sto
 class Frame:
     """What the kernels of one launch share."""
 
-    function: Function
+    function: IRFunction
     pointers: dict[Buffer, Value]
     failures: Value | None  # the record of failed checks, if the program has checks
     shared: Value
@@ -36,11 +36,11 @@ class ThreadEmitter(ExprEmitter):
         base, distance = self._address(store.access, point)
         return base.offset(distance * store.access.buffer.dtype.itemsize), self.value(store.value, point)
 
-    def _position(self, index: Index, type: Type, point: Point) -> Value:
+    def _iota(self, index: Index, type: Type, point: Point) -> Value:
         return cast(self._moving_part(index, point) + (index.constant + point.distance(index)), type)
 
     def _load(self, expr: Expr, point: Point) -> Value:
-        access = expr.detail
+        access = expr.payload
         dtype, width = access.buffer.dtype, self._widths.get(access, 1)
         base, distance = self._address(access, point)
         vector, lane = divmod(distance, width)
@@ -52,7 +52,7 @@ class ThreadEmitter(ExprEmitter):
     def _address(self, access: Access, point: Point) -> tuple[Value, int]:
         """A pointer that the whole tile shares, unless it is looked up, and a distance in elements."""
         index = access.indices[0]
-        key = access.buffer, index.terms, *(point.along(lookup.axes) for lookup in access.lookups)
+        key = access.buffer, index.terms, *(point.along(indirect.axes) for indirect in access.indirects)
         if key not in self._values:
             offset = self._moving_part(index, point) * access.buffer.dtype.itemsize
             self._values[key] = self._frame.pointers[access.buffer].offset(offset)

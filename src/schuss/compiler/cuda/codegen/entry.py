@@ -4,7 +4,7 @@ from schuss.compiler.cuda.codegen.block import Block, digits
 from schuss.compiler.cuda.codegen.emitter import Frame
 from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
-from schuss.compiler.llvm.builder import I32, POINTER, Function, Module, Value
+from schuss.compiler.llvm.builder import I32, POINTER, IRFunction, IRModule, Value
 
 ATTRIBUTES = (
     f'nounwind "nvvm.maxntid"="{BLOCK}" "nvvm.minctasm"="{RESIDENT}" '
@@ -12,9 +12,9 @@ ATTRIBUTES = (
 )
 
 
-def emit_launch(module: Module, launch: Launch, has_checks: bool, gpu: Gpu) -> tuple[str, int]:
+def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) -> tuple[str, int]:
     """The function's name, and its number of blocks. It takes the record of failures, then the buffers."""
-    function = Function(module, [POINTER] * (1 + len(launch.buffers)))
+    function = IRFunction(module, [POINTER] * (1 + len(launch.buffers)))
     failures, *pointers = function.parameters
     thread, block = (function.intrinsic(f"nvvm.read.ptx.sreg.{name}.x", I32) for name in ("tid", "ctaid"))
     buffers = dict(zip(launch.buffers, pointers, strict=True))
@@ -45,7 +45,7 @@ def _emit_chain(frame: Frame, launch: Launch, number: Value) -> None:
             frame.barrier()
 
 
-def _shared(function: Function, launch: Launch) -> Value:
+def _shared(function: IRFunction, launch: Launch) -> Value:
     size = max(1, *(plan.mapping.shared_bytes for _, plan in (*launch.apart, *launch.chain)))
     name = f"@shared{size}"
     function.module.declarations[name] = (

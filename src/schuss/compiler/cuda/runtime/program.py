@@ -10,7 +10,7 @@ from schuss.compiler.cuda.runtime.driver import Handle
 from schuss.compiler.cuda.runtime.executable import ARENA, FAILURES, WORKSPACE_BYTES, Executable, Matmul
 from schuss.compiler.cuda.runtime.staging import Place, Staging, place_of
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.ir.arrays import cupy, explaining_memory
 from schuss.ir.graph import ANY_LENGTH
 from schuss.ir.lru import LruCache
@@ -27,9 +27,9 @@ class CudaProgram(Program):
     """States and arguments may be on either side. Outputs are on the GPU."""
 
     def _prepare(self) -> None:
-        graph, self._driver = self._source.graph, driver.shared_driver()
+        graph, self._driver = self._unit.graph, driver.shared_driver()
         self._driver.enter()
-        self._executable, self._module = _load(self._source, self._driver)
+        self._executable, self._module = _load(self._unit, self._driver)
         self._multiplies = any(function is None for function, *_ in self._executable.calls)
         with explaining_memory():
             self._arena = cupy().zeros((self._executable.arena_bytes,), np.uint8)
@@ -37,7 +37,7 @@ class CudaProgram(Program):
             self._outputs = [cupy().empty(node.shape, node.dtype) for node in graph.outputs]
         self._failures = np.zeros(1 + 2 * len(self._executable.checks), np.int64)
         self._roles = [
-            (slot in self._source.storages, node.shape[:1] == (ANY_LENGTH,))
+            (slot in self._unit.storages, node.shape[:1] == (ANY_LENGTH,))
             for slot, node in enumerate(graph.inputs)
         ]
         # Of the arrays that a run is given: the updated inputs, and the record of failures, which is last.
@@ -47,13 +47,13 @@ class CudaProgram(Program):
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         if repeat < 1:
             raise too_few_repeats(repeat)
-        given, states = iter(arguments), self._source.storages
+        given, states = iter(arguments), self._unit.storages
         with self._running, explaining_memory():
             self._driver.enter()
             arrays = [
                 states[slot].array if slot in states else next(given) for slot in range(len(self._roles))
             ]
-            arrays += [self._source.constants, self._failures]
+            arrays += [self._unit.constants, self._failures]
             staging, graphs = self._binding(arrays)
             together = max(1, _LAUNCHES_PER_GRAPH // max(1, len(self._executable.calls)))
             runs = {1: repeat % together} | {together: repeat // together}
@@ -75,7 +75,7 @@ class CudaProgram(Program):
     def _compile_again(self, observe: Observer) -> None:
         from schuss.compiler.cuda import pipeline
 
-        pipeline.compile_source(self._source, self._driver.gpu, observe)
+        pipeline.compile_unit(self._unit, self._driver.gpu, observe)
 
     def _binding(self, arrays: list[Array]) -> Binding:
         roles = [*self._roles, (True, False), (True, False)]
@@ -89,7 +89,7 @@ class CudaProgram(Program):
         table = dict(enumerate([*inputs, *(output.data.ptr for output in self._outputs)]))
         table |= {ARENA: self._arena.data.ptr, FAILURES: failures}
         if self._multiplies:  # the handle must be made before recording starts
-            workspace, precision = self._workspace.data.ptr, self._source.precision
+            workspace, precision = self._workspace.data.ptr, self._unit.precision
             multiply = partial(self._driver.cublas.multiply, workspace=workspace, precision=precision)
 
         def work() -> None:
@@ -106,17 +106,17 @@ class CudaProgram(Program):
         return self._driver.record(work)
 
 
-def _load(source: Source, device: driver.Driver) -> tuple[Executable, Handle]:
+def _load(unit: CompileUnit, device: driver.Driver) -> tuple[Executable, Handle]:
     """From this process, or else from disk, or else by compiling."""
 
     def compile() -> Executable:
         from schuss.compiler.cuda import pipeline
 
-        return pipeline.compile_source(source, device.gpu)
+        return pipeline.compile_unit(unit, device.gpu)
 
     def load() -> tuple[Executable, Handle]:
         executable = cache.fetch(key, Executable, compile)
         return executable, device.load(executable.code)
 
-    key = device.gpu, source.structure
+    key = device.gpu, unit.structure
     return _loaded.fetch(key, load)

@@ -13,7 +13,7 @@ from schuss.ir.primitives import INT64, Primitive, Shape, Window
 
 def simplify_for_gpu(graph: Graph) -> Graph:
     def visit(result: Graph, _: Node, node: Node) -> Node:
-        if node.op is p.FOLD:
+        if node.op is p.COL2IM:
             return _fold_by_gathering(result, node)
         if node.op is p.SCATTER:
             return (_add_widely if node.attrs["add"] else _keep_the_last)(result, node)

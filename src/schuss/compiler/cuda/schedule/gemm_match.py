@@ -39,7 +39,7 @@ def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
     ):
         return None
     (*batch, n, m), (k,) = free, kernel.reduced
-    a, b = sorted((factor.detail for factor in factors), key=lambda access: m not in access.axes)
+    a, b = sorted((factor.payload for factor in factors), key=lambda access: m not in access.axes)
     if n in a.axes or m in b.axes or min(m.extent, n.extent) < _SHORTEST_SIDE:
         return None
     accesses = [a, b, store.access]
@@ -54,13 +54,13 @@ def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
 
 
 def _is_large_product(kernel: Kernel) -> bool:
-    return kernel.product and kernel.points >= _LEAST_MULTIPLICATIONS
+    return kernel.contraction and kernel.points >= _LEAST_MULTIPLICATIONS
 
 
 def _form(access: Access, rows: Axis, columns: Axis) -> tuple[bool, int]:
     """Whether the matrix is transposed, and its pitch, which is 0 if cuBLAS has no name for its layout."""
     index = access.indices[0]
     for transposed, (along, across) in enumerate([(rows, columns), (columns, rows)]):
-        if index.factor(along) == 1 and index.factor(across) >= along.extent and not index.lookups:
+        if index.factor(along) == 1 and index.factor(across) >= along.extent and not index.indirects:
             return bool(transposed), index.factor(across)
     return False, 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from schuss.compiler.cuda.target import BLOCK, VECTOR_BYTES, WARP
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, walk
-from schuss.compiler.lowering.materialize import COSTS
+from schuss.compiler.lowering.materialize import OP_COSTS
 from schuss.ir.primitives import Shape
 
 _FAR = 4096  # rows that are looked up count as this many rows apart
@@ -28,10 +28,10 @@ class Stream(NamedTuple):
     def of(access: Access, axes: tuple[Axis, ...], stored: bool = False) -> "Stream":
         index = access.indices[0]
         strides = (
-            abs(index.factor(axis)) + sum(_FAR * abs(f) for expr, f in index.lookups if axis in expr.axes)
+            abs(index.factor(axis)) + sum(_FAR * abs(f) for expr, f in index.indirects if axis in expr.axes)
             for axis in axes
         )
-        grain = math.gcd(*(factor for _, factor in index.lookups))
+        grain = math.gcd(*(factor for _, factor in index.indirects))
         return Stream(tuple(strides), access.buffer.dtype.itemsize, grain, stored)
 
 
@@ -55,21 +55,21 @@ class Outline(NamedTuple):
         axes = kernel.free + kernel.reduced
 
         def stage(exprs: list[Expr], stores: list[Access]) -> Stage:
-            loads = [expr.detail for expr in exprs if expr.op is LOAD]
+            loads = [expr.payload for expr in exprs if expr.op is LOAD]
             streams = [Stream.of(access, axes) for access in loads]
             streams += [Stream.of(access, axes, stored=True) for access in stores]
-            operations = sum(COSTS.get(expr.op, 1) for expr in exprs if expr.args and expr.op is not LOAD)
+            operations = sum(OP_COSTS.get(expr.op, 1) for expr in exprs if expr.args and expr.op is not LOAD)
             return Stage(tuple(streams), operations, max(map(_waits, loads), default=0))
 
         terms = [reduction.args[0] for reduction in kernel.reductions]
         inner = walk(terms + [store.value for store in kernel.inner_stores])
-        roots = [expr for store in kernel.outer_stores for expr in (*store.access.lookups, store.value)]
+        roots = [expr for store in kernel.outer_stores for expr in (*store.access.indirects, store.value)]
         outer = [expr for expr in walk(roots, kernel.reductions) if expr not in kernel.reductions]
         loop = stage(inner, [store.access for store in kernel.inner_stores])
         return Outline(
             tuple(axis.extent for axis in axes),
             len(kernel.free),
-            loop._replace(operations=1 if kernel.product else loop.operations + len(terms)),
+            loop._replace(operations=1 if kernel.contraction else loop.operations + len(terms)),
             stage(outer, [store.access for store in kernel.outer_stores]),
             pooled_bytes(kernel.reductions),
         )
@@ -81,7 +81,7 @@ def pooled_bytes(reductions: list[Expr]) -> int:
 
 
 def _waits(access: Access) -> int:
-    return 1 + max((_waits(expr.detail) for expr in walk(access.lookups) if expr.op is LOAD), default=0)
+    return 1 + max((_waits(expr.payload) for expr in walk(access.indirects) if expr.op is LOAD), default=0)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from schuss.compiler.cuda.schedule.mapping_search import best_plan
 from schuss.compiler.cuda.schedule.normalize import tidied
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Kernel
-from schuss.compiler.lowering.split_k import Cut, chunked
+from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
 _COUNTS = (4, 16, 64, 256, 1024)
 _SHORTEST_CHUNK = 64
@@ -30,16 +30,16 @@ def in_chunks(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
             break
         if price(best) < 2 * LAUNCH:
             break
-        parts, total, *_ = chunked(kernel, _cut(kernel, count))
+        parts, total, *_ = split_reduction(kernel, _cut(kernel, count))
         best = min(best, [*(tidied(part) for part, _ in parts), tidied(total)], key=price)
     return best
 
 
-def _cut(kernel: Kernel, count: int) -> Cut:
+def _cut(kernel: Kernel, count: int) -> Chunking:
     """Into about `count` chunks: 64 of 32 images by 900 pixels are each half of one image."""
     outer, (axis, *inner) = [], kernel.reduced
     while inner and count >= 2 * axis.extent:
         count //= axis.extent
         outer.append(axis)
         axis, *inner = inner
-    return Cut(outer, axis, max(1, axis.extent // count), inner)
+    return Chunking(outer, axis, max(1, axis.extent // count), inner)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schuss.compiler.loopir.kernel import PARAMETER, Access, Axis, Expr, Index, Kernel, Lookup, expression
+from schuss.compiler.loopir.kernel import PARAMETER, Access, Axis, Expr, Index, Indirect, Kernel, expression
 
 Claim = list[tuple[int, int]]  # the strip's number has these digits: each is address // stride % count
 
@@ -23,14 +23,14 @@ class Strip(NamedTuple):
 def strip_of(kernel: Kernel, count: int) -> Strip | None:
     lengths = _lengths(kernel, count)
     if lengths is None:
-        repeatable = not any(s.access.buffer.state or kernel.collides(s) for s in kernel.stores)
+        repeatable = not any(s.access.buffer.state or kernel.conflicts(s) for s in kernel.stores)
         return Strip(kernel, kernel, {}, {}) if repeatable else None
     digits, indices = {}, {}
     for number, (axis, length) in enumerate(lengths.items()):
         digit = expression(PARAMETER, (), np.dtype(np.int32), number)
         digits[digit] = axis.extent // length
         indices[axis] = Index.sum(
-            [(Index.of(Lookup(digit, digits[digit])), length), (Index.of(Axis(length)), 1)]
+            [(Index.of(Indirect(digit, digits[digit])), length), (Index.of(Axis(length)), 1)]
         )
     return Strip(kernel.rewritten(indices), kernel, digits, lengths)
 

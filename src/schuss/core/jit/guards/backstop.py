@@ -3,7 +3,7 @@
 import time
 import warnings
 
-from schuss.compiler.unit import Source
+from schuss.compiler.unit import CompileUnit
 from schuss.core.jit.guards.checks import fingerprint
 from schuss.ir.graph import Graph
 from schuss.ir.storage import Storage
@@ -49,7 +49,7 @@ class Computation:
     """What a graph computes, and from which state. Equal ones can stand for each other."""
 
     def __init__(self, graph: Graph) -> None:
-        source = Source(graph)
+        source = CompileUnit(graph)
         self.text, self._states = (source.structure, source.constants.tobytes()), source.storages
 
     def __eq__(self, other: object) -> bool:
