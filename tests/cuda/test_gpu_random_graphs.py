@@ -9,8 +9,7 @@ from interpreter import interpret
 from random_graphs import RandomGraph
 
 from schuss.compiler import Program
-from schuss.compiler.cuda import cost_model
-from schuss.compiler.cuda.schedule import gemm_match, launch_groups, mapping_search, split_k
+from schuss.compiler.cuda.schedule import estimate, gemm_match, launch_groups, mapping_search, split_k
 from schuss.ir.arrays import to_cuda, to_host
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
@@ -22,7 +21,7 @@ def whims(monkeypatch):
 
     def cost(mapping):
         draw = random.Random(hash((mapping.threads, mapping.tiles))).random
-        return cost_model.Cost(0, (1 + draw()) * 100 / mapping.blocks**0.8)
+        return estimate.Cost(0, (1 + draw()) * 100 / mapping.blocks**0.8)
 
     def install():
         monkeypatch.setattr(mapping_search, "cost", cost)
@@ -31,10 +30,10 @@ def whims(monkeypatch):
         monkeypatch.setattr(launch_groups, "LAUNCH", 1e5)
         monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 100)
         monkeypatch.setattr(gemm_match, "_SHORTEST_SIDE", 2)
-        mapping_search.best_plan.cache_clear()
+        mapping_search.best_mapping.cache_clear()
 
     yield install
-    mapping_search.best_plan.cache_clear()
+    mapping_search.best_mapping.cache_clear()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -39,7 +39,7 @@ def traced(workload):
 @pytest.mark.parametrize(("name", "capability"), [*((name, 90) for name in WORKLOADS), ("tiny", 75)])
 def test_ptxas_accepts_the_kernels(name, capability, tmp_path):
     ptxas = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("ptxas")
-    executable = pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(capability, processors=132))
+    executable = pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(capability, sm_count=132))
     (tmp_path / "step.ptx").write_bytes(executable.code)
     subprocess.run(
         [ptxas, f"-arch=sm_{capability}", "step.ptx", "-o", "step.cubin"], cwd=tmp_path, check=True

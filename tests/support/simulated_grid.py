@@ -127,7 +127,7 @@ def memory_at(address, shape, dtype, strides=None):
 
 class SimulatedDriver:
     def __init__(self):
-        self.gpu, self.cublas = Gpu(capability=90, processors=132), self
+        self.gpu, self.cublas = Gpu(capability=90, sm_count=132), self
         self.waits = 0
         self._lock, self._turns = threading.RLock(), itertools.count()
         self._stacks = np.empty(BLOCK * STACK_BYTES, np.uint8)
@@ -163,16 +163,16 @@ class SimulatedDriver:
 
         self._recorded.append(run)
 
-    def multiply(self, matmul, pointers, workspace, precision):
+    def multiply(self, gemm, pointers, workspace, precision):
         """As cuBLAS's manual defines a strided, batched product."""
-        m, n, k, size = matmul.m, matmul.n, matmul.k, matmul.itemsize
+        m, n, k, size = gemm.m, gemm.n, gemm.k, gemm.itemsize
 
         def matrices(pointer, shape, transposed, pitch, stride):
             assert pitch >= shape[transposed]
             steps = (pitch * size, size) if transposed else (size, pitch * size)
-            return memory_at(pointer, (matmul.batch, *shape), f"f{size}", (stride * size, *steps))
+            return memory_at(pointer, (gemm.batch, *shape), f"f{size}", (stride * size, *steps))
 
-        a, b, c = map(matrices, pointers, [(m, k), (k, n), (m, n)], *matmul[-3:])
+        a, b, c = map(matrices, pointers, [(m, k), (k, n), (m, n)], *gemm[-3:])
         self._recorded.append(np.errstate(all="ignore")(lambda: np.copyto(c, a @ b)))
 
     def upload(self, address, source):

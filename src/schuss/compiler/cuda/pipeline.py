@@ -1,13 +1,13 @@
 """The passes for a GPU, in order."""
 
 from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_launch
-from schuss.compiler.cuda.runtime.executable import ARENA, FAILURES, Call, Executable
+from schuss.compiler.cuda.executable import ARENA, FAILURES, CudaCall, CudaExecutable
 from schuss.compiler.cuda.schedule.deterministic_scatter import simplify_for_gpu
-from schuss.compiler.cuda.schedule.gemm_match import as_matmul, with_library_calls
+from schuss.compiler.cuda.schedule.gemm_match import as_gemm, isolate_gemm
 from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.schedule.launch_schedule import schedule
-from schuss.compiler.cuda.schedule.normalize import normalise
-from schuss.compiler.cuda.schedule.split_k import in_chunks
+from schuss.compiler.cuda.schedule.normalize import normalize
+from schuss.compiler.cuda.schedule.split_k import split_k
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.intmath import round_up
 from schuss.compiler.llvm import jit
@@ -21,44 +21,46 @@ from schuss.compiler.unit import CompileUnit
 _ALIGNMENT = 256  # bytes, as cuBLAS likes
 
 
-def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> Executable:
+def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
     dense = [None] * len(unit.graph.inputs)
     kernels, _, checks = to_kernels(unit, dense, simplify_for_gpu, observe)
     if any(kernel.all_reduce for kernel in kernels):
         raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
-    kernels = [part for kernel in normalise(kernels) for part in with_library_calls(kernel)]
-    kernels = [
-        part for kernel in kernels for part in ([kernel] if as_matmul(kernel) else in_chunks(kernel, gpu))
-    ]
+    kernels = [part for kernel in normalize(kernels) for part in isolate_gemm(kernel)]
+    kernels = [part for kernel in kernels for part in ([kernel] if as_gemm(kernel) else split_k(kernel, gpu))]
     launches = schedule(kernels, gpu)
     observe("schedule", lambda: listed(launches))
 
     uses = [[buffer for buffer in launch.buffers if buffer.slot is None] for launch in launches]
-    offsets, arena_bytes = first_fit(uses, 0, _room)
+    offsets, arena_bytes = first_fit(uses, 0, _aligned_bytes)
     module = IRModule()
     calls = [_call(module, launch, offsets, bool(checks), gpu) for launch in launches]
     text = module.text(ATTRIBUTES, "ptx_kernel")
     observe("llvm", lambda: text)
     code = assemble(text, gpu)
     observe("assembly", code.decode)
-    return Executable(code, arena_bytes, calls, checks)
+    return CudaExecutable(code, arena_bytes, calls, checks)
 
 
 def assemble(text: str, gpu: Gpu) -> bytes:
     return jit.assembly(text, gpu, optimise=True).encode()
 
 
-def _room(buffer: Buffer) -> int:
+def _aligned_bytes(buffer: Buffer) -> int:
     return round_up(buffer.size * buffer.dtype.itemsize, _ALIGNMENT)
 
 
-def _call(module: IRModule, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu) -> Call:
+def _call(
+    module: IRModule, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu
+) -> CudaCall:
     def pointer(buffer: Buffer, elements: int = 0) -> tuple[int, int]:
         slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
         return slot, start + elements * buffer.dtype.itemsize
 
-    if found := as_matmul(launch.kernels[0]):
-        matmul, accesses = found
-        return Call(None, matmul, [pointer(access.buffer, access.indices[0].constant) for access in accesses])
+    if found := as_gemm(launch.kernels[0]):
+        gemm, accesses = found
+        return CudaCall(
+            None, gemm, [pointer(access.buffer, access.indices[0].constant) for access in accesses]
+        )
     name, blocks = emit_launch(module, launch, has_checks, gpu)
-    return Call(name, [blocks], [(FAILURES, 0), *map(pointer, launch.buffers)])
+    return CudaCall(name, [blocks], [(FAILURES, 0), *map(pointer, launch.buffers)])

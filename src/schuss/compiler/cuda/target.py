@@ -11,7 +11,7 @@ VECTOR_BYTES = 16  # the widest load. Every buffer starts on a multiple of it.
 
 class Gpu(NamedTuple):
     capability: int  # 90 for an H100
-    processors: int
+    sm_count: int
 
     @property
     def triple(self) -> str:
@@ -27,6 +27,6 @@ class Gpu(NamedTuple):
         return "+ptx80"
 
     @property
-    def starts_early(self) -> bool:
+    def dependent_launch(self) -> bool:
         """Whether a launch can be set up while the one before it still runs."""
         return self.capability >= 90

@@ -158,16 +158,16 @@ class Access(NamedTuple):
         return f"{self.buffer}{list(self.indices)}"
 
 
-def _source(name: str) -> Primitive:
+def _leaf(name: str) -> Primitive:
     return Primitive(name, OpKind.SOURCE, NotImplemented, NotImplemented)
 
 
-LOAD = _source("load")  # its detail is an Access
-IOTA = _source("position")  # its detail is an Index
-PARAMETER = _source("parameter")  # its detail numbers an integer that the kernel's caller supplies
+LOAD = _leaf("load")  # its detail is an Access
+IOTA = _leaf("position")  # its detail is an Index
+PARAMETER = _leaf("parameter")  # its detail numbers an integer that the kernel's caller supplies
 # A kernel's only work: it sums a whole buffer over the ranks, in place. Its operands are the first elements
 # of that buffer and of MPI's handles, and its detail numbers the check that fails if another rank's has.
-ALL_REDUCE_CALL = _source("exchange")
+ALL_REDUCE_CALL = _leaf("exchange")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

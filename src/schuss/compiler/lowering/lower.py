@@ -30,7 +30,7 @@ from schuss.compiler.loopir.view_indexing import (
     through_view,
     through_windows,
 )
-from schuss.compiler.lowering.materialize import stored_nodes
+from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.passes.builders import parts_of
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
@@ -80,7 +80,7 @@ def build_kernel(
 
 class _Lowering:
     def __init__(self, graph: Graph, inputs: list[Buffer]) -> None:
-        self.stored = stored_nodes(graph)
+        self.stored = materialized(graph)
         self.buffers = dict(zip(graph.inputs, inputs, strict=True))
         self.kernels: list[Kernel] = []
         self.checks: list[str] = []
@@ -128,7 +128,7 @@ class _Lowering:
         if node.op is p.ARANGE:
             return iota(at[0], node.dtype)
         if node.op is p.GATHER:
-            return self.value(node.args[0], self._looked_up(node, node.args[0].shape, at))
+            return self.value(node.args[0], self._indirect(node, node.args[0].shape, at))
         if node.op.kind is OpKind.VIEW:
             try:
                 source = through_view(node, at)
@@ -145,7 +145,7 @@ class _Lowering:
         buffer = Buffer((math.prod(node.shape),), node.dtype)
         return self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
 
-    def _looked_up(self, node: Node, shape: Shape, at: Indices) -> Indices:
+    def _indirect(self, node: Node, shape: Shape, at: Indices) -> Indices:
         """The index into the array of `shape` that a gather reads or a scatter writes."""
         rank = len(node.args[1].shape)
         exprs = [self.value(arg, at[:rank]) for arg in node.args[1:]]
@@ -190,7 +190,7 @@ class _Lowering:
             if node.op is p.COL2IM:
                 where = through_windows(node.attrs["windows"], at)
             else:
-                where = self._looked_up(node, node.shape, at)
+                where = self._indirect(node, node.shape, at)
             return Store(Access(buffer, where), self.value(node.args[0], at), node.attrs.get("add", True))
 
         zero = expression(p.CONSTANT, (), node.dtype, 0)

@@ -22,33 +22,33 @@ _MOST_COPIES = 6
 _DEEPEST = 48
 
 
-class _Recipe(NamedTuple):
+class _Remat(NamedTuple):
     """What it takes to compute a node from values that are in memory anyway."""
 
     cost: float
     arrays: frozenset[Node]  # that it loads, scalars apart
 
 
-def stored_nodes(graph: Graph) -> set[Node]:
+def materialized(graph: Graph) -> set[Node]:
     nodes = graph.live()
     stored = _forced(nodes)
-    recipes = _recipes(nodes, stored)
+    remats = _remats(nodes, stored)
 
     # A site is one place in one kernel, with one indexing, that needs a node's value.
-    sites: dict[Node, set[Hashable]] = {node: set() for node in nodes}
+    use_sites: dict[Node, set[Hashable]] = {node: set() for node in nodes}
     depths = dict.fromkeys(nodes, 0)
     repeated: set[Node] = set()  # some site reads each of its elements many times
     for number, node in enumerate(graph.results()):
-        sites[node].add(number)
+        use_sites[node].add(number)
 
     for node in reversed(nodes):
-        if _computes(node) and not _cheap_enough(node, recipes[node], len(sites[node]), node in repeated):
+        if _computes(node) and not _cheap_enough(node, remats[node], len(use_sites[node]), node in repeated):
             stored.add(node)
         if depths[node] > _DEEPEST and node.args and node.op is not p.BROADCAST:
             stored.add(node)
-        own, depth = ({node}, 0) if node in stored else (sites[node], depths[node])
+        own, depth = ({node}, 0) if node in stored else (use_sites[node], depths[node])
         for number, arg in enumerate(node.args):
-            sites[arg] |= (
+            use_sites[arg] |= (
                 own if node.op.kind is OpKind.ELEMENTWISE else {(site, node, number) for site in own}
             )
             depths[arg] = max(depths[arg], depth + 1)
@@ -57,7 +57,7 @@ def stored_nodes(graph: Graph) -> set[Node]:
     return stored
 
 
-def _source(node: Node) -> Node:
+def _base(node: Node) -> Node:
     while node.op.kind is OpKind.VIEW:
         node = node.args[0]
     return node
@@ -81,44 +81,42 @@ def _forced(nodes: list[Node]) -> set[Node]:
         if node.op in (p.INPUT, p.CHECK, p.PLACE, p.COL2IM, p.SCATTER) or node.op.kind is OpKind.REDUCTION:
             stored.add(node)
         if node.op is p.CONTRACT:
-            stored.update(map(_source, node.args))
+            stored.update(map(_base, node.args))
         elif node.op is p.GATHER:
-            stored.add(_source(node.args[0]))
+            stored.add(_base(node.args[0]))
     return stored
 
 
-def _recipes(nodes: list[Node], stored: set[Node]) -> dict[Node, _Recipe]:
+def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
     uses = Counter(arg for node in nodes for arg in node.args)
-    recipes: dict[Node, _Recipe] = {}
+    remats: dict[Node, _Remat] = {}
 
-    def operand(arg: Node) -> _Recipe:
-        source = _source(arg)
-        if source not in stored and (not source.args or _recomputable(source, recipes[source])):
-            return recipes.get(source, _Recipe(0, frozenset()))
-        if _size(arg) == 1 or _size(source) == 1:
-            return _Recipe(0, frozenset())
+    def operand(arg: Node) -> _Remat:
+        base = _base(arg)
+        if base not in stored and (not base.args or _recomputable(base, remats[base])):
+            return remats.get(base, _Remat(0, frozenset()))
+        if _size(arg) == 1 or _size(base) == 1:
+            return _Remat(0, frozenset())
         # Storing a value only to recompute its one reader from it would gain nothing.
-        worthwhile = source in stored or uses[source] > 1 or _size(source) < _size(arg)
-        return _Recipe(0 if worthwhile else math.inf, frozenset([source]))
+        worthwhile = base in stored or uses[base] > 1 or _size(base) < _size(arg)
+        return _Remat(0 if worthwhile else math.inf, frozenset([base]))
 
     for node in filter(_computes, nodes):
         parts = [operand(arg) for arg in node.args]
-        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_source(arg)) > 1]
+        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_base(arg)) > 1]
         cost = OP_COSTS.get(node.op, 1) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
-        recipes[node] = _Recipe(cost, frozenset().union(*(part.arrays for part in parts)))
-    return recipes
+        remats[node] = _Remat(cost, frozenset().union(*(part.arrays for part in parts)))
+    return remats
 
 
-def _recomputable(node: Node, recipe: _Recipe) -> bool:
+def _recomputable(node: Node, remat: _Remat) -> bool:
     if _size(node) == 1:
-        return node.op not in OP_COSTS and recipe.cost <= _MOST_RECOMPUTED_SCALAR
-    return (
-        recipe.cost <= _MOST_RECOMPUTED and sum(_size(array) >= _size(node) for array in recipe.arrays) <= 1
-    )
+        return node.op not in OP_COSTS and remat.cost <= _MOST_RECOMPUTED_SCALAR
+    return remat.cost <= _MOST_RECOMPUTED and sum(_size(array) >= _size(node) for array in remat.arrays) <= 1
 
 
-def _cheap_enough(node: Node, recipe: _Recipe, sites: int, repeated: bool) -> bool:
+def _cheap_enough(node: Node, remat: _Remat, use_sites: int, repeated: bool) -> bool:
     """To compute at each of its sites."""
-    if sites <= 1 and not repeated:
+    if use_sites <= 1 and not repeated:
         return True
-    return _recomputable(node, recipe) and not (recipe.arrays and (repeated or sites > _MOST_COPIES))
+    return _recomputable(node, remat) and not (remat.arrays and (repeated or use_sites > _MOST_COPIES))

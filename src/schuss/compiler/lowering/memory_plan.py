@@ -10,7 +10,7 @@ Lifetimes = dict[Buffer, tuple[int, int]]  # the first and the last moment of us
 
 
 def first_fit(
-    uses: Sequence[Iterable[Buffer]], start: int, room: Callable[[Buffer], int]
+    uses: Sequence[Iterable[Buffer]], start: int, size_of: Callable[[Buffer], int]
 ) -> tuple[dict[Buffer, int], int]:
     """From the buffers in use at each moment: each one's offset in bytes, from `start` on, and the end."""
     lifetimes: Lifetimes = {}
@@ -18,14 +18,14 @@ def first_fit(
         for buffer in buffers:
             lifetimes[buffer] = lifetimes.get(buffer, (time,))[0], time
 
-    hosts = _hosts_of_bordered(lifetimes)
-    lifetimes = {buffer: life for buffer, life in lifetimes.items() if buffer not in hosts}
-    lifetimes |= dict.fromkeys(hosts.values(), (0, len(uses)))
+    owners = _share_halos(lifetimes)
+    lifetimes = {buffer: life for buffer, life in lifetimes.items() if buffer not in owners}
+    lifetimes |= dict.fromkeys(owners.values(), (0, len(uses)))
 
     offsets, end = {}, start
     taken: list[tuple[int, int, int]] = []  # first byte, end, last use
     for buffer, (born, dies) in sorted(lifetimes.items(), key=lambda item: item[1][0]):
-        size = room(buffer)
+        size = size_of(buffer)
         taken = [block for block in taken if block[2] >= born]
         offset = start
         for first, after, _ in taken:
@@ -34,16 +34,16 @@ def first_fit(
             offset = after
         insort(taken, (offset, offset + size, dies))
         offsets[buffer], end = offset, max(end, offset + size)
-    return offsets | {buffer: offsets[host] for buffer, host in hosts.items()}, end
+    return offsets | {buffer: offsets[owner] for buffer, owner in owners.items()}, end
 
 
-def _hosts_of_bordered(lifetimes: Lifetimes) -> dict[Buffer, Buffer]:
+def _share_halos(lifetimes: Lifetimes) -> dict[Buffer, Buffer]:
     """A border's zeros are never written, so only buffers with the same border can take turns in its room."""
-    hosts: dict[Buffer, Buffer] = {}
+    owners: dict[Buffer, Buffer] = {}
     taken_until: dict[object, dict[Buffer, int]] = defaultdict(dict)
     for buffer, (born, dies) in lifetimes.items():
         if buffer.written_regions:
             alike = taken_until[buffer.written_regions, buffer.shape, buffer.strides, buffer.dtype]
-            hosts[buffer] = next((host for host, time in alike.items() if time < born), buffer)
-            alike[hosts[buffer]] = dies
-    return hosts
+            owners[buffer] = next((owner for owner, time in alike.items() if time < born), buffer)
+            alike[owners[buffer]] = dies
+    return owners

@@ -23,9 +23,9 @@ class SplitReduction(NamedTuple):
     axes: tuple[Axis, ...]  # of their dimensions: the cut's outer axes, the chunks, then the free axes
 
 
-def split_reduction(kernel: Kernel, cut: Chunking) -> SplitReduction:
-    chunks = Axis(ceil_div(cut.axis.extent, cut.length))
-    axes = (*cut.outer, chunks, *kernel.free)
+def split_reduction(kernel: Kernel, chunking: Chunking) -> SplitReduction:
+    chunks = Axis(ceil_div(chunking.axis.extent, chunking.length))
+    axes = (*chunking.outer, chunks, *kernel.free)
     shape, indices = tuple(axis.extent for axis in axes), tuple(map(Index.of, axes))
     partials = {r: Access(Buffer(shape, r.dtype), indices) for r in kernel.reductions}
     stores = (*kernel.inner_stores, *(Store(access, reduction) for reduction, access in partials.items()))
@@ -33,17 +33,19 @@ def split_reduction(kernel: Kernel, cut: Chunking) -> SplitReduction:
     def part(first: int, count: int, length: int) -> tuple[Kernel, Axis]:
         chunk, step = Axis(count), Axis(length)
         number = Index.sum([(Index.of(chunk), 1)], first)
-        position = Index.sum([(number, cut.length), (Index.of(step), 1)])
-        loops = Kernel((*cut.outer, chunk, *kernel.free), (step, *cut.inner), stores, kernel.contraction)
-        own = loops.rewritten({chunks: number, cut.axis: position})
+        position = Index.sum([(number, chunking.length), (Index.of(step), 1)])
+        loops = Kernel(
+            (*chunking.outer, chunk, *kernel.free), (step, *chunking.inner), stores, kernel.contraction
+        )
+        own = loops.rewritten({chunks: number, chunking.axis: position})
         if not own.reduced:  # a single term was left over
             terms = {reduction: reduction.args[0] for reduction in own.reductions}
             own = replace(own.rewritten(exprs=terms), contraction=False)
         return own, step
 
-    whole, rest = divmod(cut.axis.extent, cut.length)
-    parts = [part(0, whole, cut.length), *([part(whole, 1, rest)] if rest else [])]
-    over = (*cut.outer, chunks)
+    whole, rest = divmod(chunking.axis.extent, chunking.length)
+    parts = [part(0, whole, chunking.length), *([part(whole, 1, rest)] if rest else [])]
+    over = (*chunking.outer, chunks)
     totals = {r: expression(r.op, (load(at),), r.dtype, frozenset(over)) for r, at in partials.items()}
     total = Kernel(kernel.free, kernel.reduced, tuple(kernel.outer_stores)).rewritten(exprs=totals)
     return SplitReduction(parts, replace(total, reduced=over), [at.buffer for at in partials.values()], axes)

@@ -18,7 +18,7 @@ _MOST_PADDING_WASTE = 1.3  # times the fold's arithmetic
 _MOST_CONVOLUTIONS = 16
 
 
-class _Phase(NamedTuple):
+class _Polyphase(NamedTuple):
     """Along one axis, the results at `positions` come from these `taps` sliding over this `signal`."""
 
     positions: range
@@ -26,22 +26,22 @@ class _Phase(NamedTuple):
     signal: range  # it may reach past either end
 
 
-def convolve_cropped_folds(graph: Graph, node: Node) -> Node | None:
+def cropped_col2im_to_conv(graph: Graph, node: Node) -> Node | None:
     """Ahead of the bare fold, so that the part which the forward pass had padded is never computed."""
-    return convolve_instead_of_folding(graph, node) if node.op is p.SLICE else None
+    return col2im_to_conv(graph, node) if node.op is p.SLICE else None
 
 
-def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
+def col2im_to_conv(graph: Graph, node: Node) -> Node | None:
     cropped = node.op is p.SLICE and set(node.attrs["region"].steps) == {1}
-    fold = node.args[0] if cropped else node
-    if fold.op is not p.COL2IM or fold.args[0].op is not p.CONTRACT:
+    col2im = node.args[0] if cropped else node
+    if col2im.op is not p.COL2IM or col2im.args[0].op is not p.CONTRACT:
         return None
-    product, windows = fold.args[0], fold.attrs["windows"]
+    product, windows = col2im.args[0], col2im.attrs["windows"]
     out, taps = product.attrs["out"][: -len(windows)], product.attrs["out"][-len(windows) :]
     operands = zip(product.args, (product.attrs["left"], product.attrs["right"]), strict=True)
     (signal, left), (weights, right) = sorted(operands, key=lambda operand: taps[0] in operand[1])
     sliding = [window.axis for window in windows]
-    if any(node.shape[axis] != fold.shape[axis] for axis in range(len(out)) if axis not in sliding):
+    if any(node.shape[axis] != col2im.shape[axis] for axis in range(len(out)) if axis not in sliding):
         return None
     if any(tap in left for tap in taps) or any(out[axis] in right for axis in sliding):
         return None
@@ -67,7 +67,7 @@ def convolve_instead_of_folding(graph: Graph, node: Node) -> Node | None:
     return part if part.shape == node.shape else placed(graph, parts, node.shape)
 
 
-def _phases(window: Window, crop: int, length: int) -> list[_Phase]:
+def _phases(window: Window, crop: int, length: int) -> list[_Polyphase]:
     """Of the fold's `length` results from `crop` on. Those that no tap reaches stay zero."""
     if window.step > 1 and window.dilation > 1:
         return []
@@ -77,11 +77,11 @@ def _phases(window: Window, crop: int, length: int) -> list[_Phase]:
         positions, taps = range(first, length, window.step), range(remainder, window.size, window.step)[::-1]
         if taps:
             signal = range(nearest - window.dilation * (len(taps) - 1), nearest + len(positions))
-            phases.append(_Phase(positions, taps, signal))
+            phases.append(_Polyphase(positions, taps, signal))
     return phases
 
 
-def _worthwhile(windows: Sequence[Window], phases: list[list[_Phase]], product: Node) -> bool:
+def _worthwhile(windows: Sequence[Window], phases: list[list[_Polyphase]], product: Node) -> bool:
     terms = math.prod(sum(len(phase.positions) * len(phase.taps) for phase in own) for own in phases)
-    folded = math.prod(product.shape[window.axis] * window.size for window in windows)
-    return 0 < terms <= _MOST_PADDING_WASTE * folded and math.prod(map(len, phases)) <= _MOST_CONVOLUTIONS
+    original = math.prod(product.shape[window.axis] * window.size for window in windows)
+    return 0 < terms <= _MOST_PADDING_WASTE * original and math.prod(map(len, phases)) <= _MOST_CONVOLUTIONS

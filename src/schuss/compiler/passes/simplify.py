@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from schuss.compiler.passes.builders import parts_of, placed
-from schuss.compiler.passes.conv_grad import convolve_cropped_folds, convolve_instead_of_folding
+from schuss.compiler.passes.conv_grad import col2im_to_conv, cropped_col2im_to_conv
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import OpKind, Region, Spec
@@ -90,7 +90,7 @@ def _compute_before_broadcasting(graph: Graph, node: Node) -> Node | None:
     return graph.broadcast(small, node.shape)
 
 
-def _apart(first: tuple[Node, Region], second: tuple[Node, Region]) -> bool:
+def _disjoint(first: tuple[Node, Region], second: tuple[Node, Region]) -> bool:
     spans = (at.spans(part.shape) for part, at in (first, second))
     return any(a[1] < b[0] or b[1] < a[0] for a, b in zip(*spans, strict=True))
 
@@ -104,7 +104,7 @@ def _join_placements(graph: Graph, node: Node) -> Node | None:
     if first.op is not p.PLACE:
         return None
     old, new = parts_of(first), parts_of(second)
-    if not all(_apart(a, b) for a in old for b in new):
+    if not all(_disjoint(a, b) for a in old for b in new):
         return None
     joined = placed(graph, old + new, node.shape)
     return graph.apply(p.ADD, rest, joined) if rest else joined
@@ -117,7 +117,7 @@ _PASSES: tuple[tuple[Rule, ...], ...] = (
         _join_reshapes,
         _compute_before_broadcasting,
         _join_placements,
-        convolve_cropped_folds,
+        cropped_col2im_to_conv,
     ),
-    (convolve_instead_of_folding,),
+    (col2im_to_conv,),
 )

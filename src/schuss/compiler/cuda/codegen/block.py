@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 
-from schuss.compiler.cuda.codegen.emitter import Frame, ThreadEmitter, commit
-from schuss.compiler.cuda.schedule.mapping import Mapping, Stream, pooled_bytes
+from schuss.compiler.cuda.codegen.emitter import LaunchContext, ThreadEmitter, commit
+from schuss.compiler.cuda.schedule.mapping import AccessPattern, Mapping, result_bytes
 from schuss.compiler.cuda.target import BLOCK
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import I64, Type, Value
@@ -37,26 +37,33 @@ def _least(value: Value, limit: int) -> Value:
     return (value < limit).select(value, limit)
 
 
-class Block:
+class BlockEmitter:
     """Where a span does not divide its axis, the last block moves back to end with the axis. It then repeats
     some of its neighbour's points, but stores only its own.
     """
 
-    def __init__(self, frame: Frame, kernel: Kernel, mapping: Mapping, number: Value, whole: Kernel) -> None:
+    def __init__(
+        self, context: LaunchContext, kernel: Kernel, mapping: Mapping, number: Value, whole: Kernel
+    ) -> None:
         """`kernel` is `whole`, or a strip of it."""
         self._atomic = {
             own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.conflicts(store)
         }
-        self._frame, self._function, self._kernel, self._mapping = frame, frame.function, kernel, mapping
+        self._context, self._function, self._kernel, self._mapping = (
+            context,
+            context.function,
+            kernel,
+            mapping,
+        )
         axes = kernel.free + kernel.reduced
         self._tile, self._span = (dict(zip(axes, n, strict=True)) for n in (mapping.tiles, mapping.spans))
         self._threads, self._count = (
             dict(zip(axes, n, strict=True)) for n in (mapping.threads, mapping.counts)
         )
         self._integer = (
-            frame.thread.type if max(mapping.trips, *mapping.outline.extents, 0) < 1 << 30 else I64
+            context.thread.type if max(mapping.trips, *mapping.signature.extents, 0) < 1 << 30 else I64
         )
-        self._thread = cast(frame.thread, self._integer)
+        self._thread = cast(context.thread, self._integer)
         places = digits(cast(number, self._integer), [self._count[axis] for axis in kernel.free])
         self._first = {axis: at * self._span[axis] for axis, at in zip(kernel.free, places, strict=True)}
         self._ragged = [axis for axis in axes if axis.extent % self._span[axis]]
@@ -65,53 +72,63 @@ class Block:
             for axis, first in self._first.items()
         }
         self._may_update: Conditions = []
-        if frame.failures is not None and kernel.updates:
-            self._may_update.append(frame.failures.load(I64).equals(0))
+        if context.failures is not None and kernel.updates:
+            self._may_update.append(context.failures.load(I64).equals(0))
 
     def emit(self) -> None:
         mapping, thread = self._mapping, self._thread
         if not self._kernel.reduced:
-            self._finish_in_rounds()
+            self._epilogue_loop()
             return
-        cells, ways = mapping.cells, mapping.ways
-        cell, way = (
-            (thread // ways, thread % ways) if mapping.ways_first else (thread % cells, thread // cells)
+        output_threads, reduction_threads = mapping.output_threads, mapping.reduction_threads
+        output_thread, reduction_thread = (
+            (thread // reduction_threads, thread % reduction_threads)
+            if mapping.reduction_first
+            else (thread % output_threads, thread // output_threads)
         )
-        active, slot = self._below(thread, cells * ways), way * (cells | 1) + cell
+        active, slot = (
+            self._below(thread, output_threads * reduction_threads),
+            reduction_thread * (output_threads | 1) + output_thread,
+        )
         with self._when(active):
-            totals = self._reduce(cell, way)
-            if not mapping.pools:
-                self._commit(*self._finish(thread, dict(zip(self._kernel.reductions, totals, strict=True))))
+            totals = self._reduce(output_thread, reduction_thread)
+            if not mapping.uses_shared:
+                self._commit(*self._epilogue(thread, dict(zip(self._kernel.reductions, totals, strict=True))))
                 return
             for (reduction, register), total in zip(self._accumulators(), totals, strict=True):
-                write(self._pooled(reduction, slot + register * mapping.pitch), total)
-        self._frame.barrier()
-        if mapping.parts < ways:
-            with self._when([*active, way < mapping.parts]):
+                write(self._shared_slot(reduction, slot + register * mapping.pitch), total)
+        self._context.barrier()
+        if mapping.partials < reduction_threads:
+            with self._when([*active, reduction_thread < mapping.partials]):
                 for reduction, register in self._accumulators():
-                    own = self._pooled(reduction, slot + register * mapping.pitch)
-                    write(own, self._combined(reduction, own, ways // mapping.parts, mapping.parts))
-            self._frame.barrier()
-        self._finish_in_rounds()
+                    own = self._shared_slot(reduction, slot + register * mapping.pitch)
+                    write(
+                        own,
+                        self._combined(
+                            reduction, own, reduction_threads // mapping.partials, mapping.partials
+                        ),
+                    )
+            self._context.barrier()
+        self._epilogue_loop()
 
     # Reducing
 
     def _accumulators(self) -> list[tuple[Expr, int]]:
-        return list(product(self._kernel.reductions, range(self._mapping.registers)))
+        return list(product(self._kernel.reductions, range(self._mapping.accumulators)))
 
-    def _reduce(self, cell: Value, way: Value) -> list[Value]:
+    def _reduce(self, output_thread: Value, reduction_thread: Value) -> list[Value]:
         kernel, mapping = self._kernel, self._mapping
-        lanes = self._digits(cell, kernel.free, self._threads) | self._digits(
-            way, kernel.reduced, self._threads
+        lanes = self._digits(output_thread, kernel.free, self._threads) | self._digits(
+            reduction_thread, kernel.reduced, self._threads
         )
         origin = {axis: self._corner[axis] + lanes[axis] * self._tile[axis] for axis in kernel.free}
         types = [(reduction.op, Type.of(reduction.dtype)) for reduction, _ in self._accumulators()]
         empty = [self._function.constant(type, identity(op, type)) for op, type in types]
-        together = mapping.trips_together
-        with self._function.loop(ceil_div(mapping.trips, together), empty) as loop:
+        unroll = mapping.unroll
+        with self._function.loop(ceil_div(mapping.trips, unroll), empty) as loop:
             stores: list[tuple[Conditions, Pending]] = []
-            for n in range(together):
-                place, inside = self._trip(cast(loop.index, self._integer) * together + n, lanes)
+            for n in range(unroll):
+                place, inside = self._trip(cast(loop.index, self._integer) * unroll + n, lanes)
                 points = self._points(origin | place)
                 totals = self._accumulated(points, loop.carried)
                 if inside:
@@ -126,7 +143,7 @@ class Block:
     def _trip(self, trip: Value, lanes: dict[Axis, Value]) -> tuple[dict[Axis, Value], Conditions]:
         """Where this thread is along the reduced axes. One that has run past the end is put back inside."""
         reduced, place, inside = self._kernel.reduced, {}, []
-        overruns = self._mapping.trips % self._mapping.trips_together
+        overruns = self._mapping.trips % self._mapping.unroll
         for axis, span in self._digits(trip, reduced, self._count).items():
             place[axis] = span * self._span[axis] + lanes[axis] * self._tile[axis]
             if axis in self._ragged or (overruns and axis is reduced[0]):
@@ -136,8 +153,10 @@ class Block:
 
     def _points(self, origin: dict[Axis, Value]) -> ThreadEmitter:
         axes = self._kernel.free + self._kernel.reduced
-        widths = {access: self._mapping.width(Stream.of(access, axes)) for access in self._kernel.loads}
-        return ThreadEmitter(self._frame, origin, widths)
+        widths = {
+            access: self._mapping.width(AccessPattern.of(access, axes)) for access in self._kernel.loads
+        }
+        return ThreadEmitter(self._context, origin, widths)
 
     def _offsets(self, axes: tuple[Axis, ...]) -> list[dict[Axis, int]]:
         return [dict(zip(axes, at, strict=True)) for at in product(*(range(self._tile[a]) for a in axes))]
@@ -168,52 +187,56 @@ class Block:
 
     # Pooling
 
-    def _pooled(self, reduction: Expr, slot: Value) -> Value:
+    def _shared_slot(self, reduction: Expr, slot: Value) -> Value:
         """Each reduction has a row for each register, and in it a slot for each thread."""
         reductions = self._kernel.reductions
-        start = pooled_bytes(reductions[: reductions.index(reduction)]) * self._mapping.slots
-        return self._frame.shared.offset(start).offset(slot * reduction.dtype.itemsize)
+        start = result_bytes(reductions[: reductions.index(reduction)]) * self._mapping.slots
+        return self._context.shared.offset(start).offset(slot * reduction.dtype.itemsize)
 
-    def _combined(self, reduction: Expr, first: Value, count: int, ways_apart: int) -> Value:
-        step = ways_apart * (self._mapping.cells | 1) * reduction.dtype.itemsize
+    def _combined(self, reduction: Expr, first: Value, count: int, spacing: int) -> Value:
+        step = spacing * (self._mapping.output_threads | 1) * reduction.dtype.itemsize
         parts = [read(first.offset(n * step), Type.of(reduction.dtype)) for n in range(count)]
         while len(parts) > 1:
             parts = list(map(STEPS[reduction.op], parts[::2], parts[1::2]))
         return parts[0]
 
-    def _pooled_totals(self, point: Value) -> dict[Expr, Value]:
+    def _shared_totals(self, point: Value) -> dict[Expr, Value]:
         free, zero = self._kernel.free, point.like(0)
         local = self._digits(point, free, self._span)
-        cell = _joined([local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero)
+        output_thread = _joined(
+            [local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero
+        )
         register = _joined([local[a] % self._tile[a] for a in free], [self._tile[a] for a in free], zero)
-        slot = register * self._mapping.pitch + cell
+        slot = register * self._mapping.pitch + output_thread
         return {
-            reduction: self._combined(reduction, self._pooled(reduction, slot), self._mapping.parts, 1)
+            reduction: self._combined(
+                reduction, self._shared_slot(reduction, slot), self._mapping.partials, 1
+            )
             for reduction in self._kernel.reductions
         }
 
     # Finishing
 
-    def _finish_in_rounds(self) -> None:
-        count, together = self._mapping.points, self._mapping.rounds_together
-        overruns = count > BLOCK and count % (BLOCK * together)
+    def _epilogue_loop(self) -> None:
+        count, unroll = self._mapping.points, self._mapping.epilogue_unroll
+        overruns = count > BLOCK and count % (BLOCK * unroll)
         with (
             self._when(self._below(self._thread, count)),
-            self._function.loop(ceil_div(self._mapping.rounds, together)) as loop,
+            self._function.loop(ceil_div(self._mapping.epilogue_trips, unroll)) as loop,
         ):
             stores = []
-            for n in range(together):
-                point = (cast(loop.index, self._integer) * together + n) * BLOCK + self._thread
+            for n in range(unroll):
+                point = (cast(loop.index, self._integer) * unroll + n) * BLOCK + self._thread
                 inside, point = ([point < count], _least(point, count - 1)) if overruns else ([], point)
-                own, pending = self._finish(point, self._pooled_totals(point))
+                own, pending = self._epilogue(point, self._shared_totals(point))
                 stores.append((inside + own, pending))
             for conditions, pending in stores:
                 self._commit(conditions, pending)
 
-    def _finish(self, point: Value, totals: dict[Expr, Value]) -> tuple[Conditions, Pending]:
+    def _epilogue(self, point: Value, totals: dict[Expr, Value]) -> tuple[Conditions, Pending]:
         local = self._digits(point, self._kernel.free, self._span)
         place = {axis: self._corner[axis] + offset for axis, offset in local.items()}
-        points = ThreadEmitter(self._frame, place)
+        points = ThreadEmitter(self._context, place)
         for reduction, total in totals.items():
             points.define(reduction, Point({}), total)
         return self._owns(place), [

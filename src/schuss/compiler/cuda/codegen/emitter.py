@@ -10,7 +10,7 @@ from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Expr, Index, Sto
 
 
 @dataclass
-class Frame:
+class LaunchContext:
     """What the kernels of one launch share."""
 
     function: IRFunction
@@ -26,10 +26,10 @@ class Frame:
 
 class ThreadEmitter(ExprEmitter):
     def __init__(
-        self, frame: Frame, origin: dict[Axis, Value], widths: dict[Access, int] | None = None
+        self, context: LaunchContext, origin: dict[Axis, Value], widths: dict[Access, int] | None = None
     ) -> None:
-        super().__init__(frame.function, frame.known, frame.failures)
-        self._frame, self._origin, self._widths = frame, origin, widths or {}
+        super().__init__(context.function, context.known, context.failures)
+        self._context, self._origin, self._widths = context, origin, widths or {}
 
     def prepared(self, store: Store, point: Point) -> tuple[Value, Value]:
         """The address and the value. Get them all before the first store, which may overwrite an operand."""
@@ -55,13 +55,13 @@ class ThreadEmitter(ExprEmitter):
         key = access.buffer, index.terms, *(point.along(indirect.axes) for indirect in access.indirects)
         if key not in self._values:
             offset = self._moving_part(index, point) * access.buffer.dtype.itemsize
-            self._values[key] = self._frame.pointers[access.buffer].offset(offset)
+            self._values[key] = self._context.pointers[access.buffer].offset(offset)
         return self._values[key], index.constant + point.distance(index)
 
     def _moving_part(self, index: Index, point: Point) -> Value:
         """The sum is taken in 32 bits if it fits, which is several times quicker."""
         narrow = max(map(abs, Index(index.terms).bounds)) < 1 << 31
-        total = self.function.constant(self._frame.thread.type if narrow else I64, 0)
+        total = self.function.constant(self._context.thread.type if narrow else I64, 0)
         for term, factor in index.terms:
             value = self._origin[term] if isinstance(term, Axis) else self.value(term.expr, point)
             total += cast(value, total.type) * factor

@@ -1,7 +1,7 @@
 """Writes each launch as one function, which every block enters and then turns to its own kernels."""
 
-from schuss.compiler.cuda.codegen.block import Block, digits
-from schuss.compiler.cuda.codegen.emitter import Frame
+from schuss.compiler.cuda.codegen.block import BlockEmitter, digits
+from schuss.compiler.cuda.codegen.emitter import LaunchContext
 from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
 from schuss.compiler.llvm.builder import I32, POINTER, IRFunction, IRModule, Value
@@ -18,35 +18,37 @@ def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) ->
     failures, *pointers = function.parameters
     thread, block = (function.intrinsic(f"nvvm.read.ptx.sreg.{name}.x", I32) for name in ("tid", "ctaid"))
     buffers = dict(zip(launch.buffers, pointers, strict=True))
-    frame = Frame(function, buffers, failures if has_checks else None, _shared(function, launch), thread, {})
-    if gpu.starts_early:
+    context = LaunchContext(
+        function, buffers, failures if has_checks else None, _shared(function, launch), thread, {}
+    )
+    if gpu.dependent_launch:
         function.effect("nvvm.griddepcontrol.wait")
         function.effect("nvvm.griddepcontrol.launch.dependents")
 
-    if launch.chain:
+    if launch.vertical:
         with function.when(block < launch.strips):
-            _emit_chain(frame, launch, block)
+            _emit_vertical(context, launch, block)
     first = launch.strips
     # Blocks start in order, so the slowest go first.
-    for kernel, plan in sorted(launch.apart, key=lambda entry: -sum(entry[1].cost)):
+    for kernel, plan in sorted(launch.horizontal, key=lambda entry: -sum(entry[1].cost)):
         with function.when((block >= first) & (block < first + plan.mapping.blocks)):
-            Block(frame, kernel, plan.mapping, block - first, kernel).emit()
+            BlockEmitter(context, kernel, plan.mapping, block - first, kernel).emit()
         first += plan.mapping.blocks
     name = module.define(function)
     module.exported.add(name)
     return name, first
 
 
-def _emit_chain(frame: Frame, launch: Launch, number: Value) -> None:
-    for strip, plan in launch.chain:
-        frame.known = dict(zip(strip.digits, digits(number, list(strip.digits.values())), strict=True))
-        with frame.function.loop(plan.mapping.blocks) as loop:
-            Block(frame, strip.kernel, plan.mapping, loop.index, strip.whole).emit()
-            frame.barrier()
+def _emit_vertical(context: LaunchContext, launch: Launch, number: Value) -> None:
+    for strip, plan in launch.vertical:
+        context.known = dict(zip(strip.digits, digits(number, list(strip.digits.values())), strict=True))
+        with context.function.loop(plan.mapping.blocks) as loop:
+            BlockEmitter(context, strip.kernel, plan.mapping, loop.index, strip.whole).emit()
+            context.barrier()
 
 
 def _shared(function: IRFunction, launch: Launch) -> Value:
-    size = max(1, *(plan.mapping.shared_bytes for _, plan in (*launch.apart, *launch.chain)))
+    size = max(1, *(plan.mapping.shared_bytes for _, plan in (*launch.horizontal, *launch.vertical)))
     name = f"@shared{size}"
     function.module.declarations[name] = (
         f"{name} = internal addrspace(3) global [{size} x i8] undef, align 16"

@@ -39,7 +39,7 @@ class Driver:
         device = self._call("cuDeviceGet", self._cupy.cuda.runtime.getDevice())
         self._context = self._call("cuDevicePrimaryCtxRetain", device)
         self.enter()
-        major, minor, processors = (
+        major, minor, sm_count = (
             self._call(
                 "cuDeviceGetAttribute",
                 getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
@@ -47,7 +47,7 @@ class Driver:
             )
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
-        self.gpu = Gpu(10 * major + minor, processors)
+        self.gpu = Gpu(10 * major + minor, sm_count)
         self._recorder = self._call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         self._recording = locks.lock()
 

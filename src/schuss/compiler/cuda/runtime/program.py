@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 
 from schuss.compiler import cache
+from schuss.compiler.cuda.executable import ARENA, FAILURES, WORKSPACE_BYTES, CudaExecutable, Gemm
 from schuss.compiler.cuda.runtime import driver
 from schuss.compiler.cuda.runtime.driver import Handle
-from schuss.compiler.cuda.runtime.executable import ARENA, FAILURES, WORKSPACE_BYTES, Executable, Matmul
-from schuss.compiler.cuda.runtime.staging import Place, Staging, place_of
+from schuss.compiler.cuda.runtime.staging import Location, Staging, locate
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.compiler.unit import CompileUnit
 from schuss.ir.arrays import cupy, explaining_memory
@@ -18,7 +18,7 @@ from schuss.ir.primitives import Array
 
 _LAUNCHES_PER_GRAPH = 64  # short steps are recorded several at a time, as graphs take longer to start
 
-_loaded: LruCache[object, tuple[Executable, Handle]] = LruCache(64)
+_loaded: LruCache[object, tuple[CudaExecutable, Handle]] = LruCache(64)
 
 Binding = tuple[Staging, dict[int, Handle]]  # with graphs, by their number of steps
 
@@ -42,7 +42,7 @@ class CudaProgram(Program):
         ]
         # Of the arrays that a run is given: the updated inputs, and the record of failures, which is last.
         self._written = {node.attrs["slot"] for node in graph.updates} | {len(graph.inputs) + 1}
-        self._bindings: LruCache[tuple[Place, ...], Binding] = LruCache(3)
+        self._bindings: LruCache[tuple[Location, ...], Binding] = LruCache(3)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         if repeat < 1:
@@ -79,9 +79,9 @@ class CudaProgram(Program):
 
     def _binding(self, arrays: list[Array]) -> Binding:
         roles = [*self._roles, (True, False), (True, False)]
-        places = tuple(place_of(array, *role) for array, role in zip(arrays, roles, strict=True))
+        locations = tuple(locate(array, *role) for array, role in zip(arrays, roles, strict=True))
         return self._bindings.fetch(
-            places, lambda: (Staging(self._driver, arrays, places, self._written), {})
+            locations, lambda: (Staging(self._driver, arrays, locations, self._written), {})
         )
 
     def _record(self, staging: Staging, steps: int) -> Handle:
@@ -97,25 +97,25 @@ class CudaProgram(Program):
             for function, sizes, pointers in self._executable.calls * steps:
                 addresses = [table[slot] + offset for slot, offset in pointers]
                 if function is None:
-                    multiply(Matmul(*sizes), addresses)
+                    multiply(Gemm(*sizes), addresses)
                 else:
-                    early = follows_launch and self._driver.gpu.starts_early
+                    early = follows_launch and self._driver.gpu.dependent_launch
                     self._driver.launch(self._module, function, sizes[0], addresses, early)
                 follows_launch = function is not None
 
         return self._driver.record(work)
 
 
-def _load(unit: CompileUnit, device: driver.Driver) -> tuple[Executable, Handle]:
+def _load(unit: CompileUnit, device: driver.Driver) -> tuple[CudaExecutable, Handle]:
     """From this process, or else from disk, or else by compiling."""
 
-    def compile() -> Executable:
+    def compile() -> CudaExecutable:
         from schuss.compiler.cuda import pipeline
 
         return pipeline.compile_unit(unit, device.gpu)
 
-    def load() -> tuple[Executable, Handle]:
-        executable = cache.fetch(key, Executable, compile)
+    def load() -> tuple[CudaExecutable, Handle]:
+        executable = cache.fetch(key, CudaExecutable, compile)
         return executable, device.load(executable.code)
 
     key = device.gpu, unit.structure

@@ -15,23 +15,23 @@ from schuss.ir.primitives import Array, Shape
 _LINE = 128  # bytes
 
 
-class Room(NamedTuple):
+class StagingBuffer(NamedTuple):
     """For a copy of an array."""
 
     shape: Shape
     from_host: bool
 
 
-Place = int | Room  # an address, if the array is read where it lies
+Location = int | StagingBuffer  # an address, if the array is read where it lies
 
 
-def place_of(array: Any, is_state: bool, any_length: bool) -> Place:
+def locate(array: Any, is_state: bool, any_length: bool) -> Location:
     """An ordinary argument is copied, since the next call would bring it at another address."""
     if not on_cuda(array):
-        return Room(_rounded_up(array.shape) if any_length else array.shape, True)
+        return StagingBuffer(_rounded_up(array.shape) if any_length else array.shape, True)
     if (is_state or any_length) and array.flags.c_contiguous and not array.data.ptr % VECTOR_BYTES:
         return int(array.data.ptr)
-    return Room(array.shape, False)
+    return StagingBuffer(array.shape, False)
 
 
 def _rounded_up(shape: Shape) -> Shape:
@@ -43,34 +43,36 @@ class Staging:
     """Arrays on the host travel together, in one transfer each way. Those that come back lie first."""
 
     def __init__(
-        self, driver: Driver, arrays: Sequence[Array], places: Sequence[Place], written: set[int]
+        self, driver: Driver, arrays: Sequence[Array], locations: Sequence[Location], written: set[int]
     ) -> None:
         self._driver, self._written, self._cupy = driver, written, cupy()
-        rooms = {slot: place for slot, place in enumerate(places) if isinstance(place, Room)}
+        buffers = {
+            slot: location for slot, location in enumerate(locations) if isinstance(location, StagingBuffer)
+        }
         offsets, size, self._returning = {}, 0, 0
-        for slot in sorted(rooms, key=lambda slot: slot not in written):
-            if rooms[slot].from_host:
+        for slot in sorted(buffers, key=lambda slot: slot not in written):
+            if buffers[slot].from_host:
                 offsets[slot] = size
-                size += round_up(math.prod(rooms[slot].shape) * arrays[slot].itemsize, _LINE)
+                size += round_up(math.prod(buffers[slot].shape) * arrays[slot].itemsize, _LINE)
                 self._returning = size if slot in written else self._returning
         self._host, self._memory = driver.pinned(size), self._cupy.empty((size,), np.uint8)
-        self._guests: dict[int, Array] = {
-            slot: np.ndarray(rooms[slot].shape, arrays[slot].dtype, self._host, offset)
+        self._pinned_views: dict[int, Array] = {
+            slot: np.ndarray(buffers[slot].shape, arrays[slot].dtype, self._host, offset)
             for slot, offset in offsets.items()
         }
         self._copies = {
-            slot: self._cupy.empty(room.shape, arrays[slot].dtype)
-            for slot, room in rooms.items()
-            if not room.from_host
+            slot: self._cupy.empty(buffer.shape, arrays[slot].dtype)
+            for slot, buffer in buffers.items()
+            if not buffer.from_host
         }
         moved = {slot: self._memory.data.ptr + offset for slot, offset in offsets.items()}
         moved |= {slot: copy.data.ptr for slot, copy in self._copies.items()}
-        self.addresses: list[int] = [moved.get(slot, place) for slot, place in enumerate(places)]
+        self.addresses: list[int] = [moved.get(slot, location) for slot, location in enumerate(locations)]
 
     def send(self, arrays: Sequence[Array]) -> None:
-        for slot, guest in self._guests.items():
+        for slot, view in self._pinned_views.items():
             array = arrays[slot]
-            (guest[: len(array)] if array.ndim else guest)[...] = array
+            (view[: len(array)] if array.ndim else view)[...] = array
         for slot, copy in self._copies.items():
             self._cupy.copyto(copy, arrays[slot])
         self._driver.upload(self._memory.data.ptr, self._host)
@@ -82,5 +84,5 @@ class Staging:
         try:
             self._driver.download(self._host[: self._returning], self._memory.data.ptr)
         finally:  # Ctrl-C during the wait is raised as it ends
-            for slot in self._guests.keys() & self._written:
-                arrays[slot][...] = self._guests[slot]
+            for slot in self._pinned_views.keys() & self._written:
+                arrays[slot][...] = self._pinned_views[slot]

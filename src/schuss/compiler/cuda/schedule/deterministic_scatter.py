@@ -14,7 +14,7 @@ from schuss.ir.primitives import INT64, Primitive, Shape, Window
 def simplify_for_gpu(graph: Graph) -> Graph:
     def visit(result: Graph, _: Node, node: Node) -> Node:
         if node.op is p.COL2IM:
-            return _fold_by_gathering(result, node)
+            return _col2im_by_gathering(result, node)
         if node.op is p.SCATTER:
             return (_add_widely if node.attrs["add"] else _keep_the_last)(result, node)
         return node
@@ -22,12 +22,12 @@ def simplify_for_gpu(graph: Graph) -> Graph:
     return rewrite(simplify(graph), visit)
 
 
-def _fold_by_gathering(graph: Graph, fold: Node) -> Node:
+def _col2im_by_gathering(graph: Graph, col2im: Node) -> Node:
     """Each element sums the taps that cover it, where a fold has each tap add to an element."""
-    (x,), windows, rank = fold.args, fold.attrs["windows"], len(fold.shape)
+    (x,), windows, rank = col2im.args, col2im.attrs["windows"], len(col2im.shape)
     sliding, taps = [window.axis for window in windows], list(range(rank, len(x.shape)))
     others = [axis for axis in range(rank) if axis not in sliding]
-    tables = [_taps_over(graph, w, fold.shape[w.axis], x.shape[w.axis]) for w in windows]
+    tables = [_taps_over(graph, w, col2im.shape[w.axis], x.shape[w.axis]) for w in windows]
 
     # Two axes for each window: the element's place, and the taps that may cover it.
     grid = tuple(length for table, *_ in tables for length in table.shape)

@@ -2,28 +2,28 @@
 
 from dataclasses import replace
 
-from schuss.compiler.cuda.runtime.executable import Matmul
-from schuss.compiler.cuda.schedule.normalize import tidied
+from schuss.compiler.cuda.executable import Gemm
+from schuss.compiler.cuda.schedule.normalize import canonical
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, load
 
 _LEAST_MULTIPLICATIONS = 1 << 28
 _SHORTEST_SIDE = 128
 
 
-def with_library_calls(kernel: Kernel) -> list[Kernel]:
+def isolate_gemm(kernel: Kernel) -> list[Kernel]:
     """A product that cuBLAS is to take comes back bare, followed by the work that was fused with it."""
-    if not _is_large_product(kernel) or as_matmul(kernel):
+    if not _is_large_product(kernel) or as_gemm(kernel):
         return [kernel]
     (total,) = kernel.reductions
     buffer = Buffer(tuple(axis.extent for axis in kernel.free), total.dtype)
     result = Access(buffer, tuple(map(Index.of, kernel.free)))
-    bare = tidied(replace(kernel, stores=(Store(result, total),)))
-    if not as_matmul(bare):
+    bare = canonical(replace(kernel, stores=(Store(result, total),)))
+    if not as_gemm(bare):
         return [kernel]
-    return [bare, tidied(Kernel(kernel.free, (), kernel.stores).rewritten(exprs={total: load(result)}))]
+    return [bare, canonical(Kernel(kernel.free, (), kernel.stores).rewritten(exprs={total: load(result)}))]
 
 
-def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
+def as_gemm(kernel: Kernel) -> tuple[Gemm, list[Access]] | None:
     """The call, and its three matrices."""
     (store, *others), free = kernel.stores, kernel.free
     if not _is_large_product(kernel) or others or store.add:
@@ -50,7 +50,7 @@ def as_matmul(kernel: Kernel) -> tuple[Matmul, list[Access]] | None:
         return None
     count = batch[0].extent if batch else 1
     itemsize = store.value.dtype.itemsize
-    return Matmul(itemsize, count, m.extent, n.extent, k.extent, transposed, pitches, strides), accesses
+    return Gemm(itemsize, count, m.extent, n.extent, k.extent, transposed, pitches, strides), accesses
 
 
 def _is_large_product(kernel: Kernel) -> bool:

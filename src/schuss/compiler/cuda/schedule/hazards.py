@@ -12,7 +12,7 @@ class Hazard(NamedTuple):
     earlier: Kernel
     theirs: Access | None = None
     ours: Access | None = None
-    flows: bool = True  # we only read what they wrote
+    is_raw: bool = True  # we only read what they wrote
 
 
 def find_hazards(kernels: list[Kernel]) -> dict[Kernel, list[Hazard]]:
@@ -21,7 +21,7 @@ def find_hazards(kernels: list[Kernel]) -> dict[Kernel, list[Hazard]]:
     hazards = {}
     for kernel in kernels:
         hazards[kernel] = [Hazard(check) for check in checks if kernel.updates] + [
-            Hazard(earlier, theirs, ours, flows=kind is Dependence.RAW)
+            Hazard(earlier, theirs, ours, is_raw=kind is Dependence.RAW)
             for kind, ours, uses in log.dependences(kernel)
             for earlier, theirs in uses
             if _overlap(ours, theirs)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from schuss.compiler.cuda.cost_model import LAUNCH, Cost
-from schuss.compiler.cuda.schedule.gemm_match import as_matmul
+from schuss.compiler.cuda.schedule.estimate import LAUNCH, Cost
+from schuss.compiler.cuda.schedule.gemm_match import as_gemm
 from schuss.compiler.cuda.schedule.hazards import Hazard, find_hazards
-from schuss.compiler.cuda.schedule.mapping import Outline
-from schuss.compiler.cuda.schedule.mapping_search import Plan, best_plan
-from schuss.compiler.cuda.schedule.tile_fusion import Strip, claim, strip_of
+from schuss.compiler.cuda.schedule.mapping import KernelSignature
+from schuss.compiler.cuda.schedule.mapping_search import PricedMapping, best_mapping
+from schuss.compiler.cuda.schedule.tile_fusion import Strip, footprint, strip_of
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Buffer, Kernel
 
@@ -25,8 +25,8 @@ class Launch(NamedTuple):
     """A lone kernel that is neither apart nor in the chain is a call to cuBLAS."""
 
     kernels: list[Kernel]
-    apart: list[tuple[Kernel, Plan]]
-    chain: list[tuple[Strip, Plan]]
+    horizontal: list[tuple[Kernel, PricedMapping]]
+    vertical: list[tuple[Strip, PricedMapping]]
     strips: int
     time: float
 
@@ -35,32 +35,37 @@ class Launch(NamedTuple):
         return list(dict.fromkeys(access.buffer for kernel in self.kernels for access in kernel.accesses))
 
     def __str__(self) -> str:
-        def line(kernel: Kernel, plan: Plan) -> str:
+        def line(kernel: Kernel, plan: PricedMapping) -> str:
             mapping, loops = plan.mapping, str(kernel).partition(":")[0]
             return f"    {loops}: {mapping.blocks} blocks, threads {mapping.threads}, tiles {mapping.tiles}"
 
-        library = "" if self.apart or self.chain else ": cuBLAS"
+        library = "" if self.horizontal or self.vertical else ": cuBLAS"
         lines = [f"launch, about {self.time / 1000:.1f} µs{library}"]
-        if self.chain:
-            lines += [f"  on each of {self.strips} strips", *(line(s.kernel, plan) for s, plan in self.chain)]
-        if self.apart:
-            lines += ["  side by side", *(line(*entry) for entry in self.apart)]
+        if self.vertical:
+            lines += [
+                f"  on each of {self.strips} strips",
+                *(line(s.kernel, plan) for s, plan in self.vertical),
+            ]
+        if self.horizontal:
+            lines += ["  side by side", *(line(*entry) for entry in self.horizontal)]
         return "\n".join(lines)
 
 
-class Launcher:
+class LaunchPlanner:
     """Makes launches of one program's kernels."""
 
     def __init__(self, kernels: list[Kernel], gpu: Gpu) -> None:
-        self.hazards, self._processors = find_hazards(kernels), gpu.processors
-        self._plans = {k: best_plan(Outline.of(k), gpu.processors) for k in kernels if not as_matmul(k)}
+        self.hazards, self._sm_count = find_hazards(kernels), gpu.sm_count
+        self._plans = {
+            k: best_mapping(KernelSignature.of(k), gpu.sm_count) for k in kernels if not as_gemm(k)
+        }
         self._strip, self._link, self._local = cache(strip_of), cache(self._plan_link), cache(self._is_local)
 
     def time(self, kernel: Kernel) -> float:
         """With the GPU to itself."""
         if kernel in self._plans:
-            return self._plans[kernel].time(self._processors)
-        return kernel.points / (_PRODUCTS_PER_NANOSECOND * self._processors)
+            return self._plans[kernel].time(self._sm_count)
+        return kernel.points / (_PRODUCTS_PER_NANOSECOND * self._sm_count)
 
     def launch(self, kernels: list[Kernel], strips: int) -> Launch | None:
         """None if they cannot share one."""
@@ -96,31 +101,33 @@ class Launcher:
         earlier, later = self._strip(hazard.earlier, strips), self._strip(kernel, strips)
         if earlier is None or later is None:
             return False
-        if strips > 1 and (earlier.digits or not hazard.flows):
-            theirs = hazard.theirs and claim(hazard.theirs, earlier)
-            if not (theirs and hazard.ours and theirs == claim(hazard.ours, later)):
+        if strips > 1 and (earlier.digits or not hazard.is_raw):
+            theirs = hazard.theirs and footprint(hazard.theirs, earlier)
+            if not (theirs and hazard.ours and theirs == footprint(hazard.ours, later)):
                 return False
         return bool(self._link(hazard.earlier, strips) and self._link(kernel, strips))
 
-    def _plan_link(self, kernel: Kernel, strips: int) -> tuple[Strip, Plan] | None:
+    def _plan_link(self, kernel: Kernel, strips: int) -> tuple[Strip, PricedMapping] | None:
         """None if it cannot be quicker than a launch of its own."""
         strip, limit = self._strip(kernel, strips), self.time(kernel) + 3 * LAUNCH
         if strip is None or strip.kernel.points / _PRODUCTS_PER_NANOSECOND > limit:
             return None
-        plan = best_plan(Outline.of(strip.kernel), 0)
+        plan = best_mapping(KernelSignature.of(strip.kernel), 0)
         return (strip, plan) if plan.time_in_one_block < limit else None
 
     def _launch(self, kernels: list[Kernel], chained: set[Kernel], strips: int) -> Launch:
         if kernels[0] not in self._plans:
             return Launch(kernels, [], [], 0, LAUNCH + self.time(kernels[0]))
-        chain = [link for kernel in kernels if kernel in chained and (link := self._link(kernel, strips))]
-        apart = [(kernel, self._plans[kernel]) for kernel in kernels if kernel not in chained]
+        vertical = [link for kernel in kernels if kernel in chained and (link := self._link(kernel, strips))]
+        horizontal = [(kernel, self._plans[kernel]) for kernel in kernels if kernel not in chained]
         # Each part's time on its own, and for how long it keeps the whole GPU busy.
-        parts = [(self.time(kernel), plan.work / self._processors) for kernel, plan in apart]
-        if chain:
-            cost = Cost(*(sum(plan.cost[n] * plan.mapping.blocks for _, plan in chain) for n in (0, 1)))
-            parts.append((cost.on(strips, self._processors), cost.occupied * strips / self._processors))
+        parts = [(self.time(kernel), plan.work / self._sm_count) for kernel, plan in horizontal]
+        if vertical:
+            cost = Cost(*(sum(plan.cost[n] * plan.mapping.blocks for _, plan in vertical) for n in (0, 1)))
+            parts.append((cost.on(strips, self._sm_count), cost.occupied * strips / self._sm_count))
         longest, its_work = max(parts)
         others = sum(work for _, work in parts) - its_work
         hidden = min(others, longest - its_work)  # in the room that the longest one leaves
-        return Launch(kernels, apart, chain, strips if chain else 0, LAUNCH + longest + others - hidden)
+        return Launch(
+            kernels, horizontal, vertical, strips if vertical else 0, LAUNCH + longest + others - hidden
+        )

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from schuss.compiler.cuda.cost_model import LAUNCH
-from schuss.compiler.cuda.schedule.launch_groups import Launch, Launcher
+from schuss.compiler.cuda.schedule.estimate import LAUNCH
+from schuss.compiler.cuda.schedule.launch_groups import Launch, LaunchPlanner
 from schuss.compiler.cuda.schedule.tile_fusion import strip_counts
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Kernel
@@ -14,28 +14,28 @@ _LAUNCHES_TRIED = 12  # to move a kernel up into
 
 
 def schedule(kernels: list[Kernel], gpu: Gpu) -> list[Launch]:
-    launcher = Launcher(kernels, gpu)
-    votes = Counter(count for kernel in kernels for count in sorted(strip_counts(kernel, gpu.processors)))
+    planner = LaunchPlanner(kernels, gpu)
+    votes = Counter(count for kernel in kernels for count in sorted(strip_counts(kernel, gpu.sm_count)))
     counts = {1, *(count for count, _ in votes.most_common(_STRIP_COUNTS_TRIED))}
-    return _moved_up(_best_cuts(_most_urgent_first(kernels, launcher), sorted(counts), launcher), launcher)
+    return _moved_up(_best_grouping(_most_urgent_first(kernels, planner), sorted(counts), planner), planner)
 
 
-def _most_urgent_first(kernels: list[Kernel], launcher: Launcher) -> list[Kernel]:
+def _most_urgent_first(kernels: list[Kernel], planner: LaunchPlanner) -> list[Kernel]:
     """By the length of the longest path that waits for each."""
     urgency = dict.fromkeys(kernels, 0.0)
     for kernel in reversed(kernels):
-        urgency[kernel] += LAUNCH + launcher.time(kernel)
-        for hazard in launcher.hazards[kernel]:
+        urgency[kernel] += LAUNCH + planner.time(kernel)
+        for hazard in planner.hazards[kernel]:
             urgency[hazard.earlier] = max(urgency[hazard.earlier], urgency[kernel])
     return sorted(kernels, key=urgency.__getitem__, reverse=True)
 
 
-def _best_cuts(order: list[Kernel], counts: list[int], launcher: Launcher) -> list[Launch]:
+def _best_grouping(order: list[Kernel], counts: list[int], planner: LaunchPlanner) -> list[Launch]:
     """Cuts the order into runs, each a launch, by dynamic programming."""
     remaining, first = {len(order): 0.0}, {}
     for start in reversed(range(len(order))):
         kernels = order[start : start + _MOST_KERNELS]
-        options = (launch for count in counts for launch in launcher.growing(kernels, count))
+        options = (launch for count in counts for launch in planner.growing(kernels, count))
         first[start] = min(options, key=lambda launch: launch.time + remaining[start + len(launch.kernels)])
         remaining[start] = first[start].time + remaining[start + len(first[start].kernels)]
     launches, start = [], 0
@@ -45,22 +45,22 @@ def _best_cuts(order: list[Kernel], counts: list[int], launcher: Launcher) -> li
     return launches
 
 
-def _moved_up(launches: list[Launch], launcher: Launcher) -> list[Launch]:
+def _moved_up(launches: list[Launch], planner: LaunchPlanner) -> list[Launch]:
     """Whatever is not urgent has come last. Move it to earlier launches, where they have time to spare."""
     places = {kernel: place for place, launch in enumerate(launches) for kernel in launch.kernels}
     current = dict(enumerate(launches))
     for kernel, place in list(places.items()):
         home = current[place]
         others = [other for other in home.kernels if other is not kernel]
-        rest = launcher.launch(others, home.strips or 1) if others else None
+        rest = planner.launch(others, home.strips or 1) if others else None
         assert rest or not others
         saving = home.time - (rest.time if rest else 0)
-        earliest = max((places[hazard.earlier] for hazard in launcher.hazards[kernel]), default=0)
+        earliest = max((places[hazard.earlier] for hazard in planner.hazards[kernel]), default=0)
         moves = [
             (fuller.time - host.time, target, fuller)
             for target in range(earliest, min(place, earliest + _LAUNCHES_TRIED))
             if (host := current.get(target))
-            if (fuller := launcher.launch([*host.kernels, kernel], host.strips or 1))
+            if (fuller := planner.launch([*host.kernels, kernel], host.strips or 1))
         ]
         if moves and (best := min(moves))[0] <= saving:
             _, places[kernel], current[places[kernel]] = best

@@ -16,7 +16,7 @@ _MOST_IN_FLIGHT, _MOST_UNROLLED = 64, 640  # loaded values and operations, in on
 _MOST_PARTS = 32  # of a result, that one thread adds up
 
 
-class Stream(NamedTuple):
+class AccessPattern(NamedTuple):
     """An access, by what its speed depends on."""
 
     strides: Shape
@@ -25,57 +25,57 @@ class Stream(NamedTuple):
     stored: bool
 
     @staticmethod
-    def of(access: Access, axes: tuple[Axis, ...], stored: bool = False) -> "Stream":
+    def of(access: Access, axes: tuple[Axis, ...], stored: bool = False) -> "AccessPattern":
         index = access.indices[0]
         strides = (
             abs(index.factor(axis)) + sum(_FAR * abs(f) for expr, f in index.indirects if axis in expr.axes)
             for axis in axes
         )
         grain = math.gcd(*(factor for _, factor in index.indirects))
-        return Stream(tuple(strides), access.buffer.dtype.itemsize, grain, stored)
+        return AccessPattern(tuple(strides), access.buffer.dtype.itemsize, grain, stored)
 
 
-class Stage(NamedTuple):
-    streams: tuple[Stream, ...]
+class LoopBody(NamedTuple):
+    patterns: tuple[AccessPattern, ...]
     operations: int  # for each point
     waits: int  # the longest run of loads that each need the one before
 
 
-class Outline(NamedTuple):
+class KernelSignature(NamedTuple):
     """A kernel, by what its speed depends on. Its axes are numbered, the free ones first."""
 
     extents: Shape
     free: int
-    inner: Stage
-    outer: Stage
+    inner: LoopBody
+    outer: LoopBody
     result_bytes: int  # of all its reductions, for one point
 
     @staticmethod
-    def of(kernel: Kernel) -> "Outline":
+    def of(kernel: Kernel) -> "KernelSignature":
         axes = kernel.free + kernel.reduced
 
-        def stage(exprs: list[Expr], stores: list[Access]) -> Stage:
+        def body(exprs: list[Expr], stores: list[Access]) -> LoopBody:
             loads = [expr.payload for expr in exprs if expr.op is LOAD]
-            streams = [Stream.of(access, axes) for access in loads]
-            streams += [Stream.of(access, axes, stored=True) for access in stores]
+            patterns = [AccessPattern.of(access, axes) for access in loads]
+            patterns += [AccessPattern.of(access, axes, stored=True) for access in stores]
             operations = sum(OP_COSTS.get(expr.op, 1) for expr in exprs if expr.args and expr.op is not LOAD)
-            return Stage(tuple(streams), operations, max(map(_waits, loads), default=0))
+            return LoopBody(tuple(patterns), operations, max(map(_waits, loads), default=0))
 
         terms = [reduction.args[0] for reduction in kernel.reductions]
         inner = walk(terms + [store.value for store in kernel.inner_stores])
         roots = [expr for store in kernel.outer_stores for expr in (*store.access.indirects, store.value)]
         outer = [expr for expr in walk(roots, kernel.reductions) if expr not in kernel.reductions]
-        loop = stage(inner, [store.access for store in kernel.inner_stores])
-        return Outline(
+        loop = body(inner, [store.access for store in kernel.inner_stores])
+        return KernelSignature(
             tuple(axis.extent for axis in axes),
             len(kernel.free),
             loop._replace(operations=1 if kernel.contraction else loop.operations + len(terms)),
-            stage(outer, [store.access for store in kernel.outer_stores]),
-            pooled_bytes(kernel.reductions),
+            body(outer, [store.access for store in kernel.outer_stores]),
+            result_bytes(kernel.reductions),
         )
 
 
-def pooled_bytes(reductions: list[Expr]) -> int:
+def result_bytes(reductions: list[Expr]) -> int:
     """What their results for one point take in shared memory."""
     return sum(max(4, reduction.dtype.itemsize) for reduction in reductions)
 
@@ -92,10 +92,10 @@ class Mapping:
     threads then pool their partial results in shared memory, and finish its points in memory's order.
     """
 
-    outline: Outline
+    signature: KernelSignature
     threads: Shape  # along a reduced axis, a power of two
     tiles: Shape  # along a reduced axis, a divisor of its extent
-    ways_first: bool  # neighbouring threads differ along the reduced axes, not the free ones
+    reduction_first: bool  # neighbouring threads differ along the reduced axes, not the free ones
 
     @cached_property
     def spans(self) -> Shape:
@@ -105,91 +105,93 @@ class Mapping:
     def counts(self) -> Shape:
         """Of spans, along each axis."""
         return tuple(
-            ceil_div(extent, span) for extent, span in zip(self.outline.extents, self.spans, strict=True)
+            ceil_div(extent, span) for extent, span in zip(self.signature.extents, self.spans, strict=True)
         )
 
     @property
     def blocks(self) -> int:
-        return math.prod(self.counts[: self.outline.free])
+        return math.prod(self.counts[: self.signature.free])
 
     @property
     def points(self) -> int:
         """That a block finishes."""
-        return math.prod(self.spans[: self.outline.free])
+        return math.prod(self.spans[: self.signature.free])
 
     @property
-    def cells(self) -> int:
+    def output_threads(self) -> int:
         """How many threads work on different points."""
-        return math.prod(self.threads[: self.outline.free])
+        return math.prod(self.threads[: self.signature.free])
 
     @property
-    def ways(self) -> int:
+    def reduction_threads(self) -> int:
         """How many threads work on the same points."""
-        return math.prod(self.threads[self.outline.free :])
+        return math.prod(self.threads[self.signature.free :])
 
     @property
-    def registers(self) -> int:
+    def accumulators(self) -> int:
         """How many points a thread works on."""
-        return math.prod(self.tiles[: self.outline.free])
+        return math.prod(self.tiles[: self.signature.free])
 
     @property
     def trips(self) -> int:
-        return math.prod(self.counts[self.outline.free :])
+        return math.prod(self.counts[self.signature.free :])
 
     @property
-    def pools(self) -> bool:
-        return bool(self.outline.result_bytes) and self.ways * self.registers > 1
+    def uses_shared(self) -> bool:
+        return bool(self.signature.result_bytes) and self.reduction_threads * self.accumulators > 1
 
     @property
-    def parts(self) -> int:
+    def partials(self) -> int:
         """How many partial results are left for the thread that finishes a point to add up."""
-        return self.ways if self.ways <= _MOST_PARTS else _MOST_PARTS // 2
+        return self.reduction_threads if self.reduction_threads <= _MOST_PARTS else _MOST_PARTS // 2
 
     @property
     def pitch(self) -> int:
         """Between a thread's registers in shared memory, such that neighbouring points are in other banks."""
-        slots = self.ways * (self.cells | 1)
-        last_tile = self.tiles[self.outline.free - 1] if self.outline.free else 1
+        slots = self.reduction_threads * (self.output_threads | 1)
+        last_tile = self.tiles[self.signature.free - 1] if self.signature.free else 1
         return slots + (WARP // last_tile - slots) % WARP
 
     @property
     def slots(self) -> int:
         """That each reduction has in shared memory: an even number, so that the next starts on 8 bytes."""
-        return self.registers * (self.pitch + self.pitch % 2)
+        return self.accumulators * (self.pitch + self.pitch % 2)
 
     @property
     def shared_bytes(self) -> int:
-        return self.pools * self.slots * self.outline.result_bytes
+        return self.uses_shared * self.slots * self.signature.result_bytes
 
     @cached_property
     def loaded(self) -> int:
         """How many values a thread loads in one trip."""
-        return sum(math.prod(cover(s.strides, self.tiles, 1)) for s in self.outline.inner.streams)
+        return sum(math.prod(cover(s.strides, self.tiles, 1)) for s in self.signature.inner.patterns)
 
     @property
-    def trips_together(self) -> int:
+    def unroll(self) -> int:
         """Their loads are all under way at once."""
-        operations = math.prod(self.tiles) * self.outline.inner.operations
+        operations = math.prod(self.tiles) * self.signature.inner.operations
         most = min(16, _MOST_IN_FLIGHT // max(1, self.loaded), _MOST_UNROLLED // max(1, operations))
         return balanced(self.trips, max(1, most))
 
     @property
-    def rounds(self) -> int:
+    def epilogue_trips(self) -> int:
         """Of finishing one point on each thread."""
         return ceil_div(self.points, BLOCK)
 
     @property
-    def rounds_together(self) -> int:
-        streams, operations, _ = self.outline.outer
-        return balanced(self.rounds, max(1, min(8, 24 // len(streams), 160 // (operations + self.parts))))
+    def epilogue_unroll(self) -> int:
+        patterns, operations, _ = self.signature.outer
+        return balanced(
+            self.epilogue_trips, max(1, min(8, 24 // len(patterns), 160 // (operations + self.partials)))
+        )
 
-    def width(self, stream: Stream) -> int:
+    def width(self, pattern: AccessPattern) -> int:
         """How many elements a thread can take in one aligned load of the inner loop."""
-        runs = any(stride == 1 < tile for stride, tile in zip(stream.strides, self.tiles, strict=True))
-        if stream.stored or stream.itemsize < 4 or not runs:
+        runs = any(stride == 1 < tile for stride, tile in zip(pattern.strides, self.tiles, strict=True))
+        if pattern.stored or pattern.itemsize < 4 or not runs:
             return 1
-        width = math.gcd(VECTOR_BYTES // stream.itemsize, stream.grain)
-        for stride, extent, tile in zip(stream.strides, self.outline.extents, self.tiles, strict=True):
+        width = math.gcd(VECTOR_BYTES // pattern.itemsize, pattern.grain)
+        for stride, extent, tile in zip(pattern.strides, self.signature.extents, self.tiles, strict=True):
             if extent > tile:  # the last span is moved back to end with the axis
                 width = math.gcd(width, stride * tile, stride * extent)
         return width

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from schuss.compiler.cuda.cost_model import Cost, cost
-from schuss.compiler.cuda.schedule.mapping import Mapping, Outline, balanced
+from schuss.compiler.cuda.schedule.estimate import Cost, cost
+from schuss.compiler.cuda.schedule.mapping import KernelSignature, Mapping, balanced
 from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES
 from schuss.ir.primitives import Shape
 
@@ -15,12 +15,12 @@ _MOST_REGISTERS, _MOST_OPERATIONS, _LONGEST_TILE = 112, 640, 16
 _POWERS = [1 << n for n in range(BLOCK.bit_length())]
 
 
-class Plan(NamedTuple):
+class PricedMapping(NamedTuple):
     mapping: Mapping
     cost: Cost
 
-    def time(self, processors: int) -> float:
-        return self.cost.on(self.mapping.blocks, processors)
+    def time(self, sm_count: int) -> float:
+        return self.cost.on(self.mapping.blocks, sm_count)
 
     @property
     def work(self) -> float:
@@ -30,57 +30,57 @@ class Plan(NamedTuple):
     def time_in_one_block(self) -> float:
         return sum(self.cost) * self.mapping.blocks
 
-    def price(self, processors: int) -> float:
+    def price(self, sm_count: int) -> float:
         """The work counts too, since other kernels may share the launch. No processors means one block."""
-        return self.time(processors) + self.work / processors if processors else self.time_in_one_block
+        return self.time(sm_count) + self.work / sm_count if sm_count else self.time_in_one_block
 
 
 @lru_cache(maxsize=4096)
-def best_plan(outline: Outline, processors: int) -> Plan:
+def best_mapping(signature: KernelSignature, sm_count: int) -> PricedMapping:
     @cache
-    def price(threads: Shape, tiles: Shape, ways_first: bool) -> float:
-        mapping = Mapping(outline, threads, tiles, ways_first)
-        return Plan(mapping, cost(mapping)).price(processors) if fits(mapping) else math.inf
+    def price(threads: Shape, tiles: Shape, reduction_first: bool) -> float:
+        mapping = Mapping(signature, threads, tiles, reduction_first)
+        return PricedMapping(mapping, cost(mapping)).price(sm_count) if fits(mapping) else math.inf
 
-    def climbed(threads: Shape, ways_first: bool) -> tuple[Shape, Shape, bool]:
-        here, last = (threads, (1,) * len(threads), ways_first), None
+    def climbed(threads: Shape, reduction_first: bool) -> tuple[Shape, Shape, bool]:
+        here, last = (threads, (1,) * len(threads), reduction_first), None
         while here != last:
-            around = [(*near, ways_first) for near in neighbours(outline, *here[:2])]
+            around = [(*near, reduction_first) for near in neighbours(signature, *here[:2])]
             here, last = min([here, *around], key=lambda each: price(*each)), here
         return here
 
-    axes = list(range(len(outline.extents)))
-    starts = [(_filled(outline, axes[: outline.free]), False)]
-    if outline.result_bytes:
-        starts.append((_filled(outline, axes), True))
-    mapping = Mapping(outline, *min((climbed(*start) for start in starts), key=lambda found: price(*found)))
-    return Plan(mapping, cost(mapping))
+    axes = list(range(len(signature.extents)))
+    starts = [(_filled(signature, axes[: signature.free]), False)]
+    if signature.result_bytes:
+        starts.append((_filled(signature, axes), True))
+    mapping = Mapping(signature, *min((climbed(*start) for start in starts), key=lambda found: price(*found)))
+    return PricedMapping(mapping, cost(mapping))
 
 
 def fits(mapping: Mapping) -> bool:
     if math.prod(mapping.threads) > BLOCK or mapping.shared_bytes > SHARED_BYTES:
         return False
-    points, outline = math.prod(mapping.tiles), mapping.outline
-    registers = mapping.loaded + mapping.registers * max(1, outline.result_bytes // 4)
+    points, signature = math.prod(mapping.tiles), mapping.signature
+    registers = mapping.loaded + mapping.accumulators * max(1, signature.result_bytes // 4)
     return points == 1 or (
-        registers <= _MOST_REGISTERS and points * outline.inner.operations <= _MOST_OPERATIONS
+        registers <= _MOST_REGISTERS and points * signature.inner.operations <= _MOST_OPERATIONS
     )
 
 
-def neighbours(outline: Outline, threads: Shape, tiles: Shape) -> Iterator[tuple[Shape, Shape]]:
+def neighbours(signature: KernelSignature, threads: Shape, tiles: Shape) -> Iterator[tuple[Shape, Shape]]:
     def more_threads(counts: Shape, sizes: Shape, axis: int, step: int) -> Shape:
-        ladder = _thread_counts(outline.extents[axis] // sizes[axis], axis < outline.free)
+        ladder = _thread_counts(signature.extents[axis] // sizes[axis], axis < signature.free)
         return _stepped(counts, axis, step, ladder)
 
     axes = range(len(tiles))
     for axis in axes:
-        ladder = _tile_sizes(outline.extents[axis], axis < outline.free)
+        ladder = _tile_sizes(signature.extents[axis], axis < signature.free)
         smaller, larger = (_stepped(tiles, axis, step, ladder) for step in (-1, 1))
         yield threads, smaller
         yield more_threads(threads, larger, axis, 0), larger
         yield more_threads(threads, tiles, axis, 1), tiles
         # Threads that one axis gives up may go to another, and a larger tile may keep its span.
-        for sizes, takers in ((tiles, axes), (larger, axes[outline.free :])):
+        for sizes, takers in ((tiles, axes), (larger, axes[signature.free :])):
             fewer = more_threads(threads, sizes, axis, -1)
             yield fewer, sizes
             yield from ((more_threads(fewer, sizes, other, 1), sizes) for other in takers if other != axis)
@@ -92,11 +92,11 @@ def _stepped(sizes: Shape, axis: int, step: int, ladder: list[int]) -> Shape:
     return (*sizes[:axis], ladder[rung], *sizes[axis + 1 :])
 
 
-def _filled(outline: Outline, axes: list[int]) -> Shape:
+def _filled(signature: KernelSignature, axes: list[int]) -> Shape:
     """As many threads as a block has, from the last of `axes` back."""
-    threads = [1] * len(outline.extents)
+    threads = [1] * len(signature.extents)
     for axis in reversed(axes):
-        counts = _thread_counts(outline.extents[axis], axis < outline.free)
+        counts = _thread_counts(signature.extents[axis], axis < signature.free)
         threads[axis] = max(count for count in counts if count * math.prod(threads) <= BLOCK)
     return tuple(threads)
 

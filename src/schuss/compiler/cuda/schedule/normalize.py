@@ -13,11 +13,15 @@ from schuss.compiler.lowering.coalesce import coalesce
 _MOST_INLINED = 8  # expressions
 
 
-def normalise(kernels: list[Kernel]) -> list[Kernel]:
-    return [tidied(part) for kernel in _without_scalars(kernels) for part in _rows_apart(tidied(kernel))]
+def normalize(kernels: list[Kernel]) -> list[Kernel]:
+    return [
+        canonical(part)
+        for kernel in _without_scalars(kernels)
+        for part in _split_inner_stores(canonical(kernel))
+    ]
 
 
-def tidied(kernel: Kernel) -> Kernel:
+def canonical(kernel: Kernel) -> Kernel:
     """The free axes follow the first store, so the batch comes first. Axes that run as one become one."""
     kernel = kernel.rewritten(access=_flat)
     stored = kernel.stores[0].access.indices[0]
@@ -61,7 +65,7 @@ def _is_cheap_scalar(kernel: Kernel) -> bool:
     return alone and steady and len(kernel.exprs) <= _MOST_INLINED
 
 
-def _rows_apart(kernel: Kernel) -> list[Kernel]:
+def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
     """A sum over rows gives up the work that it does on each row, which need not wait for the others."""
     stores = kernel.inner_stores
     if not stores or any(store.access.buffer.state for store in stores):

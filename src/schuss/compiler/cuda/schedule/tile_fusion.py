@@ -8,7 +8,7 @@ import numpy as np
 
 from schuss.compiler.loopir.kernel import PARAMETER, Access, Axis, Expr, Index, Indirect, Kernel, expression
 
-Claim = list[tuple[int, int]]  # the strip's number has these digits: each is address // stride % count
+Footprint = list[tuple[int, int]]  # the strip's number has these digits: each is address // stride % count
 
 
 class Strip(NamedTuple):
@@ -35,13 +35,13 @@ def strip_of(kernel: Kernel, count: int) -> Strip | None:
     return Strip(kernel.rewritten(indices), kernel, digits, lengths)
 
 
-def strip_counts(kernel: Kernel, processors: int) -> set[int]:
+def strip_counts(kernel: Kernel, sm_count: int) -> set[int]:
     """One strip for each row, and the most strips that each get a processor."""
     if not kernel.free:
         return set()
-    most = next(count for count in range(processors, 0, -1) if _lengths(kernel, count) is not None)
+    most = next(count for count in range(sm_count, 0, -1) if _lengths(kernel, count) is not None)
     rows = kernel.free[0].extent
-    return {most, rows} if rows <= 2 * processors else {most}
+    return {most, rows} if rows <= 2 * sm_count else {most}
 
 
 def _lengths(kernel: Kernel, count: int) -> dict[Axis, int] | None:
@@ -55,14 +55,14 @@ def _lengths(kernel: Kernel, count: int) -> dict[Axis, int] | None:
     return lengths if count == 1 else None
 
 
-def claim(access: Access, strip: Strip) -> Claim | None:
+def footprint(access: Access, strip: Strip) -> Footprint | None:
     """How an address tells which strip touches it, if it does. `access` is the whole kernel's.
 
     With 32 rows of 10 cut into 8 strips, `10*row + column` gives [(40, 8)]. `10*row + 10` gives None, as it
     reaches into the next strip.
     """
     index = access.indices[0]
-    result: Claim = []
+    result: Footprint = []
     for axis, length in strip.lengths.items():
         factor = index.factor(axis)
         stride, count = factor * length, axis.extent // length

@@ -8,7 +8,7 @@ ARENA, FAILURES = -1, -2
 WORKSPACE_BYTES = 32 << 20  # for cuBLAS, which would otherwise allocate while the graph runs
 
 
-class Matmul(NamedTuple):
+class Gemm(NamedTuple):
     """A `batch` of products `c = a @ b`, of an `m` by `k` and a `k` by `n` matrix, in cuBLAS's terms.
 
     So a matrix's columns are contiguous, or its rows if it is `transposed`, and those lie `pitch` apart.
@@ -24,14 +24,14 @@ class Matmul(NamedTuple):
     strides: tuple[int, ...]  # from one product to the next
 
 
-class Call(NamedTuple):
+class CudaCall(NamedTuple):
     function: str | None  # None for cuBLAS
-    sizes: Sequence[Any]  # the number of blocks, or the fields of a `Matmul`
+    sizes: Sequence[Any]  # the number of blocks, or the fields of a `Gemm`
     pointers: list[tuple[int, int]]  # each is so many bytes into a slot
 
 
-class Executable(NamedTuple):
+class CudaExecutable(NamedTuple):
     code: bytes  # PTX
     arena_bytes: int
-    calls: list[Call]
+    calls: list[CudaCall]
     checks: list[str]
