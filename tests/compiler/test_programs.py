@@ -204,8 +204,8 @@ def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_p
 
 
 @pytest.mark.parametrize("calls", [1, 2000])
-def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
-    pacer, clock = thread_tuner.Pacer(2, CostModel()), [0.0]
+def test_the_tuner_follows_whichever_way_is_faster(calls, monkeypatch):
+    tuner, clock = thread_tuner.ThreadTuner(2, CostModel()), [0.0]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def seconds_for(steps, paces):
@@ -215,15 +215,15 @@ def test_the_pacer_follows_whichever_way_is_faster(calls, monkeypatch):
 
         start = clock[0]
         for _ in range(calls):
-            pacer.run(steps // calls, run_steps)
+            tuner.run(steps // calls, run_steps)
         return clock[0] - start
 
     for paces in ({True: 1e-4, False: 2e-4}, {True: 3e-3, False: 2e-4}, {True: 1e-4, False: 2e-4}):
         assert seconds_for(200_000, paces) < 1.05 * 200_000 * min(paces.values())
 
 
-def test_the_pacer_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
-    pacer, clock, ways = thread_tuner.Pacer(2, CostModel()), [0.0], [True]
+def test_the_tuner_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
+    tuner, clock, ways = thread_tuner.ThreadTuner(2, CostModel()), [0.0], [True]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def mean_pace(steps, paces):
@@ -233,7 +233,7 @@ def test_the_pacer_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeyp
             return True
 
         start = clock[0]
-        pacer.run(steps, run_steps)
+        tuner.run(steps, run_steps)
         return (clock[0] - start) / steps
 
     mean_pace(5000, {True: 50e-6, False: 90e-6})  # other processes have the cores

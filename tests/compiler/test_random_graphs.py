@@ -13,7 +13,7 @@ from random_graphs import RandomGraph
 
 import schuss
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu.runtime.thread_tuner import Pacer
+from schuss.compiler.cpu.runtime.thread_tuner import ThreadTuner
 from schuss.compiler.cpu.target import Target
 from schuss.core.dispatch import apply
 
@@ -65,7 +65,7 @@ def test_rare_graphs(seed):
 @pytest.mark.parametrize("seed", range(FIRST // 6, SEEDS // 6))
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):
-        monkeypatch.setattr(Pacer, "run", lambda self, steps, run_steps: run_steps(steps, together))
+        monkeypatch.setattr(ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, together))
         case = RandomGraph(seed, operations=20, dtypes=["f4", "f8"], specials=False, fractions=True)
         results = compiled(case, seed, threads)(*case.arguments, repeat=2)
         return [array.tobytes() for array in results + case.contents()]

@@ -10,32 +10,37 @@ import pytest
 import schuss
 from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.schedule.min_sum import Option, Wish, solve
+from schuss.compiler.cpu.schedule.min_sum import Candidate, Preference, solve
 from schuss.compiler.cpu.target import host
 from schuss.compiler.loopir.kernel import Buffer
 from schuss.compiler.unit import CompileUnit
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_labelling_finds_the_cheapest_labels_along_a_chain(seed):
+def test_min_sum_finds_the_cheapest_labels_along_a_chain(seed):
     rng = np.random.default_rng(seed)
     buffers = [Buffer((), np.dtype("f4")) for _ in range(5)]
 
-    def option(number, *touched):
-        wishes = [
-            Wish(b, rng.choice(3, rng.integers(3), replace=False).tolist(), rng.random()) for b in touched
+    def candidate(number, *touched):
+        preferences = [
+            Preference(b, rng.choice(3, rng.integers(3), replace=False).tolist(), rng.random())
+            for b in touched
         ]
-        return Option(number, rng.random(), wishes)
+        return Candidate(number, rng.random(), preferences)
 
-    def cost(option, labels):
-        return option.cost + sum(w.penalty for w in option.wishes if labels.get(w.buffer) not in w.labels)
+    def cost(candidate, labels):
+        return candidate.cost + sum(
+            w.penalty for w in candidate.preferences if labels.get(w.buffer) not in w.labels
+        )
 
-    kernels = [[option(n, *buffers[at : at + 2], buffers[at]) for n in range(3)] for at in range(4)]
+    kernels = [[candidate(n, *buffers[at : at + 2], buffers[at]) for n in range(3)] for at in range(4)]
     everything = (dict(zip(buffers, labels, strict=True)) for labels in product(range(3), repeat=5))
-    least = min(sum(min(cost(o, labels) for o in options) for options in kernels) for labels in everything)
+    least = min(
+        sum(min(cost(o, labels) for o in candidates) for candidates in kernels) for labels in everything
+    )
     choices, labels = solve(kernels)
     assert sum(
-        cost(options[n], labels) for options, n in zip(kernels, choices, strict=True)
+        cost(candidates[n], labels) for candidates, n in zip(kernels, choices, strict=True)
     ) == pytest.approx(least)
 
 
@@ -50,7 +55,7 @@ def recurrence(x):
 
 
 def test_ten_times_the_length_takes_at_most_ten_times_the_calls(monkeypatch, traced):
-    monkeypatch.setattr(pipeline, "compile_in_pieces", lambda *arguments: b"")
+    monkeypatch.setattr(pipeline, "compile_in_parallel", lambda *arguments: b"")
 
     def calls(length):
         unit, profile = (

@@ -49,7 +49,9 @@ def eager_switching():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_thread_count_changes_no_bit(name, trained, monkeypatch):
-    monkeypatch.setattr(thread_tuner.Pacer, "run", lambda self, steps, run_steps: run_steps(steps, True))
+    monkeypatch.setattr(
+        thread_tuner.ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, True)
+    )
     results = []
     for count in (1, 3):
         monkeypatch.setattr(settings, "_threads", count)

@@ -56,7 +56,7 @@ class _Filtering(NamedTuple):
 _Chooser = Callable[[Node], _Filtering | None]
 
 
-def with_fewer_products(graph: Graph, start_cost: float, element_cost: float) -> Graph:
+def apply_winograd(graph: Graph, start_cost: float, element_cost: float) -> Graph:
     """The costs are multiply-adds: for each contraction that is rewritten, and each element transformed."""
 
     def choose(node: Node) -> _Filtering | None:

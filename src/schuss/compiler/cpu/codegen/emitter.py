@@ -7,7 +7,7 @@ from itertools import product
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
 from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
 from schuss.compiler.cpu.cost_model import CostModel
-from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Nest
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest
 from schuss.compiler.llvm.builder import I32, I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
@@ -18,14 +18,14 @@ from schuss.ir.storage import CACHE_LINE
 
 
 @dataclass(frozen=True)
-class Block:
+class IterationBox:
     """A box of points: how far it reaches, and where its first point lies."""
 
     extents: dict[Axis, int]
     origins: dict[Axis, Value]  # only of axes whose position is itself a value in the kernel
     pointers: dict[Access, Value]
 
-    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Block":
+    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "IterationBox":
         origins, pointers = dict(self.origins), dict(self.pointers)
         if offset != 0:
             if axis in origins:
@@ -33,14 +33,14 @@ class Block:
             for access, pointer in pointers.items():
                 if stride := access.indices[0].factor(axis):
                     pointers[access] = pointer.offset(offset * (stride * access.buffer.dtype.itemsize))
-        return Block(self.extents | {axis: extent}, origins, pointers)
+        return IterationBox(self.extents | {axis: extent}, origins, pointers)
 
-    def pointing(self, access: Access, pointer: Value) -> "Block":
+    def pointing(self, access: Access, pointer: Value) -> "IterationBox":
         return replace(self, pointers=self.pointers | {access: pointer})
 
 
 @dataclass
-class Frame:
+class KernelContext:
     """What the whole of one kernel's function shares."""
 
     function: IRFunction
@@ -51,14 +51,14 @@ class Frame:
     costs: CostModel
 
 
-class Points(ExprEmitter):
-    def __init__(self, frame: Frame, nest: Nest, block: Block) -> None:
-        super().__init__(frame.function, frame.invariants, frame.failures)
-        self.frame, self.nest, self.block = frame, nest, block
+class TileEmitter(ExprEmitter):
+    def __init__(self, context: KernelContext, nest: LoopNest, box: IterationBox) -> None:
+        super().__init__(context.function, context.invariants, context.failures)
+        self.context, self.nest, self.box = context, nest, box
         self._splats: dict[Value, Value] = {}
 
-    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "Points":
-        return Points(self.frame, self.nest, self.block.moved(axis, offset, extent))
+    def moved(self, axis: Axis, offset: Value | int, extent: int) -> "TileEmitter":
+        return TileEmitter(self.context, self.nest, self.box.moved(axis, offset, extent))
 
     def points(self, axes: Sequence[Axis], vector: Axis | None) -> list[Point]:
         """Over the block's extent along `axes`, the first outermost."""
@@ -66,7 +66,7 @@ class Points(ExprEmitter):
         for offsets in product(*(self._offsets(axis, vector) for axis in axes)):
             at = dict(zip(axes, offsets, strict=True))
             if vector in at:
-                width = min(self.nest.lanes, self.block.extents[vector] - at[vector])
+                width = min(self.nest.lanes, self.box.extents[vector] - at[vector])
                 points.append(Point(at, vector, width))
             else:
                 points.append(Point(at))
@@ -74,11 +74,11 @@ class Points(ExprEmitter):
 
     def tile(self, vector: Axis | None) -> list[Point]:
         """The longer side is outermost: the values along the shorter one then stay in registers."""
-        axes = [axis for axis in self.nest.kernel.free if self.block.extents[axis] > 1 or axis is vector]
+        axes = [axis for axis in self.nest.kernel.free if self.box.extents[axis] > 1 or axis is vector]
         return self.points(sorted(axes, key=lambda axis: -len(self._offsets(axis, vector))), vector)
 
     def _offsets(self, axis: Axis, vector: Axis | None) -> range:
-        return range(0, self.block.extents[axis], self.nest.lanes if axis is vector else 1)
+        return range(0, self.box.extents[axis], self.nest.lanes if axis is vector else 1)
 
     def widened(self, value: Value, lanes: int) -> Value:
         if value.type.lanes >= lanes:
@@ -104,7 +104,7 @@ class Points(ExprEmitter):
 
     def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
         index, size = access.indices[0], access.buffer.dtype.itemsize
-        self._prefetch(access, self.block.pointers[access], [point.distance(index) * size for point in tile])
+        self._prefetch(access, self.box.pointers[access], [point.distance(index) * size for point in tile])
 
     def prefetch_run(self, access: Access, size: int) -> None:
         """So many bytes, from the block's first point on."""
@@ -130,7 +130,7 @@ class Points(ExprEmitter):
 
     def _iota(self, index: Index, type: Type, point: Point) -> Value:
         first = self.function.constant(I64, index.constant + point.distance(index))
-        for axis, origin in self.block.origins.items():
+        for axis, origin in self.box.origins.items():
             first = first + origin * index.factor(axis) if index.factor(axis) else first
         whole = type if type.kind in "iu" else I64
         result = cast(first, whole).splat(self._lanes(point))
@@ -150,9 +150,9 @@ class Points(ExprEmitter):
         index, size = access.indices[0], access.buffer.dtype.itemsize
         addresses = []
         for lane in range(1 if self._contiguous(access, point) else point.width):
-            pointer = self.block.pointers[access]
+            pointer = self.box.pointers[access]
             for indirect, factor in index.indirects:
-                if indirect not in self.frame.invariants:
+                if indirect not in self.context.invariants:
                     pointer = pointer.offset(self.value(indirect, point).lane(lane) * (factor * size))
             distance = point.distance(index) + lane * index.factor(point.vector)
             addresses.append(pointer.offset(distance * size))
@@ -186,7 +186,7 @@ class Points(ExprEmitter):
         """An axis along which each lane's next few elements are adjacent, and all are in this block."""
         for axis, offset in point.offsets.items():
             end = (offset // TRANSPOSED_TOGETHER + 1) * TRANSPOSED_TOGETHER
-            fits = axis is not point.vector and end <= self.block.extents[axis]
+            fits = axis is not point.vector and end <= self.box.extents[axis]
             if fits and self.nest.lanes >= TRANSPOSED_TOGETHER and self._contiguous(access, Point({}, axis)):
                 return axis
         return None

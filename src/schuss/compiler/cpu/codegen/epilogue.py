@@ -1,6 +1,6 @@
 """Emits what follows a tile's reductions: the elementwise work on their results, and the stores."""
 
-from schuss.compiler.cpu.codegen.emitter import Points
+from schuss.compiler.cpu.codegen.emitter import TileEmitter
 from schuss.compiler.cpu.codegen.microkernel import Results
 from schuss.compiler.cpu.codegen.shuffles import totals
 from schuss.compiler.cpu.schedule.register_tile import outer_exprs, weight
@@ -10,47 +10,49 @@ from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
 
 
-def finish(code: Points, tile: list[Point], results: list[Results]) -> None:
-    kernel, vector, costs = code.nest.kernel, code.nest.vector, code.frame.costs
+def emit_epilogue(emitter: TileEmitter, tile: list[Point], results: list[Results]) -> None:
+    kernel, vector, costs = emitter.nest.kernel, emitter.nest.vector, emitter.context.costs
     rows = [axis for axis in tile[0].offsets if axis is not vector]
     if vector in kernel.reduced:
         written = kernel.outer_stores[0].access.indices[0]
         along = min(rows, key=lambda axis: abs(written.factor(axis)), default=None)
-        _across_lanes(code, along, tile, results)
+        _across_lanes(emitter, along, tile, results)
     elif (
         kernel.reduced and rows and weight(outer_exprs(kernel)) * len(tile) > costs.max_epilogue_instructions
     ):
-        _row_by_row(code, rows[0], tile, results)
+        _row_by_row(emitter, rows[0], tile, results)
     else:
-        _unrolled(code, tile, results)
+        _unrolled(emitter, tile, results)
 
 
-def _unrolled(code: Points, tile: list[Point], results: list[Results]) -> None:
+def _unrolled(emitter: TileEmitter, tile: list[Point], results: list[Results]) -> None:
     for point, own in zip(tile, results, strict=True):
         for reduction, value in own.items():
-            code.define(reduction, point, value)
-        code.store(code.nest.kernel.outer_stores, point)
+            emitter.define(reduction, point, value)
+        emitter.store(emitter.nest.kernel.outer_stores, point)
 
 
-def _row_by_row(code: Points, along: Axis, tile: list[Point], results: list[Results]) -> None:
+def _row_by_row(emitter: TileEmitter, along: Axis, tile: list[Point], results: list[Results]) -> None:
     """A long epilogue is emitted for one row of the tile, and takes each row's results from the stack."""
-    height = code.block.extents[along]
+    height = emitter.box.extents[along]
     ordered = sorted(zip(tile, results, strict=True), key=lambda pair: pair[0].offsets[along])
     values = [value for _, own in ordered for value in own.values()]
-    size = 8 * code.nest.lanes
-    stack = code.function.stack(size * len(values))
+    size = 8 * emitter.nest.lanes
+    stack = emitter.function.stack(size * len(values))
     for number, value in enumerate(values):
         stack.offset(size * number).store(value)
 
     first_row = ordered[: len(tile) // height]
-    with code.function.loop(height) as loop:
+    with emitter.function.loop(height) as loop:
         start = stack.offset(loop.index * (size * len(values) // height))
         slots = (start.offset(size * number) for number in range(len(values)))
         loaded = [{r: next(slots).load(value.type) for r, value in own.items()} for _, own in first_row]
-        _unrolled(code.moved(along, loop.index, 1), [point for point, _ in first_row], loaded)
+        _unrolled(emitter.moved(along, loop.index, 1), [point for point, _ in first_row], loaded)
 
 
-def _across_lanes(code: Points, along: Axis | None, tile: list[Point], results: list[Results]) -> None:
+def _across_lanes(
+    emitter: TileEmitter, along: Axis | None, tile: list[Point], results: list[Results]
+) -> None:
     """Each result is still spread over a vector's lanes. Several together give a vector `along` the tile."""
     by_offsets = {frozenset(point.offsets.items()): own for point, own in zip(tile, results, strict=True)}
 
@@ -60,7 +62,7 @@ def _across_lanes(code: Points, along: Axis | None, tile: list[Point], results: 
         total = totals(members, STEPS[reduction.op])
         return total if along else total.lane(0)
 
-    groups = code.tile(along)
+    groups = emitter.tile(along)
     _unrolled(
-        code, groups, [{r: combined(point, r) for r in code.nest.kernel.reductions} for point in groups]
+        emitter, groups, [{r: combined(point, r) for r in emitter.nest.kernel.reductions} for point in groups]
     )

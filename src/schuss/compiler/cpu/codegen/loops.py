@@ -2,25 +2,27 @@
 
 from contextlib import nullcontext
 
-from schuss.compiler.cpu.codegen.emitter import Block, Frame, Points
-from schuss.compiler.cpu.codegen.epilogue import finish
+from schuss.compiler.cpu.codegen.emitter import IterationBox, KernelContext, TileEmitter
+from schuss.compiler.cpu.codegen.epilogue import emit_epilogue
 from schuss.compiler.cpu.codegen.microkernel import reduce_tile
 from schuss.compiler.cpu.cost_model import CostModel
-from schuss.compiler.cpu.schedule.dedup import Routine
-from schuss.compiler.cpu.schedule.loop_nest import Level, Nest
-from schuss.compiler.cpu.schedule.tile_search import even_pieces
+from schuss.compiler.cpu.schedule.dedup import CanonicalKernel
+from schuss.compiler.cpu.schedule.loop_nest import LoopNest, TilingLevel
+from schuss.compiler.cpu.schedule.tile_search import even_sizes
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Access, Axis, Expr, Index
 
 
-def emit_routine(module: IRModule, routine: Routine, nest: Nest, attributes: str, costs: CostModel) -> str:
+def emit_kernel(
+    module: IRModule, canonical: CanonicalKernel, nest: LoopNest, attributes: str, costs: CostModel
+) -> str:
     """Returns the function's name."""
-    parameters = [I64] * routine.starts + [POINTER] * (routine.pointers + 2) + [BOOL]
+    parameters = [I64] * canonical.starts + [POINTER] * (canonical.pointers + 2) + [BOOL]
     function = IRFunction(module, parameters, noalias=True)
-    *bases, failures, scratch, first_strip = function.parameters[routine.starts :]
-    frame = Frame(function, {}, failures, scratch, first_strip, costs)
+    *bases, failures, scratch, first_strip = function.parameters[canonical.starts :]
+    context = KernelContext(function, {}, failures, scratch, first_strip, costs)
 
     kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
@@ -28,24 +30,26 @@ def emit_routine(module: IRModule, routine: Routine, nest: Nest, attributes: str
     axes = nest.kernel.free + nest.kernel.reduced
     counted = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is IOTA))
     counted |= {nest.levels[0].axis} if nest.gathered else set()
-    whole = Block(
+    whole = IterationBox(
         extents={axis: axis.extent for axis in axes},
         origins={axis: function.constant(I64, 0) for axis in axes if axis in counted},
         pointers={access: bases[access.buffer.slot] for access in accesses if access.buffer.slot is not None},
     )
-    _hoist_invariants(Points(frame, nest, whole), exprs)
-    _emit_levels(frame, nest, whole)
+    _hoist_invariants(TileEmitter(context, nest, whole), exprs)
+    _emit_levels(context, nest, whole)
     return module.define(function, attributes=attributes)
 
 
-def _hoist_invariants(code: Points, exprs: list[Expr]) -> None:
+def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:
     """Compute once whatever is the same at every point, and move the block's pointers by it."""
-    invariants, pointers = code.frame.invariants, code.block.pointers
+    invariants, pointers = emitter.context.invariants, emitter.box.pointers
     for expr in exprs:
         if expr.axes or expr.reduced or expr in invariants:
             continue
         value = (
-            code.function.parameters[expr.payload] if expr.op is PARAMETER else code.value(expr, Point({}))
+            emitter.function.parameters[expr.payload]
+            if expr.op is PARAMETER
+            else emitter.value(expr, Point({}))
         )
         invariants[expr] = value
         for access, pointer in pointers.items():
@@ -53,49 +57,49 @@ def _hoist_invariants(code: Points, exprs: list[Expr]) -> None:
                 pointers[access] = pointer.offset(value * (factor * access.buffer.dtype.itemsize))
 
 
-def _emit_levels(frame: Frame, nest: Nest, block: Block, depth: int = 0) -> None:
+def _emit_levels(context: KernelContext, nest: LoopNest, box: IterationBox, depth: int = 0) -> None:
     if nest.packer and depth == nest.packer.depth:
-        with frame.function.when(frame.first_strip) if nest.packer.lasting else nullcontext():
-            _emit_levels(frame, nest.packer.nest, block)
+        with context.function.when(context.first_strip) if nest.packer.lasting else nullcontext():
+            _emit_levels(context, nest.packer.nest, box)
     if depth == len(nest.levels):
-        _emit_tile(Points(frame, nest, block))
+        _emit_tile(TileEmitter(context, nest, box))
         return
     level = nest.levels[depth]
     start = done = 0
-    for size, count in _pieces(block.extents[level.axis], level):
-        with frame.function.loop(count) as loop:
-            inner = block.moved(level.axis, start if count == 1 else loop.index * size + start, size)
+    for size, count in _sizes(box.extents[level.axis], level):
+        with context.function.loop(count) as loop:
+            inner = box.moved(level.axis, start if count == 1 else loop.index * size + start, size)
             if nest.panels and depth == nest.panels.depth:
-                panel = frame.scratch.offset((loop.index + done) * nest.panels.size)
+                panel = context.scratch.offset((loop.index + done) * nest.panels.size)
                 inner = inner.pointing(nest.panels.access, panel)
             if nest.gathered and depth == 0:
-                _prefetch_later_row(Points(frame, nest, inner), level.axis, nest.gathered)
-            _emit_levels(frame, nest, inner, depth + 1)
+                _prefetch_later_row(TileEmitter(context, nest, inner), level.axis, nest.gathered)
+            _emit_levels(context, nest, inner, depth + 1)
         start, done = start + size * count, done + count
 
 
-def _prefetch_later_row(code: Points, rows: Axis, access: Access) -> None:
+def _prefetch_later_row(emitter: TileEmitter, rows: Axis, access: Access) -> None:
     """Only its start, from which the processor foresees the rest. No index past the last is read."""
-    costs = code.frame.costs
+    costs = emitter.context.costs
     row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
     size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, costs.gather_row_bytes)
-    left = rows.extent - 1 - code.block.origins[rows]
+    left = rows.extent - 1 - emitter.box.origins[rows]
     ahead = min(costs.gather_bytes_ahead // size, costs.gather_rows_ahead)
-    code.moved(rows, (left < ahead).select(left, ahead), 1).prefetch_run(access, size)
+    emitter.moved(rows, (left < ahead).select(left, ahead), 1).prefetch_run(access, size)
 
 
-def _emit_tile(code: Points) -> None:
-    tile = code.tile(code.nest.vector)
-    for access in code.nest.prefetched:
-        code.prefetch(access, tile)
-    finish(code, tile, reduce_tile(code, tile))
+def _emit_tile(emitter: TileEmitter) -> None:
+    tile = emitter.tile(emitter.nest.vector)
+    for access in emitter.nest.prefetched:
+        emitter.prefetch(access, tile)
+    emit_epilogue(emitter, tile, reduce_tile(emitter, tile))
 
 
-def _pieces(extent: int, level: Level) -> list[tuple[int, int]]:
+def _sizes(extent: int, level: TilingLevel) -> list[tuple[int, int]]:
     """(size, how many). Only the last piece may end off a multiple of the level's unit."""
     units, most = ceil_div(extent, level.unit), level.most // level.unit
-    pieces = [(size * level.unit, count) for size, count in even_pieces(units, most)]
+    sizes = [(size * level.unit, count) for size, count in even_sizes(units, most)]
     if excess := units * level.unit - extent:
-        size, count = pieces.pop()
-        pieces += [(size, count - 1), (size - excess, 1)]
-    return [(size, count) for size, count in pieces if count]
+        size, count = sizes.pop()
+        sizes += [(size, count - 1), (size - excess, 1)]
+    return [(size, count) for size, count in sizes if count]

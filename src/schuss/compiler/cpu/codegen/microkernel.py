@@ -3,7 +3,7 @@
 from functools import reduce
 
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, add_dot
-from schuss.compiler.cpu.codegen.emitter import Points
+from schuss.compiler.cpu.codegen.emitter import TileEmitter
 from schuss.compiler.llvm.builder import Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, identity
 from schuss.compiler.llvm.expr_emitter import Point
@@ -13,66 +13,68 @@ from schuss.ir import primitives as p
 Results = dict[Expr, Value]  # of one point's reductions
 
 
-def reduce_tile(code: Points, tile: list[Point]) -> list[Results]:
-    nest, reductions = code.nest, code.nest.kernel.reductions
+def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
+    nest, reductions = emitter.nest, emitter.nest.kernel.reductions
     if not reductions:
         return [{} for _ in tile]
 
     def first(reduction: Expr) -> Value:
         type = Type.of(reduction.dtype, nest.lanes)
-        return code.function.constant(type, identity(reduction.op, type))
+        return emitter.function.constant(type, identity(reduction.op, type))
 
     # One for each way, each point of the tile and each reduction, nested in that order.
-    sums = _loops(code, tile, list(nest.unrolled), [*map(first, reductions)] * len(tile) * nest.ways)
-    per_way = len(tile) * len(reductions)
-    totals = iter(reduce(STEPS[r.op], sums[at::per_way]) for at, r in enumerate(reductions * len(tile)))
+    sums = _loops(
+        emitter, tile, list(nest.unrolled), [*map(first, reductions)] * len(tile) * nest.accumulators
+    )
+    stride = len(tile) * len(reductions)
+    totals = iter(reduce(STEPS[r.op], sums[at::stride]) for at, r in enumerate(reductions * len(tile)))
     return [{reduction: next(totals) for reduction in reductions} for _ in tile]
 
 
-def _loops(code: Points, tile: list[Point], axes: list[Axis], sums: list[Value]) -> list[Value]:
+def _loops(emitter: TileEmitter, tile: list[Point], axes: list[Axis], sums: list[Value]) -> list[Value]:
     if not axes:
-        return _steps(code, tile, list(sums))
+        return _steps(emitter, tile, list(sums))
     axis, *inner = axes
-    size = code.nest.unrolled[axis]
+    size = emitter.nest.unrolled[axis]
     count, rest = divmod(axis.extent, size)
     if count:
-        with code.function.loop(count, sums) as loop:
+        with emitter.function.loop(count, sums) as loop:
             start = 0 if count == 1 else loop.index * size
-            loop.carried = _loops(code.moved(axis, start, size), tile, inner, loop.carried)
+            loop.carried = _loops(emitter.moved(axis, start, size), tile, inner, loop.carried)
         sums = loop.carried
     if rest:
-        sums = _loops(code.moved(axis, count * size, rest), tile, inner, sums)
+        sums = _loops(emitter.moved(axis, count * size, rest), tile, inner, sums)
     return sums
 
 
-def _steps(code: Points, tile: list[Point], sums: list[Value]) -> list[Value]:
-    nest, kernel, costs = code.nest, code.nest.kernel, code.frame.costs
+def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[Value]:
+    nest, kernel, costs = emitter.nest, emitter.nest.kernel, emitter.context.costs
     last = kernel.reduced[-1]
-    for step in code.points(kernel.reduced, nest.vector):
+    for step in emitter.points(kernel.reduced, nest.vector):
         if nest.far_rows:
             ahead = step.offsets | {last: step.offsets[last] + costs.steps_ahead}
-            code.prefetch(nest.far_rows, [Point(tile[-1].offsets | ahead)])
-        way = step.offsets[last] // (nest.lanes if last is nest.vector else 1) % nest.ways
-        at = way * len(tile) * len(kernel.reductions)
+            emitter.prefetch(nest.far_rows, [Point(tile[-1].offsets | ahead)])
+        accumulator = step.offsets[last] // (nest.lanes if last is nest.vector else 1) % nest.accumulators
+        at = accumulator * len(tile) * len(kernel.reductions)
         for own in tile:
             point = (step if step.vector else own)._replace(offsets=own.offsets | step.offsets)
             for reduction in kernel.reductions:
-                total = _with_term(code, reduction, point, sums[at])
+                total = _with_term(emitter, reduction, point, sums[at])
                 sums[at] = _blend(total, sums[at], step.width) if step.vector else total
                 at += 1
-            code.store(kernel.inner_stores, point)
+            emitter.store(kernel.inner_stores, point)
         if kernel.contraction and len(tile) >= costs.busy_accumulators:
             # No instruction: it keeps LLVM from holding one step's loads for the next, and spilling sums.
-            code.function.write('fence syncscope("singlethread") seq_cst')
+            emitter.function.write('fence syncscope("singlethread") seq_cst')
     return sums
 
 
-def _with_term(code: Points, reduction: Expr, point: Point, total: Value) -> Value:
-    (term,), lanes = reduction.args, code.nest.lanes
-    if code.nest.kernel.contraction and term.op in (p.MUL, DOT) and total.type.kind == "f":
-        x, y = (code.widened(code.value(factor, point), lanes) for factor in term.args)
+def _with_term(emitter: TileEmitter, reduction: Expr, point: Point, total: Value) -> Value:
+    (term,), lanes = reduction.args, emitter.nest.lanes
+    if emitter.nest.kernel.contraction and term.op in (p.MUL, DOT) and total.type.kind == "f":
+        x, y = (emitter.widened(emitter.value(factor, point), lanes) for factor in term.args)
         return add_dot(total, x, y, term.payload) if term.op is DOT else x.fma(y, total)
-    return STEPS[reduction.op](total, code.widened(code.value(term, point), lanes))
+    return STEPS[reduction.op](total, emitter.widened(emitter.value(term, point), lanes))
 
 
 def _blend(new: Value, old: Value, width: int) -> Value:

@@ -11,16 +11,16 @@ from schuss.compiler.llvm import jit
 from schuss.compiler.llvm.builder import POINTER, IRFunction, IRModule, Value
 
 
-def compile_in_pieces(module: IRModule, target: Target, inlined: bool, threads: int) -> bytes:
+def compile_in_parallel(module: IRModule, target: Target, inlined: bool, threads: int) -> bytes:
     """A marshalled list of object files. A function's code does not depend on the piece that it is in."""
     characters = sum(map(len, module.definitions))
     most = min(threads, target.costs.max_submodules, characters // target.costs.min_submodule)
-    pieces = [module] if inlined or most < 2 else _cut(module, most)
-    texts = [piece.text(jit.ATTRIBUTES) for piece in pieces]
+    submodules = [module] if inlined or most < 2 else _cut(module, most)
+    texts = [submodule.text(jit.ATTRIBUTES) for submodule in submodules]
     return marshal.dumps(_at_once(lambda text: jit.machine_code(text, target, inlined), texts), 4)
 
 
-def call_any_piece(function: IRFunction, name: str, *arguments: Value) -> None:
+def call_indirect(function: IRFunction, name: str, *arguments: Value) -> None:
     """Through a word that the linker fills. Direct calls would need stubs, for which it reserves no room."""
     word = f"@{name}.address"
     function.module.declarations[word] = f"{word} = internal global ptr @{name}"
@@ -28,11 +28,11 @@ def call_any_piece(function: IRFunction, name: str, *arguments: Value) -> None:
 
 
 def _cut(module: IRModule, count: int) -> list[IRModule]:
-    shares: list[dict[str, str]] = [{} for _ in range(count)]
+    bins: list[dict[str, str]] = [{} for _ in range(count)]
     for text in sorted(module.definitions, key=len, reverse=True):
-        min(shares, key=lambda share: sum(map(len, share)))[text] = module.definitions[text]
+        min(bins, key=lambda bin: sum(map(len, bin)))[text] = module.definitions[text]
 
-    def piece(own: dict[str, str]) -> IRModule:
+    def submodule(own: dict[str, str]) -> IRModule:
         body, names = "".join(own), set(own.values())
         used = {name: text for name, text in module.declarations.items() if name in body}
         foreign = {
@@ -40,7 +40,7 @@ def _cut(module: IRModule, count: int) -> list[IRModule]:
         }
         return IRModule(used | foreign, own, names)
 
-    return [piece(share) for share in shares if share]
+    return [submodule(bin) for bin in bins if bin]
 
 
 def _at_once(work: Callable[[str], bytes], texts: list[str]) -> list[bytes]:

@@ -9,7 +9,7 @@ from functools import partial
 from schuss.compiler import cache
 from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.runtime.thread_pool import shared_pool
-from schuss.compiler.cpu.runtime.thread_tuner import Pacer
+from schuss.compiler.cpu.runtime.thread_tuner import ThreadTuner
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.jit import Library
 from schuss.compiler.unit import CompileUnit
@@ -20,39 +20,39 @@ from schuss.ir.storage import aligned_zeros
 
 _LARGEST_SPARE_ARENA = 64 << 20
 
-_loaded: LruCache[object, "Code"] = LruCache(256)
+_loaded: LruCache[object, "LoadedCode"] = LruCache(256)
 # Those of the programs that were dropped last. Touching fresh memory can take longer than a short run.
-_spare_arenas: LruCache[int, tuple["Code", Array]] = LruCache(3)
+_spare_arenas: LruCache[int, tuple["LoadedCode", Array]] = LruCache(3)
 
 
-class Code:
+class LoadedCode:
     """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
 
     def __init__(self, executable: CpuExecutable, target: Target) -> None:
         self.executable = executable
         self._library = Library(host(), *marshal.loads(executable.code))
         self._entry = self._library.address("run")
-        self._run_alone = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
-        self._pacer = Pacer(executable.threads, target.costs) if executable.threads > 1 else None
+        self._run_serial = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
+        self._tuner = ThreadTuner(executable.threads, target.costs) if executable.threads > 1 else None
 
     def run(self, table: int, repeats: int, failed: ctypes.c_int64) -> None:
-        def run_steps(count: int, together: bool) -> bool:
-            if together:
+        def run_steps(count: int, parallel: bool) -> bool:
+            if parallel:
                 pool.run(self._entry, table, count, self.executable.threads)
             else:
-                self._run_alone(table, count, 0, 0)
+                self._run_serial(table, count, 0, 0)
             return not failed.value
 
         # While another Python thread has the workers, the cores are taken anyway.
-        if self._pacer is None or (pool := shared_pool()).in_use.locked():
-            self._run_alone(table, repeats, 0, 0)
+        if self._tuner is None or (pool := shared_pool()).in_use.locked():
+            self._run_serial(table, repeats, 0, 0)
         else:
             with pool.in_use:
-                self._pacer.run(repeats, run_steps)
+                self._tuner.run(repeats, run_steps)
 
     def one_step(self, table: int, failed: ctypes.c_int64) -> Callable[[], None]:
         """`run` for one repeat. On one thread it is a bare native call, with nothing left to convert."""
-        if self._pacer is not None:
+        if self._tuner is not None:
             return partial(self.run, table, 1, failed)
         return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64.from_param, (table, 1, 0, 0)))
 
@@ -67,7 +67,7 @@ class Code:
             _spare_arenas.put(self._entry, (self, arena))
 
 
-def load(unit: CompileUnit, target: Target, threads: int) -> Code:
+def load(unit: CompileUnit, target: Target, threads: int) -> LoadedCode:
     """Also moves the graph's state into the layouts that the code has chosen for it."""
 
     def compile() -> CpuExecutable:
@@ -76,7 +76,7 @@ def load(unit: CompileUnit, target: Target, threads: int) -> Code:
         return compile_unit(unit, target, threads)
 
     key = target, threads, unit.layouts(), unit.structure
-    code = _loaded.fetch(key, lambda: Code(cache.fetch(key, CpuExecutable, compile), target))
+    code = _loaded.fetch(key, lambda: LoadedCode(cache.fetch(key, CpuExecutable, compile), target))
     if moves := code.executable.moves:
         for slot, strides, size in moves:
             unit.storages[slot].move(strides, size)

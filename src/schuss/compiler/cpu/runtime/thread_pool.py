@@ -21,8 +21,8 @@ from schuss.ir.storage import CACHE_LINE, aligned_zeros
 
 # The pool's memory is lines of eight words. The first holds the job and the system's functions, and each
 # further one belongs to a thread.
-_ENTRY, _TABLE, _REPEATS, _FIRST_STAGE, _YIELD, _SLEEP, _WAKE = range(7)
-_STATE, _LOCK, _NUMBER, _POOL, _STAGE = range(5)
+_ENTRY, _TABLE, _REPEATS, _FIRST_ROUND, _YIELD, _SLEEP, _WAKE = range(7)
+_STATE, _LOCK, _NUMBER, _POOL, _ROUND = range(5)
 _IDLE, _BUSY, _ASLEEP = range(3)
 
 
@@ -70,12 +70,12 @@ def emit_barrier(module: IRModule, threads: int, target: Target) -> str:
     """
     function = IRFunction(module, [POINTER, I64])
     pool, thread = function.parameters
-    own = _word(_line(pool, thread), _STAGE)
+    own = _word(_line(pool, thread), _ROUND)
     with function.loop((threads - 1).bit_length()) as loop:
-        stage = own.load(I64) + 1
-        _release(own, stage)
-        other = _word(_line(pool, (thread + (thread.like(1) << loop.index)) % threads), _STAGE)
-        _wait(pool, lambda: _acquire(other) >= stage, target)
+        round = own.load(I64) + 1
+        _release(own, round)
+        other = _word(_line(pool, (thread + (thread.like(1) << loop.index)) % threads), _ROUND)
+        _wait(pool, lambda: _acquire(other) >= round, target)
     return module.define(function, attributes="noinline")
 
 
@@ -95,15 +95,15 @@ def emit_pool(target: Target) -> IRModule:
         swap = serve.emit(I64, f"cmpxchg {state}, i64 {_IDLE}, i64 {_ASLEEP} acq_rel acquire")
         with serve.when(serve.emit(I64, f"extractvalue {{i64, i1}} {swap.name}, 0").equals(_IDLE)):
             _call(_word(pool, _SLEEP), _word(line, _LOCK).load(POINTER), serve.constant(I32, 1))
-        _release(_word(line, _STAGE), _word(pool, _FIRST_STAGE).load(I64))  # it may have sat out some jobs
+        _release(_word(line, _ROUND), _word(pool, _FIRST_ROUND).load(I64))  # it may have sat out some jobs
         _run_job(pool, _word(line, _NUMBER).load(I64))
         _release(state, serve.constant(I64, _IDLE))
     module.define(serve, "serve")
 
     launch = IRFunction(module, [POINTER, I64, I64, I64, I64])
     pool, workers, *job = launch.parameters
-    stage = _word(_line(pool, workers.like(0)), _STAGE).load(I64)
-    for number, word in zip((_ENTRY, _TABLE, _REPEATS, _FIRST_STAGE), (*job, stage), strict=True):
+    round = _word(_line(pool, workers.like(0)), _ROUND).load(I64)
+    for number, word in zip((_ENTRY, _TABLE, _REPEATS, _FIRST_ROUND), (*job, round), strict=True):
         _word(pool, number).store(word)
     with launch.loop(workers) as loop:
         line = _line(pool, loop.index + 1)
@@ -126,7 +126,7 @@ def _python(name: str, result: type, *parameters: type) -> Callable[..., int]:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-class Pool:
+class ThreadPool:
     def __init__(self) -> None:
         with locks.compiling:
             library = Library(host(), machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
@@ -148,10 +148,10 @@ class Pool:
     def run(self, entry: int, table: int, repeats: int, threads: int) -> None:
         """The caller holds `in_use`, and is itself the first of the threads."""
         while self._workers < threads - 1:
-            self._hire()
+            self._spawn_worker()
         self._launch(self._start, threads - 1, entry, table, repeats)
 
-    def _hire(self) -> None:
+    def _spawn_worker(self) -> None:
         number, pointer = self._workers + 1, ctypes.c_void_p
         lock = _python("PyThread_allocate_lock", pointer)()
         _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
@@ -162,7 +162,7 @@ class Pool:
         self._workers = number
 
 
-shared_pool = cache(Pool)
+shared_pool = cache(ThreadPool)
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=shared_pool.cache_clear)  # the workers stay behind in the parent

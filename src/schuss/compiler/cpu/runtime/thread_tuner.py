@@ -11,14 +11,14 @@ from time import perf_counter
 from schuss.compiler.cpu.cost_model import CostModel
 
 
-class Pacer:
+class ThreadTuner:
     """Alternates long spells of the faster way, together or alone, with short trials of the other."""
 
     def __init__(self, threads: int, costs: CostModel) -> None:
         self._threads, self._costs = threads, costs
-        self._together, self._on_trial, self._warm = True, False, False
-        self._pace = self._other_pace = self._pace_at_trial = math.inf  # seconds a step
-        self._patience = costs.max_serial_backoff
+        self._parallel, self._on_trial, self._warm = True, False, False
+        self._time = self._other_time = self._time_at_trial = math.inf  # seconds a step
+        self._backoff = costs.max_serial_backoff
         self._left = 0.0  # seconds of this spell
         self._seconds, self._steps = 0.0, 0  # of this sample
 
@@ -28,42 +28,42 @@ class Pacer:
             seconds = self._costs.trial_seconds if self._on_trial else self._costs.sample_seconds
             count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
             start = perf_counter()
-            if not run_steps(count, self._together != self._on_trial):
+            if not run_steps(count, self._parallel != self._on_trial):
                 return
             self._seconds += perf_counter() - start
             self._steps += count
             steps -= count
             if self._seconds >= seconds:
-                judge = self._judge_trial if self._on_trial else self._judge_spell
+                judge = self._judge_trial if self._on_trial else self._judge_sample
                 judge(self._seconds / self._steps)
                 self._seconds, self._steps = 0.0, 0
 
     def _steps_until(self, seconds: float) -> int:
         """That the sample needs in order to last so long."""
-        expected = self._other_pace if self._on_trial else self._pace
-        pace = self._seconds / self._steps if self._steps else expected
-        return max(1, math.ceil((seconds - self._seconds) / pace))
+        expected = self._other_time if self._on_trial else self._time
+        time = self._seconds / self._steps if self._steps else expected
+        return max(1, math.ceil((seconds - self._seconds) / time))
 
-    def _judge_spell(self, pace: float) -> None:
-        if self._other_pace == math.inf:
-            self._other_pace, self._pace_at_trial = pace * self._threads, pace
-            self._left = self._patience * (self._other_pace - pace)
+    def _judge_sample(self, time: float) -> None:
+        if self._other_time == math.inf:
+            self._other_time, self._time_at_trial = time * self._threads, time
+            self._left = self._backoff * (self._other_time - time)
         self._left -= self._seconds
-        least, most = sorted((pace, self._pace))  # one odd sample is a passing disturbance
-        upset = max(least / self._pace_at_trial, self._pace_at_trial / most) > self._costs.stale_ratio
-        self._on_trial = self._left <= 0 or least > self._other_pace or upset
-        self._pace = pace
+        least, most = sorted((time, self._time))  # one odd sample is a passing disturbance
+        stale = max(least / self._time_at_trial, self._time_at_trial / most) > self._costs.stale_ratio
+        self._on_trial = self._left <= 0 or least > self._other_time or stale
+        self._time = time
 
-    def _judge_trial(self, pace: float) -> None:
-        self._other_pace = pace
-        self._warm = self._on_trial = pace < self._costs.long_run_seconds and not self._warm
+    def _judge_trial(self, time: float) -> None:
+        self._other_time = time
+        self._warm = self._on_trial = time < self._costs.long_run_seconds and not self._warm
         if self._on_trial:
             return
-        if pace < self._pace:
-            self._together, self._patience = not self._together, 1
-            self._pace, self._other_pace = pace, self._pace
+        if time < self._time:
+            self._parallel, self._backoff = not self._parallel, 1
+            self._time, self._other_time = time, self._time
         else:
-            most = self._costs.max_parallel_backoff if self._together else self._costs.max_serial_backoff
-            self._patience = min(4 * self._patience, most)
-        self._pace_at_trial = self._pace
-        self._left = self._patience * max(self._costs.trial_seconds, self._other_pace - self._pace)
+            most = self._costs.max_parallel_backoff if self._parallel else self._costs.max_serial_backoff
+            self._backoff = min(4 * self._backoff, most)
+        self._time_at_trial = self._time
+        self._left = self._backoff * max(self._costs.trial_seconds, self._other_time - self._time)

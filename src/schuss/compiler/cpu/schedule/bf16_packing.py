@@ -33,7 +33,7 @@ from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
 
 
-class _Box(NamedTuple):
+class _Footprint(NamedTuple):
     """The part of a buffer that a product reads, to be paired along `dimension`."""
 
     buffer: Buffer
@@ -42,25 +42,25 @@ class _Box(NamedTuple):
     dimension: int
 
 
-def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
+def pack_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
     """Each box is converted once, just before the first product that reads it."""
     result: list[Kernel] = []
-    converted: dict[Buffer, dict[_Box, Buffer]] = {}
+    converted: dict[Buffer, dict[_Footprint, Buffer]] = {}
 
-    def paired(access: Access, box: _Box, axis: Axis, half: Axis) -> Expr:
-        known = converted.setdefault(box.buffer, {})
-        if box not in known:
-            length = ceil_div(box.shape[box.dimension], 2)
-            known[box] = Buffer(replaced(box.shape, box.dimension, length), PAIRS)
-            result.extend(_conversions(box, known[box]))
-        return load(Access(known[box], _in_pairs(access, box, axis, half)))
+    def packed(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> Expr:
+        known = converted.setdefault(footprint.buffer, {})
+        if footprint not in known:
+            length = ceil_div(footprint.shape[footprint.dimension], 2)
+            known[footprint] = Buffer(replaced(footprint.shape, footprint.dimension, length), PAIRS)
+            result.extend(_conversions(footprint, known[footprint]))
+        return load(Access(known[footprint], _in_pairs(access, footprint, axis, half)))
 
     for kernel in kernels:
-        if choice := _best_pairing(kernel, target):
-            axis, boxes = choice
+        if choice := _best_packing(kernel, target):
+            axis, footprints = choice
             (total,), half = kernel.reductions, Axis(ceil_div(axis.extent, 2))
-            factors = zip(total.args[0].args, boxes, strict=True)
-            operands = tuple(paired(factor.payload, box, axis, half) for factor, box in factors)
+            factors = zip(total.args[0].args, footprints, strict=True)
+            operands = tuple(packed(factor.payload, footprint, axis, half) for factor, footprint in factors)
             term = expression(DOT, operands, total.dtype, target.x86)
             kernel = kernel.rewritten(exprs={total: expression(p.SUM, (term,), total.dtype, total.payload)})
             kernel = kernel.rewritten({axis: Index.of(half)})
@@ -70,7 +70,7 @@ def in_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
     return result
 
 
-def _best_pairing(kernel: Kernel, target: Target) -> tuple[Axis, list[_Box]] | None:
+def _best_packing(kernel: Kernel, target: Target) -> tuple[Axis, list[_Footprint]] | None:
     """The reduced axis that saves most, if any saves more than converting costs."""
     factors = kernel.reductions[0].args[0].args if kernel.contraction else ()
     if [(factor.op, factor.dtype) for factor in factors] != [(LOAD, np.dtype(np.float32))] * 2:
@@ -79,15 +79,15 @@ def _best_pairing(kernel: Kernel, target: Target) -> tuple[Axis, list[_Box]] | N
         return None
     best, most = None, target.costs.bf16_start
     for axis in kernel.reduced:
-        boxes = [box for factor in factors if (box := _box(factor.payload, axis))]
+        footprints = [footprint for factor in factors if (footprint := _footprint(factor.payload, axis))]
         saved = kernel.points // axis.extent * (axis.extent // 2)
-        gain = saved - target.costs.bf16_element * sum(math.prod(box.shape) for box in boxes)
-        if len(boxes) == 2 and axis.extent > 2 and gain > most:
-            best, most = (axis, boxes), gain
+        gain = saved - target.costs.bf16_element * sum(math.prod(footprint.shape) for footprint in footprints)
+        if len(footprints) == 2 and axis.extent > 2 and gain > most:
+            best, most = (axis, footprints), gain
     return best
 
 
-def _box(access: Access, axis: Axis) -> _Box | None:
+def _footprint(access: Access, axis: Axis) -> _Footprint | None:
     """None unless `axis` steps through neighbours along one dimension, and never starts within a pair."""
     dimensions = [dimension for dimension, index in enumerate(access.indices) if index.factor(axis)]
     if len(dimensions) != 1 or access.indirects:
@@ -98,36 +98,36 @@ def _box(access: Access, axis: Axis) -> _Box | None:
         return None
     bounds = [index.bounds for index in access.indices]
     starts, shape = zip(*((least, greatest - least + 1) for least, greatest in bounds), strict=True)
-    return _Box(access.buffer, starts, shape, dimensions[0])
+    return _Footprint(access.buffer, starts, shape, dimensions[0])
 
 
-def _in_pairs(access: Access, box: _Box, axis: Axis, half: Axis) -> Indices:
+def _in_pairs(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> Indices:
     indices = [
-        Index.sum([(index, 1)], -start) for index, start in zip(access.indices, box.starts, strict=True)
+        Index.sum([(index, 1)], -start) for index, start in zip(access.indices, footprint.starts, strict=True)
     ]
-    terms, constant = indices[box.dimension]
+    terms, constant = indices[footprint.dimension]
     halved = [(Index.of(half), 1) if term is axis else (Index.of(term), f // 2) for term, f in terms]
-    indices[box.dimension] = Index.sum(halved, constant // 2)
+    indices[footprint.dimension] = Index.sum(halved, constant // 2)
     return tuple(indices)
 
 
-def _conversions(box: _Box, pairs: Buffer) -> Iterator[Kernel]:
+def _conversions(footprint: _Footprint, pairs: Buffer) -> Iterator[Kernel]:
     """An odd length ends in a pair whose second half is zero."""
-    whole, odd = divmod(box.shape[box.dimension], 2)
-    zero = expression(p.CONSTANT, (), box.buffer.dtype, 0)
+    whole, odd = divmod(footprint.shape[footprint.dimension], 2)
+    zero = expression(p.CONSTANT, (), footprint.buffer.dtype, 0)
 
     def element(at: Indices, half: int) -> Expr:
-        at = replaced(at, box.dimension, Index.sum([(at[box.dimension], 2)], half))
-        indices = (Index.sum([(index, 1)], start) for index, start in zip(at, box.starts, strict=True))
-        return load(Access(box.buffer, tuple(indices)))
+        at = replaced(at, footprint.dimension, Index.sum([(at[footprint.dimension], 2)], half))
+        indices = (Index.sum([(index, 1)], start) for index, start in zip(at, footprint.starts, strict=True))
+        return load(Access(footprint.buffer, tuple(indices)))
 
     def full(at: Indices, _: Indices) -> Store:
         return Store(Access(pairs, at), expression(PAIR, (element(at, 0), element(at, 1)), PAIRS))
 
     def last(at: Indices, _: Indices) -> Store:
-        at = replaced(at, box.dimension, Index((), whole))
+        at = replaced(at, footprint.dimension, Index((), whole))
         return Store(Access(pairs, at), expression(PAIR, (element(at, 0), zero), PAIRS))
 
-    yield build_kernel(replaced(box.shape, box.dimension, whole), (), full)
+    yield build_kernel(replaced(footprint.shape, footprint.dimension, whole), (), full)
     if odd:
-        yield build_kernel(replaced(box.shape, box.dimension, 1), (), last)
+        yield build_kernel(replaced(footprint.shape, footprint.dimension, 1), (), last)

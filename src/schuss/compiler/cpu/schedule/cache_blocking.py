@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Level, Nest, Packer, Panels
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest, Packer, Panels, TilingLevel
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
@@ -11,7 +11,9 @@ from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.ir.storage import CACHE_LINE
 
 
-def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target: Target) -> Nest:
+def block_for_caches(
+    nest: LoopNest, scalars: Access, vectors: Access, ordered: bool, target: Target
+) -> LoopNest:
     """A block of `vectors` stays in the second-level cache while the rows of `scalars` pass by.
 
     If the order of the tiles matters, as they add to one another's results, no rows are blocked.
@@ -23,12 +25,12 @@ def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target:
     width = min(columns.most, round_up(columns.axis.extent, nest.lanes))
     panel_bytes = length * width * itemsize
 
-    block = Level(columns.axis, max(1, target.l2_bytes // 4 // panel_bytes) * width, width)
+    block = TilingLevel(columns.axis, max(1, target.l2_bytes // 4 // panel_bytes) * width, width)
     row_bytes = length * itemsize * math.prod(level.axis.extent for level in rows[1:])
     revisited = rows and not ordered and columns.axis.extent > block.most
     if revisited and rows[0].axis.extent * row_bytes > costs.max_row_block_bytes:
         tiles = max(costs.min_row_block_tiles, costs.max_row_block_bytes // (row_bytes * rows[0].most))
-        outer.append(Level(rows[0].axis, tiles * rows[0].most, rows[0].most))
+        outer.append(TilingLevel(rows[0].axis, tiles * rows[0].most, rows[0].most))
     step_bytes = abs(scalars.indices[0].factor(kernel.reduced[-1])) * itemsize
     far = step_bytes >= costs.far_stride and kernel.reduced[-1].extent * CACHE_LINE >= costs.l1_bytes // 2
     nest = replace(nest, levels=[*outer, block, *rows, columns], far_rows=scalars if far else None)
@@ -44,7 +46,9 @@ def blocked(nest: Nest, scalars: Access, vectors: Access, ordered: bool, target:
     return nest
 
 
-def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int, panels: int) -> Nest:
+def _packed(
+    nest: LoopNest, scalars: Access, vectors: Access, depth: int, width: int, panels: int
+) -> LoopNest:
     """A panel holds what one tile reads, in the order in which it reads it."""
     kernel, columns, source = nest.kernel, nest.levels[-1], vectors.indices[0]
     axes = (*kernel.reduced, columns.axis)
@@ -54,13 +58,13 @@ def _packed(nest: Nest, scalars: Access, vectors: Access, depth: int, width: int
     packed = Access(panel, (index,), flat=True)
     panel_bytes = math.prod(shape) * panel.dtype.itemsize
 
-    def level(axis: Axis) -> Level:
-        together = TRANSPOSED_TOGETHER if source.factor(axis) == 1 else 1
-        return Level(axis, together, together)
+    def level(axis: Axis) -> TilingLevel:
+        count = TRANSPOSED_TOGETHER if source.factor(axis) == 1 else 1
+        return TilingLevel(axis, count, count)
 
     (total,) = kernel.reductions
     term = expression(total.args[0].op, (load(scalars), load(packed)), total.dtype, total.args[0].payload)
-    copy = Nest(
+    copy = LoopNest(
         Kernel(axes, (), (Store(packed, load(vectors)),)),
         nest.vector,
         nest.lanes,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from schuss.compiler.cpu.schedule.partition import Task
+from schuss.compiler.cpu.schedule.partition import PartitionedKernel
 from schuss.compiler.cpu.schedule.register_tile import lanes_of
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
@@ -24,7 +24,7 @@ from schuss.compiler.loopir.kernel import (
 from schuss.ir.primitives import INT64, DType
 
 
-class Routine(NamedTuple):
+class CanonicalKernel(NamedTuple):
     """Its function takes the share's starts, a pointer for each buffer, and the rest of a `Frame`.
 
     Its loops are in the order of their strides, and its accesses are flat.
@@ -41,19 +41,19 @@ class Routine(NamedTuple):
     rows: tuple[tuple[Buffer, int], ...]  # the length of each buffer's rows, if their padding may be written
     # These two set the order of a sum, so they follow from the whole kernel, and are the same for any share.
     lanes: int
-    ways: int
+    accumulators: int
 
     @property
     def kernel(self) -> Kernel:
         return Kernel(self.free, self.reduced, self.stores, self.contraction)
 
 
-class Call(NamedTuple):
-    routine: Routine
+class KernelCall(NamedTuple):
+    canonical: CanonicalKernel
     pointers: list[tuple[Buffer, int]]  # each is so many elements into a buffer
 
 
-class Routines:
+class Canonicaliser:
     """Names axes and buffers by their order of appearance, which makes equal kernels the same objects."""
 
     def __init__(self, target: Target) -> None:
@@ -61,11 +61,11 @@ class Routines:
         self._axis = cache(lambda number, extent: Axis(extent))
         self._buffer = cache(_pointer_parameter)
 
-    def call(self, task: Task, extents: tuple[int, ...]) -> Call:
+    def call(self, member: PartitionedKernel, extents: tuple[int, ...]) -> KernelCall:
         """For a share with these `extents` along the split axes."""
-        whole, target = task.kernel, self._target
-        free, reduced = tuple(by_stride(whole, whole.free, task.vector)), whole.reduced
-        own = {split.axis: extent for split, extent in zip(task.splits, extents, strict=True)}
+        whole, target = member.kernel, self._target
+        free, reduced = tuple(by_stride(whole, whole.free, member.vector)), whole.reduced
+        own = {split.axis: extent for split, extent in zip(member.splits, extents, strict=True)}
         axes = {axis: self._axis(n, own.get(axis, axis.extent)) for n, axis in enumerate(free + reduced)}
         indices = {old: Index.of(new) for old, new in axes.items()}
         for number, axis in enumerate(own):
@@ -81,21 +81,21 @@ class Routines:
 
         kernel = replace(whole, free=free).rewritten(indices, flat)
         stores = zip(whole.stores, kernel.stores, strict=True)
-        vector = axes[task.vector] if task.vector and axes[task.vector].extent > 1 else None
-        routine = Routine(
+        vector = axes[member.vector] if member.vector and axes[member.vector].extent > 1 else None
+        canonical = CanonicalKernel(
             kernel.free,
             kernel.reduced,
             kernel.stores,
             kernel.contraction,
             vector,
-            serial=tuple(axes[axis] for axis in write_conflict(whole, task.vector).serial),
+            serial=tuple(axes[axis] for axis in write_conflict(whole, member.vector).serial),
             starts=len(own),
             pointers=len(parameters),
             rows=tuple((new.access.buffer, _padded_row(old.access, target)) for old, new in stores),
             lanes=lanes_of(whole if vector in kernel.reduced else kernel, vector, target),
-            ways=_ways(task, target),
+            accumulators=_accumulators(member, target),
         )
-        return Call(routine, list(parameters))
+        return KernelCall(canonical, list(parameters))
 
 
 def _pointer_parameter(slot: int, dtype: DType, size: int, padded: bool) -> Buffer:
@@ -112,10 +112,10 @@ def _padded_row(access: Access, target: Target) -> int:
     return length if whole and all(pitch >= round_up(length, target.lanes) for pitch in pitches) else 0
 
 
-def _ways(task: Task, target: Target) -> int:
+def _accumulators(member: PartitionedKernel, target: Target) -> int:
     """Few results are each summed in several parts, so that no addition waits for the one before."""
-    kernel, costs = task.kernel, target.costs
-    results = math.prod(ceil_div(a.extent, target.lanes if a is task.vector else 1) for a in kernel.free)
+    kernel, costs = member.kernel, target.costs
+    results = math.prod(ceil_div(a.extent, target.lanes if a is member.vector else 1) for a in kernel.free)
     return min(
         costs.max_accumulators, max(1, costs.busy_accumulators // (results * max(1, len(kernel.reductions))))
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from schuss.compiler.cpu.codegen.bfloat16 import PAIR
-from schuss.compiler.cpu.schedule.min_sum import Option, Wish, solve
+from schuss.compiler.cpu.schedule.min_sum import Candidate, Preference, solve
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import round_up
@@ -21,9 +21,9 @@ class Vectorised(NamedTuple):
     vector: Axis | None
 
 
-def lay_out(kernels: list[Kernel], target: Target) -> list[Vectorised]:
+def choose_layouts(kernels: list[Kernel], target: Target) -> list[Vectorised]:
     """Also gives strides to every buffer that has none."""
-    vectors, innermost = solve([_options(kernel, target) for kernel in kernels])
+    vectors, innermost = solve([_candidates(kernel, target) for kernel in kernels])
     for kernel in kernels:
         for buffer, *_ in kernel.accesses:
             if buffer.strides is None:
@@ -50,19 +50,17 @@ def _longest(buffer: Buffer) -> int | None:
     return longest if math.prod(buffer.shape) > 1 else None
 
 
-def _options(kernel: Kernel, target: Target) -> list[Option[Axis | None]]:
-    candidates = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
-    vectors: list[Axis | None] = [
-        axis for axis in candidates if axis not in write_conflict(kernel, axis).serial
-    ]
-    options = []
+def _candidates(kernel: Kernel, target: Target) -> list[Candidate[Axis | None]]:
+    axes = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
+    vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
+    candidates = []
     for vector in vectors or [None]:
         cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial).cycles
-        options.append(Option(vector, cycles, list(_wishes(kernel, vector, target))))
-    return options
+        candidates.append(Candidate(vector, cycles, list(_preferences(kernel, vector, target))))
+    return candidates
 
 
-def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wish]:
+def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Preference]:
     scalars, vectors = operands(kernel, vector) or (None, None)
     inner = {expr.payload for expr in inner_exprs(kernel) if expr.op is LOAD}
     stored, costs = {store.access for store in kernel.stores}, target.costs
@@ -88,15 +86,15 @@ def _wishes(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Wis
             yield _contiguous(access, [vector], penalty)
 
 
-def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Wish:
+def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Preference:
     """A wish that `access` takes every element, or every `step`th, along one of `axes`."""
     axes = [axis for axis in axes if not any(axis in indirect.axes for indirect in access.indirects)]
     if access.buffer.strides is not None:
         met = any(address(access).factor(axis) == step for axis in axes)
-        return Wish(access.buffer, (), 0 if met else penalty)
+        return Preference(access.buffer, (), 0 if met else penalty)
     dimensions = []
     for axis in axes:
         factors = [index.factor(axis) for index in access.indices]
         if sum(map(abs, factors)) == sum(factors) == step and step in factors:
             dimensions.append(factors.index(step))
-    return Wish(access.buffer, dimensions, penalty)
+    return Preference(access.buffer, dimensions, penalty)

@@ -8,7 +8,7 @@ from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel
 TRANSPOSED_TOGETHER = 4  # elements that one load brings when vectors run across the rows in memory
 
 
-class Level(NamedTuple):
+class TilingLevel(NamedTuple):
     """A loop that cuts `axis` into nearly equal pieces of at most `most`, in multiples of `unit`."""
 
     axis: Axis
@@ -20,7 +20,7 @@ class Packer(NamedTuple):
     """A copy into scratch memory, made before each run of the loop at `depth`."""
 
     depth: int
-    nest: "Nest"
+    nest: "LoopNest"
     lasting: bool  # it is made once a call, and is the same for every share
 
 
@@ -33,14 +33,14 @@ class Panels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Nest:
+class LoopNest:
     kernel: Kernel  # every access has one index, its address
     vector: Axis | None
     lanes: int
-    levels: list[Level]  # over the free axes, outermost first; within the last is one tile
+    levels: list[TilingLevel]  # over the free axes, outermost first; within the last is one tile
     rows: dict[Buffer, int]  # the length of each buffer's rows, if their padding may be written
     unrolled: dict[Axis, int] = field(default_factory=dict)  # the reduced axes, outermost first
-    ways: int = 1  # partial results that each reduction keeps, so as not to wait on one
+    accumulators: int = 1  # partial results that each reduction keeps, so as not to wait on one
     prefetched: tuple[Access, ...] = ()  # for the epilogue, while the reduction runs
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
     gathered: Access | None = None  # the outermost loop looks up its rows, which are prefetched

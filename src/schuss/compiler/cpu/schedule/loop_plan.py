@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import permutations
 
 from schuss.compiler.cpu.cost_model import CostModel
-from schuss.compiler.cpu.schedule.cache_blocking import blocked
-from schuss.compiler.cpu.schedule.dedup import Routine
-from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, Level, Nest
+from schuss.compiler.cpu.schedule.cache_blocking import block_for_caches
+from schuss.compiler.cpu.schedule.dedup import CanonicalKernel
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, lanes_of, outer_exprs, weight
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
@@ -16,26 +16,28 @@ from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Index, Kerne
 from schuss.compiler.lowering.coalesce import coalesce
 
 
-def plan_nest(routine: Routine, target: Target) -> Nest:
-    serial = list(routine.serial)
-    kept = serial + _kept_apart(routine)
-    kernel, vector = coalesce(routine.kernel, lambda axes: permutations(axes, 2), routine.vector, kept)
-    lanes = routine.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
+def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
+    serial = list(canonical.serial)
+    kept = serial + _kept_apart(canonical)
+    kernel, vector = coalesce(canonical.kernel, lambda axes: permutations(axes, 2), canonical.vector, kept)
+    lanes = canonical.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
-    levels = [Level(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
-    nest = Nest(kernel, vector, lanes, levels, dict(routine.rows), gathered=_gathered(kernel, levels, target))
+    levels = [TilingLevel(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
+    nest = LoopNest(
+        kernel, vector, lanes, levels, dict(canonical.rows), gathered=_gathered(kernel, levels, target)
+    )
     if kernel.reduced:
-        nest = _unrolled(nest, tile, routine.ways, target.costs)
+        nest = _unrolled(nest, tile, canonical.accumulators, target.costs)
     if pair := operands(kernel, vector):
         nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
-        nest = blocked(nest, *pair, bool(serial), target)
+        nest = block_for_caches(nest, *pair, bool(serial), target)
     return nest
 
 
-def _kept_apart(routine: Routine) -> list[Axis]:
+def _kept_apart(canonical: CanonicalKernel) -> list[Axis]:
     """Joining loops changes which way a term goes to, so it must not rest on strides that strips change."""
-    padded = any(access.buffer.padded for access in routine.kernel.accesses)
-    return list(routine.reduced) if routine.ways > 1 and padded else []
+    padded = any(access.buffer.padded for access in canonical.kernel.accesses)
+    return list(canonical.reduced) if canonical.accumulators > 1 and padded else []
 
 
 def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Target) -> dict[Axis, int]:
@@ -82,7 +84,7 @@ def _clear_of(index: Index, axis: Axis, reach: float) -> bool:
     return step >= reach and step > sum(abs(f) * (t.extent - 1) for t, f in index.terms if abs(f) < step)
 
 
-def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int, costs: CostModel) -> Nest:
+def _unrolled(nest: LoopNest, tile: dict[Axis, int], accumulators: int, costs: CostModel) -> LoopNest:
     def unit(axis: Axis) -> int:
         return nest.lanes if axis is nest.vector else 1
 
@@ -90,18 +92,18 @@ def _unrolled(nest: Nest, tile: dict[Axis, int], ways: int, costs: CostModel) ->
     points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
     steps = costs.max_unrolled_instructions // (weight(inner_exprs(kernel)) + 1)
     room = max(1, (costs.max_unrolled_products if kernel.contraction else steps) // points)
-    ways = max(1, min(ways, ceil_div(last.extent, unit(last)) // 2))
+    accumulators = max(1, min(accumulators, ceil_div(last.extent, unit(last)) // 2))
     unrolled = {}
     for axis in reversed(kernel.reduced):
-        steps, multiple = ceil_div(axis.extent, unit(axis)), ways if axis is last else 1
+        steps, multiple = ceil_div(axis.extent, unit(axis)), accumulators if axis is last else 1
         choices = range(multiple, max(min(room, costs.max_unrolled_steps), multiple) + 1, multiple)
         count = steps if steps <= room else max(choices, key=lambda n: (steps % n == 0, n))
         unrolled[axis] = count * unit(axis)
         room = max(1, room // steps)
-    return replace(nest, unrolled=dict(reversed(unrolled.items())), ways=ways)
+    return replace(nest, unrolled=dict(reversed(unrolled.items())), accumulators=accumulators)
 
 
-def _worth_prefetching(nest: Nest, costs: CostModel) -> tuple[Access, ...]:
+def _worth_prefetching(nest: LoopNest, costs: CostModel) -> tuple[Access, ...]:
     """A tile's few lines in each row of a large array are too short a run for the processor to foresee."""
     kernel = nest.kernel
     if math.prod(axis.extent for axis in kernel.reduced) < costs.min_prefetch_steps:
@@ -116,7 +118,7 @@ def _worth_prefetching(nest: Nest, costs: CostModel) -> tuple[Access, ...]:
     )
 
 
-def _gathered(kernel: Kernel, levels: list[Level], target: Target) -> Access | None:
+def _gathered(kernel: Kernel, levels: list[TilingLevel], target: Target) -> Access | None:
     """A load of whole rows from anywhere in a large array, as of a shuffled batch."""
     if len(levels) < 2 or levels[0].most > 1:
         return None

@@ -20,24 +20,26 @@ _SWEEPS = 6
 _ROUNDING = 1e-4  # cycles
 
 
-class Wish(NamedTuple):
+class Preference(NamedTuple):
     buffer: Buffer
     labels: Sequence[Label]
     penalty: float  # if the buffer has none of them
 
 
-class Option(NamedTuple, Generic[T]):
+class Candidate(NamedTuple, Generic[T]):
     choice: T
     cost: float
-    wishes: list[Wish]
+    preferences: list[Preference]
 
 
-def solve(kernels: Sequence[Sequence[Option[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
+def solve(kernels: Sequence[Sequence[Candidate[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
     labels: dict[Buffer, dict[Label, None]] = defaultdict(dict)
-    for wish in (wish for options in kernels for option in options for wish in option.wishes):
-        labels[wish.buffer].update(dict.fromkeys(wish.labels))
+    for each in (
+        each for candidates in kernels for candidate in candidates for each in candidate.preferences
+    ):
+        labels[each.buffer].update(dict.fromkeys(each.labels))
     beliefs = {buffer: dict.fromkeys(own, 0.0) for buffer, own in labels.items() if len(own) > 1}
-    factors = [_Factor(options, beliefs) for options in kernels]
+    factors = [_Factor(candidates, beliefs) for candidates in kernels]
     for sweep in range(_SWEEPS):
         for factor in factors[:: 1 if sweep % 2 else -1]:
             factor.update()
@@ -59,7 +61,7 @@ def solve(kernels: Sequence[Sequence[Option[T]]]) -> tuple[list[T], dict[Buffer,
         for factor in users[buffer]:
             chosen[buffer] = None
             otherwise, _ = factor.best(chosen)
-            for label in factor.liked[buffer]:
+            for label in factor.preferred[buffer]:
                 chosen[buffer] = label
                 costs[label] += factor.best(chosen)[0] - otherwise
         chosen[buffer] = _cheapest(costs)
@@ -79,26 +81,26 @@ class _Factor(Generic[T]):
     penalties, and the labels that it likes give savings on that.
     """
 
-    def __init__(self, options: Sequence[Option[T]], beliefs: dict[Buffer, Costs]) -> None:
+    def __init__(self, candidates: Sequence[Candidate[T]], beliefs: dict[Buffer, Costs]) -> None:
         self.beliefs = beliefs
-        self.options: list[tuple[T, float, dict[Buffer, Costs]]] = []
-        self.liked: dict[Buffer, dict[Label, None]] = {}
-        for choice, cost, wishes in options:
+        self.candidates: list[tuple[T, float, dict[Buffer, Costs]]] = []
+        self.preferred: dict[Buffer, dict[Label, None]] = {}
+        for choice, cost, preferences in candidates:
             savings: dict[Buffer, Costs] = {}
-            for buffer, labels, penalty in wishes:
+            for buffer, labels, penalty in preferences:
                 if labels and buffer not in beliefs:  # nobody wants another
                     continue
                 cost += penalty
                 for label in dict.fromkeys(labels):
                     own = savings.setdefault(buffer, {})
                     own[label] = own.get(label, 0) + penalty
-                    self.liked.setdefault(buffer, {})[label] = None
-            self.options.append((choice, cost, savings))
-        self.sent: dict[Buffer, Costs] = {buffer: {} for buffer in self.liked}
+                    self.preferred.setdefault(buffer, {})[label] = None
+            self.candidates.append((choice, cost, savings))
+        self.sent: dict[Buffer, Costs] = {buffer: {} for buffer in self.preferred}
 
     def best(self, labels: dict[Buffer, Label]) -> tuple[float, T]:
-        least, best = math.inf, self.options[0][0]
-        for choice, cost, savings in self.options:
+        least, best = math.inf, self.candidates[0][0]
+        for choice, cost, savings in self.candidates:
             for buffer, own in savings.items():
                 cost -= own.get(labels[buffer], 0)
             if cost < least - _ROUNDING:
@@ -109,7 +111,7 @@ class _Factor(Generic[T]):
         """Tell each buffer what each label would save this kernel, given what it has heard from others."""
         floors = {buffer: self._withdraw(buffer) for buffer in self.sent}
         totals = []
-        for _, cost, savings in self.options:
+        for _, cost, savings in self.candidates:
             gains = {}  # the most that each buffer can save it, less what that label costs the others
             for buffer, own in savings.items():
                 belief, floor, gain = self.beliefs[buffer], floors[buffer], 0.0

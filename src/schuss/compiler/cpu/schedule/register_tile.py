@@ -7,7 +7,7 @@ import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Step, search
+from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Instruction, search
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
@@ -15,7 +15,7 @@ from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Stor
 from schuss.compiler.lowering.materialize import OP_COSTS
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     shape: dict[Axis, int]  # the most elements along each free axis that has more than one
     cycles: float  # for the whole kernel
 
@@ -47,43 +47,47 @@ def best_tile(
     vector: Axis | None,
     target: Target,
     serial: Sequence[Axis] = (),
-    shares: Mapping[Axis, int] = {},
-) -> Tile:
+    sizes: Mapping[Axis, int] = {},
+) -> RegisterTile:
     """Axes in `serial` are not tiled. `shares` shortens axes to what one thread has of them."""
     lanes = lanes_of(kernel, vector, target)
     units = {
-        axis: ceil_div(shares.get(axis, axis.extent), lanes if axis is vector else 1)
+        axis: ceil_div(sizes.get(axis, axis.extent), lanes if axis is vector else 1)
         for axis in kernel.free + kernel.reduced
     }
     outputs = math.prod(units[axis] for axis in kernel.free)
-    finish = weight(outer_exprs(kernel)) + _store_weight(kernel.outer_stores)
+    epilogue = weight(outer_exprs(kernel)) + _store_weight(kernel.outer_stores)
     if not kernel.reduced:
-        shape = {vector: lanes * (4 if finish <= 12 else 2 if finish <= 48 else 1)} if vector else {}
+        shape = {vector: lanes * (4 if epilogue <= 12 else 2 if epilogue <= 48 else 1)} if vector else {}
         rows = outputs // units[vector] if vector else outputs
-        return Tile(shape, outputs * finish / 2 + 2 * rows)
+        return RegisterTile(shape, outputs * epilogue / 2 + 2 * rows)
 
     axes = [axis for axis in reversed(kernel.free) if axis not in serial and units[axis] > 1]
     axes.sort(key=lambda axis: axis is not vector)
-    steps = tuple(_steps(kernel, vector, axes, target))
+    instructions = tuple(_instructions(kernel, vector, axes, target))
     length = math.prod(units[axis] for axis in kernel.reduced)
-    loop = InnerLoop(steps, length, len(kernel.reductions), kernel.contraction)
+    loop = InnerLoop(instructions, length, len(kernel.reductions), kernel.contraction)
     counts, cycles = search(loop, tuple(units[axis] for axis in axes), target)
     cycles *= outputs / math.prod(units[axis] for axis in axes)
     if vector in kernel.reduced:
-        finish = finish // 2 + 2 * target.costs.horizontal_sum * len(kernel.reductions)
+        epilogue = epilogue // 2 + 2 * target.costs.horizontal_sum * len(kernel.reductions)
     if pair := operands(kernel, vector):
         cycles += target.costs.packed_vector * math.prod(units[axis] for axis in pair[1].axes)
     shape = {
         axes[at]: count * (lanes if axes[at] is vector else 1) for at, count in counts.items() if count > 1
     }
-    return Tile({vector: lanes} | shape if vector in kernel.free else shape, cycles + outputs * finish / 2)
+    return RegisterTile(
+        {vector: lanes} | shape if vector in kernel.free else shape, cycles + outputs * epilogue / 2
+    )
 
 
 def _store_weight(stores: list[Store]) -> int:
     return sum(2 + 2 * store.add for store in stores)
 
 
-def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target) -> Iterator[Step]:
+def _instructions(
+    kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target
+) -> Iterator[Instruction]:
     def positions(own: Container[Axis]) -> frozenset[int]:
         return frozenset(at for at, axis in enumerate(axes) if axis in own)
 
@@ -93,16 +97,16 @@ def _steps(kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target
         vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
     for load in loads:
         traffic = vector_traffic if vector in load.axes else target.costs.scalar_traffic
-        yield Step(positions(load.axes), 1, traffic=traffic)
+        yield Instruction(positions(load.axes), 1, traffic=traffic)
         if not kernel.contraction:  # it streams from afar, which goes best along few rows at a time
-            yield Step(positions(load.axes - {vector}), traffic=target.costs.vector_traffic)
+            yield Instruction(positions(load.axes - {vector}), traffic=target.costs.vector_traffic)
         elif vector not in load.axes and (near := _near_axes(load.payload)).isdisjoint(kernel.reduced):
-            yield Step(positions(load.axes - near), traffic=target.costs.line_traffic)
+            yield Instruction(positions(load.axes - near), traffic=target.costs.line_traffic)
     for expr in inner_exprs(kernel):
         if expr.op is not LOAD and expr.axes:
-            yield Step(positions(expr.axes), operations=OP_COSTS.get(expr.op, 1))
+            yield Instruction(positions(expr.axes), operations=OP_COSTS.get(expr.op, 1))
     sums = 0 if kernel.contraction else len(kernel.reductions)  # a product's sum is in its multiplication
-    yield Step(positions(axes), _store_weight(kernel.inner_stores), sums)
+    yield Instruction(positions(axes), _store_weight(kernel.inner_stores), sums)
 
 
 def _near_axes(access: Access) -> frozenset[Axis]:

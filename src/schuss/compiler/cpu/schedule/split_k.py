@@ -16,7 +16,7 @@ from schuss.compiler.loopir.kernel import Axis, Kernel
 from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
 
-def chunk_long_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
+def split_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
     """Also settles the order of each sum's axes, before strips change any stride."""
     return [
         Vectorised(replace(part, reduced=tuple(by_stride(part, part.reduced, vector))), vector)

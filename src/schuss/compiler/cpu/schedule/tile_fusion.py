@@ -7,65 +7,79 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from schuss.compiler.cpu.schedule.layout import set_strides
-from schuss.compiler.cpu.schedule.partition import Split, Task
+from schuss.compiler.cpu.schedule.partition import AxisSplit, PartitionedKernel
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index
 
 
 @dataclass
-class Group:
+class FusionGroup:
     """A thread cuts its `share` of the split axis into strips, and runs all the tasks on each strip."""
 
-    tasks: list[Task]
-    share: int | None = None  # without one, there are no strips
+    members: list[PartitionedKernel]
+    partition: int | None = None  # without one, there are no strips
     private: dict[Buffer, int] = field(default_factory=dict)  # only a strip of these exists; its dimension
 
     @property
     def cycles(self) -> float:
-        strips = self.share / self.tasks[0].splits[0].share if self.share else 1
-        return strips * sum(task.cycles for task in self.tasks)
+        strips = self.partition / self.members[0].splits[0].size if self.partition else 1
+        return strips * sum(member.cycles for member in self.members)
 
     def __str__(self) -> str:
-        tasks = "\n".join(map(str, self.tasks))
-        return f"# in strips, up to {self.share} a thread:\n{tasks}\n# end of strips" if self.share else tasks
+        members = "\n".join(map(str, self.members))
+        return (
+            f"# in strips, up to {self.partition} a thread:\n{members}\n# end of strips"
+            if self.partition
+            else members
+        )
 
 
-def in_strips(tasks: list[Task], target: Target, alone: bool) -> list[Group]:
+def fuse_tiles(members: list[PartitionedKernel], target: Target, alone: bool) -> list[FusionGroup]:
     """`tasks` follow one another without a barrier. If a thread is `alone`, shares only name the axis."""
 
-    def whole(task: Task) -> Task:
-        return Task.of(task.kernel, task.vector, (), target) if alone and task.splits else task
+    def whole(member: PartitionedKernel) -> PartitionedKernel:
+        return (
+            PartitionedKernel.of(member.kernel, member.vector, (), target)
+            if alone and member.splits
+            else member
+        )
 
-    def axis_of(task: Task) -> tuple[int, int] | None:
-        return (task.splits[0].axis.extent, task.splits[0].share) if len(task.splits) == 1 else None
+    def axis_of(member: PartitionedKernel) -> tuple[int, int] | None:
+        return (member.splits[0].axis.extent, member.splits[0].size) if len(member.splits) == 1 else None
 
     groups = []
-    for sharing, members in groupby(tasks, axis_of):
-        run = list(members)
-        share = sharing[0 if alone else 1] if sharing else 0
-        length = _strip_length(run, share, target, alone) if sharing else 0
-        pairs = [(whole(task), _stripped(whole(task), task, length, share, target)) for task in run]
-        for stripped, part in groupby(pairs, lambda pair: pair[1] is not None):
+    for split, alike in groupby(members, axis_of):
+        run = list(alike)
+        partition = split[0 if alone else 1] if split else 0
+        length = _strip_length(run, partition, target, alone) if split else 0
+        pairs = [
+            (whole(member), _strip_mined(whole(member), member, length, partition, target)) for member in run
+        ]
+        for strip_mined, part in groupby(pairs, lambda pair: pair[1] is not None):
             plain, cut = zip(*part, strict=True)
-            groups += [Group(list(cut), share)] if stripped and len(cut) > 1 else [Group([t]) for t in plain]
+            groups += (
+                [FusionGroup(list(cut), partition)]
+                if strip_mined and len(cut) > 1
+                else [FusionGroup([t]) for t in plain]
+            )
     return groups
 
 
-def keep_private(groups: list[Group], target: Target) -> None:
+def privatise(groups: list[FusionGroup], target: Target) -> None:
     """A temporary that only one group uses needs room for one strip in each thread."""
     homes: dict[Buffer, tuple[int, int] | None] = {}  # the group and the dimension, if there is just one
     for number, group in enumerate(groups):
-        for task in group.tasks:
-            for access in task.kernel.accesses:
-                dimension = _strip_dimension(access, task.splits[0].axis) if group.share else None
+        for member in group.members:
+            for access in member.kernel.accesses:
+                dimension = _strip_dimension(access, member.splits[0].axis) if group.partition else None
                 home = None if dimension is None else (number, dimension)
                 homes[access.buffer] = home if homes.get(access.buffer, home) == home else None
     for buffer, home in homes.items():
         if home:
             group, dimension = groups[home[0]], home[1]
             group.private[buffer] = dimension
-            length = group.tasks[0].splits[0].share
+            length = group.members[0].splits[0].size
             buffer.shape = (*buffer.shape[:dimension], length, *buffer.shape[dimension + 1 :])
             set_strides(buffer, buffer.innermost, target)
 
@@ -78,31 +92,33 @@ def _strip_dimension(access: Access, axis: Axis) -> int | None:
     return dimension if access.buffer.shape[dimension] == axis.extent else None
 
 
-def _bytes(task: Task) -> tuple[float, int]:
+def _bytes(member: PartitionedKernel) -> tuple[float, int]:
     """That the task touches for each index of its split axis, and for all of them alike."""
-    axis, accesses = task.splits[0].axis, task.kernel.accesses
+    axis, accesses = member.splits[0].axis, member.kernel.accesses
     varying = sum(access.bytes for access in accesses if axis in access.axes)
     return varying / axis.extent, sum(access.bytes for access in accesses) - varying
 
 
-def _strip_length(tasks: list[Task], share: int, target: Target, alone: bool) -> int:
-    most = max(1, int(target.l2_bytes / 2 / max(_bytes(task)[0] for task in tasks)))
-    if most >= share:
-        return share
+def _strip_length(members: list[PartitionedKernel], partition: int, target: Target, alone: bool) -> int:
+    most = max(1, int(target.l2_bytes / 2 / max(_bytes(member)[0] for member in members)))
+    if most >= partition:
+        return partition
     # Strips tile every thread's share exactly, so that only the axis's last one can be shorter.
-    lengths = (n for n in range(most, 0, -1) if share % n == 0 or alone)
-    return max(lengths, key=lambda n: n * (1 + (n % target.lanes == 0) + (share % n == 0)))
+    lengths = (n for n in range(most, 0, -1) if partition % n == 0 or alone)
+    return max(lengths, key=lambda n: n * (1 + (n % target.lanes == 0) + (partition % n == 0)))
 
 
-def _stripped(whole: Task, shared: Task, length: int, share: int, target: Target) -> Task | None:
+def _strip_mined(
+    whole: PartitionedKernel, partitioned: PartitionedKernel, length: int, partition: int, target: Target
+) -> PartitionedKernel | None:
     """The task for one strip, if strips of this length suit it."""
-    if length == share:
+    if length == partition:
         return None
-    axis = shared.splits[0].axis
-    if axis is shared.vector and length % target.lanes:
+    axis = partitioned.splits[0].axis
+    if axis is partitioned.vector and length % target.lanes:
         return None
-    strip = Task.of(shared.kernel, shared.vector, (Split(axis, length),), target)
-    strips = ceil_div(share, length)
-    each, fixed = _bytes(shared)
-    added = strip.cycles * share / length - whole.cycles + fixed * (strips - 1) * target.costs.reread_byte
-    return strip if added <= each * share * target.costs.fused_byte else None
+    strip = PartitionedKernel.of(partitioned.kernel, partitioned.vector, (AxisSplit(axis, length),), target)
+    strips = ceil_div(partition, length)
+    each, fixed = _bytes(partitioned)
+    added = strip.cycles * partition / length - whole.cycles + fixed * (strips - 1) * target.costs.reread_byte
+    return strip if added <= each * partition * target.costs.fused_byte else None

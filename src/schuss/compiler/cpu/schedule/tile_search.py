@@ -10,7 +10,7 @@ from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.target import Target
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction, or a few. A tile repeats it along the axes that it varies with."""
 
     axes: frozenset[int]
@@ -20,17 +20,17 @@ class Step(NamedTuple):
 
 
 class InnerLoop(NamedTuple):
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     length: int
     sums: int  # for each point
     contraction: bool
 
 
-def even_pieces(units: int, most: int) -> list[tuple[int, int]]:
+def even_sizes(units: int, most: int) -> list[tuple[int, int]]:
     """Cut `units` into the fewest pieces of at most `most`, of nearly one size: (size, how many)."""
-    pieces = math.ceil(units / most)
-    size, larger = divmod(units, pieces)
-    return [(size + 1, larger), (size, pieces - larger)] if larger else [(size, pieces)]
+    count = math.ceil(units / most)
+    size, larger = divmod(units, count)
+    return [(size + 1, larger), (size, count - larger)] if larger else [(size, count)]
 
 
 @lru_cache(maxsize=4096)
@@ -42,7 +42,7 @@ def search(loop: InnerLoop, units: tuple[int, ...], target: Target) -> tuple[dic
     best: tuple[dict[int, int], float] = {}, math.inf
     for axes in combinations(range(len(units)), 2):
         for most in _largest_tiles(loop, axes, units, target):
-            shapes = list(product(*(even_pieces(units[axis], most[axis]) for axis in axes)))
+            shapes = list(product(*(even_sizes(units[axis], most[axis]) for axis in axes)))
             tiles = [({axes[0]: m, axes[1]: n}, times * repeats) for (m, times), (n, repeats) in shapes]
             cycles = sum(count * _cycles(loop, tile, latency, costs) for tile, count in tiles)
             cycles *= results / (units[axes[0]] * units[axes[1]])
@@ -52,17 +52,17 @@ def search(loop: InnerLoop, units: tuple[int, ...], target: Target) -> tuple[dic
     return best
 
 
-def _copies(step: Step, tile: dict[int, int]) -> int:
-    return math.prod([count for axis, count in tile.items() if axis in step.axes])
+def _copies(instruction: Instruction, tile: dict[int, int]) -> int:
+    return math.prod([count for axis, count in tile.items() if axis in instruction.axes])
 
 
 def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CostModel) -> float:
     loads, operations, traffic = 0, 0, 0.0
-    for step in loop.steps:
-        copies = _copies(step, tile)
-        loads += copies * step.loads
-        operations += copies * step.operations
-        traffic += copies * step.traffic
+    for instruction in loop.instructions:
+        copies = _copies(instruction, tile)
+        loads += copies * instruction.loads
+        operations += copies * instruction.operations
+        traffic += copies * instruction.traffic
     busiest = max(operations / costs.operations_per_cycle, loads / costs.loads_per_cycle, latency)
     return loop.length * (busiest + traffic) + costs.tile_start
 
@@ -70,10 +70,13 @@ def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CostMo
 def _fits(loop: InnerLoop, tile: dict[int, int], target: Target) -> bool:
     points, registers, costs = math.prod(tile.values()), target.registers, target.costs
     if not loop.contraction:
-        instructions = sum(_copies(step, tile) * (step.loads + step.operations) for step in loop.steps)
-        return points * loop.sums <= costs.busy_accumulators and instructions <= costs.max_tile_instructions
+        count = sum(
+            _copies(instruction, tile) * (instruction.loads + instruction.operations)
+            for instruction in loop.instructions
+        )
+        return points * loop.sums <= costs.busy_accumulators and count <= costs.max_tile_instructions
     # One operand's values are held while the other's pass through one register.
-    operands = [_copies(step, tile) for step in loop.steps if step.loads]
+    operands = [_copies(instruction, tile) for instruction in loop.instructions if instruction.loads]
     held = min((count if count < points else 1 for count in operands), default=0)
     return points <= registers * 3 // 4 and points + held + 1 <= registers
 
