@@ -78,7 +78,7 @@ def test_the_reader_finds_a_missing_symbol(target):
 
 @pytest.mark.parametrize("target", [WITHOUT_FMA, WINDOWS, WINDOWS_ON_ARM, MACOS], ids=lambda t: t.cpu)
 def test_no_outside_symbol_is_needed(target, training_step):
-    class Everything(nn.IRModule):
+    class Everything(nn.Module):
         def forward(self, x):
             wide = x.double()
             x = x.tanh() + x.erf() + x.sin() + x.abs() ** x.cos() + x.floor() + x.round() + x.expm1().log1p()

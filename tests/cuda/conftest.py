@@ -36,3 +36,14 @@ def gpu(monkeypatch):
     standin_cupy.install(monkeypatch)
     monkeypatch.setattr(driver, "shared_driver", simulated_driver)
     monkeypatch.setattr(pipeline, "assemble", simulated_grid.assemble)
+
+
+@pytest.fixture
+def costs(gpu, monkeypatch):
+    """Changes fields of the GPU's cost model, for this test alone."""
+
+    def change(**fields):
+        device = driver.shared_driver()
+        monkeypatch.setattr(device, "gpu", device.gpu._replace(costs=device.gpu.costs._replace(**fields)))
+
+    return change

@@ -5,12 +5,10 @@ import pytest
 
 import schuss
 from schuss.compiler import Program
-from schuss.compiler.cuda.runtime import driver, program
-from schuss.compiler.cuda.schedule import gemm_match
+from schuss.compiler.cuda.runtime import driver
 from schuss.core.tracing import Trace
 from schuss.ir.arrays import to_cuda, to_host
 from schuss.ir.graph import ANY_LENGTH
-from schuss.ir.lru import LruCache
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -98,9 +96,8 @@ def test_an_embeddings_gradient_has_the_same_bits_every_time():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("formula", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ij", "ki,jk->ji", "bik,bkj->bij"])
-def test_cublas_takes_products_in_every_layout(monkeypatch, formula, dtype):
-    monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(program, "_loaded", LruCache(64))
+def test_cublas_takes_products_in_every_layout(costs, formula, dtype):
+    costs(min_cublas_products=1)
     lengths = {"b": 3, "i": 130, "j": 141, "k": 37}
     a, b = (noise(*map(lengths.get, labels), dtype=dtype) for labels in formula.split("->")[0].split(","))
     run = on_gpu(lambda a, b: schuss.einsum(formula, a, b).relu(), a, b)
@@ -133,8 +130,8 @@ def test_a_step_on_the_cpu_refuses_state_on_the_gpu():
         Program(graph, "cpu")
 
 
-def test_a_failed_check_also_stops_a_product_from_cublas(monkeypatch):
-    monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 1)
+def test_a_failed_check_also_stops_a_product_from_cublas(costs):
+    costs(min_cublas_products=1)
     state, a, rows = schuss.zeros(128, 128).cuda(), noise(128, 9), np.array([500])
 
     def step(a, rows):

@@ -9,14 +9,14 @@ from interpreter import interpret
 from random_graphs import RandomGraph
 
 from schuss.compiler import Program
-from schuss.compiler.cuda.schedule import estimate, gemm_match, launch_groups, mapping_search, split_k
+from schuss.compiler.cuda.schedule import estimate, mapping_search
 from schuss.ir.arrays import to_cuda, to_host
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
 
 
 @pytest.fixture
-def whims(monkeypatch):
+def whims(monkeypatch, costs):
     """Random costs and low thresholds bring every mapping, chain, chunk and library call to small arrays."""
 
     def cost(mapping):
@@ -25,15 +25,10 @@ def whims(monkeypatch):
 
     def install():
         monkeypatch.setattr(mapping_search, "cost", cost)
-        monkeypatch.setattr(split_k, "_SHORTEST_CHUNK", 2)
-        monkeypatch.setattr(split_k, "LAUNCH", -1000)
-        monkeypatch.setattr(launch_groups, "LAUNCH", 1e5)
-        monkeypatch.setattr(gemm_match, "_LEAST_MULTIPLICATIONS", 100)
-        monkeypatch.setattr(gemm_match, "_SHORTEST_SIDE", 2)
-        mapping_search.best_mapping.cache_clear()
+        costs(launch=1e5, max_strip_loss=3e5, min_chunk=2, min_split_time=-2000, split_launch=-500)
+        costs(min_cublas_products=100, min_cublas_side=2)
 
-    yield install
-    mapping_search.best_mapping.cache_clear()
+    return install
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

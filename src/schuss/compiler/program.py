@@ -43,7 +43,7 @@ class Program:
         raise NotImplementedError
 
     def explain(self, after: str = "schedule") -> str:
-        """The program as text, after a pass: trace, simplify, lower, fuse, schedule, llvm or assembly."""
+        """The program as text, after a pass such as trace, fuse, llvm or assembly. A wrong name lists all."""
         texts: dict[str, str] = {}
 
         def observe(name: str, text: Callable[[], str]) -> None:

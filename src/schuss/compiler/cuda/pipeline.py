@@ -2,7 +2,7 @@
 
 from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_launch
 from schuss.compiler.cuda.executable import ARENA, FAILURES, CudaCall, CudaExecutable
-from schuss.compiler.cuda.schedule.deterministic_scatter import simplify_for_gpu
+from schuss.compiler.cuda.schedule.deterministic_scatter import deterministic_scatter
 from schuss.compiler.cuda.schedule.gemm_match import as_gemm, isolate_gemm
 from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.schedule.launch_schedule import schedule
@@ -15,6 +15,7 @@ from schuss.compiler.llvm.builder import IRModule
 from schuss.compiler.loopir.kernel import Buffer
 from schuss.compiler.lowering.memory_plan import first_fit
 from schuss.compiler.lowering.pipeline import listed, to_kernels
+from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit
 
@@ -23,16 +24,23 @@ _ALIGNMENT = 256  # bytes, as cuBLAS likes
 
 def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
     dense = [None] * len(unit.graph.inputs)
-    kernels, _, checks = to_kernels(unit, dense, simplify_for_gpu, observe)
+    kernels, _, checks = to_kernels(
+        unit, dense, simplify, observe, deterministic_scatter=deterministic_scatter
+    )
     if any(kernel.all_reduce for kernel in kernels):
         raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
-    kernels = [part for kernel in normalize(kernels) for part in isolate_gemm(kernel)]
-    kernels = [part for kernel in kernels for part in ([kernel] if as_gemm(kernel) else split_k(kernel, gpu))]
-    launches = schedule(kernels, gpu)
+    kernels = normalize(kernels, gpu.costs)
+    observe("normalize", lambda: listed(kernels))
+    kernels = [part for kernel in kernels for part in isolate_gemm(kernel, gpu.costs)]
+    observe("gemm_match", lambda: listed(kernels))
+    kernels = [part for kernel in kernels for part in split_k(kernel, gpu)]
+    observe("split_k", lambda: listed(kernels))
+    launches = schedule(kernels, gpu, observe)
     observe("schedule", lambda: listed(launches))
 
     uses = [[buffer for buffer in launch.buffers if buffer.slot is None] for launch in launches]
     offsets, arena_bytes = first_fit(uses, 0, _aligned_bytes)
+    observe("memory_plan", lambda: listed(f"{buffer} at byte {at}" for buffer, at in offsets.items()))
     module = IRModule()
     calls = [_call(module, launch, offsets, bool(checks), gpu) for launch in launches]
     text = module.text(ATTRIBUTES, "ptx_kernel")
@@ -57,7 +65,7 @@ def _call(
         slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
         return slot, start + elements * buffer.dtype.itemsize
 
-    if found := as_gemm(launch.kernels[0]):
+    if found := as_gemm(launch.kernels[0], gpu.costs):
         gemm, accesses = found
         return CudaCall(
             None, gemm, [pointer(access.buffer, access.indices[0].constant) for access in accesses]

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from schuss.compiler.cuda.cost_model import CudaCostModel
+
 BLOCK = 256  # threads, in every kernel, so that any kernels can share a launch
-RESIDENT = 2  # blocks that are sure to fit on a processor at once. It caps their registers.
+RESIDENT = 2  # blocks that are sure to fit on an SM at once. It caps their registers.
 WARP = 32
 SHARED_BYTES = 48 << 10
 VECTOR_BYTES = 16  # the widest load. Every buffer starts on a multiple of it.
@@ -11,7 +13,8 @@ VECTOR_BYTES = 16  # the widest load. Every buffer starts on a multiple of it.
 
 class Gpu(NamedTuple):
     capability: int  # 90 for an H100
-    sm_count: int
+    sm_count: int  # streaming multiprocessors
+    costs: CudaCostModel = CudaCostModel()
 
     @property
     def triple(self) -> str:

@@ -330,14 +330,11 @@ class Kernel:
         stores = tuple(Store(new_access(store.access), done[store.value], store.add) for store in self.stores)
         return replace(self, free=renamed(self.free), reduced=reduced, stores=stores)
 
-    def __str__(self) -> str:
-        def loops(axes: tuple[Axis, ...]) -> str:
-            return ", ".join(f"{axis}<{axis.extent}" for axis in axes)
+    @property
+    def loops(self) -> str:
+        free, reduced = (", ".join(f"{a}<{a.extent}" for a in axes) for axes in (self.free, self.reduced))
+        return f"for {free or 'once'}" + (f" reduce {reduced}" if reduced else "")
 
-        head = f"for {loops(self.free) or 'once'}" + (
-            f" reduce {loops(self.reduced)}" if self.reduced else ""
-        )
-        stores = [
-            f"{store.access} {'+=' if store.add else '='} e{store.value.number}" for store in self.stores
-        ]
-        return "\n    ".join([head + ":", *map(repr, self.exprs), *stores])
+    def __str__(self) -> str:
+        stores = [f"{access} {'+=' if add else '='} e{value.number}" for access, value, add in self.stores]
+        return "\n    ".join([f"{self.loops}:", *map(repr, self.exprs), *stores])

@@ -5,11 +5,9 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
+from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.loopir.dependences import DependenceGraph, reads, writes
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, load
-
-_MOST_EXPRESSIONS = 160
-_MOST_SIBLINGS = 8
 
 Renaming = dict[Axis, Index]
 
@@ -17,12 +15,12 @@ Renaming = dict[Axis, Index]
 def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
     """`updates` names the temporaries that must be kept although no kernel reads them."""
     merged: list[Kernel] = []  # a kernel is known by its position here; merging leaves aliases behind
-    order = DependenceGraph()
+    order, most_siblings = DependenceGraph(), SHARED_COSTS.max_siblings
     reducers: dict[Buffer, list[int]] = defaultdict(list)
     for me, kernel in enumerate(kernels):
         merged.append(kernel)
         producers = order.add_kernel(me, kernel)
-        siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-_MOST_SIBLINGS:]]
+        siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-most_siblings:]]
         if kernel.reduced and not kernel.contraction:
             for buffer in reads(kernel):
                 reducers[buffer].append(me)
@@ -44,7 +42,7 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
 
 def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | None:
     """Axes under which one kernel could do the work of both. `second` may read what `first` writes."""
-    if first.checks or second.checks or len(first.exprs) + len(second.exprs) > _MOST_EXPRESSIONS:
+    if first.checks or second.checks or len(first.exprs) + len(second.exprs) > SHARED_COSTS.max_expressions:
         return None
     # A scatter takes its points one at a time, which would leave a product neither tiles nor threads.
     scatters = any(store.access.indirects for store in second.stores)

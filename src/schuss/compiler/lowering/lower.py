@@ -30,7 +30,6 @@ from schuss.compiler.loopir.view_indexing import (
     through_view,
     through_windows,
 )
-from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.passes.builders import parts_of
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
@@ -44,10 +43,10 @@ class Lowered(NamedTuple):
     checks: list[str]  # the messages, by the number in a check's detail
 
 
-def lower(graph: Graph, inputs: list[Buffer]) -> Lowered:
-    lowering = _Lowering(graph, inputs)
+def lower(graph: Graph, inputs: list[Buffer], stored: set[Node]) -> Lowered:
+    lowering = _Lowering(graph, inputs, stored)
     for node in graph.live():
-        if node in lowering.stored and node.op is not p.INPUT:
+        if node in stored and node.op is not p.INPUT:
             lowering.store(node)
     for slot, node in enumerate(graph.outputs, len(inputs)):
         lowering.copy(node, Buffer(node.shape, node.dtype, slot, dense_strides(node.shape)))
@@ -79,8 +78,8 @@ def build_kernel(
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, inputs: list[Buffer]) -> None:
-        self.stored = materialized(graph)
+    def __init__(self, graph: Graph, inputs: list[Buffer], stored: set[Node]) -> None:
+        self.stored = stored
         self.buffers = dict(zip(graph.inputs, inputs, strict=True))
         self.kernels: list[Kernel] = []
         self.checks: list[str] = []

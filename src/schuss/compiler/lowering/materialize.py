@@ -5,21 +5,10 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import OpKind
-
-# Roughly the vector instructions of each operation that takes more than one.
-OP_COSTS = {
-    **dict.fromkeys((p.DIV, p.SQRT, p.GATHER), 8),
-    **dict.fromkeys((p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH), 16),
-    **dict.fromkeys((p.ERF, p.SIN, p.COS), 24),
-    **dict.fromkeys((p.POW, p.FLOOR_DIV, p.FMOD), 64),
-}
-_MOST_RECOMPUTED = 5
-_MOST_RECOMPUTED_SCALAR = 30  # paid once per kernel, and it may spare the threads a barrier
-_MOST_COPIES = 6
-_DEEPEST = 48
 
 
 class _Remat(NamedTuple):
@@ -44,7 +33,7 @@ def materialized(graph: Graph) -> set[Node]:
     for node in reversed(nodes):
         if _computes(node) and not _cheap_enough(node, remats[node], len(use_sites[node]), node in repeated):
             stored.add(node)
-        if depths[node] > _DEEPEST and node.args and node.op is not p.BROADCAST:
+        if depths[node] > SHARED_COSTS.max_depth and node.args and node.op is not p.BROADCAST:
             stored.add(node)
         own, depth = ({node}, 0) if node in stored else (use_sites[node], depths[node])
         for number, arg in enumerate(node.args):
@@ -104,19 +93,21 @@ def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
     for node in filter(_computes, nodes):
         parts = [operand(arg) for arg in node.args]
         costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_base(arg)) > 1]
-        cost = OP_COSTS.get(node.op, 1) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
+        cost = SHARED_COSTS.of(node.op) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
         remats[node] = _Remat(cost, frozenset().union(*(part.arrays for part in parts)))
     return remats
 
 
 def _recomputable(node: Node, remat: _Remat) -> bool:
     if _size(node) == 1:
-        return node.op not in OP_COSTS and remat.cost <= _MOST_RECOMPUTED_SCALAR
-    return remat.cost <= _MOST_RECOMPUTED and sum(_size(array) >= _size(node) for array in remat.arrays) <= 1
+        return node.op not in SHARED_COSTS.operations and remat.cost <= SHARED_COSTS.max_recomputed_scalar
+    large = sum(_size(array) >= _size(node) for array in remat.arrays)
+    return remat.cost <= SHARED_COSTS.max_recomputed and large <= 1
 
 
 def _cheap_enough(node: Node, remat: _Remat, use_sites: int, repeated: bool) -> bool:
     """To compute at each of its sites."""
     if use_sites <= 1 and not repeated:
         return True
-    return _recomputable(node, remat) and not (remat.arrays and (repeated or use_sites > _MOST_COPIES))
+    too_often = repeated or use_sites > SHARED_COSTS.max_copies
+    return _recomputable(node, remat) and not (remat.arrays and too_often)

@@ -9,9 +9,12 @@ from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.compiler.lowering.fuse import fuse
 from schuss.compiler.lowering.inplace import update_in_place
 from schuss.compiler.lowering.lower import lower
+from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit, Layout
 from schuss.ir.graph import Graph
+
+Rewrite = Callable[[Graph], Graph]
 
 
 class Kernels(NamedTuple):
@@ -21,22 +24,32 @@ class Kernels(NamedTuple):
 
 
 def to_kernels(
-    unit: CompileUnit, layouts: Sequence[Layout | None], simplify: Callable[[Graph], Graph], observe: Observer
+    unit: CompileUnit,
+    layouts: Sequence[Layout | None],
+    simplify: Rewrite,
+    observe: Observer,
+    **others: Rewrite,
 ) -> Kernels:
+    """`others` are the back end's further rewrites of the graph, under their names for `explain`."""
     graph = unit.generalised()
     observe("trace", graph.__str__)
-    graph = simplify(graph)
-    observe("simplify", graph.__str__)
+    for name, rewrite in {"simplify": simplify, **others}.items():
+        graph = rewrite(graph)
+        observe(name, graph.__str__)
+    stored = materialized(graph)
+    observe("materialize", lambda: listed(node for node in graph.live() if node in stored))
 
     inputs = []
     for slot, (node, layout) in enumerate(zip(graph.inputs, (*layouts, None), strict=True)):
         strides, padded = layout or Layout(dense_strides(node.shape))
         state, size = node in graph.updates, math.prod(node.shape)
         inputs.append(Buffer(node.shape, node.dtype, slot, strides, padded, state, size=size))
-    kernels, updates, checks = lower(graph, inputs)
+    kernels, updates, checks = lower(graph, inputs, stored)
     observe("lower", lambda: listed(kernels))
-    kernels = update_in_place(fuse(kernels, updates), updates)
+    kernels = fuse(kernels, updates)
     observe("fuse", lambda: listed(kernels))
+    kernels = update_in_place(kernels, updates)
+    observe("inplace", lambda: listed(kernels))
     return Kernels(kernels, [buffer for buffer in inputs if buffer.strides is None], checks)
 
 

@@ -9,13 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.passes.builders import padded, placed, region_of, sliced
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Window
-
-_MOST_PADDING_WASTE = 1.3  # times the fold's arithmetic
-_MOST_CONVOLUTIONS = 16
 
 
 class _Polyphase(NamedTuple):
@@ -84,4 +82,5 @@ def _phases(window: Window, crop: int, length: int) -> list[_Polyphase]:
 def _worthwhile(windows: Sequence[Window], phases: list[list[_Polyphase]], product: Node) -> bool:
     terms = math.prod(sum(len(phase.positions) * len(phase.taps) for phase in own) for own in phases)
     original = math.prod(product.shape[window.axis] * window.size for window in windows)
-    return 0 < terms <= _MOST_PADDING_WASTE * original and math.prod(map(len, phases)) <= _MOST_CONVOLUTIONS
+    few = math.prod(map(len, phases)) <= SHARED_COSTS.max_convolutions
+    return few and 0 < terms <= SHARED_COSTS.max_padding_waste * original

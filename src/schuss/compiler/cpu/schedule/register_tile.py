@@ -7,12 +7,12 @@ import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Instruction, search
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
-from schuss.compiler.lowering.materialize import OP_COSTS
 
 
 class RegisterTile(NamedTuple):
@@ -30,7 +30,7 @@ def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:
 
 def weight(exprs: Sequence[Expr]) -> int:
     """Roughly the instructions for one point."""
-    return sum(OP_COSTS.get(expr.op, 1) for expr in exprs if expr.axes)
+    return sum(SHARED_COSTS.of(expr.op) for expr in exprs if expr.axes)
 
 
 def inner_exprs(kernel: Kernel) -> list[Expr]:
@@ -104,7 +104,7 @@ def _instructions(
             yield Instruction(positions(load.axes - near), traffic=target.costs.line_traffic)
     for expr in inner_exprs(kernel):
         if expr.op is not LOAD and expr.axes:
-            yield Instruction(positions(expr.axes), operations=OP_COSTS.get(expr.op, 1))
+            yield Instruction(positions(expr.axes), operations=SHARED_COSTS.of(expr.op))
     sums = 0 if kernel.contraction else len(kernel.reductions)  # a product's sum is in its multiplication
     yield Instruction(positions(axes), _store_weight(kernel.inner_stores), sums)
 

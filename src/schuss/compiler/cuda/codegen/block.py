@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 from schuss.compiler.cuda.codegen.emitter import LaunchContext, ThreadEmitter, commit
@@ -153,9 +153,8 @@ class BlockEmitter:
 
     def _points(self, origin: dict[Axis, Value]) -> ThreadEmitter:
         axes = self._kernel.free + self._kernel.reduced
-        widths = {
-            access: self._mapping.width(AccessPattern.of(access, axes)) for access in self._kernel.loads
-        }
+        pattern = partial(AccessPattern.of, axes=axes, costs=self._mapping.signature.costs, stored=False)
+        widths = {access: self._mapping.width(pattern(access)) for access in self._kernel.loads}
         return ThreadEmitter(self._context, origin, widths)
 
     def _offsets(self, axes: tuple[Axis, ...]) -> list[dict[Axis, int]]:

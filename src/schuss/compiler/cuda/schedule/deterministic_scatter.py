@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from schuss.compiler.passes.builders import spread
-from schuss.compiler.passes.simplify import rewrite, simplify
+from schuss.compiler.passes.simplify import rewrite
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import INT64, Primitive, Shape, Window
 
 
-def simplify_for_gpu(graph: Graph) -> Graph:
+def deterministic_scatter(graph: Graph) -> Graph:
     def visit(result: Graph, _: Node, node: Node) -> Node:
         if node.op is p.COL2IM:
             return _col2im_by_gathering(result, node)
@@ -19,7 +19,7 @@ def simplify_for_gpu(graph: Graph) -> Graph:
             return (_add_widely if node.attrs["add"] else _keep_the_last)(result, node)
         return node
 
-    return rewrite(simplify(graph), visit)
+    return rewrite(graph, visit)
 
 
 def _col2im_by_gathering(graph: Graph, col2im: Node) -> Node:

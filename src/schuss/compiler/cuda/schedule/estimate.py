@@ -1,4 +1,4 @@
-"""Predicts how long a mapping takes. Times are in nanoseconds: estimates for an H100, not measurements."""
+"""Estimates how long a mapping takes, in nanoseconds, by counting what one block does."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from schuss.compiler.cuda.target import BLOCK, RESIDENT, WARP
 from schuss.compiler.intmath import ceil_div
 from schuss.ir.primitives import Shape
 
-LAUNCH = 1300.0
 _LINE, _SECTOR = 128, 32  # bytes: what the nearest cache serves in a cycle, and what it fetches
 
 
@@ -21,13 +20,10 @@ class Effort(NamedTuple):
     waits: float  # for memory
     barriers: float
     thread_instructions: float
-    # These keep its processor busy.
+    # These keep its SM busy.
     warp_instructions: float
     cache_cycles: float
     fetched_bytes: float
-
-
-PRICES = Effort(60, 170, 30, 0.6, 0.12, 0.5, 0.015)
 
 
 class Cost(NamedTuple):
@@ -41,13 +37,16 @@ class Cost(NamedTuple):
 
     @property
     def occupied(self) -> float:
-        """For how long one takes up a processor, given others to overlap with."""
+        """For how long one takes up an SM, given others to overlap with."""
         return self.latency / RESIDENT + self.busy
 
 
 def cost(mapping: Mapping) -> Cost:
-    times = [amount * price for amount, price in zip(effort(mapping), PRICES, strict=True)]
-    return Cost(sum(times[:4]), sum(times[4:]))
+    did, price = effort(mapping), mapping.signature.costs
+    stalls = did.start * price.start + did.waits * price.wait + did.barriers * price.barrier
+    issued = did.warp_instructions * price.warp_instruction + did.cache_cycles * price.cache_cycle
+    latency = stalls + did.thread_instructions * price.thread_instruction
+    return Cost(latency, issued + did.fetched_bytes * price.fetched_byte)
 
 
 def effort(mapping: Mapping) -> Effort:

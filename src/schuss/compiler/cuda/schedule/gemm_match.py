@@ -2,45 +2,39 @@
 
 from dataclasses import replace
 
+from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.executable import Gemm
 from schuss.compiler.cuda.schedule.normalize import canonical
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, load
 
-_LEAST_MULTIPLICATIONS = 1 << 28
-_SHORTEST_SIDE = 128
 
-
-def isolate_gemm(kernel: Kernel) -> list[Kernel]:
+def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
     """A product that cuBLAS is to take comes back bare, followed by the work that was fused with it."""
-    if not _is_large_product(kernel) or as_gemm(kernel):
+    if not _is_large(kernel, costs) or as_gemm(kernel, costs):
         return [kernel]
     (total,) = kernel.reductions
     buffer = Buffer(tuple(axis.extent for axis in kernel.free), total.dtype)
     result = Access(buffer, tuple(map(Index.of, kernel.free)))
     bare = canonical(replace(kernel, stores=(Store(result, total),)))
-    if not as_gemm(bare):
+    if not as_gemm(bare, costs):
         return [kernel]
     return [bare, canonical(Kernel(kernel.free, (), kernel.stores).rewritten(exprs={total: load(result)}))]
 
 
-def as_gemm(kernel: Kernel) -> tuple[Gemm, list[Access]] | None:
+def as_gemm(kernel: Kernel, costs: CudaCostModel) -> tuple[Gemm, list[Access]] | None:
     """The call, and its three matrices."""
     (store, *others), free = kernel.stores, kernel.free
-    if not _is_large_product(kernel) or others or store.add:
+    if not _is_large(kernel, costs) or others or store.add:
         return None
     # State is written only if no check has failed, which cuBLAS cannot know.
     if store.access.buffer.state or kernel.reductions != [store.value] or store.value.dtype.kind != "f":
         return None
     factors = store.value.args[0].args
-    if (
-        len(kernel.reduced) != 1
-        or len(free) not in (2, 3)
-        or any(factor.op is not LOAD for factor in factors)
-    ):
+    if len(kernel.reduced) != 1 or len(free) not in (2, 3) or any(x.op is not LOAD for x in factors):
         return None
     (*batch, n, m), (k,) = free, kernel.reduced
     a, b = sorted((factor.payload for factor in factors), key=lambda access: m not in access.axes)
-    if n in a.axes or m in b.axes or min(m.extent, n.extent) < _SHORTEST_SIDE:
+    if n in a.axes or m in b.axes or min(m.extent, n.extent) < costs.min_cublas_side:
         return None
     accesses = [a, b, store.access]
     forms = [_form(access, *axes) for access, axes in zip(accesses, [(m, k), (k, n), (m, n)], strict=True)]
@@ -53,8 +47,8 @@ def as_gemm(kernel: Kernel) -> tuple[Gemm, list[Access]] | None:
     return Gemm(itemsize, count, m.extent, n.extent, k.extent, transposed, pitches, strides), accesses
 
 
-def _is_large_product(kernel: Kernel) -> bool:
-    return kernel.contraction and kernel.points >= _LEAST_MULTIPLICATIONS
+def _is_large(kernel: Kernel, costs: CudaCostModel) -> bool:
+    return kernel.contraction and kernel.points >= costs.min_cublas_products
 
 
 def _form(access: Access, rows: Axis, columns: Axis) -> tuple[bool, int]:

@@ -8,17 +8,15 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from schuss.compiler.cuda.schedule.estimate import LAUNCH, Cost
+from schuss.compiler.cuda.schedule.estimate import Cost
 from schuss.compiler.cuda.schedule.gemm_match import as_gemm
 from schuss.compiler.cuda.schedule.hazards import Hazard, find_hazards
-from schuss.compiler.cuda.schedule.mapping import KernelSignature
 from schuss.compiler.cuda.schedule.mapping_search import PricedMapping, best_mapping
 from schuss.compiler.cuda.schedule.tile_fusion import Strip, footprint, strip_of
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Buffer, Kernel
 
 _MOST_BUFFERS = 480  # a launch's parameters may take 4 KB
-_PRODUCTS_PER_NANOSECOND = 160  # on one processor, at best
 
 
 class Launch(NamedTuple):
@@ -36,16 +34,13 @@ class Launch(NamedTuple):
 
     def __str__(self) -> str:
         def line(kernel: Kernel, plan: PricedMapping) -> str:
-            mapping, loops = plan.mapping, str(kernel).partition(":")[0]
-            return f"    {loops}: {mapping.blocks} blocks, threads {mapping.threads}, tiles {mapping.tiles}"
+            return f"    {kernel.loops}: {plan.mapping}"
 
         library = "" if self.horizontal or self.vertical else ": cuBLAS"
         lines = [f"launch, about {self.time / 1000:.1f} µs{library}"]
         if self.vertical:
-            lines += [
-                f"  on each of {self.strips} strips",
-                *(line(s.kernel, plan) for s, plan in self.vertical),
-            ]
+            lines.append(f"  on each of {self.strips} strips")
+            lines += [line(strip.kernel, plan) for strip, plan in self.vertical]
         if self.horizontal:
             lines += ["  side by side", *(line(*entry) for entry in self.horizontal)]
         return "\n".join(lines)
@@ -55,17 +50,16 @@ class LaunchPlanner:
     """Makes launches of one program's kernels."""
 
     def __init__(self, kernels: list[Kernel], gpu: Gpu) -> None:
-        self.hazards, self._sm_count = find_hazards(kernels), gpu.sm_count
-        self._plans = {
-            k: best_mapping(KernelSignature.of(k), gpu.sm_count) for k in kernels if not as_gemm(k)
-        }
+        self.hazards, self.costs = find_hazards(kernels), gpu.costs
+        self._gpu, self._sm_count = gpu, gpu.sm_count
+        self.plans = {k: best_mapping(k, gpu) for k in kernels if not as_gemm(k, gpu.costs)}
         self._strip, self._link, self._local = cache(strip_of), cache(self._plan_link), cache(self._is_local)
 
     def time(self, kernel: Kernel) -> float:
         """With the GPU to itself."""
-        if kernel in self._plans:
-            return self._plans[kernel].time(self._sm_count)
-        return kernel.points / (_PRODUCTS_PER_NANOSECOND * self._sm_count)
+        if kernel in self.plans:
+            return self.plans[kernel].time(self._sm_count)
+        return kernel.points / (self.costs.products_per_nanosecond * self._sm_count)
 
     def launch(self, kernels: list[Kernel], strips: int) -> Launch | None:
         """None if they cannot share one."""
@@ -84,7 +78,7 @@ class LaunchPlanner:
         buffers: set[Buffer] = set()
         for kernel in kernels:
             buffers.update(access.buffer for access in kernel.accesses)
-            if members and (kernel not in self._plans or len(buffers) > _MOST_BUFFERS):
+            if members and (kernel not in self.plans or len(buffers) > _MOST_BUFFERS):
                 return
             for hazard in self.hazards[kernel]:
                 if hazard.earlier in members:
@@ -93,7 +87,7 @@ class LaunchPlanner:
                     chained |= {hazard.earlier, kernel}
             members.add(kernel)
             yield chained.copy()
-            if kernel not in self._plans:
+            if kernel not in self.plans:
                 return
 
     def _is_local(self, hazard: Hazard, kernel: Kernel, strips: int) -> bool:
@@ -109,17 +103,17 @@ class LaunchPlanner:
 
     def _plan_link(self, kernel: Kernel, strips: int) -> tuple[Strip, PricedMapping] | None:
         """None if it cannot be quicker than a launch of its own."""
-        strip, limit = self._strip(kernel, strips), self.time(kernel) + 3 * LAUNCH
-        if strip is None or strip.kernel.points / _PRODUCTS_PER_NANOSECOND > limit:
+        strip, limit = self._strip(kernel, strips), self.time(kernel) + self.costs.max_strip_loss
+        if strip is None or strip.kernel.points / self.costs.products_per_nanosecond > limit:
             return None
-        plan = best_mapping(KernelSignature.of(strip.kernel), 0)
+        plan = best_mapping(strip.kernel, self._gpu, one_block=True)
         return (strip, plan) if plan.time_in_one_block < limit else None
 
     def _launch(self, kernels: list[Kernel], chained: set[Kernel], strips: int) -> Launch:
-        if kernels[0] not in self._plans:
-            return Launch(kernels, [], [], 0, LAUNCH + self.time(kernels[0]))
+        if kernels[0] not in self.plans:
+            return Launch(kernels, [], [], 0, self.costs.launch + self.time(kernels[0]))
         vertical = [link for kernel in kernels if kernel in chained and (link := self._link(kernel, strips))]
-        horizontal = [(kernel, self._plans[kernel]) for kernel in kernels if kernel not in chained]
+        horizontal = [(kernel, self.plans[kernel]) for kernel in kernels if kernel not in chained]
         # Each part's time on its own, and for how long it keeps the whole GPU busy.
         parts = [(self.time(kernel), plan.work / self._sm_count) for kernel, plan in horizontal]
         if vertical:
@@ -128,6 +122,5 @@ class LaunchPlanner:
         longest, its_work = max(parts)
         others = sum(work for _, work in parts) - its_work
         hidden = min(others, longest - its_work)  # in the room that the longest one leaves
-        return Launch(
-            kernels, horizontal, vertical, strips if vertical else 0, LAUNCH + longest + others - hidden
-        )
+        time = self.costs.launch + longest + others - hidden
+        return Launch(kernels, horizontal, vertical, strips if vertical else 0, time)

@@ -2,29 +2,29 @@
 
 from collections import Counter
 
-from schuss.compiler.cuda.schedule.estimate import LAUNCH
 from schuss.compiler.cuda.schedule.launch_groups import Launch, LaunchPlanner
 from schuss.compiler.cuda.schedule.tile_fusion import strip_counts
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Kernel
-
-_MOST_KERNELS = 96  # in one launch
-_STRIP_COUNTS_TRIED = 3
-_LAUNCHES_TRIED = 12  # to move a kernel up into
+from schuss.compiler.lowering.pipeline import listed
+from schuss.compiler.program import Observer
 
 
-def schedule(kernels: list[Kernel], gpu: Gpu) -> list[Launch]:
+def schedule(kernels: list[Kernel], gpu: Gpu, observe: Observer) -> list[Launch]:
     planner = LaunchPlanner(kernels, gpu)
+    observe("mapping", lambda: listed(f"{k.loops}: {plan.mapping}" for k, plan in planner.plans.items()))
     votes = Counter(count for kernel in kernels for count in sorted(strip_counts(kernel, gpu.sm_count)))
-    counts = {1, *(count for count, _ in votes.most_common(_STRIP_COUNTS_TRIED))}
-    return _moved_up(_best_grouping(_most_urgent_first(kernels, planner), sorted(counts), planner), planner)
+    counts = {1, *(count for count, _ in votes.most_common(gpu.costs.strip_counts_tried))}
+    launches = _best_grouping(_most_urgent_first(kernels, planner), sorted(counts), planner)
+    observe("launch_groups", lambda: listed(launches))
+    return _hoisted(launches, planner)
 
 
 def _most_urgent_first(kernels: list[Kernel], planner: LaunchPlanner) -> list[Kernel]:
     """By the length of the longest path that waits for each."""
     urgency = dict.fromkeys(kernels, 0.0)
     for kernel in reversed(kernels):
-        urgency[kernel] += LAUNCH + planner.time(kernel)
+        urgency[kernel] += planner.costs.launch + planner.time(kernel)
         for hazard in planner.hazards[kernel]:
             urgency[hazard.earlier] = max(urgency[hazard.earlier], urgency[kernel])
     return sorted(kernels, key=urgency.__getitem__, reverse=True)
@@ -34,7 +34,7 @@ def _best_grouping(order: list[Kernel], counts: list[int], planner: LaunchPlanne
     """Cuts the order into runs, each a launch, by dynamic programming."""
     remaining, first = {len(order): 0.0}, {}
     for start in reversed(range(len(order))):
-        kernels = order[start : start + _MOST_KERNELS]
+        kernels = order[start : start + planner.costs.max_launch_kernels]
         options = (launch for count in counts for launch in planner.growing(kernels, count))
         first[start] = min(options, key=lambda launch: launch.time + remaining[start + len(launch.kernels)])
         remaining[start] = first[start].time + remaining[start + len(first[start].kernels)]
@@ -45,7 +45,7 @@ def _best_grouping(order: list[Kernel], counts: list[int], planner: LaunchPlanne
     return launches
 
 
-def _moved_up(launches: list[Launch], planner: LaunchPlanner) -> list[Launch]:
+def _hoisted(launches: list[Launch], planner: LaunchPlanner) -> list[Launch]:
     """Whatever is not urgent has come last. Move it to earlier launches, where they have time to spare."""
     places = {kernel: place for place, launch in enumerate(launches) for kernel in launch.kernels}
     current = dict(enumerate(launches))
@@ -58,7 +58,7 @@ def _moved_up(launches: list[Launch], planner: LaunchPlanner) -> list[Launch]:
         earliest = max((places[hazard.earlier] for hazard in planner.hazards[kernel]), default=0)
         moves = [
             (fuller.time - host.time, target, fuller)
-            for target in range(earliest, min(place, earliest + _LAUNCHES_TRIED))
+            for target in range(earliest, min(place, earliest + planner.costs.launches_tried))
             if (host := current.get(target))
             if (fuller := planner.launch([*host.kernels, kernel], host.strips or 1))
         ]

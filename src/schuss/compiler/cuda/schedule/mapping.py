@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from schuss.compiler.cost_model import SHARED_COSTS
+from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.target import BLOCK, VECTOR_BYTES, WARP
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, walk
-from schuss.compiler.lowering.materialize import OP_COSTS
 from schuss.ir.primitives import Shape
-
-_FAR = 4096  # rows that are looked up count as this many rows apart
-_MOST_IN_FLIGHT, _MOST_UNROLLED = 64, 640  # loaded values and operations, in one round of a loop
-_MOST_PARTS = 32  # of a result, that one thread adds up
 
 
 class AccessPattern(NamedTuple):
@@ -25,10 +22,10 @@ class AccessPattern(NamedTuple):
     stored: bool
 
     @staticmethod
-    def of(access: Access, axes: tuple[Axis, ...], stored: bool = False) -> "AccessPattern":
-        index = access.indices[0]
+    def of(access: Access, axes: tuple[Axis, ...], costs: CudaCostModel, stored: bool) -> "AccessPattern":
+        index, far = access.indices[0], costs.indirect_distance
         strides = (
-            abs(index.factor(axis)) + sum(_FAR * abs(f) for expr, f in index.indirects if axis in expr.axes)
+            abs(index.factor(axis)) + sum(far * abs(f) for expr, f in index.indirects if axis in expr.axes)
             for axis in axes
         )
         grain = math.gcd(*(factor for _, factor in index.indirects))
@@ -49,16 +46,17 @@ class KernelSignature(NamedTuple):
     inner: LoopBody
     outer: LoopBody
     result_bytes: int  # of all its reductions, for one point
+    costs: CudaCostModel
 
     @staticmethod
-    def of(kernel: Kernel) -> "KernelSignature":
+    def of(kernel: Kernel, costs: CudaCostModel) -> "KernelSignature":
         axes = kernel.free + kernel.reduced
 
         def body(exprs: list[Expr], stores: list[Access]) -> LoopBody:
             loads = [expr.payload for expr in exprs if expr.op is LOAD]
-            patterns = [AccessPattern.of(access, axes) for access in loads]
-            patterns += [AccessPattern.of(access, axes, stored=True) for access in stores]
-            operations = sum(OP_COSTS.get(expr.op, 1) for expr in exprs if expr.args and expr.op is not LOAD)
+            patterns = [AccessPattern.of(access, axes, costs, stored=False) for access in loads]
+            patterns += [AccessPattern.of(access, axes, costs, stored=True) for access in stores]
+            operations = sum(SHARED_COSTS.of(expr.op) for expr in exprs if expr.args and expr.op is not LOAD)
             return LoopBody(tuple(patterns), operations, max(map(_waits, loads), default=0))
 
         terms = [reduction.args[0] for reduction in kernel.reductions]
@@ -72,6 +70,7 @@ class KernelSignature(NamedTuple):
             loop._replace(operations=1 if kernel.contraction else loop.operations + len(terms)),
             body(outer, [store.access for store in kernel.outer_stores]),
             result_bytes(kernel.reductions),
+            costs,
         )
 
 
@@ -143,7 +142,8 @@ class Mapping:
     @property
     def partials(self) -> int:
         """How many partial results are left for the thread that finishes a point to add up."""
-        return self.reduction_threads if self.reduction_threads <= _MOST_PARTS else _MOST_PARTS // 2
+        most = self.signature.costs.max_partials
+        return self.reduction_threads if self.reduction_threads <= most else most // 2
 
     @property
     def pitch(self) -> int:
@@ -168,10 +168,10 @@ class Mapping:
 
     @property
     def unroll(self) -> int:
-        """Their loads are all under way at once."""
-        operations = math.prod(self.tiles) * self.signature.inner.operations
-        most = min(16, _MOST_IN_FLIGHT // max(1, self.loaded), _MOST_UNROLLED // max(1, operations))
-        return balanced(self.trips, max(1, most))
+        """How many trips the main loop's body holds. Their loads are all in flight at once."""
+        costs, operations = self.signature.costs, math.prod(self.tiles) * self.signature.inner.operations
+        limits = costs.max_loads // max(1, self.loaded), costs.max_operations // max(1, operations)
+        return balanced(self.trips, max(1, min(costs.max_unroll, *limits)))
 
     @property
     def epilogue_trips(self) -> int:
@@ -180,10 +180,14 @@ class Mapping:
 
     @property
     def epilogue_unroll(self) -> int:
-        patterns, operations, _ = self.signature.outer
-        return balanced(
-            self.epilogue_trips, max(1, min(8, 24 // len(patterns), 160 // (operations + self.partials)))
-        )
+        costs, (patterns, operations, _) = self.signature.costs, self.signature.outer
+        by_accesses = costs.max_epilogue_accesses // len(patterns)
+        by_operations = costs.max_epilogue_operations // (operations + self.partials)
+        most = min(costs.max_epilogue_unroll, by_accesses, by_operations)
+        return balanced(self.epilogue_trips, max(1, most))
+
+    def __str__(self) -> str:
+        return f"{self.blocks} blocks, threads {self.threads}, tiles {self.tiles}"
 
     def width(self, pattern: AccessPattern) -> int:
         """How many elements a thread can take in one aligned load of the inner loop."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from schuss.compiler.cuda.schedule.estimate import Cost, cost
 from schuss.compiler.cuda.schedule.mapping import KernelSignature, Mapping, balanced
-from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES
+from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, Gpu
+from schuss.compiler.loopir.kernel import Kernel
 from schuss.ir.primitives import Shape
 
-_MOST_REGISTERS, _MOST_OPERATIONS, _LONGEST_TILE = 112, 640, 16
 _POWERS = [1 << n for n in range(BLOCK.bit_length())]
 
 
@@ -31,12 +31,17 @@ class PricedMapping(NamedTuple):
         return sum(self.cost) * self.mapping.blocks
 
     def price(self, sm_count: int) -> float:
-        """The work counts too, since other kernels may share the launch. No processors means one block."""
+        """The work counts too, since other kernels may share the launch. No SMs means one block."""
         return self.time(sm_count) + self.work / sm_count if sm_count else self.time_in_one_block
 
 
+def best_mapping(kernel: Kernel, gpu: Gpu, one_block: bool = False) -> PricedMapping:
+    """For the whole GPU, or for `one_block` that does all the blocks' work in turn."""
+    return _search(KernelSignature.of(kernel, gpu.costs), 0 if one_block else gpu.sm_count)
+
+
 @lru_cache(maxsize=4096)
-def best_mapping(signature: KernelSignature, sm_count: int) -> PricedMapping:
+def _search(signature: KernelSignature, sm_count: int) -> PricedMapping:
     @cache
     def price(threads: Shape, tiles: Shape, reduction_first: bool) -> float:
         mapping = Mapping(signature, threads, tiles, reduction_first)
@@ -62,9 +67,8 @@ def fits(mapping: Mapping) -> bool:
         return False
     points, signature = math.prod(mapping.tiles), mapping.signature
     registers = mapping.loaded + mapping.accumulators * max(1, signature.result_bytes // 4)
-    return points == 1 or (
-        registers <= _MOST_REGISTERS and points * signature.inner.operations <= _MOST_OPERATIONS
-    )
+    costs, operations = signature.costs, points * signature.inner.operations
+    return points == 1 or (registers <= costs.max_registers and operations <= costs.max_operations)
 
 
 def neighbours(signature: KernelSignature, threads: Shape, tiles: Shape) -> Iterator[tuple[Shape, Shape]]:
@@ -74,7 +78,7 @@ def neighbours(signature: KernelSignature, threads: Shape, tiles: Shape) -> Iter
 
     axes = range(len(tiles))
     for axis in axes:
-        ladder = _tile_sizes(signature.extents[axis], axis < signature.free)
+        ladder = _tile_sizes(signature.extents[axis], axis < signature.free, signature.costs.max_tile)
         smaller, larger = (_stepped(tiles, axis, step, ladder) for step in (-1, 1))
         yield threads, smaller
         yield more_threads(threads, larger, axis, 0), larger
@@ -109,9 +113,9 @@ def _thread_counts(tiles: int, free: bool) -> list[int]:
 
 
 @lru_cache(maxsize=4096)
-def _tile_sizes(extent: int, free: bool) -> list[int]:
-    powers = [power for power in _POWERS if power <= _LONGEST_TILE]
+def _tile_sizes(extent: int, free: bool, longest: int) -> list[int]:
+    powers = [power for power in _POWERS if power <= longest]
     if free:
         return sorted({balanced(extent, power) for power in powers})
-    whole = {extent} if extent <= _LONGEST_TILE else set()
+    whole = {extent} if extent <= longest else set()
     return sorted({math.gcd(extent, power) for power in powers} | whole)

@@ -4,21 +4,17 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.target import VECTOR_BYTES
 from schuss.compiler.loopir.access import address, by_stride
 from schuss.compiler.loopir.kernel import Access, Buffer, Expr, Kernel, load
 from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.compiler.lowering.coalesce import coalesce
 
-_MOST_INLINED = 8  # expressions
 
-
-def normalize(kernels: list[Kernel]) -> list[Kernel]:
-    return [
-        canonical(part)
-        for kernel in _without_scalars(kernels)
-        for part in _split_inner_stores(canonical(kernel))
-    ]
+def normalize(kernels: list[Kernel], costs: CudaCostModel) -> list[Kernel]:
+    kernels = _without_scalars(kernels, costs.max_inlined_scalar)
+    return [canonical(part) for kernel in kernels for part in _split_inner_stores(canonical(kernel))]
 
 
 def canonical(kernel: Kernel) -> Kernel:
@@ -44,25 +40,25 @@ def _lay_out(buffer: Buffer) -> None:
     buffer.strides, buffer.size = dense_strides(tuple(shape)), math.prod(shape)
 
 
-def _without_scalars(kernels: list[Kernel]) -> list[Kernel]:
+def _without_scalars(kernels: list[Kernel], most_exprs: int) -> list[Kernel]:
     """A cheap scalar is computed by those who read it, which is quicker than waiting for it."""
     known: dict[Expr, Expr] = {}
     result = []
     for kernel in kernels:
         kernel = kernel.rewritten(exprs=known) if any(expr in known for expr in kernel.exprs) else kernel
-        if _is_cheap_scalar(kernel):
+        if len(kernel.exprs) <= most_exprs and _is_steady_scalar(kernel):
             known[load(kernel.stores[0].access)] = kernel.stores[0].value
         else:
             result.append(kernel)
     return result
 
 
-def _is_cheap_scalar(kernel: Kernel) -> bool:
-    """And one whose operands are still the same when its readers run."""
+def _is_steady_scalar(kernel: Kernel) -> bool:
+    """Whether it makes one temporary number, whose operands are still the same when its readers run."""
     buffer = kernel.stores[0].access.buffer
     alone = len(kernel.stores) == 1 and not (kernel.free or kernel.reduced or kernel.checks or buffer.shape)
     steady = buffer.slot is None and not any(access.buffer.state for access in kernel.loads)
-    return alone and steady and len(kernel.exprs) <= _MOST_INLINED
+    return alone and steady
 
 
 def _split_inner_stores(kernel: Kernel) -> list[Kernel]:

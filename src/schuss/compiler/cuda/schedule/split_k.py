@@ -2,33 +2,27 @@
 
 import math
 
-from schuss.compiler.cuda.schedule.estimate import LAUNCH
-from schuss.compiler.cuda.schedule.mapping import KernelSignature
+from schuss.compiler.cuda.schedule.gemm_match import as_gemm
 from schuss.compiler.cuda.schedule.mapping_search import best_mapping
 from schuss.compiler.cuda.schedule.normalize import canonical
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Kernel
 from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
-_COUNTS = (4, 16, 64, 256, 1024)
-_SHORTEST_CHUNK = 64
-_MOST_PARTIALS = 1 << 21
-
 
 def split_k(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
     """The kernel itself, or its parts and then the one that combines them, whichever is quicker."""
 
     def price(kernels: list[Kernel]) -> float:
-        plans = (best_mapping(KernelSignature.of(each), gpu.sm_count) for each in kernels)
-        # The second launch is often shared with other kernels.
-        return sum(plan.price(gpu.sm_count) for plan in plans) + LAUNCH / 2 * (len(kernels) > 1)
+        second_launch = gpu.costs.split_launch * (len(kernels) > 1)
+        return sum(best_mapping(each, gpu).price(gpu.sm_count) for each in kernels) + second_launch
 
     results = math.prod(axis.extent for axis in kernel.free)
-    best = [kernel]
-    for count in _COUNTS:
-        if kernel.points < results * count * _SHORTEST_CHUNK or results * count > _MOST_PARTIALS:
+    best, costs = [kernel], gpu.costs
+    for count in () if as_gemm(kernel, costs) else costs.chunk_counts:
+        if kernel.points < results * count * costs.min_chunk or results * count > costs.max_split_results:
             break
-        if price(best) < 2 * LAUNCH:
+        if price(best) < costs.min_split_time:
             break
         parts, total, *_ = split_reduction(kernel, _chunking(kernel, count))
         best = min(best, [*(canonical(part) for part, _ in parts), canonical(total)], key=price)

@@ -1,0 +1,35 @@
+"""Every tuning constant of the passes that all back ends share."""
+
+from typing import NamedTuple
+
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Primitive
+
+
+class SharedCostModel(NamedTuple):
+    """Prices and limits, by the pass that reads them. Prices are roughly vector instructions."""
+
+    # Of each operation that takes more than one. The back ends' estimates start from these too.
+    operations: dict[Primitive, int]
+    # conv_grad
+    max_padding_waste: float = 1.3  # times the arithmetic that a convolution replaces
+    max_convolutions: int = 16  # that one strided gradient may become
+    # materialize
+    max_recomputed: int = 5  # the price of an element that several kernels compute for themselves
+    max_recomputed_scalar: int = 30  # paid once in each kernel, and it may spare the threads a barrier
+    max_copies: int = 6  # of one computation
+    max_depth: int = 48  # of an expression
+    # fuse
+    max_expressions: int = 160  # in a fused kernel
+    max_siblings: int = 8  # earlier reductions of the same buffer that a reduction tries to join
+
+    def of(self, op: Primitive) -> int:
+        return self.operations.get(op, 1)
+
+
+SHARED_COSTS = SharedCostModel(
+    dict.fromkeys((p.DIV, p.SQRT, p.GATHER), 8)
+    | dict.fromkeys((p.EXP, p.EXPM1, p.LOG, p.LOG1P, p.TANH), 16)
+    | dict.fromkeys((p.ERF, p.SIN, p.COS), 24)
+    | dict.fromkeys((p.POW, p.FLOOR_DIV, p.FMOD), 64)
+)
