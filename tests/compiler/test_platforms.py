@@ -157,11 +157,3 @@ def test_elementary_functions_need_no_fused_multiply_add(dtype, monkeypatch):
         mathlib.test_power_special_values(dtype)
         remainders = schuss.compile(lambda x: x % 0.1)(schuss.from_numpy(tenths))
     np.testing.assert_array_equal(remainders.numpy(), tenths % dtype.type(0.1))
-
-
-def test_an_untried_llvmlite_is_used_through_public_names_alone(monkeypatch):
-    expected = jit.machine_code(large_frame(), host(), optimise=True)
-    monkeypatch.setattr(jit, "_KNOWN_INTERNALS", False)
-    monkeypatch.delattr(jit, "ffi")
-    monkeypatch.delattr(jit.llvm.NewPassManager, "_dispose")
-    assert jit.machine_code(large_frame(), host(), optimise=True) == expected

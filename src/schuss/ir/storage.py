@@ -35,7 +35,7 @@ class Storage:
 
     @property
     def movable(self) -> bool:
-        return not self.padded and self._references() == _UNSHARED and self._owns_memory()
+        return not self.padded and _is_unshared(self)
 
     def lease(self) -> list[Array]:
         """Holding this keeps the present memory alive after a move, and does not stand in the way of one."""
@@ -55,19 +55,22 @@ class Storage:
         self.array, self.padded, self._lease = new, True, None
         Storage.moves += 1
 
-    def _references(self) -> int:
-        return sys.getrefcount(self.array)
 
-    def _owns_memory(self) -> bool:
-        # Results of NumPy's own reshapes and transposes are views of an array that nobody else holds.
-        if isinstance(self.array.base, np.ndarray):
-            return self.array.base.flags.owndata and self._base_references() == _UNSHARED_BASE
-        return self.array.flags.owndata
+def _is_unshared(storage: Storage) -> bool:
+    """Whether nobody else can see its memory, and so miss a move. NumPy keeps no list of an array's views,
+    so only reference counts can tell: each view holds the array that owns the memory.
+    """
+    array_references, base_references = _references(storage)
+    if array_references != _SOLE_ARRAY:
+        return False
+    # Results of NumPy's own reshapes and transposes are views of an array that nobody else holds.
+    if isinstance(storage.array.base, np.ndarray):
+        return storage.array.base.flags.owndata and base_references == _SOLE_BASE
+    return storage.array.flags.owndata
 
-    def _base_references(self) -> int:
-        return sys.getrefcount(self.array.base)
+
+def _references(storage: Storage) -> tuple[int, int]:
+    return sys.getrefcount(storage.array), sys.getrefcount(storage.array.base)
 
 
-# Measured, since Python versions count differently.
-_UNSHARED = Storage(np.zeros(1))._references()
-_UNSHARED_BASE = Storage(np.zeros(1)[:])._base_references()
+_SOLE_ARRAY, _SOLE_BASE = _references(Storage(np.zeros(1)[:]))  # measured: Python versions count differently

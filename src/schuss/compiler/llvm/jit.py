@@ -1,20 +1,15 @@
 """From LLVM IR to machine code, and from machine code to addresses in this process."""
 
-import ctypes
 import re
 import weakref
 from typing import Protocol
 
-import llvmlite
 import llvmlite.binding as llvm
-from llvmlite.binding import ffi
+
+from schuss.compiler.llvm import llvmlite_private
 
 # Nothing may call into a C library: no `memset` for a loop of zeros, no `__chkstk` for a large frame.
 ATTRIBUTES = 'nounwind noredzone "no-builtins" "probe-stack"="inline-asm"'
-
-# llvmlite's private names are used only with the version that they were tried on. Any other compiles
-# one piece at a time.
-_KNOWN_INTERNALS = llvmlite.__version__.startswith("0.50.")
 
 _BADLY_MODELLED = "ampere1b", "oryon-1"  # LLVM aborts on a pair of loads when it schedules for these
 
@@ -63,28 +58,14 @@ def _parsed(text: str, target: Processor, machine: llvm.TargetMachine, optimise:
         builder = llvm.create_pass_builder(machine, options)
         passes = builder.getModulePassManager()
         passes.run(module, builder)
-        if _KNOWN_INTERNALS:  # its own `close` frees nothing, and it holds 130 KB
-            llvm.NewPassManager._dispose(passes)
-            passes.detach()
+        llvmlite_private.dispose(passes)
     return module
 
 
 def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
     """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
     machine = _machine(target)
-    module = _parsed(text, target, machine, optimise)
-    return _emit_unlocked(machine, module) if _KNOWN_INTERNALS else bytes(machine.emit_object(module))
-
-
-def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
-    """`emit_object`, without llvmlite's global lock: no other thread has this context or this machine."""
-    with ffi.OutputString() as error:
-        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
-        if not buffer:
-            raise RuntimeError(str(error))
-    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-    return code
+    return llvmlite_private.emit_object(machine, _parsed(text, target, machine, optimise))
 
 
 def assembly(text: str, target: Processor, optimise: bool = False) -> str:
