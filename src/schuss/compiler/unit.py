@@ -1,4 +1,4 @@
-"""Separates what a graph's code depends on from what is only data to it."""
+"""The compilation unit: a graph, split into what its code depends on and what is only data to that code."""
 
 from typing import NamedTuple
 

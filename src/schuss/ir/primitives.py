@@ -358,7 +358,7 @@ def _scatter(x: Array, *indices: Array, shape: Shape, add: bool) -> Array:
 # Zeros of `shape`, with each operand written to its own region: padding, joining, and SLICE's transpose.
 # Regions do not overlap.
 PLACE = Primitive("place", OpKind.MOVEMENT, _place, _given_shape)
-# UNFOLD's transpose.
+# UNFOLD's transpose, which users know as `fold`: each window's taps are added back where they came from.
 COL2IM = Primitive("col2im", OpKind.MOVEMENT, _col2im, _given_shape)
 # `x[indices]` over the leading axes. The indices are int64, of one shape, and trusted to lie in
 # [0, length): whatever comes from a user goes through CHECK first.

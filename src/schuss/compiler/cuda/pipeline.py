@@ -23,10 +23,8 @@ _ALIGNMENT = 256  # bytes, as cuBLAS likes
 
 
 def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
-    dense = [None] * len(unit.graph.inputs)
-    kernels, _, checks = to_kernels(
-        unit, dense, simplify, observe, deterministic_scatter=deterministic_scatter
-    )
+    dense, rewrites = [None] * len(unit.graph.inputs), {"deterministic_scatter": deterministic_scatter}
+    kernels, _, checks = to_kernels(unit, dense, simplify, observe, **rewrites)
     if any(kernel.all_reduce for kernel in kernels):
         raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
     kernels = normalize(kernels, gpu.costs)
@@ -67,8 +65,6 @@ def _call(
 
     if found := as_gemm(launch.kernels[0], gpu.costs):
         gemm, accesses = found
-        return CudaCall(
-            None, gemm, [pointer(access.buffer, access.indices[0].constant) for access in accesses]
-        )
+        return CudaCall(None, gemm, [pointer(at.buffer, at.indices[0].constant) for at in accesses])
     name, blocks = emit_launch(module, launch, has_checks, gpu)
     return CudaCall(name, [blocks], [(FAILURES, 0), *map(pointer, launch.buffers)])

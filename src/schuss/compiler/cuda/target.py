@@ -31,5 +31,5 @@ class Gpu(NamedTuple):
 
     @property
     def dependent_launch(self) -> bool:
-        """Whether a launch can be set up while the one before it still runs."""
+        """Programmatic dependent launch: a launch can be set up while the one before it still runs."""
         return self.capability >= 90

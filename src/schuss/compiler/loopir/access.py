@@ -7,10 +7,10 @@ from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Index, Kernel
 
 
 class WriteConflict(NamedTuple):
-    """Where several points write one element, as in a scatter or a fold. Threads share none of these axes."""
+    """The axes along which several points write one element, as in a scatter. Threads may not split them."""
 
     serial: list[Axis]  # must run in order, one point at a time
-    sliding: list[Axis]  # within the serial loops, these no longer collide
+    sliding: list[Axis]  # within the serial loops, these no longer conflict
 
 
 def address(access: Access) -> Index:
@@ -36,7 +36,7 @@ def by_stride(kernel: Kernel, axes: tuple[Axis, ...], vector: Axis | None) -> li
 
 
 def operands(kernel: Kernel, vector: Axis | None) -> tuple[Access, Access] | None:
-    """Of a product whose vectors run along one operand alone: the other operand, then that one."""
+    """A contraction's broadcast operand and its vector operand, if `vector` runs along only one."""
     factors = kernel.reductions[0].args[0].args if kernel.contraction else ()
     if [factor.op for factor in factors] != [LOAD, LOAD] or vector not in kernel.free:
         return None

@@ -117,7 +117,7 @@ class Buffer:
     state: bool = False  # an input that the program updates
     written_regions: Hashable = None  # set if kernels write only some regions: the rest must stay zero
     in_parts: bool = False  # the kernels that fill it write different elements
-    # It has no memory of its own, only some of another's. The function turns an index into one into that.
+    # The buffer in whose memory it lies, and the function from its own indices to that buffer's.
     alias_of: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None
     size: int = 0  # in elements, padding included
     number: int = field(default_factory=_numbers.__next__)
@@ -162,12 +162,12 @@ def _leaf(name: str) -> Primitive:
     return Primitive(name, OpKind.SOURCE, NotImplemented, NotImplemented)
 
 
-LOAD = _leaf("load")  # its detail is an Access
-IOTA = _leaf("position")  # its detail is an Index
-PARAMETER = _leaf("parameter")  # its detail numbers an integer that the kernel's caller supplies
+LOAD = _leaf("load")  # its payload is an Access
+IOTA = _leaf("iota")  # the value of an Index, which is its payload
+PARAMETER = _leaf("parameter")  # its payload numbers an integer that the kernel's caller supplies
 # A kernel's only work: it sums a whole buffer over the ranks, in place. Its operands are the first elements
-# of that buffer and of MPI's handles, and its detail numbers the check that fails if another rank's has.
-ALL_REDUCE_CALL = _leaf("exchange")
+# of that buffer and of MPI's handles, and its payload numbers the check that fails if another rank's has.
+ALL_REDUCE_CALL = _leaf("all_reduce")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -177,7 +177,7 @@ class Expr:
     op: Primitive
     args: tuple["Expr", ...]
     dtype: DType
-    payload: Any
+    payload: Any  # by `op`: a constant's value, a check's bounds and number, a load's Access, and so on
     axes: frozenset[Axis]  # those that it varies with
     reduced: bool  # it needs the result of a reduction
     number: int = field(default_factory=_numbers.__next__)
@@ -193,7 +193,7 @@ _known: dict[tuple[object, ...], Callable[[], Expr | None]] = {}
 
 
 def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any = None) -> Expr:
-    """A reduction's detail is the set of axes that it runs over."""
+    """A reduction's payload is the set of axes that it runs over."""
     key = (op, args, dtype, repr(payload) if op is p.CONSTANT else payload)
     known = _known.get(key)
     if (expr := known() if known else None) is None:
@@ -235,7 +235,7 @@ class Store(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """For every point of `free`: run over `reduced`, which gives the reductions' results, then finish.
+    """For every point of the `free` axes: an inner loop over the `reduced` ones, and then the epilogue.
 
     A store whose address varies with a reduced axis happens inside that inner loop, any other after it.
     """

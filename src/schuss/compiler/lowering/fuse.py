@@ -1,4 +1,8 @@
-"""Merges kernels that run over the same points, so that values pass between them in registers."""
+"""Loop fusion: merges kernels that run over the same points, so that values pass between them in registers.
+
+for i reduce j: s[i] = sum(x[i, j])    becomes    for i reduce j: out[i] = sqrt(sum(x[i, j]))
+for i: out[i] = sqrt(s[i])
+"""
 
 import math
 from collections import defaultdict
@@ -25,7 +29,7 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
             for buffer in reads(kernel):
                 reducers[buffer].append(me)
 
-        # A product's epilogue is the best home: its arithmetic hides behind the product's.
+        # A contraction's epilogue is the best home: its arithmetic hides behind the main loop's.
         candidates = sorted(
             set(producers), key=lambda k: (merged[order.find(k)].contraction, k), reverse=True
         )
@@ -44,11 +48,11 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
     """Axes under which one kernel could do the work of both. `second` may read what `first` writes."""
     if first.checks or second.checks or len(first.exprs) + len(second.exprs) > SHARED_COSTS.max_expressions:
         return None
-    # A scatter takes its points one at a time, which would leave a product neither tiles nor threads.
+    # A scatter takes its points one at a time, which would leave a contraction no tiles or threads.
     scatters = any(store.access.indirects for store in second.stores)
     if second.contraction or (first.contraction and (second.reduced or scatters)):
         return None
-    # Either `second` finishes each result of `first`, or they share all their loops.
+    # Either `second` is an epilogue of `first`, or they share all their loops.
     first_axes = first.free + first.reduced if second.reduced else first.free
     second_axes = second.free + second.reduced
     if _size(first_axes) != _size(second_axes):

@@ -1,4 +1,8 @@
-"""Puts the kernels in an order in which they can overwrite the state that they update."""
+"""Puts the kernels in an order in which they can overwrite the state that they update.
+
+for i: new_w[i] = w[i] - g[i]    becomes    reduce i: out = sum(w[i])
+reduce i: out = sum(w[i])                   for i: w[i] = w[i] - g[i]
+"""
 
 from collections import defaultdict
 

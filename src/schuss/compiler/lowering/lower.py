@@ -1,4 +1,8 @@
-"""Turns a graph into kernels: one for each stored node and each result."""
+"""Turns a graph into kernels: one for each materialised node and each result. Views become indices.
+
+s = sum(exp(permute(x)), axis 1); return s    becomes    for i reduce j: s[i] = sum(exp(x[j, i]))
+                                                         for i: out[i] = s[i]
+"""
 
 import math
 from collections.abc import Callable
@@ -40,7 +44,7 @@ from schuss.ir.primitives import OpKind, Primitive, Region, Shape
 class Lowered(NamedTuple):
     kernels: list[Kernel]  # each after those whose results it reads
     updates: dict[Buffer, Buffer]  # from an input to the temporary with its new contents
-    checks: list[str]  # the messages, by the number in a check's detail
+    checks: list[str]  # the messages, by the number in a check's payload
 
 
 def lower(graph: Graph, inputs: list[Buffer], stored: set[Node]) -> Lowered:
@@ -83,7 +87,7 @@ class _Lowering:
         self.buffers = dict(zip(graph.inputs, inputs, strict=True))
         self.kernels: list[Kernel] = []
         self.checks: list[str] = []
-        self._turn = Buffer((), p.INT64)  # every exchange writes it, which keeps them in order
+        self._turn = Buffer((), p.INT64)  # every all-reduce writes it, which keeps them in order
         self.value = cache(self._value)
         self._flat_copy = cache(self._make_flat_copy)
 

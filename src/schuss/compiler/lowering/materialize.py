@@ -1,4 +1,9 @@
-"""Decides which nodes are stored. Every other node is computed inside each kernel that needs it."""
+"""Materialisation: decides which nodes get a buffer. Any other is computed inside each kernel that needs it.
+
+Here `a` is cheap, so both its readers compute it. `b` is not, so it is stored, as every reduction is:
+
+    a = x + 1; b = exp(a); c = sum(b); return a * b / c    materialises    x, b, c
+"""
 
 import math
 from collections import Counter
@@ -12,7 +17,7 @@ from schuss.ir.primitives import OpKind
 
 
 class _Remat(NamedTuple):
-    """What it takes to compute a node from values that are in memory anyway."""
+    """Rematerialisation: what it takes to compute a node from values that are in memory anyway."""
 
     cost: float
     arrays: frozenset[Node]  # that it loads, scalars apart
@@ -23,7 +28,7 @@ def materialized(graph: Graph) -> set[Node]:
     stored = _forced(nodes)
     remats = _remats(nodes, stored)
 
-    # A site is one place in one kernel, with one indexing, that needs a node's value.
+    # A use site is one place in one kernel, with one indexing, that needs a node's value.
     use_sites: dict[Node, set[Hashable]] = {node: set() for node in nodes}
     depths = dict.fromkeys(nodes, 0)
     repeated: set[Node] = set()  # some site reads each of its elements many times
@@ -37,9 +42,8 @@ def materialized(graph: Graph) -> set[Node]:
             stored.add(node)
         own, depth = ({node}, 0) if node in stored else (use_sites[node], depths[node])
         for number, arg in enumerate(node.args):
-            use_sites[arg] |= (
-                own if node.op.kind is OpKind.ELEMENTWISE else {(site, node, number) for site in own}
-            )
+            same_index = node.op.kind is OpKind.ELEMENTWISE
+            use_sites[arg] |= own if same_index else {(site, node, number) for site in own}
             depths[arg] = max(depths[arg], depth + 1)
             if (node in repeated and node not in stored) or _repeats(node, arg):
                 repeated.add(arg)
@@ -106,7 +110,7 @@ def _recomputable(node: Node, remat: _Remat) -> bool:
 
 
 def _cheap_enough(node: Node, remat: _Remat, use_sites: int, repeated: bool) -> bool:
-    """To compute at each of its sites."""
+    """Whether to compute it afresh at each of its use sites."""
     if use_sites <= 1 and not repeated:
         return True
     too_often = repeated or use_sites > SHARED_COSTS.max_copies

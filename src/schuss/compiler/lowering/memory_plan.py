@@ -1,4 +1,7 @@
-"""Places buffers in one block of memory, where those that are never alive together share their room."""
+"""Places buffers in one arena, where those that are never live together share memory.
+
+uses [a], [a, b], [b, c], of 64 bytes each    give    a at 0, b at 64, c at 0
+"""
 
 from bisect import insort
 from collections import defaultdict
@@ -38,7 +41,7 @@ def first_fit(
 
 
 def _share_halos(lifetimes: Lifetimes) -> dict[Buffer, Buffer]:
-    """A border's zeros are never written, so only buffers with the same border can take turns in its room."""
+    """A zero halo is never written, so only buffers with the same halo can take turns in its memory."""
     owners: dict[Buffer, Buffer] = {}
     taken_until: dict[object, dict[Buffer, int]] = defaultdict(dict)
     for buffer, (born, dies) in lifetimes.items():

@@ -1,4 +1,8 @@
-"""Splits a reduction in two: kernels that reduce chunks of it, and one that combines the results."""
+"""Split-K: turns a reduction into kernels that reduce chunks of it, and one that combines the results.
+
+reduce k<1000: s = sum(x[k])    becomes    for c<4 reduce k<250: t[c] = sum(x[250*c+k])
+                                           reduce c<4: s = sum(t[c])
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,10 +21,10 @@ class Chunking(NamedTuple):
 
 
 class SplitReduction(NamedTuple):
-    parts: list[tuple[Kernel, Axis]]  # the whole chunks and the rest, each with its piece of the cut axis
+    parts: list[tuple[Kernel, Axis]]  # the whole chunks and the rest, each with its piece of the split axis
     total: Kernel
     partials: list[Buffer]  # without strides yet
-    axes: tuple[Axis, ...]  # of their dimensions: the cut's outer axes, the chunks, then the free axes
+    axes: tuple[Axis, ...]  # of their dimensions: the outer axes, the chunks, then the free axes
 
 
 def split_reduction(kernel: Kernel, chunking: Chunking) -> SplitReduction:

@@ -1,7 +1,9 @@
-"""A convolution's input gradient is itself a convolution, of the padded gradient with flipped weights.
+"""Rewrites a convolution's input gradient as a convolution, of the padded gradient with flipped weights.
 
-That writes each element once, where a fold adds to it once for every tap. With a stride, there is one such
-convolution for each remainder of the position, and their results interleave.
+    for i, k<3: dx[i+k] += g[i] * w[k]    becomes    for i reduce k<3: dx[i] = sum(pad(g, 2)[i+k] * w[2-k])
+
+That writes each element once, where col2im adds to it once for every tap. With a stride, there is one such
+convolution for each remainder of the position (a polyphase decomposition), and their results interleave.
 """
 
 import itertools
@@ -25,7 +27,7 @@ class _Polyphase(NamedTuple):
 
 
 def cropped_col2im_to_conv(graph: Graph, node: Node) -> Node | None:
-    """Ahead of the bare fold, so that the part which the forward pass had padded is never computed."""
+    """Ahead of the plain rule, so that the part which the forward pass had padded is never computed."""
     return col2im_to_conv(graph, node) if node.op is p.SLICE else None
 
 
@@ -66,7 +68,7 @@ def col2im_to_conv(graph: Graph, node: Node) -> Node | None:
 
 
 def _phases(window: Window, crop: int, length: int) -> list[_Polyphase]:
-    """Of the fold's `length` results from `crop` on. Those that no tap reaches stay zero."""
+    """The phases of col2im's `length` results from `crop` on. Those that no tap reaches stay zero."""
     if window.step > 1 and window.dilation > 1:
         return []
     phases = []

@@ -1,4 +1,4 @@
-"""Rewrites of the graph. Each rule gives a better node for one operation, or None."""
+"""Algebraic rewrites of the graph. A rule gives a better node or None; `_PASSES` lists the rules."""
 
 import math
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Emits one block of a kernel: its threads reduce their tiles, pool the results, and finish its points."""
+"""Emits one block of a kernel: the main loop, the block reduction in shared memory, and the epilogue."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -49,20 +49,14 @@ class BlockEmitter:
         self._atomic = {
             own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.conflicts(store)
         }
-        self._context, self._function, self._kernel, self._mapping = (
-            context,
-            context.function,
-            kernel,
-            mapping,
-        )
+        self._context, self._function = context, context.function
+        self._kernel, self._mapping = kernel, mapping
         axes = kernel.free + kernel.reduced
         self._tile, self._span = (dict(zip(axes, n, strict=True)) for n in (mapping.tiles, mapping.spans))
-        self._threads, self._count = (
-            dict(zip(axes, n, strict=True)) for n in (mapping.threads, mapping.counts)
-        )
-        self._integer = (
-            context.thread.type if max(mapping.trips, *mapping.signature.extents, 0) < 1 << 30 else I64
-        )
+        self._threads = dict(zip(axes, mapping.threads, strict=True))
+        self._count = dict(zip(axes, mapping.counts, strict=True))
+        narrow = max(mapping.trips, *mapping.signature.extents, 0) < 1 << 30
+        self._integer = context.thread.type if narrow else I64
         self._thread = cast(context.thread, self._integer)
         places = digits(cast(number, self._integer), [self._count[axis] for axis in kernel.free])
         self._first = {axis: at * self._span[axis] for axis, at in zip(kernel.free, places, strict=True)}
@@ -80,47 +74,37 @@ class BlockEmitter:
         if not self._kernel.reduced:
             self._epilogue_loop()
             return
-        output_threads, reduction_threads = mapping.output_threads, mapping.reduction_threads
-        output_thread, reduction_thread = (
-            (thread // reduction_threads, thread % reduction_threads)
-            if mapping.reduction_first
-            else (thread % output_threads, thread // output_threads)
-        )
-        active, slot = (
-            self._below(thread, output_threads * reduction_threads),
-            reduction_thread * (output_threads | 1) + output_thread,
-        )
+        # The threads form a grid: `x` says which results are this one's, and `y` which of their terms.
+        width, height = mapping.output_threads, mapping.reduction_threads
+        if mapping.reduction_first:
+            x, y = thread // height, thread % height
+        else:
+            x, y = thread % width, thread // width
+        active, slot = self._below(thread, width * height), y * (width | 1) + x
         with self._when(active):
-            totals = self._reduce(output_thread, reduction_thread)
+            totals = self._reduce(x, y)
             if not mapping.uses_shared:
                 self._commit(*self._epilogue(thread, dict(zip(self._kernel.reductions, totals, strict=True))))
                 return
             for (reduction, register), total in zip(self._accumulators(), totals, strict=True):
                 write(self._shared_slot(reduction, slot + register * mapping.pitch), total)
         self._context.barrier()
-        if mapping.partials < reduction_threads:
-            with self._when([*active, reduction_thread < mapping.partials]):
+        if mapping.partials < height:
+            with self._when([*active, y < mapping.partials]):
                 for reduction, register in self._accumulators():
                     own = self._shared_slot(reduction, slot + register * mapping.pitch)
-                    write(
-                        own,
-                        self._combined(
-                            reduction, own, reduction_threads // mapping.partials, mapping.partials
-                        ),
-                    )
+                    write(own, self._combined(reduction, own, height // mapping.partials, mapping.partials))
             self._context.barrier()
         self._epilogue_loop()
 
-    # Reducing
+    # The main loop
 
     def _accumulators(self) -> list[tuple[Expr, int]]:
         return list(product(self._kernel.reductions, range(self._mapping.accumulators)))
 
-    def _reduce(self, output_thread: Value, reduction_thread: Value) -> list[Value]:
+    def _reduce(self, x: Value, y: Value) -> list[Value]:
         kernel, mapping = self._kernel, self._mapping
-        lanes = self._digits(output_thread, kernel.free, self._threads) | self._digits(
-            reduction_thread, kernel.reduced, self._threads
-        )
+        lanes = self._digits(x, kernel.free, self._threads) | self._digits(y, kernel.reduced, self._threads)
         origin = {axis: self._corner[axis] + lanes[axis] * self._tile[axis] for axis in kernel.free}
         types = [(reduction.op, Type.of(reduction.dtype)) for reduction, _ in self._accumulators()]
         empty = [self._function.constant(type, identity(op, type)) for op, type in types]
@@ -129,13 +113,13 @@ class BlockEmitter:
             stores: list[tuple[Conditions, Pending]] = []
             for n in range(unroll):
                 place, inside = self._trip(cast(loop.index, self._integer) * unroll + n, lanes)
-                points = self._points(origin | place)
-                totals = self._accumulated(points, loop.carried)
+                emitter = self._emitter(origin | place)
+                totals = self._accumulated(emitter, loop.carried)
                 if inside:
                     keep = reduce(operator.and_, inside)
                     totals = [keep.select(new, old) for new, old in zip(totals, loop.carried, strict=True)]
                 loop.carried = totals
-                stores += self._inner_stores(points, origin, inside)
+                stores += self._inner_stores(emitter, origin, inside)
             for pending in stores:
                 self._commit(*pending)
         return loop.carried
@@ -151,7 +135,7 @@ class BlockEmitter:
                 place[axis] = _least(place[axis], axis.extent - self._tile[axis])
         return place, inside
 
-    def _points(self, origin: dict[Axis, Value]) -> ThreadEmitter:
+    def _emitter(self, origin: dict[Axis, Value]) -> ThreadEmitter:
         axes = self._kernel.free + self._kernel.reduced
         pattern = partial(AccessPattern.of, axes=axes, costs=self._mapping.signature.costs, stored=False)
         widths = {access: self._mapping.width(pattern(access)) for access in self._kernel.loads}
@@ -160,31 +144,29 @@ class BlockEmitter:
     def _offsets(self, axes: tuple[Axis, ...]) -> list[dict[Axis, int]]:
         return [dict(zip(axes, at, strict=True)) for at in product(*(range(self._tile[a]) for a in axes))]
 
-    def _accumulated(self, points: ThreadEmitter, totals: list[Value]) -> list[Value]:
+    def _accumulated(self, emitter: ThreadEmitter, totals: list[Value]) -> list[Value]:
         kernel, totals = self._kernel, list(totals)
         targets = list(product(kernel.reductions, self._offsets(kernel.free)))
         for step in self._offsets(kernel.reduced):
             for n, (reduction, point) in enumerate(targets):
                 (term,) = reduction.args
                 if kernel.contraction and term.dtype.kind == "f":
-                    left, right = (points.value(factor, Point(point | step)) for factor in term.args)
+                    left, right = (emitter.value(factor, Point(point | step)) for factor in term.args)
                     totals[n] = left.fma(right, totals[n])
                 else:
-                    totals[n] = STEPS[reduction.op](totals[n], points.value(term, Point(point | step)))
+                    totals[n] = STEPS[reduction.op](totals[n], emitter.value(term, Point(point | step)))
         return totals
 
     def _inner_stores(
-        self, points: ThreadEmitter, origin: dict[Axis, Value], inside: Conditions
+        self, emitter: ThreadEmitter, origin: dict[Axis, Value], inside: Conditions
     ) -> Iterator[tuple[Conditions, Pending]]:
         stores, steps = self._kernel.inner_stores, self._offsets(self._kernel.reduced)
         for point in self._offsets(self._kernel.free) if stores else ():
             own = self._owns({axis: origin[axis] + offset for axis, offset in point.items()})
-            yield (
-                inside + own,
-                [(s, *points.prepared(s, Point(point | step))) for step in steps for s in stores],
-            )
+            tile = [Point(point | step) for step in steps]
+            yield inside + own, [(store, *emitter.prepared(store, at)) for at in tile for store in stores]
 
-    # Pooling
+    # The block reduction
 
     def _shared_slot(self, reduction: Expr, slot: Value) -> Value:
         """Each reduction has a row for each register, and in it a slot for each thread."""
@@ -202,19 +184,14 @@ class BlockEmitter:
     def _shared_totals(self, point: Value) -> dict[Expr, Value]:
         free, zero = self._kernel.free, point.like(0)
         local = self._digits(point, free, self._span)
-        output_thread = _joined(
-            [local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero
-        )
+        x = _joined([local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero)
         register = _joined([local[a] % self._tile[a] for a in free], [self._tile[a] for a in free], zero)
-        slot = register * self._mapping.pitch + output_thread
+        slot, partials = register * self._mapping.pitch + x, self._mapping.partials
         return {
-            reduction: self._combined(
-                reduction, self._shared_slot(reduction, slot), self._mapping.partials, 1
-            )
-            for reduction in self._kernel.reductions
+            r: self._combined(r, self._shared_slot(r, slot), partials, 1) for r in self._kernel.reductions
         }
 
-    # Finishing
+    # The epilogue
 
     def _epilogue_loop(self) -> None:
         count, unroll = self._mapping.points, self._mapping.epilogue_unroll
@@ -235,12 +212,11 @@ class BlockEmitter:
     def _epilogue(self, point: Value, totals: dict[Expr, Value]) -> tuple[Conditions, Pending]:
         local = self._digits(point, self._kernel.free, self._span)
         place = {axis: self._corner[axis] + offset for axis, offset in local.items()}
-        points = ThreadEmitter(self._context, place)
+        emitter = ThreadEmitter(self._context, place)
         for reduction, total in totals.items():
-            points.define(reduction, Point({}), total)
-        return self._owns(place), [
-            (store, *points.prepared(store, Point({}))) for store in self._kernel.outer_stores
-        ]
+            emitter.define(reduction, Point({}), total)
+        stores = self._kernel.outer_stores
+        return self._owns(place), [(store, *emitter.prepared(store, Point({}))) for store in stores]
 
     def _commit(self, conditions: Conditions, pending: Pending) -> None:
         for state in (False, True):

@@ -50,7 +50,7 @@ class ThreadEmitter(ExprEmitter):
         return self._values[base, vector, width].lane(lane)
 
     def _address(self, access: Access, point: Point) -> tuple[Value, int]:
-        """A pointer that the whole tile shares, unless it is looked up, and a distance in elements."""
+        """A pointer that the whole tile shares, unless it is indirect, and a distance in elements."""
         index = access.indices[0]
         key = access.buffer, index.terms, *(point.along(indirect.axes) for indirect in access.indirects)
         if key not in self._values:
@@ -69,7 +69,7 @@ class ThreadEmitter(ExprEmitter):
 
 
 def commit(store: Store, pointer: Value, value: Value, atomically: bool) -> None:
-    """The only colliding stores that do not add are of rising numbers, of which the last is the greatest."""
+    """A conflicting store that does not add writes rising numbers, so the last one is the maximum."""
     if not atomically:
         write(pointer, value)
         return

@@ -18,9 +18,8 @@ def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) ->
     failures, *pointers = function.parameters
     thread, block = (function.intrinsic(f"nvvm.read.ptx.sreg.{name}.x", I32) for name in ("tid", "ctaid"))
     buffers = dict(zip(launch.buffers, pointers, strict=True))
-    context = LaunchContext(
-        function, buffers, failures if has_checks else None, _shared(function, launch), thread, {}
-    )
+    shared = _shared(function, launch)
+    context = LaunchContext(function, buffers, failures if has_checks else None, shared, thread, {})
     if gpu.dependent_launch:
         function.effect("nvvm.griddepcontrol.wait")
         function.effect("nvvm.griddepcontrol.launch.dependents")

@@ -16,7 +16,7 @@ _LINE = 128  # bytes
 
 
 class StagingBuffer(NamedTuple):
-    """For a copy of an array."""
+    """Holds a copy of an array, at a fixed address."""
 
     shape: Shape
     from_host: bool
@@ -35,7 +35,7 @@ def locate(array: Any, is_state: bool, any_length: bool) -> Location:
 
 
 def _rounded_up(shape: Shape) -> Shape:
-    """So that a few rooms serve all lengths."""
+    """So that a few buffers serve all lengths."""
     return 1 << (shape[0] - 1).bit_length(), *shape[1:]
 
 

@@ -1,4 +1,7 @@
-"""Rewrites folds and scatters, so that their results do not depend on the order in which threads run."""
+"""Rewrites col2im and scatters, so that their results do not depend on the order in which threads run.
+
+for i, k<3: y[i+k] += x[i, k]    becomes    for j reduce k<3: y[j] = sum(x[j-k, k] if j-k is a row of x)
+"""
 
 import math
 
@@ -23,7 +26,7 @@ def deterministic_scatter(graph: Graph) -> Graph:
 
 
 def _col2im_by_gathering(graph: Graph, col2im: Node) -> Node:
-    """Each element sums the taps that cover it, where a fold has each tap add to an element."""
+    """Each element sums the taps that cover it, where col2im has each tap add to an element."""
     (x,), windows, rank = col2im.args, col2im.attrs["windows"], len(col2im.shape)
     sliding, taps = [window.axis for window in windows], list(range(rank, len(x.shape)))
     others = [axis for axis in range(rank) if axis not in sliding]
@@ -65,7 +68,7 @@ def _taps_over(graph: Graph, window: Window, length: int, positions: int) -> tup
 
 
 def _scattered(graph: Graph, x: Node, indices: tuple[Node, ...], shape: Shape, add: bool) -> Node:
-    # Stores are atomic if their index is looked up, so none may stay a bare count that lowering sees through.
+    # Stores are atomic if their index is indirect, so none may stay a bare count that lowering sees through.
     opaque = (graph.apply(p.MAXIMUM, index, graph.constant(0, INT64)) for index in indices)
     return graph.apply(p.SCATTER, x, *opaque, shape=shape, add=add)
 

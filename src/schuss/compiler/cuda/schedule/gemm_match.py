@@ -1,4 +1,8 @@
-"""Finds the matrix products that are large enough for cuBLAS to be quicker than a fused kernel."""
+"""Finds the matrix products that are large enough for cuBLAS to be quicker than a fused kernel.
+
+for i, j reduce k: y[i, j] = tanh(sum(a[i, k] * b[k, j]))    becomes    t = a @ b, in cuBLAS
+                                                                        for i, j: y[i, j] = tanh(t[i, j])
+"""
 
 from dataclasses import replace
 
@@ -9,7 +13,7 @@ from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Ker
 
 
 def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
-    """A product that cuBLAS is to take comes back bare, followed by the work that was fused with it."""
+    """A product that cuBLAS is to take comes back alone, followed by its epilogue."""
     if not _is_large(kernel, costs) or as_gemm(kernel, costs):
         return [kernel]
     (total,) = kernel.reductions

@@ -1,4 +1,4 @@
-"""Which kernels must wait for which, and over which accesses."""
+"""The dependences that hold on a GPU: those between accesses whose ranges of addresses overlap."""
 
 from typing import NamedTuple
 

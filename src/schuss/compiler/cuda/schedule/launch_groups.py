@@ -1,7 +1,7 @@
 """What may share a launch, and how long that takes.
 
-Kernels that have nothing to do with each other run side by side, on blocks of their own. The others form a
-chain, which each block runs on its own strip.
+Independent kernels fuse horizontally: they run side by side, on blocks of their own. Dependent ones fuse
+vertically, into a chain that each block runs on its own strip (see `tile_fusion`).
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _MOST_BUFFERS = 480  # a launch's parameters may take 4 KB
 
 
 class Launch(NamedTuple):
-    """A lone kernel that is neither apart nor in the chain is a call to cuBLAS."""
+    """A lone kernel that is in neither `horizontal` nor `vertical` is a call to cuBLAS."""
 
     kernels: list[Kernel]
     horizontal: list[tuple[Kernel, PricedMapping]]
@@ -67,7 +67,7 @@ class LaunchPlanner:
         return self._launch(kernels, chained[-1], strips) if len(chained) == len(kernels) else None
 
     def growing(self, kernels: list[Kernel], strips: int) -> Iterator[Launch]:
-        """Of the first kernel, of the first two, and so on for as long as they can share one."""
+        """The launch of the first kernel, of the first two, and so on for as long as they can share one."""
         for count, chained in enumerate(self._chains(kernels, strips), 1):
             yield self._launch(kernels[:count], chained, strips)
 
@@ -121,6 +121,6 @@ class LaunchPlanner:
             parts.append((cost.on(strips, self._sm_count), cost.occupied * strips / self._sm_count))
         longest, its_work = max(parts)
         others = sum(work for _, work in parts) - its_work
-        hidden = min(others, longest - its_work)  # in the room that the longest one leaves
+        hidden = min(others, longest - its_work)  # in the idle time that the longest one leaves
         time = self.costs.launch + longest + others - hidden
         return Launch(kernels, horizontal, vertical, strips if vertical else 0, time)

@@ -1,4 +1,7 @@
-"""Packs the kernels into as few launches as pays, since a launch costs as much as a small kernel."""
+"""Packs the kernels into as few launches as pays, since a launch costs as much as a small kernel.
+
+a = f(x); b = g(a), row by row; c = h(z)    become one launch: a then b on each strip, and c beside them
+"""
 
 from collections import Counter
 

@@ -1,4 +1,8 @@
-"""How a kernel's points are dealt to blocks, threads and registers."""
+"""How a kernel's points are dealt to blocks, threads and registers.
+
+With threads (8, 32) and tiles (1, 4), `for i<64 reduce k<512` takes 8 blocks of 8 rows. The 32 reduction
+threads of a row each load 4 terms on each of 4 trips, and then add their sums through shared memory.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ class AccessPattern(NamedTuple):
 
     strides: Shape
     itemsize: int
-    grain: int  # what is looked up moves it by multiples of this
+    grain: int  # its indirect indices move it by multiples of this
     stored: bool
 
     @staticmethod
@@ -88,7 +92,7 @@ class Mapping:
     """Along each axis a block has `threads`, and each thread a `tile` of adjacent points.
 
     What that span leaves of a free axis goes to other blocks, and of a reduced axis to a loop. A block's
-    threads then pool their partial results in shared memory, and finish its points in memory's order.
+    threads then combine their partial results in shared memory, and run the epilogue in memory's order.
     """
 
     signature: KernelSignature
@@ -102,7 +106,7 @@ class Mapping:
 
     @cached_property
     def counts(self) -> Shape:
-        """Of spans, along each axis."""
+        """How many spans cover each axis."""
         return tuple(
             ceil_div(extent, span) for extent, span in zip(self.signature.extents, self.spans, strict=True)
         )
@@ -113,7 +117,7 @@ class Mapping:
 
     @property
     def points(self) -> int:
-        """That a block finishes."""
+        """How many results a block stores."""
         return math.prod(self.spans[: self.signature.free])
 
     @property
@@ -133,6 +137,7 @@ class Mapping:
 
     @property
     def trips(self) -> int:
+        """The trip count of the main loop, over the reduced axes."""
         return math.prod(self.counts[self.signature.free :])
 
     @property
@@ -141,7 +146,7 @@ class Mapping:
 
     @property
     def partials(self) -> int:
-        """How many partial results are left for the thread that finishes a point to add up."""
+        """How many partial results are left for the epilogue's thread to add up."""
         most = self.signature.costs.max_partials
         return self.reduction_threads if self.reduction_threads <= most else most // 2
 
@@ -175,7 +180,7 @@ class Mapping:
 
     @property
     def epilogue_trips(self) -> int:
-        """Of finishing one point on each thread."""
+        """In each of which every thread stores one result."""
         return ceil_div(self.points, BLOCK)
 
     @property

@@ -1,4 +1,4 @@
-"""Finds a good mapping for a kernel, by climbing from a few plain ones."""
+"""Finds a good mapping for a kernel, by hill climbing from a few plain ones."""
 
 import math
 from bisect import bisect_left

@@ -1,4 +1,7 @@
-"""Brings fused kernels into the form that the later passes take: flat addresses and few, ordered axes."""
+"""Brings fused kernels into the form that the later passes take: flat addresses and few, ordered axes.
+
+for j<6, i<4: y[i, j] = x[i, j] + 1    becomes    for k<24: y[k] = x[k] + 1
+"""
 
 import math
 from dataclasses import replace
@@ -18,7 +21,7 @@ def normalize(kernels: list[Kernel], costs: CudaCostModel) -> list[Kernel]:
 
 
 def canonical(kernel: Kernel) -> Kernel:
-    """The free axes follow the first store, so the batch comes first. Axes that run as one become one."""
+    """The free axes follow the first store, so the batch comes first. Loops are coalesced."""
     kernel = kernel.rewritten(access=_flat)
     stored = kernel.stores[0].access.indices[0]
     free = sorted(kernel.free, key=lambda axis: -(abs(stored.factor(axis)) or math.inf))
@@ -62,7 +65,7 @@ def _is_steady_scalar(kernel: Kernel) -> bool:
 
 
 def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
-    """A sum over rows gives up the work that it does on each row, which need not wait for the others."""
+    """Loop fission: what a sum over rows stores for each row becomes a kernel of its own, in parallel."""
     stores = kernel.inner_stores
     if not stores or any(store.access.buffer.state for store in stores):
         return [kernel]

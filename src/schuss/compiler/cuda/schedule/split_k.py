@@ -1,4 +1,4 @@
-"""Spreads a long reduction with few results over more blocks."""
+"""Chooses where split-K pays: it spreads a long reduction with few results over more blocks."""
 
 import math
 

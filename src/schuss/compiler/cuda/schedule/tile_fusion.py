@@ -1,5 +1,8 @@
-"""Cuts kernels into strips of rows. Where each strip reads only what the same strip of an earlier kernel
-wrote, one block can run both, with a barrier between them in place of a launch.
+"""Strip mining. Where each strip of rows reads only what the same strip of an earlier kernel wrote, one block
+can run both kernels, with a barrier between them in place of a launch.
+
+    for i<32: h[i] = f(x[i])    becomes, in block b<8,    for i<4: h[4*b+i] = f(x[4*b+i]); barrier
+    for i<32: y[i] = g(h[i])                              for i<4: y[4*b+i] = g(h[4*b+i])
 """
 
 from typing import NamedTuple
@@ -36,7 +39,7 @@ def strip_of(kernel: Kernel, count: int) -> Strip | None:
 
 
 def strip_counts(kernel: Kernel, sm_count: int) -> set[int]:
-    """One strip for each row, and the most strips that each get a processor."""
+    """One strip for each row, and the most strips that each get an SM."""
     if not kernel.free:
         return set()
     most = next(count for count in range(sm_count, 0, -1) if _lengths(kernel, count) is not None)
