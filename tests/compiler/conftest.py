@@ -28,7 +28,7 @@ def set_costs(monkeypatch):
 
     def change(**costs):
         def changed(current_target=settings.current_target):
-            return replace(target := current_target(), costs=replace(target.costs, **costs))
+            return replace(target := current_target(), costs=target.costs._replace(**costs))
 
         monkeypatch.setattr(settings, "current_target", changed)
 

@@ -73,4 +73,4 @@ def test_the_parts_of_an_array_are_written_without_barriers_between_them(threads
     threads(2)
     x = np.empty((64, 512), np.float32)
     program = Program(traced(lambda x: schuss.cat([(x[n:] + n).exp() for n in range(8)]), x))
-    assert program.explain().count("# phase") <= 2
+    assert program.explain().count("# superstep") <= 2

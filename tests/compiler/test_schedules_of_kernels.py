@@ -143,7 +143,7 @@ def test_temporaries_share_memory(traced):
 def test_attention_scores_exist_only_a_strip_at_a_time(traced):
     q = np.empty((64, 4, 128, 16), np.float32)
     executable, texts = stages(traced(F.scaled_dot_product_attention, q, q, q))
-    assert "in strips" in texts["schedule"]
+    assert "# fused" in texts["schedule"]
     assert executable.arena_bytes < 64 * 4 * 128 * 128 * 4 / 4
 
 

@@ -27,7 +27,7 @@ def at_any_size(set_costs, threads_and_strips_at_any_size):
 
 
 def windows_of_three(program):
-    return program.explain("simplify").count("size=3, step=1, dilation=1")
+    return program.explain("winograd").count("size=3, step=1, dilation=1")
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -65,7 +65,7 @@ def test_all_three_products_of_a_layer_agree_with_pytorch(seed, name, shape, wei
     settings.set_num_threads(1 + seed % 3)
     with settings.compiling_for(targets()[seed % 4]):
         program = Program(graph)
-    assert "size=4, step=2" in program.explain("simplify")
+    assert "size=4, step=2" in program.explain("winograd")
     for ours, theirs in zip(program(x, w, dy), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

@@ -1,11 +1,10 @@
 """Every tuning constant of the CPU back end. A `Target` carries them, so they are part of a program's key."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class CostModel:
-    """Prices and limits, by the pass that reads them. A step is one iteration of a reduction's inner loop."""
+class CostModel(NamedTuple):
+    """Prices and limits, by the pass that reads them. A step is an iteration of a reduction's inner loop."""
 
     # winograd and bf16_packing, in multiply-adds: a rewrite is made if it saves more than these come to.
     winograd_start: float = 1_000_000  # for each contraction
@@ -34,7 +33,8 @@ class CostModel:
     min_thread_work: float = 15_000  # for each thread, times the logarithm of their number
     max_superstep: float = 500_000  # a longer one is cut, since memory is reused only between supersteps
     max_superstep_groups: int = 128  # in fusion groups: it lies within one function, which LLVM wants short
-    # register_tile and tile_search: the model of a core that ranks register tiles.
+    strips_in_l2: int = 2  # so many strips of one kernel must fit the second-level cache
+    # register_tile: the model of a core that ranks register tiles.
     operations_per_cycle: float = 2  # vector instructions
     loads_per_cycle: float = 1.5  # from the nearest cache
     latency: float = 4.5  # cycles before an accumulator can be added to again
@@ -48,7 +48,9 @@ class CostModel:
     tile_start: float = 12  # cycles to enter and leave a tile
     tile_shape: float = 0.005  # the fraction of its time that each further shape adds, as code to compile
     tile_spread: float = 0.03  # the same for each axis further out, which spreads it over more memory
-    # loop_plan, tile_search and epilogue: limits on unrolling.
+    # register_tile, loop_plan and epilogue: limits on unrolling.
+    max_unrolled_by_4: int = 12  # instructions in an elementwise kernel that takes four vectors at a time
+    max_unrolled_by_2: int = 48  # and in one that takes two
     max_tile_instructions: int = 96  # in a step of a tile, except in a contraction
     max_unrolled_instructions: int = 64  # in all the steps that are unrolled, except in a contraction
     max_unrolled_products: int = 40  # the same for a contraction, in multiply-adds
@@ -56,6 +58,7 @@ class CostModel:
     max_epilogue_instructions: int = 160  # a longer epilogue loops over the tile's rows
     # cache_blocking
     l1_bytes: int = 32 << 10  # an operand that is spread over more is worth packing
+    blocks_in_l2: int = 4  # so many blocks of the vector operand must fit the second-level cache
     min_panel_uses: int = 16  # tiles that must read a panel, to repay packing one that needs no transpose
     max_row_block_bytes: int = 4 << 20  # a larger broadcast operand is cut into blocks of rows
     min_row_block_tiles: int = 48  # in such a block

@@ -1,12 +1,18 @@
-"""The passes for a CPU, in order."""
+"""The passes for a CPU, in order, each with the name by which `Program.explain` prints its result."""
 
 from schuss.compiler.cpu.codegen.entry import emit_program
 from schuss.compiler.cpu.codegen.parallel_compile import compile_in_parallel
 from schuss.compiler.cpu.executable import CpuExecutable
-from schuss.compiler.cpu.schedule.barriers import schedule
+from schuss.compiler.cpu.schedule.barriers import place_barriers
 from schuss.compiler.cpu.schedule.bf16_packing import pack_bfloat16
+from schuss.compiler.cpu.schedule.dedup import deduplicate
 from schuss.compiler.cpu.schedule.layout import choose_layouts
+from schuss.compiler.cpu.schedule.loop_plan import plan_nest
+from schuss.compiler.cpu.schedule.memory import plan_arena
+from schuss.compiler.cpu.schedule.partition import partition_kernels
 from schuss.compiler.cpu.schedule.split_k import split_reductions
+from schuss.compiler.cpu.schedule.tile_fusion import fuse_tiles
+from schuss.compiler.cpu.schedule.wavefronts import to_wavefronts
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
 from schuss.compiler.lowering.pipeline import listed, to_kernels
@@ -20,23 +26,37 @@ from schuss.ir.graph import Graph
 def compile_unit(
     unit: CompileUnit, target: Target, most_threads: int, observe: Observer = lambda name, text: None
 ) -> CpuExecutable:
-    bfloat16 = unit.precision == "bfloat16" and target.fast_bfloat16
+    bfloat16, costs = unit.precision == "bfloat16" and target.fast_bfloat16, target.costs
 
-    def rewrite(graph: Graph) -> Graph:
-        # Winograd's sums cancel, for which bfloat16 has too few digits.
-        graph, costs = simplify(graph), target.costs
+    def winograd(graph: Graph) -> Graph:
+        # Its sums cancel, for which bfloat16 has too few digits.
         return graph if bfloat16 else apply_winograd(graph, costs.winograd_start, costs.winograd_element)
 
-    kernels, movable, checks = to_kernels(unit, unit.layouts(), rewrite, observe)
-    if bfloat16:
-        kernels = pack_bfloat16(kernels, target)
-    vectorised = split_reductions(choose_layouts(kernels, target), target)
-    supersteps, threads = schedule(vectorised, target, most_threads)
+    kernels, movable, checks = to_kernels(unit, unit.layouts(), simplify, observe, winograd=winograd)
+    kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels
+    observe("bf16_packing", lambda: listed(kernels))
+    vectorised = choose_layouts(kernels, target)
+    observe("layout", lambda: listed(vectorised))
+    vectorised = split_reductions(vectorised, target)
+    observe("split_k", lambda: listed(vectorised))
+    members, threads = partition_kernels(vectorised, target, most_threads)
+    observe("partition", lambda: listed(members))
+    wavefronts, guarded = to_wavefronts(members, in_order=threads == 1)
+    observe("wavefronts", lambda: listed(f"# wavefront\n{listed(each)}" for each in wavefronts))
+    fused = fuse_tiles(wavefronts, target, serial=threads == 1)
+    observe("tile_fusion", lambda: listed(f"# wavefront\n{listed(each)}" for each in fused))
+    supersteps = place_barriers(fused, guarded, costs, serial=threads == 1)
     observe("schedule", lambda: listed(supersteps))
-    module, arena_bytes, inlined = emit_program(supersteps, threads, len(checks), target)
+    calls, distinct = deduplicate([member for each in supersteps for member in each.members], target)
+    observe("dedup", lambda: listed(canonical.kernel for canonical in distinct))
+    nests = {canonical: plan_nest(canonical, target) for canonical in distinct}
+    observe("loop_plan", lambda: listed(nests.values()))
+    arena = plan_arena(supersteps, calls, nests, len(checks))
+    observe("memory", arena.__str__)
+    module, inlined = emit_program(supersteps, threads, calls, nests, arena, target)
     observe("llvm", lambda: module.text(jit.ATTRIBUTES))
     observe("assembly", lambda: jit.assembly(module.text(jit.ATTRIBUTES), target, inlined))
 
     code = compile_in_parallel(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
-    return CpuExecutable(code, arena_bytes, threads, moves, checks)
+    return CpuExecutable(code, arena.shared_size + threads * arena.own_size, threads, moves, checks)

@@ -1,4 +1,4 @@
-"""What the generator needs to know of a processor."""
+"""What the CPU back end needs to know of a processor."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -28,7 +28,7 @@ class Target:
 
     @property
     def fast_bfloat16(self) -> bool:
-        """Intel and Apple have the instruction too, but run it slower than two multiply-adds."""
+        """Whether its bfloat16 dot product beats two multiply-adds. Intel's and Apple's do not."""
         enabled = self.features.split(",")
         if self.x86:
             return "+avx512bf16" in enabled and "+sse4a" in enabled  # the second is AMD's alone
@@ -44,7 +44,7 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """Of float32."""
+        """How many float32 a vector holds."""
         return self.vector_bytes // 4
 
 

@@ -1,47 +1,47 @@
-"""Emits the function that every thread runs: all the phases, again and again, with barriers between them."""
+"""Emits the function that every thread runs: it repeats all the supersteps, with a barrier after each."""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import product
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from schuss.compiler.cpu.codegen.allreduce import emit_exchange
+from schuss.compiler.cpu.codegen.allreduce import emit_all_reduce
 from schuss.compiler.cpu.codegen.loops import emit_kernel
 from schuss.compiler.cpu.codegen.parallel_compile import call_indirect
 from schuss.compiler.cpu.runtime.thread_pool import emit_barrier
 from schuss.compiler.cpu.schedule.barriers import Superstep
-from schuss.compiler.cpu.schedule.dedup import Canonicaliser
-from schuss.compiler.cpu.schedule.loop_plan import plan_nest
-from schuss.compiler.cpu.schedule.memory import plan_arena
+from schuss.compiler.cpu.schedule.dedup import Calls
+from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, Nests
+from schuss.compiler.cpu.schedule.memory import Arena
 from schuss.compiler.cpu.schedule.partition import PartitionedKernel
 from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I32, I64, POINTER, IRFunction, IRModule, Value
-from schuss.compiler.loopir.kernel import Buffer, Expr
+from schuss.compiler.loopir.kernel import Buffer
 
 
-class Emitted(NamedTuple):
-    module: IRModule
-    arena_bytes: int
-    inlined: bool  # its kernels are meant to be inlined into one function
+def emit_program(
+    supersteps: list[Superstep], threads: int, calls: Calls, nests: Nests, arena: Arena, target: Target
+) -> tuple[IRModule, bool]:
+    """The module, and whether its kernels are to be inlined.
 
-
-def emit_program(supersteps: list[Superstep], threads: int, checks: int, target: Target) -> Emitted:
-    """The function `run` takes a table of pointers, the number of repeats, the thread's number and the pool.
-
-    Without a pool, the caller takes every thread's share in turn.
-
-    The table holds the arena, then the inputs and outputs.
+    Its function `run` takes a table of pointers (the arena, the inputs, the outputs), the number of repeats,
+    the thread's number and the pool. Without a pool, the caller runs every thread's partition in turn.
     """
-    entry = _EntryEmitter(supersteps, threads, checks, target)
-    functions = [
-        (outlined[0].guarded, entry.emit_outlined(outlined)) for outlined in _outline(supersteps, target)
-    ]
-    run = IRFunction(entry.module, [POINTER, I64, I64, POINTER])
+    module, costs = IRModule(fused_multiply_add=target.fused_multiply_add), target.costs
+    groups = [group for superstep in supersteps for group in superstep.groups]
+    optimised = len(calls) <= costs.max_optimised_calls
+    inlined = optimised and sum(group.cycles for group in groups) < costs.max_inlined_cycles
+    attributes = "alwaysinline" if inlined else "noinline"
+    names = {each: emit_kernel(module, each, nest, attributes, costs) for each, nest in nests.items()}
+    barrier = emit_barrier(module, threads, target) if threads > 1 else None
+    emitter, functions = _SuperstepEmitter(module, threads, calls, names, barrier, arena), []
+    for own in _outline(supersteps, target):
+        name = module.define(emitter.emit(own), attributes=attributes if optimised else "noinline optnone")
+        functions.append((own[0].guarded, name))
+
+    run = IRFunction(module, [POINTER, I64, I64, POINTER])
     table, repeats, caller, pool = run.parameters
     with _denormals_flushed(run, target):
         failures, end = table.load(POINTER), run.fresh("end")
@@ -54,12 +54,12 @@ def emit_program(supersteps: list[Superstep], threads: int, checks: int, target:
                 call_indirect(run, name, table, caller, pool)
         run.jump(end)
         run.start(end)
-    entry.module.define(run, "run")
-    return Emitted(entry.module, entry.plan.shared_size + threads * entry.plan.own_size, entry.inlined)
+    module.define(run, "run")
+    return module, inlined
 
 
 def _outline(supersteps: list[Superstep], target: Target) -> list[list[Superstep]]:
-    """Each becomes a function, since LLVM's time grows faster than a function's length."""
+    """Divides the supersteps among functions, since LLVM's time grows faster than a function's length."""
     functions: list[list[Superstep]] = []
     calls = 0
     for superstep in supersteps:
@@ -73,7 +73,7 @@ def _outline(supersteps: list[Superstep], target: Target) -> list[list[Superstep
 
 @contextmanager
 def _denormals_flushed(function: IRFunction, target: Target) -> Iterator[None]:
-    """Arithmetic on denormals can be a hundred times slower, and optimisers' averages decay into them."""
+    """Flushes them to zero: they can be a hundred times slower, and optimisers' averages decay into them."""
     if target.x86:
         control = function.stack(4)
         function.effect("x86.sse.stmxcsr", control)
@@ -90,47 +90,22 @@ def _denormals_flushed(function: IRFunction, target: Target) -> Iterator[None]:
         function.effect("aarch64.set.fpcr", saved)
 
 
-class _EntryEmitter:
-    def __init__(self, supersteps: list[Superstep], threads: int, checks: int, target: Target) -> None:
-        self.threads, costs = threads, target.costs
-        groups = [group for superstep in supersteps for group in superstep.groups]
-        members = [member for group in groups for member in group.members]
-        optimised = len(members) <= costs.max_optimised_calls
-        self.inlined = optimised and sum(group.cycles for group in groups) < costs.max_inlined_cycles
-        self.module = IRModule(fused_multiply_add=target.fused_multiply_add)
+@dataclass
+class _SuperstepEmitter:
+    module: IRModule
+    threads: int
+    calls: Calls
+    names: dict[CanonicalKernel, str]
+    barrier: str | None
+    plan: Arena
 
-        canonicaliser = Canonicaliser(target)
-        self.calls = {
-            member.kernel: {
-                own: canonicaliser.call(member, own)
-                for own in _extents(member)
-                if not member.kernel.all_reduce
-            }
-            for member in members
-        }
-        distinct = dict.fromkeys(call.canonical for calls in self.calls.values() for call in calls.values())
-        self.nests = {canonical: plan_nest(canonical, target) for canonical in distinct}
-        attributes = "alwaysinline" if self.inlined else "noinline"
-        self.names = {
-            r: emit_kernel(self.module, r, nest, attributes, costs) for r, nest in self.nests.items()
-        }
-        self.attributes = attributes if optimised else "noinline optnone"
-        self.barrier = emit_barrier(self.module, threads, target) if threads > 1 else None
-
-        self.scratch = {
-            kernel: [_bytes(self.nests[call.canonical].scratch_bytes) for call in calls.values()]
-            for kernel, calls in self.calls.items()
-        }
-        self.private = {buffer: dimension for group in groups for buffer, dimension in group.private.items()}
-        self.plan = plan_arena(supersteps, checks, self.scratch)
-
-    def emit_outlined(self, supersteps: list[Superstep]) -> str:
+    def emit(self, supersteps: list[Superstep]) -> IRFunction:
         self.function = IRFunction(self.module, [POINTER, I64, POINTER])
         self.table, self.caller, self.pool = self.function.parameters
         self.arena = self.table.load(POINTER)
         for superstep in supersteps:
             self._emit_superstep(superstep)
-        return self.module.define(self.function, attributes=self.attributes)
+        return self.function
 
     def _emit_superstep(self, superstep: Superstep) -> None:
         serial = self.pool.equals(Value(self.function, POINTER, "null"))
@@ -139,10 +114,13 @@ class _EntryEmitter:
             self.thread = self.caller + turn.index
             self.own_memory = self.arena.offset(self.thread * self.plan.own_size + self.plan.shared_size)
             for group in superstep.groups:
+                self.private = group.private
                 if group.partition:
                     self._emit_strips(group, group.partition)
-                elif exchange := group.members[0].kernel.all_reduce:
-                    self._emit_exchange(exchange)
+                elif all_reduce := group.members[0].kernel.all_reduce:
+                    with self._first_threads(1):  # which is always the one that Python called
+                        message, handles = (self._start(arg.payload.buffer, []) for arg in all_reduce.args)
+                        emit_all_reduce(all_reduce, message, handles, self.arena)
                 else:
                     self._emit_partition(group.members[0])
         if self.barrier:
@@ -153,11 +131,6 @@ class _EntryEmitter:
     def _first_threads(self, count: int) -> Iterator[None]:
         with self.function.when(self.thread < count) if count < self.threads else nullcontext():
             yield
-
-    def _emit_exchange(self, exchange: Expr) -> None:
-        with self._first_threads(1):  # which is the one that Python called, together or alone
-            message, handles = (self._start(operand.payload.buffer, []) for operand in exchange.args)
-            emit_exchange(exchange, message, handles, self.arena)
 
     def _emit_partition(self, member: PartitionedKernel) -> None:
         counts = [split.partitions for split in member.splits]
@@ -175,15 +148,14 @@ class _EntryEmitter:
                     self._emit_call(member, [loop.index * length + first], loop.index)
 
     def _emit_call(self, member: PartitionedKernel, starts: list[Value], strip: Value | None = None) -> None:
-        calls = self.calls[member.kernel].items()
-        for (extents, call), scratch in zip(calls, self.scratch[member.kernel], strict=True):
+        for call, scratch in zip(self.calls[member.kernel], self.plan.scratch[member.kernel], strict=True):
             with ExitStack() as conditions:
-                for start, (axis, size), extent in zip(starts, member.splits, extents, strict=True):
+                for start, (axis, size), extent in zip(starts, member.splits, call.extents, strict=True):
                     if axis.extent % size:
                         short = start + size > axis.extent
                         conditions.enter_context(self.function.when(short if extent < size else ~short))
                 pointers = [self._start(b, starts).offset(at * b.dtype.itemsize) for b, at in call.pointers]
-                repeated = strip and extents[0] == member.splits[0].size
+                repeated = strip and call.extents[0] == member.splits[0].size
                 first = strip.equals(0) if strip and repeated else self.function.constant(BOOL, 1)
                 context = self.arena, self.own_memory.offset(self.plan.own[scratch]), first
                 call_indirect(self.function, self.names[call.canonical], *starts, *pointers, *context)
@@ -197,12 +169,3 @@ class _EntryEmitter:
         assert buffer.strides is not None
         stride = buffer.strides[self.private[buffer]] * buffer.dtype.itemsize
         return self.own_memory.offset(self.plan.own[buffer] - starts[0] * stride)
-
-
-def _bytes(size: int) -> Buffer:
-    return Buffer((size,), np.dtype(np.uint8), size=size)
-
-
-def _extents(member: PartitionedKernel) -> Iterator[tuple[int, ...]]:
-    """Those that a share can have: along each split axis, the last share may be shorter."""
-    return product(*(dict.fromkeys((size, axis.extent % size or size)) for axis, size in member.splits))

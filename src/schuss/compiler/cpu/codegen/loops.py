@@ -6,8 +6,7 @@ from schuss.compiler.cpu.codegen.emitter import IterationBox, KernelContext, Til
 from schuss.compiler.cpu.codegen.epilogue import emit_epilogue
 from schuss.compiler.cpu.codegen.microkernel import reduce_tile
 from schuss.compiler.cpu.cost_model import CostModel
-from schuss.compiler.cpu.schedule.dedup import CanonicalKernel
-from schuss.compiler.cpu.schedule.loop_nest import LoopNest, TilingLevel
+from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.tile_search import even_sizes
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule

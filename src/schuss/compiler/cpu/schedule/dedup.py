@@ -1,72 +1,42 @@
-"""Keeps of a kernel's share only what its code depends on, so that identical layers share one function."""
+"""Puts kernels in a canonical form, so that identical layers call one function.
+
+b[i] = tanh(a[i]);  c[j] = tanh(b[j])    →    f(p, q): q[i] = tanh(p[i]);  f(a, b);  f(b, c)
+"""
 
 import math
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
-from schuss.compiler.cpu.schedule.partition import PartitionedKernel
+from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel
+from schuss.compiler.cpu.schedule.partition import Members, PartitionedKernel
 from schuss.compiler.cpu.schedule.register_tile import lanes_of
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.access import address, by_stride, write_conflict
-from schuss.compiler.loopir.kernel import (
-    PARAMETER,
-    Access,
-    Axis,
-    Buffer,
-    Index,
-    Indirect,
-    Kernel,
-    Store,
-    expression,
-)
+from schuss.compiler.loopir.kernel import PARAMETER, Access, Axis, Buffer, Index, Indirect, Kernel, expression
 from schuss.ir.primitives import INT64, DType
-
-
-class CanonicalKernel(NamedTuple):
-    """Its function takes the share's starts, a pointer for each buffer, and the rest of a `Frame`.
-
-    Its loops are in the order of their strides, and its accesses are flat.
-    """
-
-    free: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
-    stores: tuple[Store, ...]
-    contraction: bool
-    vector: Axis | None
-    serial: tuple[Axis, ...]
-    starts: int
-    pointers: int
-    rows: tuple[tuple[Buffer, int], ...]  # the length of each buffer's rows, if their padding may be written
-    # These two set the order of a sum, so they follow from the whole kernel, and are the same for any share.
-    lanes: int
-    accumulators: int
-
-    @property
-    def kernel(self) -> Kernel:
-        return Kernel(self.free, self.reduced, self.stores, self.contraction)
 
 
 class KernelCall(NamedTuple):
     canonical: CanonicalKernel
+    extents: tuple[int, ...]  # of the partitions that it serves, along the split axes
     pointers: list[tuple[Buffer, int]]  # each is so many elements into a buffer
 
 
-class Canonicaliser:
-    """Names axes and buffers by their order of appearance, which makes equal kernels the same objects."""
+Calls = dict[Kernel, list[KernelCall]]  # several, where the last partition along an axis is shorter
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._axis = cache(lambda number, extent: Axis(extent))
-        self._buffer = cache(_pointer_parameter)
 
-    def call(self, member: PartitionedKernel, extents: tuple[int, ...]) -> KernelCall:
-        """For a share with these `extents` along the split axes."""
-        whole, target = member.kernel, self._target
+def deduplicate(members: Members, target: Target) -> tuple[Calls, list[CanonicalKernel]]:
+    """Axes and buffers are named by their order of appearance, which makes equal kernels the same objects."""
+    nth_axis, nth_buffer = cache(lambda number, extent: Axis(extent)), cache(_pointer_parameter)
+
+    def call(member: PartitionedKernel, extents: tuple[int, ...]) -> KernelCall:
+        whole = member.kernel
         free, reduced = tuple(by_stride(whole, whole.free, member.vector)), whole.reduced
         own = {split.axis: extent for split, extent in zip(member.splits, extents, strict=True)}
-        axes = {axis: self._axis(n, own.get(axis, axis.extent)) for n, axis in enumerate(free + reduced)}
+        axes = {axis: nth_axis(n, own.get(axis, axis.extent)) for n, axis in enumerate(free + reduced)}
         indices = {old: Index.of(new) for old, new in axes.items()}
         for number, axis in enumerate(own):
             start = Indirect(expression(PARAMETER, (), INT64, number), axis.extent)
@@ -76,7 +46,7 @@ class Canonicaliser:
 
         def flat(access: Access) -> Access:
             buffer, (terms, offset) = access.buffer, address(access)
-            fresh = self._buffer(len(parameters), buffer.dtype, buffer.size, buffer.padded)
+            fresh = nth_buffer(len(parameters), buffer.dtype, buffer.size, buffer.padded)
             return Access(parameters.setdefault((buffer, offset), fresh), (Index(terms),), flat=True)
 
         kernel = replace(whole, free=free).rewritten(indices, flat)
@@ -95,7 +65,13 @@ class Canonicaliser:
             lanes=lanes_of(whole if vector in kernel.reduced else kernel, vector, target),
             accumulators=_accumulators(member, target),
         )
-        return KernelCall(canonical, list(parameters))
+        return KernelCall(canonical, extents, list(parameters))
+
+    calls: Calls = {member.kernel: [] for member in members}
+    for member in (member for member in members if not member.kernel.all_reduce):
+        extents = (dict.fromkeys((size, axis.extent % size or size)) for axis, size in member.splits)
+        calls[member.kernel] = [call(member, own) for own in product(*extents)]
+    return calls, list(dict.fromkeys(each.canonical for own in calls.values() for each in own))
 
 
 def _pointer_parameter(slot: int, dtype: DType, size: int, padded: bool) -> Buffer:
@@ -113,9 +89,8 @@ def _padded_row(access: Access, target: Target) -> int:
 
 
 def _accumulators(member: PartitionedKernel, target: Target) -> int:
-    """Few results are each summed in several parts, so that no addition waits for the one before."""
+    """How many each result has: several if results are few, so that no addition waits for the last."""
     kernel, costs = member.kernel, target.costs
     results = math.prod(ceil_div(a.extent, target.lanes if a is member.vector else 1) for a in kernel.free)
-    return min(
-        costs.max_accumulators, max(1, costs.busy_accumulators // (results * max(1, len(kernel.reductions))))
-    )
+    busy = costs.busy_accumulators // (results * max(1, len(kernel.reductions)))
+    return min(costs.max_accumulators, max(1, busy))

@@ -1,5 +1,7 @@
-"""Chooses the axis along which each kernel runs its vectors, and the dimension that each buffer keeps
-innermost. Batch-last, channels-last and transposed weights are all outcomes of this one choice.
+"""Chooses each kernel's vector axis, and each buffer's innermost dimension, for the whole program at once.
+Batch-last, channels-last and transposed weights are all outcomes of this. For a layer of 3 units:
+
+    h[i<64, j<3] = tanh(Σ_k x[i, k] w[k, j])    →    vectors run along i, and h has the strides (1, 64)
 """
 
 import math
@@ -20,10 +22,14 @@ class Vectorised(NamedTuple):
     kernel: Kernel
     vector: Axis | None
 
+    def __str__(self) -> str:
+        strides = {access.buffer: access.buffer.strides for access in self.kernel.accesses if access.indices}
+        return f"# vector {self.vector}; strides {strides}\n{self.kernel}"
+
 
 def choose_layouts(kernels: list[Kernel], target: Target) -> list[Vectorised]:
-    """Also gives strides to every buffer that has none."""
-    vectors, innermost = solve([_candidates(kernel, target) for kernel in kernels])
+    """Gives each kernel its vector axis, and strides to every buffer that has none."""
+    vectors, innermost = solve([list(_candidates(kernel, target)) for kernel in kernels])
     for kernel in kernels:
         for buffer, *_ in kernel.accesses:
             if buffer.strides is None:
@@ -50,14 +56,12 @@ def _longest(buffer: Buffer) -> int | None:
     return longest if math.prod(buffer.shape) > 1 else None
 
 
-def _candidates(kernel: Kernel, target: Target) -> list[Candidate[Axis | None]]:
+def _candidates(kernel: Kernel, target: Target) -> Iterator[Candidate[Axis | None]]:
     axes = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
     vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
-    candidates = []
     for vector in vectors or [None]:
         cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial).cycles
-        candidates.append(Candidate(vector, cycles, list(_preferences(kernel, vector, target))))
-    return candidates
+        yield Candidate(vector, cycles, list(_preferences(kernel, vector, target)))
 
 
 def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Preference]:
@@ -66,11 +70,9 @@ def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterato
     stored, costs = {store.access for store in kernel.stores}, target.costs
     for access in kernel.accesses:
         if access == scalars and vectors:
-            rows = [axis for axis in kernel.free if axis not in vectors.axes]
+            near = [*kernel.reduced, *(axis for axis in kernel.free if axis not in vectors.axes)]
             yield _contiguous(access, kernel.reduced, access.elements * costs.across_rows)
-            yield _contiguous(
-                access, [*kernel.reduced, *rows], kernel.points / target.lanes * costs.line_each
-            )
+            yield _contiguous(access, near, kernel.points / target.lanes * costs.line_each)
         elif vector in access.axes and access not in stored and kernel.stores[0].value.op is PAIR:
             step = max(index.factor(vector) for index in access.indices)
             yield _contiguous(access, [vector], access.elements * costs.gathered, step)
@@ -87,7 +89,7 @@ def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterato
 
 
 def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Preference:
-    """A wish that `access` takes every element, or every `step`th, along one of `axes`."""
+    """A preference that `access` takes every element, or every `step`th, along one of `axes`."""
     axes = [axis for axis in axes if not any(axis in indirect.axes for indirect in access.indirects)]
     if access.buffer.strides is not None:
         met = any(address(access).factor(axis) == step for axis in axes)

@@ -1,15 +1,36 @@
-"""A loop nest: one share of a kernel, with every choice made that its code depends on."""
+"""What code generation is given for each function: a canonical kernel, and the loop nest planned for it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel, Store
 
 TRANSPOSED_TOGETHER = 4  # elements that one load brings when vectors run across the rows in memory
 
 
+class CanonicalKernel(NamedTuple):
+    """One partition of a kernel, with its loops in the order of their strides and its accesses flat."""
+
+    free: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    contraction: bool
+    vector: Axis | None
+    serial: tuple[Axis, ...]
+    starts: int  # the function's first parameters: where the partition starts along each split axis
+    pointers: int  # and its next ones
+    rows: tuple[tuple[Buffer, int], ...]  # the length of each buffer's rows, if their padding may be written
+    # These two set the order of a sum, so they follow from the whole kernel, not from the partition.
+    lanes: int
+    accumulators: int
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel(self.free, self.reduced, self.stores, self.contraction)
+
+
 class TilingLevel(NamedTuple):
-    """A loop that cuts `axis` into nearly equal pieces of at most `most`, in multiples of `unit`."""
+    """A loop that cuts `axis` into nearly equal lengths of at most `most`, in multiples of `unit`."""
 
     axis: Axis
     most: int
@@ -21,11 +42,11 @@ class Packer(NamedTuple):
 
     depth: int
     nest: "LoopNest"
-    lasting: bool  # it is made once a call, and is the same for every share
+    lasting: bool  # it is made once a call, and is the same for every strip
 
 
 class Panels(NamedTuple):
-    """Each piece of the loop at `depth` finds `access` in the next panel of scratch memory."""
+    """Each iteration of the loop at `depth` finds `access` in the next panel of scratch memory."""
 
     depth: int
     access: Access
@@ -47,3 +68,11 @@ class LoopNest:
     packer: Packer | None = None
     panels: Panels | None = None
     scratch_bytes: int = 0
+
+    def __str__(self) -> str:
+        loops = ", ".join(f"{level.axis} by {level.most}" for level in self.levels)
+        reduction = f"unrolled {self.unrolled}; {self.accumulators} accumulators"
+        return f"# loops {loops}; {reduction}; {self.scratch_bytes} bytes packed\n{self.kernel}"
+
+
+Nests = dict[CanonicalKernel, LoopNest]

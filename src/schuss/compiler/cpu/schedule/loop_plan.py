@@ -6,8 +6,7 @@ from itertools import permutations
 
 from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.cache_blocking import block_for_caches
-from schuss.compiler.cpu.schedule.dedup import CanonicalKernel
-from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest, TilingLevel
+from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, lanes_of, outer_exprs, weight
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div

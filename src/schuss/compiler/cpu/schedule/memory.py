@@ -1,10 +1,13 @@
 """Lays out a program's arena: the temporaries that threads share, and those that each has to itself."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from schuss.compiler.cpu.schedule.barriers import Superstep
-from schuss.compiler.cpu.schedule.partition import PartitionedKernel
+from schuss.compiler.cpu.schedule.dedup import Calls
+from schuss.compiler.cpu.schedule.loop_nest import Nests
+from schuss.compiler.cpu.schedule.partition import Members
 from schuss.compiler.intmath import round_up
 from schuss.compiler.loopir.kernel import Buffer, Kernel
 from schuss.compiler.lowering.memory_plan import first_fit
@@ -15,32 +18,34 @@ class Arena(NamedTuple):
     """The record of failed checks, then the shared temporaries, then each thread's own. All in bytes."""
 
     shared: dict[Buffer, int]
-    own: dict[Buffer, int]  # from the start of a thread's part
     shared_size: int
+    own: dict[Buffer, int]  # from the start of a thread's part
     own_size: int
+    scratch: dict[Kernel, list[Buffer]]  # among `own`: where each of a kernel's calls packs its operand
+
+    def __str__(self) -> str:
+        return f"{self.shared_size} bytes shared: {self.shared}\n{self.own_size} a thread: {self.own}"
 
 
-def plan_arena(supersteps: list[Superstep], checks: int, scratch: Mapping[Kernel, list[Buffer]]) -> Arena:
-    """Threads agree on the time only from phase to phase, but each knows its own from task to task."""
+def plan_arena(supersteps: list[Superstep], calls: Calls, nests: Nests, checks: int) -> Arena:
+    """A shared buffer's lifetime is counted in supersteps, and that of a thread's own buffer in kernels."""
     groups = [group for superstep in supersteps for group in superstep.groups]
     private = {buffer for group in groups for buffer in group.private}
 
-    def temporaries(members: list[PartitionedKernel], own: bool) -> list[Buffer]:
+    def temporaries(members: Members, own: bool) -> list[Buffer]:
         buffers = (access.buffer for member in members for access in member.kernel.accesses)
         return [buffer for buffer in buffers if buffer.slot is None and (buffer in private) == own]
 
-    shared_uses = [temporaries(superstep.members, own=False) for superstep in supersteps]
-    own_uses = []
-    for group in groups:
-        packed = [
-            buffer for member in group.members for buffer in scratch[member.kernel]
-        ]  # may serve every strip
+    sizes = {kernel: [nests[call.canonical].scratch_bytes for call in own] for kernel, own in calls.items()}
+    scratch = {kernel: [Buffer((n,), np.dtype("u1"), size=n) for n in own] for kernel, own in sizes.items()}
+    shared_uses, own_uses = [temporaries(superstep.members, own=False) for superstep in supersteps], []
+    for group in groups:  # what is packed may serve every strip, so it lives as long as the group
+        packed = [buffer for member in group.members for buffer in scratch[member.kernel]]
         own_uses += [packed + temporaries([member], own=True) for member in group.members]
-    shared, shared_size = first_fit(shared_uses, round_up(8 * (1 + 2 * checks), CACHE_LINE), _room)
-    own, own_size = first_fit(own_uses, 0, _room)
-    return Arena(shared, own, shared_size, own_size)
+    record = round_up(8 * (1 + 2 * checks), CACHE_LINE)
+    return Arena(*first_fit(shared_uses, record, _room), *first_fit(own_uses, 0, _room), scratch)
 
 
 def _room(buffer: Buffer) -> int:
-    """An odd number of lines keeps equal buffers from lying whole pages apart, where loads wait on stores."""
+    """Its size, as an odd number of lines: between buffers whole pages apart, loads would wait on stores."""
     return round_up(buffer.size * buffer.dtype.itemsize, CACHE_LINE) | CACHE_LINE

@@ -1,15 +1,17 @@
-"""Shares each kernel among the threads.
+"""Partitions each kernel's free axes among the threads. With two:
 
-A thread that reads only what it wrote itself needs no barrier, and finds its data in its own cache. So the
-shares are chosen together, by labelling each buffer with the way in which the threads own it.
+    h[i<64, j<64] = Σ_k x[i, k] w[k, j]    →    thread t takes the rows 32t ≤ i < 32(t + 1)
+    y[i<64, j<64] = Σ_k h[i, k] v[k, j]    →    and the same rows here, not columns
+
+A thread that reads only what it wrote needs no barrier, and finds its data in its own cache. So the
+partitions are chosen together, by `min_sum`: a buffer's label says which thread owns which part of it.
 """
 
 import math
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import permutations, product
 from typing import NamedTuple
 
-from schuss.compiler.cpu.cost_model import CostModel
 from schuss.compiler.cpu.schedule.layout import Vectorised
 from schuss.compiler.cpu.schedule.min_sum import Candidate, Label, Preference, solve
 from schuss.compiler.cpu.schedule.register_tile import best_tile
@@ -22,52 +24,52 @@ from schuss.ir.storage import CACHE_LINE
 
 class AxisSplit(NamedTuple):
     axis: Axis
-    size: int
+    size: int  # of each partition along it, but for a shorter last one
 
     @property
     def partitions(self) -> int:
         return ceil_div(self.axis.extent, self.size)
 
 
+Splits = tuple[AxisSplit, ...]
+
+
 class PartitionedKernel(NamedTuple):
-    """A kernel, compiled to run one share at a call."""
+    """A kernel whose function runs one partition at each call."""
 
     kernel: Kernel
     vector: Axis | None
-    splits: tuple[AxisSplit, ...]  # with none, the first thread does it all
-    cycles: float  # for one share
-
-    @staticmethod
-    def of(
-        kernel: Kernel, vector: Axis | None, splits: tuple[AxisSplit, ...], target: Target
-    ) -> "PartitionedKernel":
-        serial = write_conflict(kernel, vector).serial
-        return PartitionedKernel(
-            kernel, vector, splits, best_tile(kernel, vector, target, serial, dict(splits)).cycles
-        )
+    splits: Splits  # with none, the first thread does it all
+    cycles: float  # for one partition
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{split.size} of {split.axis}" for split in self.splits) or "whole"
-        buffers = dict.fromkeys(access.buffer for access in self.kernel.accesses if access.buffer.shape)
-        strides = ", ".join(f"{buffer} {buffer.strides}" for buffer in buffers)
-        return f"# vector {self.vector}; {sizes}; {self.cycles:.0f} cycles; strides {strides}\n{self.kernel}"
+        return f"# partition {sizes}; {self.cycles:.0f} cycles\n{Vectorised(self.kernel, self.vector)}"
 
 
-def partition_kernels(kernels: list[Vectorised], target: Target, threads: int) -> list[PartitionedKernel]:
-    written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
-
-    def candidates(kernel: Vectorised) -> list[Candidate[PartitionedKernel]]:
-        choices = (
-            PartitionedKernel.of(*kernel, splits, target)
-            for splits in dict.fromkeys(_partitionings(kernel, threads))
-        )
-        return [_candidate(member, written, threads, target.costs) for member in choices]
-
-    return solve(list(map(candidates, kernels)))[0]
+Members = list[PartitionedKernel]  # of a program, a wavefront, a fusion group or a superstep, in order
 
 
-def owners(access: Access, splits: tuple[AxisSplit, ...]) -> Label | None:
-    """Equal for two accesses in which each share touches the same block of the buffer, and no other's."""
+def partitioned(kernel: Kernel, vector: Axis | None, splits: Splits, target: Target) -> PartitionedKernel:
+    tile = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial, dict(splits))
+    return PartitionedKernel(kernel, vector, splits, tile.cycles)
+
+
+def partition_kernels(kernels: list[Vectorised], target: Target, most_threads: int) -> tuple[Members, int]:
+    """Also returns how many threads are worth using. A barrier grows with the logarithm of their number."""
+    members = [partitioned(*kernel, (), target) for kernel in kernels]
+    cycles, work = sum(member.cycles for member in members), target.costs.min_thread_work
+    threads = next(n for n in range(most_threads, 0, -1) if cycles >= n * math.log2(n) * work)
+    largest = max((access.bytes for kernel, _ in kernels for access in kernel.accesses), default=0)
+    # The axis that two threads would split is also the one along which one thread's tiles are fused.
+    if threads > 1 or largest > target.l2_bytes / target.costs.strips_in_l2:
+        written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
+        members, _ = solve([list(_candidates(each, written, max(2, threads), target)) for each in kernels])
+    return members, threads
+
+
+def owners(access: Access, splits: Splits) -> Label | None:
+    """A key for which thread touches which block of the buffer, or None if their blocks may overlap."""
     blocks = []
     for split in splits:
         for dimension, index in enumerate(access.indices):
@@ -83,12 +85,12 @@ def owners(access: Access, splits: tuple[AxisSplit, ...]) -> Label | None:
     return tuple(blocks)
 
 
-def _partitionings(kernel: Vectorised, threads: int) -> Iterator[tuple[AxisSplit, ...]]:
+def _partitionings(kernel: Vectorised, threads: int) -> Iterator[Splits]:
     serial, sliding = write_conflict(*kernel)
     axes = [axis for axis in kernel.kernel.free if axis not in serial + sliding]
 
     def splits(axis: Axis, partitions: int) -> list[AxisSplit]:
-        # Along the vector axis, threads must not write to one cache line. Along another, the same share may
+        # Along the vector axis, threads must not write to one cache line. Along another, the same size may
         # match that of another kernel.
         even = ceil_div(axis.extent, partitions)
         sizes = [round_up(even, CACHE_LINE // 4), *([] if axis is kernel.vector else [even])]
@@ -98,32 +100,29 @@ def _partitionings(kernel: Vectorised, threads: int) -> Iterator[tuple[AxisSplit
     for axis in axes:
         yield from ((split,) for split in splits(axis, threads))
     root = math.isqrt(threads)
-    for partitions in (n for n in range(2, root + 1) if threads % n == 0 or n == root):
+    for rows in (n for n in range(2, root + 1) if threads % n == 0 or n == root):
         for first, second in permutations(sorted(axes, key=lambda axis: -axis.extent)[:3], 2):
-            yield from zip(
-                splits(first, partitions)[-1:], splits(second, threads // partitions)[-1:], strict=False
-            )
+            yield from product(splits(first, rows)[-1:], splits(second, threads // rows)[-1:])
 
 
-def _candidate(
-    member: PartitionedKernel, written: set[Buffer], threads: int, costs: CostModel
-) -> Candidate[PartitionedKernel]:
-    preferences = []
-    for access in member.kernel.accesses:
-        if access.buffer in written:
-            part = math.prod(size / axis.extent for axis, size in member.splits if axis in access.axes)
-            remote_bytes = access.bytes * part * (1 - 1 / threads)
-            penalty = remote_bytes * costs.remote_byte
-            # Updates come last and off the critical path: they share one barrier, as do the readers of state.
+def _candidates(
+    kernel: Vectorised, written: set[Buffer], threads: int, target: Target
+) -> Iterator[Candidate[PartitionedKernel]]:
+    for splits in dict.fromkeys(_partitionings(kernel, threads)):
+        member, preferences, costs = partitioned(*kernel, splits, target), [], target.costs
+        for access in (access for access in member.kernel.accesses if access.buffer in written):
+            part = math.prod(size / axis.extent for axis, size in splits if axis in access.axes)
+            penalty = access.bytes * part * (1 - 1 / threads) * costs.remote_byte
+            # Updates come last and off the critical path: one barrier serves them all, and state's readers.
             if not access.buffer.state:
                 penalty = penalty / 2 if member.kernel.updates else penalty + costs.barrier
-            label = owners(access, member.splits)
+            label = owners(access, splits)
             preferences.append(Preference(access.buffer, () if label is None else [label], penalty))
-    return Candidate(member, member.cycles + _false_sharing(member) * costs.false_sharing, preferences)
+        yield Candidate(member, member.cycles + _false_sharing(member) * costs.false_sharing, preferences)
 
 
 def _false_sharing(member: PartitionedKernel) -> float:
-    """How often a share's stores run up to another's. Prefetching overshoots there, and takes its lines."""
+    """How often a partition's stores border on another's. Prefetching overshoots there, and takes lines."""
     sizes, meetings = dict(member.splits), 0.0
     for store in member.kernel.stores:
         index = address(store.access)

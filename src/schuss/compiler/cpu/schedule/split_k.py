@@ -1,7 +1,9 @@
-"""Cuts long reductions into chunks whose partial results a second kernel combines.
+"""Split-K: cuts a long reduction into chunks, whose partial results a second kernel combines.
 
-A chunk's operands stay in cache, threads can share the chunks, and rounding errors grow more slowly. The cuts
-depend on the shapes alone, so the number of threads does not change the result.
+    y[j] = Σ_{i<4096} x[i, j]    →    p[c, j] = Σ_{i<256} x[256c + i, j];    y[j] = Σ_{c<16} p[c, j]
+
+A chunk's operands stay in cache, threads can divide the chunks, and rounding errors grow more slowly. The
+cuts depend on the shapes alone, so the number of threads does not change the result.
 """
 
 import math
@@ -17,7 +19,7 @@ from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
 
 def split_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
-    """Also settles the order of each sum's axes, before strips change any stride."""
+    """Also fixes the order of each sum's axes, before tile fusion changes any stride."""
     return [
         Vectorised(replace(part, reduced=tuple(by_stride(part, part.reduced, vector))), vector)
         for kernel in kernels
@@ -36,9 +38,7 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
     wanted = min(max(shortest, long_enough), costs.max_chunk)
     if math.prod(steps.values()) <= costs.min_chunks * wanted:
-        return (
-            None if vector in kernel.reduced else _short_cut(kernel, max(costs.min_short_chunk, long_enough))
-        )
+        return _short_cut(kernel, vector, max(costs.min_short_chunk, long_enough))
 
     outer, inner, taken = by_stride(kernel, kernel.reduced, vector), list[Axis](), 1
     # Overshoot to keep an axis whole: a chunk that is one image stays with the thread that made the image.
@@ -50,9 +50,9 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
     return Chunking(outer, axis, length * (lanes if axis is vector else 1), inner)
 
 
-def _short_cut(kernel: Kernel, shortest: int) -> Chunking | None:
-    """A narrow layer's gradient has few results. Threads do better to trade those than the batch's rows."""
-    if len(kernel.reduced) != 1 or not kernel.free:
+def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking | None:
+    """Quarters or halves, for a narrow layer's gradient: threads then exchange its few results, not rows."""
+    if len(kernel.reduced) != 1 or not kernel.free or vector in kernel.reduced:
         return None
     (axis,) = kernel.reduced
     chunks = next((n for n in (4, 2) if axis.extent >= n * shortest), None)
@@ -72,7 +72,7 @@ def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vector
 
 
 def _near_divisor(steps: int, wanted: int) -> int:
-    """Equal chunks need only one kernel."""
+    """A chunk's length, if possible one that leaves no remainder, which would need a kernel of its own."""
     return next((n for n in range(wanted, wanted // 2, -1) if steps % n == 0), wanted)
 
 

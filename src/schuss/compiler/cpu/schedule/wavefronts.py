@@ -1,37 +1,37 @@
-"""Deals tasks into rounds, within each of which no thread needs another's results."""
+"""Sorts kernels into wavefronts, within each of which no thread needs another's results.
+
+a = exp(x)       partitioned by rows                     →    first wavefront
+b = Σ_i a[i, j]  by columns, so it reads others' rows    →    second
+c = Σ_j a[i, j]  by rows, so it reads only its own       →    first
+"""
 
 import math
 from dataclasses import dataclass
 
 from schuss.compiler.cpu.schedule.min_sum import Label
-from schuss.compiler.cpu.schedule.partition import PartitionedKernel, owners
+from schuss.compiler.cpu.schedule.partition import Members, PartitionedKernel, owners
 from schuss.compiler.loopir.dependences import AccessLog, Dependence, reads, writes
 from schuss.compiler.loopir.kernel import Buffer, Kernel
 
 
 @dataclass
 class _Latest:
-    """The last round in which a buffer was used in some way, and its owners then, unless they varied."""
+    """The last wavefront that read a buffer, or wrote it, and its owners then, unless they varied."""
 
     wavefront: int = -1
     owners: Label | None = None
 
     def note(self, wavefront: int, owners: Label | None) -> None:
         if wavefront >= self.wavefront:
-            self.wavefront, self.owners = (
-                wavefront,
-                owners if wavefront > self.wavefront or owners == self.owners else None,
-            )
+            agreed = wavefront > self.wavefront or owners == self.owners
+            self.wavefront, self.owners = wavefront, owners if agreed else None
 
     def first_safe_wavefront(self, owners: Label | None) -> int:
         return self.wavefront + (owners is None or owners != self.owners)
 
 
 def _place(member: PartitionedKernel, log: AccessLog[_Latest], least: int) -> int:
-    """Puts it in the first round, from `least` on, in which it needs nothing from another thread.
-
-    It serves as well with time running backwards.
-    """
+    """Logs it in the first wavefront, from `least` on, in which it needs nothing from another thread."""
     ours = {access: owners(access, member.splits) for access in member.kernel.accesses}
     number = least
     for kind, access, latest in log.dependences(member.kernel):
@@ -42,13 +42,9 @@ def _place(member: PartitionedKernel, log: AccessLog[_Latest], least: int) -> in
     return number
 
 
-def to_wavefronts(
-    members: list[PartitionedKernel], in_order: bool
-) -> tuple[list[list[PartitionedKernel]], int | None]:
-    """Each task runs as early as it can, or as late if its results take more room than its operands.
-
-    State is updated, and other ranks are told, only after the checks so far. The second result is the round
-    that follows the last check.
+def to_wavefronts(members: Members, in_order: bool) -> tuple[list[Members], int | None]:
+    """Each kernel runs as early as it can, or as late if it expands. Updates and all-reduces wait for earlier
+    checks, as all kernels do `in_order`. Also returns the number of the wavefront after the last check.
     """
     members, earlier, numbers, checked = _just_in_time(members), AccessLog(_Latest), [], 0
     for member in members:
@@ -56,17 +52,16 @@ def to_wavefronts(
         numbers.append(_place(member, earlier, checked if waits else 0))
         checked = max(checked, numbers[-1] + 1 if member.kernel.checks else 0)
 
-    later, last = AccessLog(_Latest), max([checked, *numbers])
-    wavefronts: list[list[PartitionedKernel]] = [[] for _ in range(last + 1)]
+    later, last = AccessLog(_Latest), max([checked, *numbers])  # the same again, with time running backwards
+    wavefronts: list[Members] = [[] for _ in range(last + 1)]
     for member, number in zip(reversed(members), reversed(numbers), strict=True):
-        wavefronts[last - _place(member, later, 0 if _expands(member.kernel) else last - number)].append(
-            member
-        )
+        from_end = _place(member, later, 0 if _expands(member.kernel) else last - number)
+        wavefronts[last - from_end].append(member)
     return [wavefront[::-1] for wavefront in wavefronts], checked or None
 
 
-def _just_in_time(members: list[PartitionedKernel]) -> list[PartitionedKernel]:
-    """Moves each task that expands its operands down to the first that must follow it."""
+def _just_in_time(members: Members) -> Members:
+    """Moves each kernel that expands down to the first that must follow it."""
     next_use: dict[Buffer, int] = {}
     next_write: dict[Buffer, int] = {}
     places = list(range(len(members)))
@@ -81,6 +76,7 @@ def _just_in_time(members: list[PartitionedKernel]) -> list[PartitionedKernel]:
 
 
 def _expands(kernel: Kernel) -> bool:
+    """Whether its results take more memory than its operands."""
     if kernel.reduced or kernel.checks or kernel.updates:
         return False
     read = sum(math.prod(b.shape) * b.dtype.itemsize for b in reads(kernel))
