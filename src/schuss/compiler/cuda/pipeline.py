@@ -56,9 +56,7 @@ def _aligned_bytes(buffer: Buffer) -> int:
     return round_up(buffer.size * buffer.dtype.itemsize, _ALIGNMENT)
 
 
-def _call(
-    module: IRModule, launch: Launch, offsets: dict[Buffer, int], has_checks: bool, gpu: Gpu
-) -> CudaCall:
+def _call(module: IRModule, launch: Launch, offsets: dict[Buffer, int], checks: bool, gpu: Gpu) -> CudaCall:
     def pointer(buffer: Buffer, elements: int = 0) -> tuple[int, int]:
         slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
         return slot, start + elements * buffer.dtype.itemsize
@@ -66,5 +64,5 @@ def _call(
     if found := as_gemm(launch.kernels[0], gpu.costs):
         gemm, accesses = found
         return CudaCall(None, gemm, [pointer(at.buffer, at.indices[0].constant) for at in accesses])
-    name, blocks = emit_launch(module, launch, has_checks, gpu)
+    name, blocks = emit_launch(module, launch, checks, gpu)
     return CudaCall(name, [blocks], [(FAILURES, 0), *map(pointer, launch.buffers)])

@@ -53,9 +53,8 @@ def write_conflict(kernel: Kernel, vector: Axis | None) -> WriteConflict:
     serial: set[Axis] = set()
     sliding: set[Axis] = set()
     for store in kernel.outer_stores:
-        serial.update(
-            set(kernel.free) - store.access.axes, *(indirect.axes for indirect in store.access.indirects)
-        )
+        serial |= set(kernel.free) - store.access.axes
+        serial.update(*(indirect.axes for indirect in store.access.indirects))
         for index in store.access.indices:
             axes = sorted((term for term, _ in index.terms if isinstance(term, Axis)), key=worth_tiling)
             least, greatest = index.bounds
@@ -63,6 +62,4 @@ def write_conflict(kernel: Kernel, vector: Axis | None) -> WriteConflict:
             if len(axes) > 1 and (store.add or crowded):
                 serial.update(axes[:-1])
                 sliding.add(axes[-1])
-    return WriteConflict(
-        [a for a in kernel.free if a in serial], [a for a in kernel.free if a in sliding - serial]
-    )
+    return WriteConflict(*([a for a in kernel.free if a in axes] for axes in (serial, sliding - serial)))

@@ -23,6 +23,10 @@ class Axis:
         return f"i{self.number}"
 
 
+def extents(axes: Iterable[Axis]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
 class Indirect(NamedTuple):
     """A term of an index that is known only at run time, and lies in [0, extent)."""
 
@@ -144,7 +148,7 @@ class Access(NamedTuple):
     @property
     def elements(self) -> int:
         """How many it touches, at most."""
-        return min(math.prod([axis.extent for axis in self.axes]), math.prod(self.buffer.shape))
+        return min(math.prod(extents(self.axes)), math.prod(self.buffer.shape))
 
     @property
     def bytes(self) -> int:
@@ -283,7 +287,7 @@ class Kernel:
 
     @property
     def points(self) -> int:
-        return math.prod(axis.extent for axis in self.free + self.reduced)
+        return math.prod(extents(self.free + self.reduced))
 
     def conflicts(self, store: Store) -> bool:
         """Whether several points may write one element."""

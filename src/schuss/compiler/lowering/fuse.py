@@ -30,9 +30,7 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
                 reducers[buffer].append(me)
 
         # A contraction's epilogue is the best home: its arithmetic hides behind the main loop's.
-        candidates = sorted(
-            set(producers), key=lambda k: (merged[order.find(k)].contraction, k), reverse=True
-        )
+        candidates = sorted(set(producers), key=lambda k: (merged[order.find(k)].contraction, k))[::-1]
         for candidate in dict.fromkeys(map(order.find, candidates + (siblings if kernel.reduced else []))):
             first, second = order.find(candidate), order.find(me)
             renamings = _same_points(merged[first], merged[second]) if first != second else None
@@ -132,6 +130,5 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
 
 
 def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
-    return (
-        buffer.slot is not None or buffer in needed or bool(buffer.alias_of and buffer.alias_of[0] in needed)
-    )
+    holder = buffer.alias_of[0] if buffer.alias_of else None
+    return buffer.slot is not None or buffer in needed or holder in needed

@@ -21,6 +21,7 @@ from schuss.compiler.loopir.kernel import (
     Kernel,
     Store,
     expression,
+    extents,
     iota,
     load,
     within,
@@ -39,6 +40,8 @@ from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import OpKind, Primitive, Region, Shape
+
+Body = Callable[[Indices, Indices], Store]  # from the indices of the free and the reduced loops
 
 
 class Lowered(NamedTuple):
@@ -60,15 +63,11 @@ def lower(graph: Graph, inputs: list[Buffer], stored: set[Node]) -> Lowered:
     return Lowered(lowering.kernels, updates, lowering.checks)
 
 
-def build_kernel(
-    free: Shape, reduced: Shape, body: Callable[[Indices, Indices], Store], contraction: bool = False
-) -> Kernel:
-    """`body` takes the indices of the free and the reduced loops. Loops are split as its reshapes need."""
+def build_kernel(free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> Kernel:
+    """Loops are split as the reshapes in `body` need."""
     loops = [[Axis(length)] if length > 1 else [] for length in free + reduced]
     while True:
-        indices = tuple(
-            flattened(tuple(map(Index.of, axes)), tuple(a.extent for a in axes)) for axes in loops
-        )
+        indices = tuple(flattened(tuple(map(Index.of, axes)), extents(axes)) for axes in loops)
         try:
             store = body(indices[: len(free)], indices[len(free) :])
         except NeedsSplit as split:
@@ -112,13 +111,7 @@ class _Lowering:
                 self.checks.append(node.attrs["message"])
             self._add(node.shape, (), lambda at, _: Store(Access(buffer, at), self._computed(node, at)))
 
-    def _add(
-        self,
-        free: Shape,
-        reduced: Shape,
-        body: Callable[[Indices, Indices], Store],
-        contraction: bool = False,
-    ) -> None:
+    def _add(self, free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> None:
         if 0 not in free:
             self.kernels.append(build_kernel(free, reduced, body, contraction))
 
@@ -138,9 +131,8 @@ class _Lowering:
             except NotLinear:
                 return load(Access(self._flat_copy(node.args[0]), (flattened(at, node.shape),)))
             return self.value(node.args[0], source)
-        payload = (
-            (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if node.op is p.CHECK else None
-        )
+        checks = node.op is p.CHECK
+        payload = (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if checks else None
         return expression(node.op, tuple(self.value(arg, at) for arg in node.args), node.dtype, payload)
 
     def _make_flat_copy(self, node: Node) -> Buffer:
@@ -177,9 +169,8 @@ class _Lowering:
         """Fusion has each part's producer write it straight into the message."""
         start = 0
         for part in node.args[1:]:
-            self.copy(
-                part, Buffer(part.shape, part.dtype, alias_of=(message, partial(_laid, part.shape, start)))
-            )
+            alias_of = message, partial(_laid, part.shape, start)
+            self.copy(part, Buffer(part.shape, part.dtype, alias_of=alias_of))
             start += math.prod(part.shape)
         message.shape, message.in_parts = (start + 1,), True
         first = Access(message, (Index(),))

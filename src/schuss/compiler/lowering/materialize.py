@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import SHARED_COSTS
+from schuss.compiler.passes.builders import base_of
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import OpKind
@@ -50,12 +51,6 @@ def materialized(graph: Graph) -> set[Node]:
     return stored
 
 
-def _base(node: Node) -> Node:
-    while node.op.kind is OpKind.VIEW:
-        node = node.args[0]
-    return node
-
-
 def _size(node: Node) -> int:
     return math.prod(node.shape)
 
@@ -74,9 +69,9 @@ def _forced(nodes: list[Node]) -> set[Node]:
         if node.op in (p.INPUT, p.CHECK, p.PLACE, p.COL2IM, p.SCATTER) or node.op.kind is OpKind.REDUCTION:
             stored.add(node)
         if node.op is p.CONTRACT:
-            stored.update(map(_base, node.args))
+            stored.update(map(base_of, node.args))
         elif node.op is p.GATHER:
-            stored.add(_base(node.args[0]))
+            stored.add(base_of(node.args[0]))
     return stored
 
 
@@ -85,7 +80,7 @@ def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
     remats: dict[Node, _Remat] = {}
 
     def operand(arg: Node) -> _Remat:
-        base = _base(arg)
+        base = base_of(arg)
         if base not in stored and (not base.args or _recomputable(base, remats[base])):
             return remats.get(base, _Remat(0, frozenset()))
         if _size(arg) == 1 or _size(base) == 1:
@@ -96,7 +91,7 @@ def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
 
     for node in filter(_computes, nodes):
         parts = [operand(arg) for arg in node.args]
-        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_base(arg)) > 1]
+        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(base_of(arg)) > 1]
         cost = SHARED_COSTS.of(node.op) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
         remats[node] = _Remat(cost, frozenset().union(*(part.arrays for part in parts)))
     return remats

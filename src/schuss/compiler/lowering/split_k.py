@@ -8,7 +8,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, Store, expression, load
+from schuss.compiler.loopir.kernel import (
+    Access,
+    Axis,
+    Buffer,
+    Index,
+    Kernel,
+    Store,
+    expression,
+    extents,
+    load,
+)
 
 
 class Chunking(NamedTuple):
@@ -30,7 +40,7 @@ class SplitReduction(NamedTuple):
 def split_reduction(kernel: Kernel, chunking: Chunking) -> SplitReduction:
     chunks = Axis(ceil_div(chunking.axis.extent, chunking.length))
     axes = (*chunking.outer, chunks, *kernel.free)
-    shape, indices = tuple(axis.extent for axis in axes), tuple(map(Index.of, axes))
+    shape, indices = extents(axes), tuple(map(Index.of, axes))
     partials = {r: Access(Buffer(shape, r.dtype), indices) for r in kernel.reductions}
     stores = (*kernel.inner_stores, *(Store(access, reduction) for reduction, access in partials.items()))
 
@@ -38,9 +48,8 @@ def split_reduction(kernel: Kernel, chunking: Chunking) -> SplitReduction:
         chunk, step = Axis(count), Axis(length)
         number = Index.sum([(Index.of(chunk), 1)], first)
         position = Index.sum([(number, chunking.length), (Index.of(step), 1)])
-        loops = Kernel(
-            (*chunking.outer, chunk, *kernel.free), (step, *chunking.inner), stores, kernel.contraction
-        )
+        free, reduced = (*chunking.outer, chunk, *kernel.free), (step, *chunking.inner)
+        loops = Kernel(free, reduced, stores, kernel.contraction)
         own = loops.rewritten({chunks: number, chunking.axis: position})
         if not own.reduced:  # a single term was left over
             terms = {reduction: reduction.args[0] for reduction in own.reductions}

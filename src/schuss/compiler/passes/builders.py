@@ -14,6 +14,12 @@ def replaced(items: tuple[T, ...], position: int, new: T) -> tuple[T, ...]:
     return (*items[:position], new, *items[position + 1 :])
 
 
+def base_of(node: Node) -> Node:
+    while node.op.kind is p.OpKind.VIEW:
+        node = node.args[0]
+    return node
+
+
 def region_of(shape: Shape, picks: Mapping[int, range]) -> Region:
     """The elements at `picks` along those axes, and all of them along the others."""
     ranges = [picks.get(axis, range(length)) for axis, length in enumerate(shape)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from schuss.compiler.passes.builders import parts_of, placed
+from schuss.compiler.passes.builders import base_of, parts_of, placed
 from schuss.compiler.passes.conv_grad import col2im_to_conv, cropped_col2im_to_conv
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
@@ -46,8 +46,7 @@ def _filled(graph: Graph, value: float, like: Node) -> Node:
 
 
 def _is_constant(node: Node, value: float) -> bool:
-    while node.op.kind is OpKind.VIEW:
-        node = node.args[0]
+    node = base_of(node)
     return node.op is p.CONSTANT and node.attrs["value"] == value
 
 

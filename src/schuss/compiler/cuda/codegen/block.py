@@ -186,10 +186,8 @@ class BlockEmitter:
         local = self._digits(point, free, self._span)
         x = _joined([local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero)
         register = _joined([local[a] % self._tile[a] for a in free], [self._tile[a] for a in free], zero)
-        slot, partials = register * self._mapping.pitch + x, self._mapping.partials
-        return {
-            r: self._combined(r, self._shared_slot(r, slot), partials, 1) for r in self._kernel.reductions
-        }
+        slot, count = register * self._mapping.pitch + x, self._mapping.partials
+        return {r: self._combined(r, self._shared_slot(r, slot), count, 1) for r in self._kernel.reductions}
 
     # The epilogue
 

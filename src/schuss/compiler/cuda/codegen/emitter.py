@@ -1,5 +1,6 @@
 """Emits what one thread computes at the points of its tile, each value and each load once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from schuss.compiler.llvm.builder import I64, IRFunction, Type, Value
@@ -25,11 +26,9 @@ class LaunchContext:
 
 
 class ThreadEmitter(ExprEmitter):
-    def __init__(
-        self, context: LaunchContext, origin: dict[Axis, Value], widths: dict[Access, int] | None = None
-    ) -> None:
+    def __init__(self, context: LaunchContext, origin: dict[Axis, Value], widths: Mapping[Access, int] = {}):
         super().__init__(context.function, context.known, context.failures)
-        self._context, self._origin, self._widths = context, origin, widths or {}
+        self._context, self._origin, self._widths = context, origin, widths
 
     def prepared(self, store: Store, point: Point) -> tuple[Value, Value]:
         """The address and the value. Get them all before the first store, which may overwrite an operand."""

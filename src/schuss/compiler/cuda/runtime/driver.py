@@ -39,14 +39,9 @@ class Driver:
         device = self._call("cuDeviceGet", self._cupy.cuda.runtime.getDevice())
         self._context = self._call("cuDevicePrimaryCtxRetain", device)
         self.enter()
-        major, minor, sm_count = (
-            self._call(
-                "cuDeviceGetAttribute",
-                getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
-                device,
-            )
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
+        names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"
+        attributes = [getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names]
+        major, minor, sm_count = (self._call("cuDeviceGetAttribute", each, device) for each in attributes)
         self.gpu = Gpu(10 * major + minor, sm_count)
         self._recorder = self._call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         self._recording = locks.lock()
@@ -88,9 +83,8 @@ class Driver:
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
         function = self._call("cuModuleGetFunction", module.value, name.encode())
-        self._call(
-            "cuLaunchKernelEx", config, function, (tuple(pointers), (ctypes.c_void_p,) * len(pointers)), 0
-        )
+        parameters = tuple(pointers), (ctypes.c_void_p,) * len(pointers)
+        self._call("cuLaunchKernelEx", config, function, parameters, 0)
 
     @locks.cached_property
     def cublas(self) -> Cublas:

@@ -50,9 +50,7 @@ class CudaProgram(Program):
         given, states = iter(arguments), self._unit.storages
         with self._running, explaining_memory():
             self._driver.enter()
-            arrays = [
-                states[slot].array if slot in states else next(given) for slot in range(len(self._roles))
-            ]
+            arrays = [states[n].array if n in states else next(given) for n in range(len(self._roles))]
             arrays += [self._unit.constants, self._failures]
             staging, graphs = self._binding(arrays)
             together = max(1, _LAUNCHES_PER_GRAPH // max(1, len(self._executable.calls)))
@@ -80,9 +78,8 @@ class CudaProgram(Program):
     def _binding(self, arrays: list[Array]) -> Binding:
         roles = [*self._roles, (True, False), (True, False)]
         locations = tuple(locate(array, *role) for array, role in zip(arrays, roles, strict=True))
-        return self._bindings.fetch(
-            locations, lambda: (Staging(self._driver, arrays, locations, self._written), {})
-        )
+        stage = partial(Staging, self._driver, arrays, locations, self._written)
+        return self._bindings.fetch(locations, lambda: (stage(), {}))
 
     def _record(self, staging: Staging, steps: int) -> Handle:
         *inputs, failures = staging.addresses

@@ -46,9 +46,7 @@ class Staging:
         self, driver: Driver, arrays: Sequence[Array], locations: Sequence[Location], written: set[int]
     ) -> None:
         self._driver, self._written, self._cupy = driver, written, cupy()
-        buffers = {
-            slot: location for slot, location in enumerate(locations) if isinstance(location, StagingBuffer)
-        }
+        buffers = {slot: at for slot, at in enumerate(locations) if isinstance(at, StagingBuffer)}
         offsets, size, self._returning = {}, 0, 0
         for slot in sorted(buffers, key=lambda slot: slot not in written):
             if buffers[slot].from_host:

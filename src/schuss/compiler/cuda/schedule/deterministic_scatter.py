@@ -60,11 +60,8 @@ def _taps_over(graph: Graph, window: Window, length: int, positions: int) -> tup
     tap = do(p.MINIMUM, wanted, window.size - 1)
     start = do(p.SUB, element, do(p.MUL, tap, window.dilation))
     position = do(p.MINIMUM, do(p.FLOOR_DIV, do(p.MAXIMUM, start, 0), window.step), positions - 1)
-    return (
-        position,
-        tap,
-        do(p.AND, do(p.EQUAL, tap, wanted), do(p.EQUAL, do(p.MUL, position, window.step), start)),
-    )
+    covers = do(p.AND, do(p.EQUAL, tap, wanted), do(p.EQUAL, do(p.MUL, position, window.step), start))
+    return position, tap, covers
 
 
 def _scattered(graph: Graph, x: Node, indices: tuple[Node, ...], shape: Shape, add: bool) -> Node:

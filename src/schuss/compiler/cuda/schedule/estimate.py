@@ -63,12 +63,9 @@ def _main_loop(mapping: Mapping) -> Effort:
     lanes = _first_warp(mapping.threads, order)
     box = mapping.spans[:free] + signature.extents[free:]
 
-    instructions = math.prod(tiles) * signature.inner.operations + 2 * sum(
-        n > 1 for n in mapping.counts[free:]
-    )
-    if any(
-        extent % span for extent, span in zip(signature.extents[free:], mapping.spans[free:], strict=True)
-    ):
+    loops = sum(count > 1 for count in mapping.counts[free:])
+    instructions = math.prod(tiles) * signature.inner.operations + 2 * loops
+    if any(signature.extents[axis] % mapping.spans[axis] for axis in axes[free:]):
         instructions += mapping.accumulators + 4
     cycles = fetched = 0.0
     for pattern in signature.inner.patterns:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.executable import Gemm
 from schuss.compiler.cuda.schedule.normalize import canonical
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, load
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, extents, load
 
 
 def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
@@ -17,7 +17,7 @@ def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
     if not _is_large(kernel, costs) or as_gemm(kernel, costs):
         return [kernel]
     (total,) = kernel.reductions
-    buffer = Buffer(tuple(axis.extent for axis in kernel.free), total.dtype)
+    buffer = Buffer(extents(kernel.free), total.dtype)
     result = Access(buffer, tuple(map(Index.of, kernel.free)))
     bare = canonical(replace(kernel, stores=(Store(result, total),)))
     if not as_gemm(bare, costs):

@@ -13,7 +13,7 @@ from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.target import BLOCK, VECTOR_BYTES, WARP
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, walk
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, extents, walk
 from schuss.ir.primitives import Shape
 
 
@@ -68,14 +68,10 @@ class KernelSignature(NamedTuple):
         roots = [expr for store in kernel.outer_stores for expr in (*store.access.indirects, store.value)]
         outer = [expr for expr in walk(roots, kernel.reductions) if expr not in kernel.reductions]
         loop = body(inner, [store.access for store in kernel.inner_stores])
-        return KernelSignature(
-            tuple(axis.extent for axis in axes),
-            len(kernel.free),
-            loop._replace(operations=1 if kernel.contraction else loop.operations + len(terms)),
-            body(outer, [store.access for store in kernel.outer_stores]),
-            result_bytes(kernel.reductions),
-            costs,
-        )
+        loop = loop._replace(operations=1 if kernel.contraction else loop.operations + len(terms))
+        epilogue = body(outer, [store.access for store in kernel.outer_stores])
+        size = result_bytes(kernel.reductions)
+        return KernelSignature(extents(axes), len(kernel.free), loop, epilogue, size, costs)
 
 
 def result_bytes(reductions: list[Expr]) -> int:
@@ -107,9 +103,7 @@ class Mapping:
     @cached_property
     def counts(self) -> Shape:
         """How many spans cover each axis."""
-        return tuple(
-            ceil_div(extent, span) for extent, span in zip(self.signature.extents, self.spans, strict=True)
-        )
+        return tuple(map(ceil_div, self.signature.extents, self.spans))
 
     @property
     def blocks(self) -> int:

@@ -60,8 +60,7 @@ def _is_steady_scalar(kernel: Kernel) -> bool:
     """Whether it makes one temporary number, whose operands are still the same when its readers run."""
     buffer = kernel.stores[0].access.buffer
     alone = len(kernel.stores) == 1 and not (kernel.free or kernel.reduced or kernel.checks or buffer.shape)
-    steady = buffer.slot is None and not any(access.buffer.state for access in kernel.loads)
-    return alone and steady
+    return alone and buffer.slot is None and not any(access.buffer.state for access in kernel.loads)
 
 
 def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
@@ -74,7 +73,6 @@ def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
         return [kernel]
     total = replace(kernel, stores=tuple(kernel.outer_stores))
     if kernel.free:  # a lone number is found afresh, so that every block can find it for itself
-        total = total.rewritten(
-            exprs={store.value: load(store.access) for store in stores if store.value.axes}
-        )
+        reloaded = {store.value: load(store.access) for store in stores if store.value.axes}
+        total = total.rewritten(exprs=reloaded)
     return [Kernel(kernel.free + kernel.reduced, (), tuple(stores)), total]

@@ -32,9 +32,8 @@ def strip_of(kernel: Kernel, count: int) -> Strip | None:
     for number, (axis, length) in enumerate(lengths.items()):
         digit = expression(PARAMETER, (), np.dtype(np.int32), number)
         digits[digit] = axis.extent // length
-        indices[axis] = Index.sum(
-            [(Index.of(Indirect(digit, digits[digit])), length), (Index.of(Axis(length)), 1)]
-        )
+        which = Index.of(Indirect(digit, digits[digit]))
+        indices[axis] = Index.sum([(which, length), (Index.of(Axis(length)), 1)])
     return Strip(kernel.rewritten(indices), kernel, digits, lengths)
 
 
