@@ -13,7 +13,7 @@ import schuss
 from schuss import core
 from schuss.compiler import Program, cache
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.runtime import loader, thread_tuner
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
@@ -205,7 +205,7 @@ def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_p
 
 @pytest.mark.parametrize("calls", [1, 2000])
 def test_the_tuner_follows_whichever_way_is_faster(calls, monkeypatch):
-    tuner, clock = thread_tuner.ThreadTuner(2, CostModel()), [0.0]
+    tuner, clock = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def seconds_for(steps, paces):
@@ -223,7 +223,7 @@ def test_the_tuner_follows_whichever_way_is_faster(calls, monkeypatch):
 
 
 def test_the_tuner_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
-    tuner, clock, ways = thread_tuner.ThreadTuner(2, CostModel()), [0.0], [True]
+    tuner, clock, ways = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0], [True]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def mean_pace(steps, paces):

@@ -13,7 +13,7 @@ from random_graphs import RandomGraph
 import schuss
 from schuss import nn
 from schuss.compiler import Program, settings
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.target import host
 from schuss.core.distributed.collectives import Ranks
 from schuss.core.tracing import Trace
@@ -24,7 +24,7 @@ from schuss.nn import functional as F
 
 RANK = MPI.COMM_WORLD.rank
 ranks = Ranks.of(MPI.COMM_WORLD)
-OP_COSTS = CostModel(min_thread_work=1)
+OP_COSTS = CpuCostModel(min_thread_work=1)
 TARGET = dataclasses.replace(host(), vector_bytes=[32, 16, 64][RANK], l2_bytes=4096, costs=OP_COSTS)
 
 

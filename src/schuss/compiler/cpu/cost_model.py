@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class CostModel(NamedTuple):
+class CpuCostModel(NamedTuple):
     """Prices and limits, by the pass that reads them. A step is an iteration of a reduction's inner loop."""
 
     # winograd and bf16_packing, in multiply-adds: a rewrite is made if it saves more than these come to.
@@ -81,7 +81,7 @@ class CostModel(NamedTuple):
     yields_before_sleep: int = 12  # by an idle worker
     sample_seconds: float = 0.01  # over which the current mode is timed
     trial_seconds: float = 0.003  # over which the other is, after as long again to warm it up
-    long_run_seconds: float = 0.02  # a run this long hides that warm-up, and gets none
+    long_run_seconds: float = 0.02  # a run of the program this long hides that warm-up, and gets none
     max_serial_backoff: int = 128  # the time between trials, as a multiple of what one loses
     max_parallel_backoff: int = 256  # the same while parallel, where a trial is less likely to pay
     stale_ratio: float = 1.4  # a run time that moves by this factor calls for a new trial

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Target:
     vector_bytes: int
     registers: int
     l2_bytes: int  # the least that processors with these vectors have for each core
-    costs: CostModel = field(default_factory=CostModel)
+    costs: CpuCostModel = field(default_factory=CpuCostModel)
 
     @staticmethod
     def describe(triple: str, cpu: str, features: str) -> "Target":

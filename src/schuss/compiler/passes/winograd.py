@@ -41,7 +41,7 @@ class _Filtering(NamedTuple):
         return windows
 
     def labels(self, window: Window) -> tuple[int, int]:
-        """Of its positions and of its taps."""
+        """The labels of a window's positions and of its taps."""
         return self.left[window.axis], self.left[self.windows.index(window) - len(self.windows)]
 
     def sums_taps(self, window: Window) -> bool:
@@ -71,7 +71,7 @@ def apply_winograd(graph: Graph, start_cost: float, element_cost: float) -> Grap
 
 
 def _minimised(graph: Graph, node: Node, choose: _Chooser) -> Node:
-    """Along one window after another, for as long as that pays."""
+    """The contraction, rewritten along one window after another for as long as that pays."""
     if (filtering := choose(node)) is None:
         return node
     patches, left, other, right, out, window = filtering
@@ -148,7 +148,7 @@ def _in_steps_of_two(graph: Graph, node: Node, axis: int, results: int, size: in
 
 
 def _of_inputs(graph: Graph, signal: Node, axis: int, results: int) -> Node:
-    """Their partners, x₂, x₂, x₁ and x₁, are a view too."""
+    """The inputs' four factors. The second terms, x₂, x₂, x₁ and x₁, are a view like the first."""
     x = _in_steps_of_two(graph, signal, axis, results, size=4)
     middle = graph.reshape(sliced(graph, x, {0: range(2, 0, -1)}), (2, 1, *x.shape[1:]))
     partners = graph.reshape(graph.broadcast(middle, (2, 2, *x.shape[1:])), x.shape)

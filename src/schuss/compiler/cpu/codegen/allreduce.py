@@ -6,7 +6,7 @@ from schuss.ir.collectives import ALLREDUCE, COMMUNICATOR, DTYPES, FIRST_TYPE, I
 
 
 def emit_all_reduce(all_reduce: Expr, message: Value, handles: Value, failures: Value) -> None:
-    """The message's last element spreads word of a failed check, so that all ranks stop at the same step."""
+    """The message's last element flags a failed check, so that all ranks stop at the same step."""
     function = message.function
     (length,) = all_reduce.args[0].payload.buffer.shape
 

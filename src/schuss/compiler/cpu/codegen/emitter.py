@@ -1,4 +1,4 @@
-"""Emits straight-line code for the points of one block of a loop nest, each value and each load once."""
+"""Emits straight-line code for the points of one box of a loop nest, each value and each load once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from itertools import product
 
 from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
 from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest
 from schuss.compiler.llvm.builder import I32, I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
@@ -19,7 +19,7 @@ from schuss.ir.storage import CACHE_LINE
 
 @dataclass(frozen=True)
 class IterationBox:
-    """A box of points: how far it reaches, and where its first point lies."""
+    """A box in a kernel's iteration space: its extents, and the indices and addresses of its first point."""
 
     extents: dict[Axis, int]
     origins: dict[Axis, Value]  # only of axes whose position is itself a value in the kernel
@@ -41,14 +41,14 @@ class IterationBox:
 
 @dataclass
 class KernelContext:
-    """What the whole of one kernel's function shares."""
+    """The values that hold throughout one kernel's function."""
 
     function: IRFunction
     invariants: dict[Expr, Value]
     failures: Value  # a flag for all the checks, then a flag and the refused value for each
     scratch: Value
     first_strip: Value  # if not, scratch memory is as the last call left it
-    costs: CostModel
+    costs: CpuCostModel
 
 
 class TileEmitter(ExprEmitter):
@@ -61,7 +61,7 @@ class TileEmitter(ExprEmitter):
         return TileEmitter(self.context, self.nest, self.box.moved(axis, offset, extent))
 
     def points(self, axes: Sequence[Axis], vector: Axis | None) -> list[Point]:
-        """Over the block's extent along `axes`, the first outermost."""
+        """The box's points along `axes`, the first outermost."""
         points = []
         for offsets in product(*(self._offsets(axis, vector) for axis in axes)):
             at = dict(zip(axes, offsets, strict=True))
@@ -73,7 +73,7 @@ class TileEmitter(ExprEmitter):
         return points
 
     def tile(self, vector: Axis | None) -> list[Point]:
-        """The longer side is outermost: the values along the shorter one then stay in registers."""
+        """The tile's points, longer side outermost: values along the shorter then stay in registers."""
         axes = [axis for axis in self.nest.kernel.free if self.box.extents[axis] > 1 or axis is vector]
         return self.points(sorted(axes, key=lambda axis: -len(self._offsets(axis, vector))), vector)
 
@@ -107,7 +107,7 @@ class TileEmitter(ExprEmitter):
         self._prefetch(access, self.box.pointers[access], [point.distance(index) * size for point in tile])
 
     def prefetch_run(self, access: Access, size: int) -> None:
-        """So many bytes, from the block's first point on."""
+        """Prefetches `size` bytes, from the box's first point on."""
         (start,) = self._addresses(access, Point({}))
         self._prefetch(access, start, range(0, size + CACHE_LINE - 1, CACHE_LINE))
 
@@ -146,7 +146,7 @@ class TileEmitter(ExprEmitter):
         return point.vector is None or (access.indices[0].factor(point.vector) == step and not looked_up)
 
     def _addresses(self, access: Access, point: Point) -> list[Value]:
-        """One for a contiguous vector, and otherwise one for each lane."""
+        """One address for a contiguous vector, and otherwise one for each lane."""
         index, size = access.indices[0], access.buffer.dtype.itemsize
         addresses = []
         for lane in range(1 if self._contiguous(access, point) else point.width):
@@ -183,7 +183,7 @@ class TileEmitter(ExprEmitter):
         return self.value(expr, point)
 
     def _transposable_axis(self, access: Access, point: Point) -> Axis | None:
-        """An axis along which each lane's next few elements are adjacent, and all are in this block."""
+        """An axis along which each lane's next few elements are adjacent, and all are in this box."""
         for axis, offset in point.offsets.items():
             end = (offset // TRANSPOSED_TOGETHER + 1) * TRANSPOSED_TOGETHER
             fits = axis is not point.vector and end <= self.box.extents[axis]

@@ -1,4 +1,4 @@
-"""Emits what follows a tile's reductions: the elementwise work on their results, and the stores."""
+"""Emits a tile's epilogue: the elementwise work on its reductions' results, and the stores."""
 
 from schuss.compiler.cpu.codegen.emitter import TileEmitter
 from schuss.compiler.cpu.codegen.microkernel import Results
@@ -11,15 +11,14 @@ from schuss.compiler.loopir.kernel import Axis, Expr
 
 
 def emit_epilogue(emitter: TileEmitter, tile: list[Point], results: list[Results]) -> None:
-    kernel, vector, costs = emitter.nest.kernel, emitter.nest.vector, emitter.context.costs
+    kernel, vector = emitter.nest.kernel, emitter.nest.vector
+    most = emitter.context.costs.max_epilogue_instructions
     rows = [axis for axis in tile[0].offsets if axis is not vector]
     if vector in kernel.reduced:
         written = kernel.outer_stores[0].access.indices[0]
         along = min(rows, key=lambda axis: abs(written.factor(axis)), default=None)
-        _across_lanes(emitter, along, tile, results)
-    elif (
-        kernel.reduced and rows and weight(outer_exprs(kernel)) * len(tile) > costs.max_epilogue_instructions
-    ):
+        _horizontal(emitter, along, tile, results)
+    elif kernel.reduced and rows and weight(outer_exprs(kernel)) * len(tile) > most:
         _row_by_row(emitter, rows[0], tile, results)
     else:
         _unrolled(emitter, tile, results)
@@ -50,19 +49,15 @@ def _row_by_row(emitter: TileEmitter, along: Axis, tile: list[Point], results: l
         _unrolled(emitter.moved(along, loop.index, 1), [point for point, _ in first_row], loaded)
 
 
-def _across_lanes(
-    emitter: TileEmitter, along: Axis | None, tile: list[Point], results: list[Results]
-) -> None:
-    """Each result is still spread over a vector's lanes. Several together give a vector `along` the tile."""
+def _horizontal(emitter: TileEmitter, along: Axis | None, tile: list[Point], results: list[Results]) -> None:
+    """Combines the lanes of each result first. Several results then make one vector `along` the tile."""
     by_offsets = {frozenset(point.offsets.items()): own for point, own in zip(tile, results, strict=True)}
 
     def combined(point: Point, reduction: Expr) -> Value:
         moves = [{along: point.offsets[along] + lane} for lane in range(point.width)] if along else [{}]
-        members = [by_offsets[frozenset((point.offsets | move).items())][reduction] for move in moves]
-        total = totals(members, STEPS[reduction.op])
+        vectors = [by_offsets[frozenset((point.offsets | move).items())][reduction] for move in moves]
+        total = totals(vectors, STEPS[reduction.op])
         return total if along else total.lane(0)
 
-    groups = emitter.tile(along)
-    _unrolled(
-        emitter, groups, [{r: combined(point, r) for r in emitter.nest.kernel.reductions} for point in groups]
-    )
+    points, reductions = emitter.tile(along), emitter.nest.kernel.reductions
+    _unrolled(emitter, points, [{r: combined(point, r) for r in reductions} for point in points])

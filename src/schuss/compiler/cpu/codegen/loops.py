@@ -1,11 +1,11 @@
-"""Emits one routine as a function: the loops that cut it into blocks, down to single tiles."""
+"""Emits a canonical kernel as a function: the loops of its tiling levels, down to single register tiles."""
 
 from contextlib import nullcontext
 
 from schuss.compiler.cpu.codegen.emitter import IterationBox, KernelContext, TileEmitter
 from schuss.compiler.cpu.codegen.epilogue import emit_epilogue
 from schuss.compiler.cpu.codegen.microkernel import reduce_tile
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.tile_search import even_sizes
 from schuss.compiler.intmath import ceil_div
@@ -15,9 +15,9 @@ from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Access, Axis, Expr, I
 
 
 def emit_kernel(
-    module: IRModule, canonical: CanonicalKernel, nest: LoopNest, attributes: str, costs: CostModel
+    module: IRModule, canonical: CanonicalKernel, nest: LoopNest, attributes: str, costs: CpuCostModel
 ) -> str:
-    """Returns the function's name."""
+    """Returns its name. It takes the partition's starts, the pointers, and three fields of the context."""
     parameters = [I64] * canonical.starts + [POINTER] * (canonical.pointers + 2) + [BOOL]
     function = IRFunction(module, parameters, noalias=True)
     *bases, failures, scratch, first_strip = function.parameters[canonical.starts :]
@@ -40,16 +40,13 @@ def emit_kernel(
 
 
 def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:
-    """Compute once whatever is the same at every point, and move the block's pointers by it."""
+    """Compute once whatever is the same at every point, and move the box's pointers by it."""
     invariants, pointers = emitter.context.invariants, emitter.box.pointers
+    parameters = emitter.function.parameters
     for expr in exprs:
         if expr.axes or expr.reduced or expr in invariants:
             continue
-        value = (
-            emitter.function.parameters[expr.payload]
-            if expr.op is PARAMETER
-            else emitter.value(expr, Point({}))
-        )
+        value = parameters[expr.payload] if expr.op is PARAMETER else emitter.value(expr, Point({}))
         invariants[expr] = value
         for access, pointer in pointers.items():
             if factor := dict(access.indices[0].indirects).get(expr):
@@ -78,7 +75,7 @@ def _emit_levels(context: KernelContext, nest: LoopNest, box: IterationBox, dept
 
 
 def _prefetch_later_row(emitter: TileEmitter, rows: Axis, access: Access) -> None:
-    """Only its start, from which the processor foresees the rest. No index past the last is read."""
+    """Prefetches its start, from which the hardware foresees the rest. No index past the last is read."""
     costs = emitter.context.costs
     row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
     size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, costs.gather_row_bytes)
@@ -95,7 +92,7 @@ def _emit_tile(emitter: TileEmitter) -> None:
 
 
 def _sizes(extent: int, level: TilingLevel) -> list[tuple[int, int]]:
-    """(size, how many). Only the last piece may end off a multiple of the level's unit."""
+    """The level's iterations, as pairs of a length and a count. Only the last may end within a unit."""
     units, most = ceil_div(extent, level.unit), level.most // level.unit
     sizes = [(size * level.unit, count) for size, count in even_sizes(units, most)]
     if excess := units * level.unit - extent:

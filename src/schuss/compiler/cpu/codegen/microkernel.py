@@ -1,4 +1,4 @@
-"""Emits the inner loops of one tile, which keep all its running results in registers."""
+"""Emits the microkernel: the reduction loops of one tile, which keep all its sums in registers."""
 
 from functools import reduce
 
@@ -22,12 +22,10 @@ def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
         type = Type.of(reduction.dtype, nest.lanes)
         return emitter.function.constant(type, identity(reduction.op, type))
 
-    # One for each way, each point of the tile and each reduction, nested in that order.
-    sums = _loops(
-        emitter, tile, list(nest.unrolled), [*map(first, reductions)] * len(tile) * nest.accumulators
-    )
-    stride = len(tile) * len(reductions)
-    totals = iter(reduce(STEPS[r.op], sums[at::stride]) for at, r in enumerate(reductions * len(tile)))
+    # One sum for each accumulator, each point of the tile and each reduction, nested in that order.
+    each = reductions * len(tile)
+    sums = _loops(emitter, tile, list(nest.unrolled), [*map(first, each)] * nest.accumulators)
+    totals = (reduce(STEPS[r.op], sums[at :: len(each)]) for at, r in enumerate(each))
     return [{reduction: next(totals) for reduction in reductions} for _ in tile]
 
 

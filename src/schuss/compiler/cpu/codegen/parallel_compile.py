@@ -1,4 +1,4 @@
-"""Has LLVM compile a module in pieces, on other threads: cores then share the wait, and Ctrl-C ends it."""
+"""Splits a module, and has LLVM compile the submodules on other threads, where Ctrl-C need not wait."""
 
 import concurrent.futures
 import marshal
@@ -12,7 +12,7 @@ from schuss.compiler.llvm.builder import POINTER, IRFunction, IRModule, Value
 
 
 def compile_in_parallel(module: IRModule, target: Target, inlined: bool, threads: int) -> bytes:
-    """A marshalled list of object files. A function's code does not depend on the piece that it is in."""
+    """A marshalled list of object files. A function's code does not depend on its submodule."""
     characters = sum(map(len, module.definitions))
     most = min(threads, target.costs.max_submodules, characters // target.costs.min_submodule)
     submodules = [module] if inlined or most < 2 else _cut(module, most)
@@ -21,7 +21,7 @@ def compile_in_parallel(module: IRModule, target: Target, inlined: bool, threads
 
 
 def call_indirect(function: IRFunction, name: str, *arguments: Value) -> None:
-    """Through a word that the linker fills. Direct calls would need stubs, for which it reserves no room."""
+    """Calls through a word that the linker fills. It reserves no room for the stubs of direct calls."""
     word = f"@{name}.address"
     function.module.declarations[word] = f"{word} = internal global ptr @{name}"
     function.call(Value(function, POINTER, word).load(POINTER), *arguments)
@@ -35,9 +35,7 @@ def _cut(module: IRModule, count: int) -> list[IRModule]:
     def submodule(own: dict[str, str]) -> IRModule:
         body, names = "".join(own), set(own.values())
         used = {name: text for name, text in module.declarations.items() if name in body}
-        foreign = {
-            name: f"declare void @{name}()" for name in module.definitions.values() if name not in names
-        }
+        foreign = {n: f"declare void @{n}()" for n in module.definitions.values() if n not in names}
         return IRModule(used | foreign, own, names)
 
     return [submodule(bin) for bin in bins if bin]
@@ -52,7 +50,7 @@ def _at_once(work: Callable[[str], bytes], texts: list[str]) -> list[bytes]:
     try:
         objects = list(results)
     except BaseException:
-        # The pieces under way finish unwatched. A child forked meanwhile would find LLVM's locks held.
+        # The submodules under way finish unwatched. A child forked meanwhile would find LLVM's locks held.
         pool.shutdown(wait=False)
         if sys.platform != "win32":
             os.register_at_fork(before=pool.shutdown)

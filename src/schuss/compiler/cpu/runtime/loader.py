@@ -51,7 +51,7 @@ class LoadedCode:
                 self._tuner.run(repeats, run_steps)
 
     def one_step(self, table: int, failed: ctypes.c_int64) -> Callable[[], None]:
-        """`run` for one repeat. On one thread it is a bare native call, with nothing left to convert."""
+        """`run` for one repeat. On one thread it is a bare native call, with `from_param` done once."""
         if self._tuner is not None:
             return partial(self.run, table, 1, failed)
         return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64.from_param, (table, 1, 0, 0)))
@@ -68,7 +68,7 @@ class LoadedCode:
 
 
 def load(unit: CompileUnit, target: Target, threads: int) -> LoadedCode:
-    """Also moves the graph's state into the layouts that the code has chosen for it."""
+    """The unit's code. Also moves the graph's state into the layouts that the code has chosen for it."""
 
     def compile() -> CpuExecutable:
         from schuss.compiler.cpu.pipeline import compile_unit

@@ -12,8 +12,9 @@ from schuss.ir import locks
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
 
-# `_DATA[id(array) >> 3]` is `array.ctypes.data` at a tenth of the cost: NumPy's ABI puts that pointer right
-# after the object's header.
+# `_DATA[id(array) >> 3]` is `array.ctypes.data` at a tenth of the cost, which a one-row call would feel. In
+# CPython `id` is the address, and NumPy's ABI puts the data pointer right after the object's header. It stays
+# in this module, and `test_an_arrays_id_leads_to_its_data` fails if either changes.
 _DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -23,10 +24,8 @@ class CpuProgram(Program):
         # The table of pointers holds the arena, the inputs, the constants and the outputs.
         inputs = len(graph.inputs)
         places = [1 + slot for slot in range(inputs) if slot not in self._unit.storages]
-        self._argument_places = list(enumerate(places))
-        self._outputs = [
-            (place, node.shape, node.dtype) for place, node in enumerate(graph.outputs, 2 + inputs)
-        ]
+        self._places = list(enumerate(places))  # of each argument's pointer
+        self._outputs = [(at, node.shape, node.dtype) for at, node in enumerate(graph.outputs, 2 + inputs)]
         table = np.zeros(2 + inputs + len(graph.outputs), np.int64)
         self._table, self._table_address = table.data, table.ctypes.data
         self._table[1 + inputs] = self._unit.constants.ctypes.data
@@ -36,15 +35,13 @@ class CpuProgram(Program):
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         if repeat < 1:
             raise too_few_repeats(repeat)
-        if len(arguments) != len(self._argument_places):
-            raise ValueError(
-                f"The program takes {len(self._argument_places)} arguments, not {len(arguments)}."
-            )
+        if len(arguments) != len(self._places):
+            raise ValueError(f"The program takes {len(self._places)} arguments, not {len(arguments)}.")
         with self._running:
             if self._moves != Storage.moves or self._threads != settings.get_num_threads():
                 self._bind()
             table, outputs = self._table, []
-            for number, place in self._argument_places:
+            for number, place in self._places:
                 table[place] = _DATA[id(arguments[number]) >> 3]
             for place, shape, dtype in self._outputs:
                 outputs.append(output := np.empty(shape, dtype))
@@ -58,8 +55,8 @@ class CpuProgram(Program):
             return outputs
 
     def as_function(self) -> Callable[[Array], Array]:
-        """Of one argument, with one output. A general call's loops cost as much as a small model."""
-        ((_, argument_place),), ((output_place, shape, dtype),) = self._argument_places, self._outputs
+        """A faster call for one argument and one output: `__call__`'s loops cost as much as a small model."""
+        ((_, argument_place),), ((output_place, shape, dtype),) = self._places, self._outputs
         table, running, empty, threads = self._table, self._running, np.empty, settings.get_num_threads
 
         def function(argument: Array) -> Array:

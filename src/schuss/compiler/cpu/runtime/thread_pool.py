@@ -65,7 +65,7 @@ def _wait(pool: Value, done: Callable[[], Value], target: Target, most_yields: i
 
 
 def emit_barrier(module: IRModule, threads: int, target: Target) -> str:
-    """A dissemination barrier. At each stage a thread waits for one twice as far away, who has by then heard
+    """A dissemination barrier. In each round a thread waits for one twice as far away, who has by then heard
     from as many others. A line has one writer and a few readers, where one counter would have them all.
     """
     function = IRFunction(module, [POINTER, I64])

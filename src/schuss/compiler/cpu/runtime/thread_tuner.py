@@ -1,4 +1,4 @@
-"""Decides, by timing real steps, whether a program's shares run on threads of their own or in turn on one.
+"""Decides, by timing real steps, whether a program's partitions run in parallel or in turn on one thread.
 
 Threads lose when other processes take their cores, or when a short step's data must cross between cores that
 share no cache. Both come and go. The results are the same either way.
@@ -8,22 +8,22 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 
 
 class ThreadTuner:
-    """Alternates long spells of the faster way, together or alone, with short trials of the other."""
+    """Keeps to the faster mode, parallel or serial, and tries the other, with exponential back-off."""
 
-    def __init__(self, threads: int, costs: CostModel) -> None:
+    def __init__(self, threads: int, costs: CpuCostModel) -> None:
         self._threads, self._costs = threads, costs
         self._parallel, self._on_trial, self._warm = True, False, False
         self._time = self._other_time = self._time_at_trial = math.inf  # seconds a step
         self._backoff = costs.max_serial_backoff
-        self._left = 0.0  # seconds of this spell
+        self._left = 0.0  # seconds until the next trial
         self._seconds, self._steps = 0.0, 0  # of this sample
 
     def run(self, steps: int, run_steps: Callable[[int, bool], bool]) -> None:
-        """`run_steps(count, together)` says whether to go on."""
+        """`run_steps(count, parallel)` says whether to go on."""
         while steps:
             seconds = self._costs.trial_seconds if self._on_trial else self._costs.sample_seconds
             count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
@@ -39,7 +39,7 @@ class ThreadTuner:
                 self._seconds, self._steps = 0.0, 0
 
     def _steps_until(self, seconds: float) -> int:
-        """That the sample needs in order to last so long."""
+        """How many more steps make the sample last so long."""
         expected = self._other_time if self._on_trial else self._time
         time = self._seconds / self._steps if self._steps else expected
         return max(1, math.ceil((seconds - self._seconds) / time))

@@ -5,7 +5,7 @@ A wavefront is one superstep unless it is long. On one thread, where a barrier i
 
 from dataclasses import dataclass
 
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.partition import Members
 from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup
 
@@ -19,7 +19,7 @@ class Superstep:
     def members(self) -> Members:
         return [member for group in self.groups for member in group.members]
 
-    def full(self, costs: CostModel) -> bool:
+    def full(self, costs: CpuCostModel) -> bool:
         cycles = sum(group.cycles for group in self.groups)
         return len(self.groups) >= costs.max_superstep_groups or cycles > costs.max_superstep
 
@@ -28,7 +28,7 @@ class Superstep:
 
 
 def place_barriers(
-    wavefronts: list[list[FusionGroup]], guarded: int | None, costs: CostModel, serial: bool
+    wavefronts: list[list[FusionGroup]], guarded: int | None, costs: CpuCostModel, serial: bool
 ) -> list[Superstep]:
     supersteps = []
     for number, groups in enumerate(wavefronts):

@@ -1,7 +1,9 @@
-"""Rewrites large float32 products to read their operands as pairs of bfloat16.
+"""Packs the operands of large float32 contractions as bfloat16, two neighbours to a 32-bit word.
 
-Neighbours along one reduced axis share a word, so the result is an ordinary product of 32-bit elements that
-is half as long. Layouts, tiles, packing and shares treat it as they treat any other.
+    y[i, j] = Σ_{k<64} a[i, k] b[k, j]    →    A[i, k] = pair(a[i, 2k], a[i, 2k + 1]), and B likewise
+                                               y[i, j] = Σ_{k<32} dot(A[i, k], B[k, j])
+
+The result is an ordinary contraction of 32-bit elements, so later passes need no case for it.
 """
 
 import math
@@ -14,18 +16,7 @@ from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, PAIRS
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.dependences import writes
-from schuss.compiler.loopir.kernel import (
-    LOAD,
-    Access,
-    Axis,
-    Buffer,
-    Expr,
-    Index,
-    Kernel,
-    Store,
-    expression,
-    load,
-)
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, expression, load
 from schuss.compiler.loopir.view_indexing import Indices
 from schuss.compiler.lowering.lower import build_kernel
 from schuss.compiler.passes.builders import replaced
@@ -34,7 +25,7 @@ from schuss.ir.primitives import Shape
 
 
 class _Footprint(NamedTuple):
-    """The part of a buffer that a product reads, to be paired along `dimension`."""
+    """The part of a buffer that a contraction reads, to be paired along `dimension`."""
 
     buffer: Buffer
     starts: Shape
@@ -43,24 +34,24 @@ class _Footprint(NamedTuple):
 
 
 def pack_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
-    """Each box is converted once, just before the first product that reads it."""
+    """Each footprint is converted once, just before the first contraction that reads it."""
     result: list[Kernel] = []
     converted: dict[Buffer, dict[_Footprint, Buffer]] = {}
 
-    def packed(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> Expr:
+    def packed(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> Access:
         known = converted.setdefault(footprint.buffer, {})
         if footprint not in known:
             length = ceil_div(footprint.shape[footprint.dimension], 2)
             known[footprint] = Buffer(replaced(footprint.shape, footprint.dimension, length), PAIRS)
             result.extend(_conversions(footprint, known[footprint]))
-        return load(Access(known[footprint], _in_pairs(access, footprint, axis, half)))
+        return Access(known[footprint], _in_pairs(access, footprint, axis, half))
 
     for kernel in kernels:
         if choice := _best_packing(kernel, target):
             axis, footprints = choice
             (total,), half = kernel.reductions, Axis(ceil_div(axis.extent, 2))
             factors = zip(total.args[0].args, footprints, strict=True)
-            operands = tuple(packed(factor.payload, footprint, axis, half) for factor, footprint in factors)
+            operands = tuple(load(packed(factor.payload, own, axis, half)) for factor, own in factors)
             term = expression(DOT, operands, total.dtype, target.x86)
             kernel = kernel.rewritten(exprs={total: expression(p.SUM, (term,), total.dtype, total.payload)})
             kernel = kernel.rewritten({axis: Index.of(half)})
@@ -102,9 +93,7 @@ def _footprint(access: Access, axis: Axis) -> _Footprint | None:
 
 
 def _in_pairs(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> Indices:
-    indices = [
-        Index.sum([(index, 1)], -start) for index, start in zip(access.indices, footprint.starts, strict=True)
-    ]
+    indices = [Index.sum([(i, 1)], -start) for i, start in zip(access.indices, footprint.starts, strict=True)]
     terms, constant = indices[footprint.dimension]
     halved = [(Index.of(half), 1) if term is axis else (Index.of(term), f // 2) for term, f in terms]
     indices[footprint.dimension] = Index.sum(halved, constant // 2)
@@ -112,21 +101,21 @@ def _in_pairs(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> 
 
 
 def _conversions(footprint: _Footprint, pairs: Buffer) -> Iterator[Kernel]:
-    """An odd length ends in a pair whose second half is zero."""
+    """The kernels that fill `pairs`. An odd length ends in a pair whose second half is zero."""
     whole, odd = divmod(footprint.shape[footprint.dimension], 2)
     zero = expression(p.CONSTANT, (), footprint.buffer.dtype, 0)
 
-    def element(at: Indices, half: int) -> Expr:
+    def element(at: Indices, half: int) -> Access:
         at = replaced(at, footprint.dimension, Index.sum([(at[footprint.dimension], 2)], half))
         indices = (Index.sum([(index, 1)], start) for index, start in zip(at, footprint.starts, strict=True))
-        return load(Access(footprint.buffer, tuple(indices)))
+        return Access(footprint.buffer, tuple(indices))
 
     def full(at: Indices, _: Indices) -> Store:
-        return Store(Access(pairs, at), expression(PAIR, (element(at, 0), element(at, 1)), PAIRS))
+        return Store(Access(pairs, at), expression(PAIR, (load(element(at, 0)), load(element(at, 1))), PAIRS))
 
     def last(at: Indices, _: Indices) -> Store:
         at = replaced(at, footprint.dimension, Index((), whole))
-        return Store(Access(pairs, at), expression(PAIR, (element(at, 0), zero), PAIRS))
+        return Store(Access(pairs, at), expression(PAIR, (load(element(at, 0)), zero), PAIRS))
 
     yield build_kernel(replaced(footprint.shape, footprint.dimension, whole), (), full)
     if odd:

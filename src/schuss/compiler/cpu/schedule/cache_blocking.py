@@ -1,4 +1,9 @@
-"""Blocks a matrix product for the caches, and packs the operand that it reads as vectors where that pays."""
+"""Blocks a contraction for the caches, and packs the operand that it reads as vectors where that pays.
+
+for i: for j:                           for each block of j:
+    y[i, j] = Σ_k a[i, k] b[j, k]   →       panel[k, j] = b[j, k]    # stays in the second-level cache
+                                            for i: for j in the block: y[i, j] = Σ_k a[i, k] panel[k, j]
+"""
 
 import math
 from dataclasses import replace
@@ -11,13 +16,9 @@ from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.ir.storage import CACHE_LINE
 
 
-def block_for_caches(
-    nest: LoopNest, scalars: Access, vectors: Access, ordered: bool, target: Target
-) -> LoopNest:
-    """A block of `vectors` stays in the second-level cache while the rows of `scalars` pass by.
-
-    If the order of the tiles matters, as they add to one another's results, no rows are blocked.
-    """
+def block_for_caches(nest: LoopNest, pair: tuple[Access, Access], ordered: bool, target: Target) -> LoopNest:
+    """`pair` are the operands read as scalars and as vectors. `ordered` tiles keep their rows unblocked."""
+    scalars, vectors = pair
     kernel, (*levels, columns), costs = nest.kernel, nest.levels, target.costs
     first_row = max((n + 1 for n, level in enumerate(levels) if level.axis in vectors.axes), default=0)
     outer, rows = levels[:first_row], levels[first_row:]
@@ -25,7 +26,8 @@ def block_for_caches(
     width = min(columns.most, round_up(columns.axis.extent, nest.lanes))
     panel_bytes = length * width * itemsize
 
-    block = TilingLevel(columns.axis, max(1, target.l2_bytes // 4 // panel_bytes) * width, width)
+    block_bytes = target.l2_bytes // costs.blocks_in_l2
+    block = TilingLevel(columns.axis, max(1, block_bytes // panel_bytes) * width, width)
     row_bytes = length * itemsize * math.prod(level.axis.extent for level in rows[1:])
     revisited = rows and not ordered and columns.axis.extent > block.most
     if revisited and rows[0].axis.extent * row_bytes > costs.max_row_block_bytes:
@@ -42,16 +44,14 @@ def block_for_caches(
     one_panel_a_tile = all(level.most == 1 for level in outer if level.axis in vectors.axes)
     if one_panel_a_tile and (scattered or index.factor(columns.axis) != 1):
         panels = ceil_div(min(block.most, columns.axis.extent), width)
-        return _packed(nest, scalars, vectors, len(outer) + 1, width, panels)
+        return _packed(nest, pair, len(outer) + 1, width, panels)
     return nest
 
 
-def _packed(
-    nest: LoopNest, scalars: Access, vectors: Access, depth: int, width: int, panels: int
-) -> LoopNest:
-    """A panel holds what one tile reads, in the order in which it reads it."""
-    kernel, columns, source = nest.kernel, nest.levels[-1], vectors.indices[0]
-    axes = (*kernel.reduced, columns.axis)
+def _packed(nest: LoopNest, pair: tuple[Access, Access], depth: int, width: int, panels: int) -> LoopNest:
+    """The nest, reading a packed copy. A panel holds what one tile reads, in the order of reading."""
+    (scalars, vectors), kernel, columns = pair, nest.kernel, nest.levels[-1]
+    source, axes = vectors.indices[0], (*kernel.reduced, columns.axis)
     shape = (*(axis.extent for axis in kernel.reduced), width)
     panel = Buffer((math.prod(shape),), vectors.buffer.dtype, strides=(1,), padded=True)
     index = Index.sum(zip(map(Index.of, axes), dense_strides(shape), strict=True))

@@ -1,6 +1,6 @@
 """Puts kernels in a canonical form, so that identical layers call one function.
 
-b[i] = tanh(a[i]);  c[j] = tanh(b[j])    →    f(p, q): q[i] = tanh(p[i]);  f(a, b);  f(b, c)
+b = a @ v;  c = b @ w    →    f(p, q, r): r = p @ q;  f(a, v, b);  f(b, w, c)
 """
 
 import math

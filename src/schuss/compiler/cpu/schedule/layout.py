@@ -60,7 +60,7 @@ def _candidates(kernel: Kernel, target: Target) -> Iterator[Candidate[Axis | Non
     axes = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
     vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
     for vector in vectors or [None]:
-        cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial).cycles
+        cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial, {}).cycles
         yield Candidate(vector, cycles, list(_preferences(kernel, vector, target)))
 
 

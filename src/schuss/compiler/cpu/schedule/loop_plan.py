@@ -1,10 +1,13 @@
-"""Settles the loops of one share of a kernel: their order, their tiles and how far they are unrolled."""
+"""Plans the loops of one canonical kernel: their order, their tiles, unrolling and prefetching.
+
+y[i<8, j<64] = x[i, j] + 1    →    for n<512 by 32: y[n] = x[n] + 1    # one loop, of 4 vectors of 8
+"""
 
 import math
 from dataclasses import replace
 from itertools import permutations
 
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.cache_blocking import block_for_caches
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, lanes_of, outer_exprs, weight
@@ -22,19 +25,18 @@ def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
     lanes = canonical.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
     levels = [TilingLevel(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
-    nest = LoopNest(
-        kernel, vector, lanes, levels, dict(canonical.rows), gathered=_gathered(kernel, levels, target)
-    )
+    gathered = _gathered(kernel, levels, target)
+    nest = LoopNest(kernel, vector, lanes, levels, dict(canonical.rows), gathered=gathered)
     if kernel.reduced:
         nest = _unrolled(nest, tile, canonical.accumulators, target.costs)
     if pair := operands(kernel, vector):
         nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
-        nest = block_for_caches(nest, *pair, bool(serial), target)
+        nest = block_for_caches(nest, pair, bool(serial), target)
     return nest
 
 
 def _kept_apart(canonical: CanonicalKernel) -> list[Axis]:
-    """Joining loops changes which way a term goes to, so it must not rest on strides that strips change."""
+    """Axes not to coalesce: a term's accumulator would then depend on strides that tile fusion changes."""
     padded = any(access.buffer.padded for access in canonical.kernel.accesses)
     return list(canonical.reduced) if canonical.accumulators > 1 and padded else []
 
@@ -53,7 +55,7 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
             if axis not in serial and any(index.factor(axis) == 1 for index in across):
                 columns = {vector: lanes_of(kernel, vector, target)} if vector in kernel.free else {}
                 return columns | {axis: TRANSPOSED_TOGETHER}
-    return best_tile(kernel, vector, target, untiled).shape
+    return best_tile(kernel, vector, target, untiled, {}).shape
 
 
 def _loop_order(kernel: Kernel, vector: Axis | None, serial: list[Axis]) -> list[Axis]:
@@ -83,7 +85,7 @@ def _clear_of(index: Index, axis: Axis, reach: float) -> bool:
     return step >= reach and step > sum(abs(f) * (t.extent - 1) for t, f in index.terms if abs(f) < step)
 
 
-def _unrolled(nest: LoopNest, tile: dict[Axis, int], accumulators: int, costs: CostModel) -> LoopNest:
+def _unrolled(nest: LoopNest, tile: dict[Axis, int], accumulators: int, costs: CpuCostModel) -> LoopNest:
     def unit(axis: Axis) -> int:
         return nest.lanes if axis is nest.vector else 1
 
@@ -102,8 +104,8 @@ def _unrolled(nest: LoopNest, tile: dict[Axis, int], accumulators: int, costs: C
     return replace(nest, unrolled=dict(reversed(unrolled.items())), accumulators=accumulators)
 
 
-def _worth_prefetching(nest: LoopNest, costs: CostModel) -> tuple[Access, ...]:
-    """A tile's few lines in each row of a large array are too short a run for the processor to foresee."""
+def _worth_prefetching(nest: LoopNest, costs: CpuCostModel) -> tuple[Access, ...]:
+    """The epilogue's large arrays. A tile's few lines in each row are too few for the hardware to foresee."""
     kernel = nest.kernel
     if math.prod(axis.extent for axis in kernel.reduced) < costs.min_prefetch_steps:
         return ()
@@ -124,10 +126,6 @@ def _gathered(kernel: Kernel, levels: list[TilingLevel], target: Target) -> Acce
     for access in kernel.loads:
         varying = frozenset().union(*(indirect.axes for indirect in access.indirects))
         large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
-        if (
-            large
-            and varying == {levels[0].axis}
-            and not any(indirect.reduced for indirect in access.indirects)
-        ):
+        if large and varying == {levels[0].axis} and not any(each.reduced for each in access.indirects):
             return access
     return None

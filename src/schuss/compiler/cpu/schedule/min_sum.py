@@ -1,13 +1,14 @@
-"""Gives every buffer a label, and every kernel one of its options, so that the total cost is low.
+"""Min-sum belief propagation: a label for each buffer and a candidate for each kernel, at a low total cost.
 
-An option has a cost of its own, and pays more for each buffer whose label it dislikes. Both the choice of
-layouts and the choice of the threads' shares have this form. Min-sum belief propagation solves it in time
-linear in the program's size, and lets a preference at one end of a network reach the other.
+A candidate has a cost, and pays a penalty for each preference that a label fails. If a writer costs 10 by
+rows and 11 by columns, and its reader pays 5 unless it finds columns, both take columns. Layouts and
+partitions are chosen so, in linear time, and a preference at one end of a network can reach the other.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 from schuss.compiler.loopir.kernel import Buffer
@@ -34,10 +35,9 @@ class Candidate(NamedTuple, Generic[T]):
 
 def solve(kernels: Sequence[Sequence[Candidate[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
     labels: dict[Buffer, dict[Label, None]] = defaultdict(dict)
-    for each in (
-        each for candidates in kernels for candidate in candidates for each in candidate.preferences
-    ):
-        labels[each.buffer].update(dict.fromkeys(each.labels))
+    for candidate in chain.from_iterable(kernels):
+        for preference in candidate.preferences:
+            labels[preference.buffer].update(dict.fromkeys(preference.labels))
     beliefs = {buffer: dict.fromkeys(own, 0.0) for buffer, own in labels.items() if len(own) > 1}
     factors = [_Factor(candidates, beliefs) for candidates in kernels]
     for sweep in range(_SWEEPS):
@@ -69,16 +69,14 @@ def solve(kernels: Sequence[Sequence[Candidate[T]]]) -> tuple[list[T], dict[Buff
 
 
 def _cheapest(costs: Costs) -> Label:
-    """The first of those that only rounding tells apart."""
+    """The label of least cost: the first, among those that only rounding tells apart."""
     least = min(costs.values())
     return next(label for label, cost in costs.items() if cost <= least + _ROUNDING)
 
 
 class _Factor(Generic[T]):
-    """One kernel, and what it has told its buffers of each label's cost.
-
-    A buffer may have many labels, of which one kernel likes few. So an option's cost includes all its
-    penalties, and the labels that it likes give savings on that.
+    """One kernel in the factor graph, with its messages to its buffers. It prefers few of their many labels,
+    so a candidate's cost includes all its penalties, and each preferred label is a saving on that.
     """
 
     def __init__(self, candidates: Sequence[Candidate[T]], beliefs: dict[Buffer, Costs]) -> None:

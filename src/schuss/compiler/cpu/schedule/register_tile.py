@@ -1,10 +1,11 @@
-"""Chooses the block of results that a kernel keeps in registers, and estimates the cycles that it takes.
+"""Chooses the register tile, the results that a kernel computes together, and estimates the kernel's cycles.
+Layouts and partitions are chosen by the same estimate. With 16 registers of 8 lanes:
 
-The same estimate guides the choice of layouts and of the threads' shares.
+    y[i<96, j<96] = Σ_k a[i, k] b[k, j]    →    tiles of 6 rows by 2 vectors: 12 sums, 2 of b, 1 of a
 """
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import SHARED_COSTS
@@ -21,7 +22,7 @@ class RegisterTile(NamedTuple):
 
 
 def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:
-    """A short row gets a narrower vector, whose divisions and shuffles are quicker."""
+    """The kernel's vector width. A short row gets a narrower one, which divides and shuffles faster."""
     if vector is None:
         return 1
     double = any(expr.axes and expr.dtype == "float64" for expr in kernel.exprs)
@@ -43,24 +44,18 @@ def outer_exprs(kernel: Kernel) -> list[Expr]:
 
 
 def best_tile(
-    kernel: Kernel,
-    vector: Axis | None,
-    target: Target,
-    serial: Sequence[Axis] = (),
-    sizes: Mapping[Axis, int] = {},
+    kernel: Kernel, vector: Axis | None, target: Target, serial: Sequence[Axis], sizes: dict[Axis, int]
 ) -> RegisterTile:
-    """Axes in `serial` are not tiled. `shares` shortens axes to what one thread has of them."""
-    lanes = lanes_of(kernel, vector, target)
-    units = {
-        axis: ceil_div(sizes.get(axis, axis.extent), lanes if axis is vector else 1)
-        for axis in kernel.free + kernel.reduced
-    }
+    """Axes in `serial` are not tiled. `sizes` shortens axes to one thread's partition."""
+    lanes, costs = lanes_of(kernel, vector, target), target.costs
+    widths = {axis: lanes if axis is vector else 1 for axis in kernel.free + kernel.reduced}
+    units = {axis: ceil_div(sizes.get(axis, axis.extent), width) for axis, width in widths.items()}
     outputs = math.prod(units[axis] for axis in kernel.free)
     epilogue = weight(outer_exprs(kernel)) + _store_weight(kernel.outer_stores)
     if not kernel.reduced:
-        shape = {vector: lanes * (4 if epilogue <= 12 else 2 if epilogue <= 48 else 1)} if vector else {}
+        vectors = 4 if epilogue <= costs.max_unrolled_by_4 else 1 + (epilogue <= costs.max_unrolled_by_2)
         rows = outputs // units[vector] if vector else outputs
-        return RegisterTile(shape, outputs * epilogue / 2 + 2 * rows)
+        return RegisterTile({vector: lanes * vectors} if vector else {}, outputs * epilogue / 2 + 2 * rows)
 
     axes = [axis for axis in reversed(kernel.free) if axis not in serial and units[axis] > 1]
     axes.sort(key=lambda axis: axis is not vector)
@@ -70,15 +65,12 @@ def best_tile(
     counts, cycles = search(loop, tuple(units[axis] for axis in axes), target)
     cycles *= outputs / math.prod(units[axis] for axis in axes)
     if vector in kernel.reduced:
-        epilogue = epilogue // 2 + 2 * target.costs.horizontal_sum * len(kernel.reductions)
+        epilogue = epilogue // 2 + 2 * costs.horizontal_sum * len(kernel.reductions)
     if pair := operands(kernel, vector):
-        cycles += target.costs.packed_vector * math.prod(units[axis] for axis in pair[1].axes)
-    shape = {
-        axes[at]: count * (lanes if axes[at] is vector else 1) for at, count in counts.items() if count > 1
-    }
-    return RegisterTile(
-        {vector: lanes} | shape if vector in kernel.free else shape, cycles + outputs * epilogue / 2
-    )
+        cycles += costs.packed_vector * math.prod(units[axis] for axis in pair[1].axes)
+    shape = {vector: lanes} if vector in kernel.free else {}
+    shape |= {axes[at]: count * widths[axes[at]] for at, count in counts.items() if count > 1}
+    return RegisterTile(shape, cycles + outputs * epilogue / 2)
 
 
 def _store_weight(stores: list[Store]) -> int:
@@ -105,12 +97,12 @@ def _instructions(
     for expr in inner_exprs(kernel):
         if expr.op is not LOAD and expr.axes:
             yield Instruction(positions(expr.axes), operations=SHARED_COSTS.of(expr.op))
-    sums = 0 if kernel.contraction else len(kernel.reductions)  # a product's sum is in its multiplication
+    sums = 0 if kernel.contraction else len(kernel.reductions)  # a multiply-add includes the sum
     yield Instruction(positions(axes), _store_weight(kernel.inner_stores), sums)
 
 
 def _near_axes(access: Access) -> frozenset[Axis]:
-    """Those along which it stays in a cache line for a while; all of them, until it has a layout."""
+    """The axes along which it stays in a cache line for a while; all of them, until it has a layout."""
     if access.buffer.strides is None:
         return access.axes
     index = address(access)

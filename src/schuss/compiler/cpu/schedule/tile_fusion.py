@@ -1,9 +1,9 @@
 """Tile fusion: strip-mines neighbouring kernels and runs them all on one strip at a time, so that what one
 writes is still in cache when the next reads it. A softmax or an attention becomes one sweep over memory.
 
-    for i<4096: e[i] = exp(x[i])           for s<32:
-    for i<4096: y[i] = e[i] / Σ e[i]   →       for i<128: e[i] = exp(x[128s + i])      # e has 128 rows
-                                               for i<128: y[128s + i] = e[i] / Σ e[i]
+    for i<3840: e[i] = exp(x[i])           for s<32:
+    for i<3840: y[i] = e[i] / Σ e[i]   →       for i<120: e[i] = exp(x[120s + i])    # e keeps only 120 rows
+                                               for i<120: y[120s + i] = e[i] / Σ e[i]
 """
 
 from collections.abc import Iterator
@@ -23,9 +23,7 @@ class FusionGroup:
 
     members: Members
     partition: int | None = None  # a thread's length of the split axis, if that is cut into strips
-    private: dict[Buffer, int] = field(
-        default_factory=dict
-    )  # buffers of one strip: the dimension that is cut
+    private: dict[Buffer, int] = field(default_factory=dict)  # buffers of one strip, and the cut dimension
 
     @property
     def cycles(self) -> float:

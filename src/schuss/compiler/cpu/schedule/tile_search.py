@@ -1,4 +1,4 @@
-"""Finds the best counts along two axes for a tile, from a summary of the inner loop in plain numbers."""
+"""Searches for the register tile with the fewest cycles, given the inner loop's instructions as numbers."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import combinations, product
 from typing import NamedTuple
 
-from schuss.compiler.cpu.cost_model import CostModel
+from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.target import Target
 
 
@@ -21,13 +21,13 @@ class Instruction(NamedTuple):
 
 class InnerLoop(NamedTuple):
     instructions: tuple[Instruction, ...]
-    length: int
+    length: int  # in steps
     sums: int  # for each point
     contraction: bool
 
 
 def even_sizes(units: int, most: int) -> list[tuple[int, int]]:
-    """Cut `units` into the fewest pieces of at most `most`, of nearly one size: (size, how many)."""
+    """Cuts `units` into the fewest nearly equal lengths of at most `most`, each with its count."""
     count = math.ceil(units / most)
     size, larger = divmod(units, count)
     return [(size + 1, larger), (size, count - larger)] if larger else [(size, count)]
@@ -35,10 +35,10 @@ def even_sizes(units: int, most: int) -> list[tuple[int, int]]:
 
 @lru_cache(maxsize=4096)
 def search(loop: InnerLoop, units: tuple[int, ...], target: Target) -> tuple[dict[int, int], float]:
-    """From the rows or vectors along each axis, innermost first: a tile's counts, and the cycles in all."""
+    """The best tile's counts, and the cycles in all. `units` are rows or vectors, innermost first."""
     units += (1,) * (2 - len(units))
     results, costs = math.prod(units), target.costs
-    latency = min(costs.latency, max(1, results / 2))  # few results are each summed in several parts
+    latency = min(costs.latency, max(1, results / 2))  # few results get several accumulators
     best: tuple[dict[int, int], float] = {}, math.inf
     for axes in combinations(range(len(units)), 2):
         for most in _largest_tiles(loop, axes, units, target):
@@ -56,7 +56,7 @@ def _copies(instruction: Instruction, tile: dict[int, int]) -> int:
     return math.prod([count for axis, count in tile.items() if axis in instruction.axes])
 
 
-def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CostModel) -> float:
+def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CpuCostModel) -> float:
     loads, operations, traffic = 0, 0, 0.0
     for instruction in loop.instructions:
         copies = _copies(instruction, tile)
@@ -70,10 +70,7 @@ def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CostMo
 def _fits(loop: InnerLoop, tile: dict[int, int], target: Target) -> bool:
     points, registers, costs = math.prod(tile.values()), target.registers, target.costs
     if not loop.contraction:
-        count = sum(
-            _copies(instruction, tile) * (instruction.loads + instruction.operations)
-            for instruction in loop.instructions
-        )
+        count = sum(_copies(each, tile) * (each.loads + each.operations) for each in loop.instructions)
         return points * loop.sums <= costs.busy_accumulators and count <= costs.max_tile_instructions
     # One operand's values are held while the other's pass through one register.
     operands = [_copies(instruction, tile) for instruction in loop.instructions if instruction.loads]
