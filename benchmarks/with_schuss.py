@@ -10,8 +10,8 @@ import numpy as np
 
 import networks
 import schuss
+from schuss.compiler.cpu.runtime.settings import compiling_for
 from schuss.compiler.cpu.target import Target, host
-from schuss.compiler.settings import compiling_for
 from workloads import Trainer, Workload, predictor
 
 

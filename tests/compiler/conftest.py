@@ -7,8 +7,7 @@ import pytest
 from random_graphs import guarded
 
 import schuss
-from schuss.compiler import settings
-from schuss.compiler.cpu.runtime import loader, program
+from schuss.compiler.cpu.runtime import loader, program, settings
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros

@@ -13,9 +13,10 @@ from test_schedules_of_kernels import loops_of_products
 
 import schuss
 from schuss import nn
-from schuss.compiler import Program, settings
+from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.codegen import bfloat16
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.builder import Type
 from schuss.compiler.unit import CompileUnit

@@ -13,9 +13,9 @@ import test_mathlib as mathlib
 
 import schuss
 from schuss import nn
-from schuss.compiler import settings
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.runtime import thread_pool
+from schuss.compiler.cpu.codegen.workers import emit_pool
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm import jit
 from schuss.compiler.llvm.builder import I64, POINTER, IRFunction, IRModule
@@ -90,7 +90,7 @@ def test_no_outside_symbol_is_needed(target, training_step):
     )  # fmt: skip
     executable = pipeline.compile_unit(CompileUnit(training_step(model, (32, 3, 16, 16))), target, 2)
     assert not undefined(*marshal.loads(executable.code))
-    for text in (thread_pool.emit_pool(target).text(jit.ATTRIBUTES), large_frame()):
+    for text in (emit_pool(target).text(jit.ATTRIBUTES), large_frame()):
         assert not undefined(jit.machine_code(text, target))
 
 

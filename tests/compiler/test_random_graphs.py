@@ -12,7 +12,8 @@ from interpreter import interpret
 from random_graphs import RandomGraph
 
 import schuss
-from schuss.compiler import Program, settings
+from schuss.compiler import Program
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.runtime.thread_tuner import ThreadTuner
 from schuss.compiler.cpu.target import Target
 from schuss.core.dispatch import apply

@@ -12,8 +12,9 @@ from test_schedules_of_kernels import TARGETS
 
 import schuss
 from schuss import nn
-from schuss.compiler import Program, settings
+from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.unit import CompileUnit
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p

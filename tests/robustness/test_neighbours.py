@@ -11,8 +11,7 @@ import pytest
 
 import schuss
 from schuss import nn
-from schuss.compiler import settings
-from schuss.compiler.cpu.runtime import loader
+from schuss.compiler.cpu.runtime import loader, settings
 from schuss.ir import cgroups, host_memory
 
 SQUARE = "import schuss; print(schuss.compile(lambda x: (x * x).sum())(schuss.ones(9)).item())"

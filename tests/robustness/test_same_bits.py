@@ -10,8 +10,7 @@ import pytest
 
 import schuss
 from schuss import core, nn
-from schuss.compiler import settings
-from schuss.compiler.cpu.runtime import loader, thread_tuner
+from schuss.compiler.cpu.runtime import loader, settings, thread_tuner
 
 MODELS = {
     "MLP": ((96,), lambda: [nn.Linear(96, 200), nn.ReLU(), nn.Dropout(0.2), nn.Linear(200, 3)]),

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from schuss.compiler import settings
 from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.runtime.program import CpuProgram
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit

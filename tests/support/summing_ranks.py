@@ -12,8 +12,9 @@ from random_graphs import RandomGraph
 
 import schuss
 from schuss import nn
-from schuss.compiler import Program, settings
+from schuss.compiler import Program
 from schuss.compiler.cpu.cost_model import CpuCostModel
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.target import host
 from schuss.core.distributed.collectives import Ranks
 from schuss.core.tracing import Trace

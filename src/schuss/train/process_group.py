@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from schuss.compiler import settings
+from schuss.compiler.cpu.runtime import settings
 from schuss.core.distributed.collectives import Ranks
 from schuss.ir.storage import Storage
 

@@ -1,17 +1,8 @@
 """Pairs of bfloat16 in 32-bit words, and the two instructions that make and multiply them."""
 
-import numpy as np
-
 from schuss.compiler.cpu.codegen.shuffles import resized
+from schuss.compiler.cpu.schedule.bf16_packing import PAIRS
 from schuss.compiler.llvm.builder import Type, Value
-from schuss.ir.primitives import OpKind, Primitive
-
-PAIRS = np.dtype(np.uint32)
-
-# Rounds two float32, and puts the first in the low half of a word.
-PAIR = Primitive("pair", OpKind.ELEMENTWISE, NotImplemented, NotImplemented)
-# Of two pairs, low times low plus high times high, in float32. Its detail says whether this is for x86.
-DOT = Primitive("dot", OpKind.ELEMENTWISE, NotImplemented, NotImplemented)
 
 _BFLOAT = Type("B", 16)
 _LEAST_LANES = 4  # that the instructions take

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, add_dot, pair
+from schuss.compiler.cpu.codegen.bfloat16 import add_dot, pair
 from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
 from schuss.compiler.cpu.cost_model import CpuCostModel
+from schuss.compiler.cpu.schedule.bf16_packing import DOT, PAIR
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest
 from schuss.compiler.llvm.builder import I32, I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast

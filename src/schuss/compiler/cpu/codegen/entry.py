@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from schuss.compiler.cpu.codegen.allreduce import emit_all_reduce
 from schuss.compiler.cpu.codegen.loops import emit_kernel
 from schuss.compiler.cpu.codegen.parallel_compile import call_indirect
-from schuss.compiler.cpu.runtime.thread_pool import emit_barrier
+from schuss.compiler.cpu.codegen.workers import emit_barrier
 from schuss.compiler.cpu.schedule.barriers import Superstep
 from schuss.compiler.cpu.schedule.dedup import Calls
 from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, Nests

@@ -2,8 +2,9 @@
 
 from functools import reduce
 
-from schuss.compiler.cpu.codegen.bfloat16 import DOT, add_dot
+from schuss.compiler.cpu.codegen.bfloat16 import add_dot
 from schuss.compiler.cpu.codegen.emitter import TileEmitter
+from schuss.compiler.cpu.schedule.bf16_packing import DOT
 from schuss.compiler.llvm.builder import Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, identity
 from schuss.compiler.llvm.expr_emitter import Point

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from schuss.compiler import settings
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.ir import locks
 from schuss.ir.primitives import Array

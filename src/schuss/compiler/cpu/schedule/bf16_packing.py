@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schuss.compiler.cpu.codegen.bfloat16 import DOT, PAIR, PAIRS
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.dependences import writes
@@ -21,7 +20,14 @@ from schuss.compiler.loopir.view_indexing import Indices
 from schuss.compiler.lowering.lower import build_kernel
 from schuss.compiler.passes.builders import replaced
 from schuss.ir import primitives as p
-from schuss.ir.primitives import Shape
+from schuss.ir.primitives import OpKind, Primitive, Shape
+
+PAIRS = np.dtype(np.uint32)
+
+# Rounds two float32, and puts the first in the low half of a word.
+PAIR = Primitive("pair", OpKind.ELEMENTWISE, NotImplemented, NotImplemented)
+# Of two pairs, low times low plus high times high, in float32. Its payload says whether this is for x86.
+DOT = Primitive("dot", OpKind.ELEMENTWISE, NotImplemented, NotImplemented)
 
 
 class _Footprint(NamedTuple):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from schuss.compiler.cpu.codegen.bfloat16 import PAIR
+from schuss.compiler.cpu.schedule.bf16_packing import PAIR
 from schuss.compiler.cpu.schedule.min_sum import Candidate, Preference, solve
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs
 from schuss.compiler.cpu.target import Target
