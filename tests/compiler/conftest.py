@@ -35,7 +35,7 @@ def set_costs(monkeypatch):
 
 
 @pytest.fixture
-def threads_and_strips_at_any_size(monkeypatch, set_costs):
+def threads_and_fusion_at_any_size(monkeypatch, set_costs):
     set_costs(min_thread_work=1, barrier=1, fused_byte=100)
     for module in (loader, storage):
         monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))

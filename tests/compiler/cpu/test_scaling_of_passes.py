@@ -68,7 +68,7 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_calls(monkeypatch, tra
     assert calls(15) * 10 > calls(150)
 
 
-@pytest.mark.usefixtures("threads_and_strips_at_any_size")
+@pytest.mark.usefixtures("threads_and_fusion_at_any_size")
 def test_the_parts_of_an_array_are_written_without_barriers_between_them(threads, traced):
     threads(2)
     x = np.empty((64, 512), np.float32)

@@ -1,13 +1,11 @@
 """A slice of the compiler's tests, on AArch64 code under qemu.
 
-`EMULATE_NEON=1 pytest tests/compiler/test_random_graphs.py tests/compiler/test_mathlib.py` runs them all.
+`EMULATE_NEON=1 pytest tests/compiler/cpu/test_random_graphs.py tests/compiler/test_mathlib.py` runs all.
 """
 
 import numpy as np
 import pytest
 import test_mathlib as mathlib
-import test_programs as programs
-import test_random_graphs as fuzzer
 
 import schuss
 from schuss import nn
@@ -27,12 +25,6 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(0, 100, 9))
-@pytest.mark.usefixtures("threads_and_strips_at_any_size")
-def test_random_graphs(seed):
-    fuzzer.test_compiled_agrees_with_numpy_over_several_steps(seed)
-
-
 @mathlib.each_function
 def test_elementary_functions(op, monkeypatch):
     monkeypatch.setattr(mathlib, "COUNT", 4099)
@@ -40,11 +32,6 @@ def test_elementary_functions(op, monkeypatch):
     x = np.r_[np.random.default_rng(0).uniform(*interval, 4096), np.inf, -np.inf, np.nan]
     for dtype in (np.float32, np.float64):
         mathlib.assert_accurate(op, reference, ulps, x.astype(dtype))
-
-
-def test_checks_and_denormals(threads, traced):
-    programs.test_a_failed_check_names_the_value_and_changes_nothing(3, threads, traced)
-    programs.test_denormals_are_flushed_inside_and_only_there(traced)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -13,8 +13,7 @@ import schuss
 from schuss import core
 from schuss.compiler import Program, cache
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.cost_model import CpuCostModel
-from schuss.compiler.cpu.runtime import loader, thread_tuner
+from schuss.compiler.cpu.runtime import loader
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.ir.lru import LruCache
@@ -107,6 +106,12 @@ def test_denormals_are_flushed_inside_and_only_there(traced):
     assert (x * np.float32(1e-10)).all()
 
 
+@pytest.mark.usefixtures("on_neon")
+def test_checks_and_denormals_on_neon(threads, traced):
+    test_a_failed_check_names_the_value_and_changes_nothing(3, threads, traced)
+    test_denormals_are_flushed_inside_and_only_there(traced)
+
+
 def test_an_infinite_weight_meets_the_padding_of_a_convolutions_input_gradient():
     """The one known departure from eager: like the forward pass, it multiplies zeros beyond the edge."""
     weight = schuss.tensor([[[1.0, 2.0, np.inf]]])
@@ -174,6 +179,15 @@ def test_other_floats_are_data(compilations, traced):
     assert len(compilations) == 1
 
 
+def test_other_costs_are_compiled_anew(compilations, set_costs, traced):
+    graph = traced(lambda x: x * 3, whole_numbers(5))
+    Program(graph), Program(graph)
+    assert len(compilations) == 1
+    set_costs(barrier=301)  # neither the loaded code nor that on disk may serve
+    Program(graph)
+    assert len(compilations) == 2
+
+
 def test_the_disk_cache_serves_and_is_mended(compilations, traced):
     def run():
         loader._loaded.clear()
@@ -201,43 +215,3 @@ def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_p
     (tmp_path / "file").touch()
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path / "file"))
     assert Program(traced(lambda x: x + 1, whole_numbers(1)))(np.ones(1, np.float32))[0] == 2
-
-
-@pytest.mark.parametrize("calls", [1, 2000])
-def test_the_tuner_follows_whichever_way_is_faster(calls, monkeypatch):
-    tuner, clock = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0]
-    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
-
-    def seconds_for(steps, paces):
-        def run_steps(count, together):
-            clock[0] += count * paces[together]
-            return True
-
-        start = clock[0]
-        for _ in range(calls):
-            tuner.run(steps // calls, run_steps)
-        return clock[0] - start
-
-    for paces in ({True: 1e-4, False: 2e-4}, {True: 3e-3, False: 2e-4}, {True: 1e-4, False: 2e-4}):
-        assert seconds_for(200_000, paces) < 1.05 * 200_000 * min(paces.values())
-
-
-def test_the_tuner_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
-    tuner, clock, ways = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0], [True]
-    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
-
-    def mean_pace(steps, paces):
-        def run_steps(count, together):
-            clock[0] += count * paces[together] + 8e-4 * (together != ways[-1])
-            ways.append(together)
-            return True
-
-        start = clock[0]
-        tuner.run(steps, run_steps)
-        return (clock[0] - start) / steps
-
-    mean_pace(5000, {True: 50e-6, False: 90e-6})  # other processes have the cores
-    assert mean_pace(20_000, {True: 24e-6, False: 13e-6}) < 15e-6
-    assert mean_pace(200_000, {True: 10e-6, False: 13e-6}) < 10.7e-6
-    mean_pace(1000, {True: 9e-3, False: 1.5e-3})
-    assert mean_pace(20_000, {True: 0.8e-3, False: 1.5e-3}) < 0.87e-3

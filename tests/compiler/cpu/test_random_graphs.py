@@ -1,50 +1,22 @@
 """Compiled programs against NumPy, on every vector width and with odd numbers of threads.
 
-`FUZZ_SEEDS=20000 pytest tests/compiler/test_random_graphs.py` runs more of them, and `FUZZ_FIRST` skips some.
+`FUZZ_SEEDS=20000 pytest tests/compiler/cpu/test_random_graphs.py` runs more, and `FUZZ_FIRST` skips some.
 """
-
-import dataclasses
-import os
 
 import numpy as np
 import pytest
+from cpu_targets import FIRST, SEEDS, compiled, targets
 from interpreter import interpret
 from random_graphs import RandomGraph
 
 import schuss
-from schuss.compiler import Program
 from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.runtime.thread_tuner import ThreadTuner
-from schuss.compiler.cpu.target import Target
 from schuss.core.dispatch import apply
 
-FIRST, SEEDS = int(os.environ.get("FUZZ_FIRST", "0")), int(os.environ.get("FUZZ_SEEDS", "120"))
 RARE = {"a fold inside a joined array": 21724, "booleans reduced before a long epilogue": 24225}
 
-pytestmark = pytest.mark.usefixtures("threads_and_strips_at_any_size")
-
-
-def targets():
-    """LLVM splits vectors that are wider than the processor's, so every width's code runs anywhere.
-
-    Tiny caches bring blocking, packing and strips to small arrays.
-    """
-    host = settings.current_target()
-    if not host.x86:
-        return [host, *(dataclasses.replace(host, l2_bytes=size) for size in (4096, 8192, 2048))]
-    avx2 = Target.describe(host.triple, "haswell", "+avx2,+fma") if "+avx2" in host.features else host
-    return [
-        host,
-        dataclasses.replace(avx2, l2_bytes=4096),
-        dataclasses.replace(host, vector_bytes=64, registers=32, l2_bytes=8192),
-        dataclasses.replace(host, vector_bytes=16, registers=32, l2_bytes=2048),
-    ]
-
-
-def compiled(case, seed, threads):
-    settings.set_num_threads(threads)
-    with settings.compiling_for(targets()[seed % 4]):
-        return Program(case.graph)
+pytestmark = pytest.mark.usefixtures("threads_and_fusion_at_any_size")
 
 
 @pytest.mark.parametrize("seed", range(FIRST, SEEDS))
@@ -56,6 +28,12 @@ def test_compiled_agrees_with_numpy_over_several_steps(seed):
         results = program(*case.arguments)
         for ours, theirs in zip(results + case.contents(), outputs + state, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(0, 100, 9))
+@pytest.mark.usefixtures("on_neon")
+def test_neon_agrees_with_numpy(seed):
+    test_compiled_agrees_with_numpy_over_several_steps(seed)
 
 
 @pytest.mark.parametrize("seed", RARE.values(), ids=RARE)

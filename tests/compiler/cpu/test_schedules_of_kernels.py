@@ -6,23 +6,18 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from cpu_targets import TARGETS, loops_of_products
 from random_graphs import guarded
 
 import schuss
 from schuss import nn
 from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
-from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.cpu.target import host
 from schuss.compiler.unit import CompileUnit
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 from schuss.nn import functional as F
-
-TARGETS = {
-    "avx512": Target.describe("x86_64-unknown-linux-gnu", "znver5", "+avx512vl"),
-    "avx2": Target.describe("x86_64-unknown-linux-gnu", "haswell", "+avx2"),
-    "macos": Target.describe("arm64-apple-darwin", "apple-m1", "+neon"),
-}
 
 
 def mlp(*widths):
@@ -52,11 +47,6 @@ def stages(graph, target=None, threads=2):
 
 def kernels(text):
     return re.findall(r"^for .*(?:\n    .*)*", text, re.MULTILINE)
-
-
-def loops_of_products(assembly):
-    loops = re.findall(r"^(\S+):.*\n((?:\t.*\n)*?)\t\S+\s+\1\n", assembly, re.MULTILINE)
-    return [body for _, body in loops if re.search("vfmadd|fmla|vdpbf16ps|bfdot", body)]
 
 
 def large_kernels(text):
@@ -163,8 +153,10 @@ def test_products_use_whole_vectors_and_keep_their_sums_in_registers(name, regis
 
 def test_every_pass_can_be_printed(traced):
     program = Program(traced(lambda x: x.exp().sum(), np.empty(100, np.float32)))
-    for after in ("trace", "simplify", "lower", "fuse", "schedule"):
+    names = "trace simplify winograd lower fuse bf16_packing layout split_k partition wavefronts tile_fusion"
+    for after in (*names.split(), "schedule", "dedup", "loop_plan"):
         assert "exp" in program.explain(after)
+    assert "bytes shared" in program.explain("memory")
     assert "void @run" in program.explain("llvm")
     with pytest.raises(ValueError, match="no pass 'parse'"):
         program.explain("parse")

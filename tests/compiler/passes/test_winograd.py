@@ -5,10 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
+from cpu_targets import FIRST, SEEDS, TARGETS, compiled, targets
 from interpreter import interpret
 from random_graphs import RandomGraph, guarded
-from test_random_graphs import FIRST, SEEDS, compiled, targets
-from test_schedules_of_kernels import TARGETS
 
 import schuss
 from schuss import nn
@@ -23,7 +22,7 @@ from schuss.nn import functional as F
 
 
 @pytest.fixture
-def at_any_size(set_costs, threads_and_strips_at_any_size):
+def at_any_size(set_costs, threads_and_fusion_at_any_size):
     set_costs(winograd_start=-math.inf)
 
 

@@ -6,10 +6,9 @@ import re
 import numpy as np
 import pytest
 import torch
+from cpu_targets import SEEDS, loops_of_products, targets
 from interpreter import interpret
 from random_graphs import RandomGraph, guarded
-from test_random_graphs import SEEDS, targets
-from test_schedules_of_kernels import loops_of_products
 
 import schuss
 from schuss import nn
@@ -46,7 +45,7 @@ def spelled_out_dot(total, x, y, x86):
 
 
 @pytest.fixture
-def in_bfloat16(monkeypatch, set_costs, threads_and_strips_at_any_size):
+def in_bfloat16(monkeypatch, set_costs, threads_and_fusion_at_any_size):
     """Compiles a graph for one of the fuzzer's targets, with every product paired, however small."""
     set_costs(bf16_start=0, bf16_element=0, bf16_min_sum=0)
     monkeypatch.setattr(Target, "fast_bfloat16", True)

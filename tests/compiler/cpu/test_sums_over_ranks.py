@@ -12,7 +12,7 @@ from schuss.ir.graph import Graph
 
 
 def test_three_real_ranks_pass_every_case():
-    script = Path(__file__).parents[1] / "support" / "summing_ranks.py"
+    script = Path(__file__).parents[2] / "support" / "summing_ranks.py"
     launcher = Path(sys.executable).with_name("mpiexec.gforker")
     command = [launcher, "-n", "3", sys.executable, "-m", "mpi4py", script]
     job = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
