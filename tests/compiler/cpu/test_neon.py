@@ -1,17 +1,16 @@
 """A slice of the compiler's tests, on AArch64 code under qemu.
 
-`EMULATE_NEON=1 pytest tests/compiler/cpu/test_random_graphs.py tests/compiler/test_mathlib.py` runs all.
+`EMULATE_NEON=1 pytest tests/compiler/cpu/test_random_graphs.py tests/compiler/llvm/test_mathlib.py` runs all.
 """
 
 import numpy as np
 import pytest
-import test_mathlib as mathlib
 
 import schuss
 from schuss import nn
 from schuss.nn import functional as F
 
-pytestmark = [pytest.mark.usefixtures("on_neon"), mathlib.pytestmark]
+pytestmark = pytest.mark.usefixtures("on_neon")
 
 MODELS = {
     "convolutions": lambda: nn.Sequential(
@@ -23,15 +22,6 @@ MODELS = {
         *(nn.Flatten(), nn.Linear(192, 5)),
     ),
 }
-
-
-@mathlib.each_function
-def test_elementary_functions(op, monkeypatch):
-    monkeypatch.setattr(mathlib, "COUNT", 4099)
-    reference, interval, ulps = mathlib.FUNCTIONS[op]
-    x = np.r_[np.random.default_rng(0).uniform(*interval, 4096), np.inf, -np.inf, np.nan]
-    for dtype in (np.float32, np.float64):
-        mathlib.assert_accurate(op, reference, ulps, x.astype(dtype))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -9,13 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import test_mathlib as mathlib
 
-import schuss
 from schuss import nn
 from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.codegen.workers import emit_pool
-from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm import jit
 from schuss.compiler.llvm.builder import I64, POINTER, IRFunction, IRModule
@@ -23,7 +20,6 @@ from schuss.compiler.unit import CompileUnit
 from schuss.ir import collectives, locks
 from schuss.ir.storage import aligned_zeros
 
-pytestmark = mathlib.pytestmark
 on_x86_linux = pytest.mark.skipif(sys.platform != "linux" or not host().x86, reason="runs such code")
 
 WITHOUT_FMA = Target.describe("x86_64-unknown-linux-gnu", "x86-64-v2", "+sse4.2")
@@ -140,20 +136,3 @@ def test_windows_is_asked_for_the_library_of_mpi_itself(vendor, name, monkeypatc
     assert collectives._library(SimpleNamespace(get_vendor=lambda: (vendor, (1, 0, 0)))) == name
     with pytest.raises(RuntimeError, match="uses DeinoMPI"):
         collectives._library(SimpleNamespace(get_vendor=lambda: ("DeinoMPI", (1, 0, 0))))
-
-
-@on_x86_linux
-@pytest.mark.parametrize("dtype", [np.dtype(np.float32), np.dtype(np.float64)], ids=str)
-def test_elementary_functions_need_no_fused_multiply_add(dtype, monkeypatch):
-    monkeypatch.setattr(mathlib, "COUNT", 4096)
-    rng, tenths = np.random.default_rng(0), np.arange(4096, dtype=dtype) / 10
-    with settings.compiling_for(WITHOUT_FMA):
-        for op in mathlib.FUNCTIONS:
-            mathlib.test_accuracy(op, dtype, rng)
-            mathlib.test_special_values(op, dtype)
-        mathlib.test_sines_keep_their_precision_near_zeros(mathlib.p.SIN, dtype, rng)
-        mathlib.test_remainders_are_exact(dtype, rng)
-        mathlib.test_power_accuracy(dtype, rng)
-        mathlib.test_power_special_values(dtype)
-        remainders = schuss.compile(lambda x: x % 0.1)(schuss.from_numpy(tenths))
-    np.testing.assert_array_equal(remainders.numpy(), tenths % dtype.type(0.1))

@@ -1,10 +1,15 @@
 """The compiled elementary functions, against NumPy and SciPy in higher precision."""
 
+import platform
+
 import numpy as np
 import pytest
 from scipy import special
 
+import schuss
 from schuss.compiler import Program
+from schuss.compiler.cpu.runtime import settings
+from schuss.compiler.cpu.target import Target
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph
 
@@ -143,3 +148,28 @@ def test_power_special_values(dtype):
     exponents = np.array([0, 0.5, 1, 1.5, 2, 3, last_odd, last_odd + 1, 1e30, np.inf, np.nan], dtype)
     x, y = (grid.ravel() for grid in np.meshgrid(np.r_[bases, -bases], np.r_[exponents, -exponents]))
     assert_identical(run(p.POW, x, y), np.power(x, y))
+
+
+@pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs x86 Linux")
+def test_elementary_functions_need_no_fused_multiply_add(dtype, rng, monkeypatch):
+    monkeypatch.setitem(globals(), "COUNT", 4096)
+    tenths = np.arange(4096, dtype=dtype) / 10
+    with settings.compiling_for(Target.describe("x86_64-unknown-linux-gnu", "x86-64-v2", "+sse4.2")):
+        for op in FUNCTIONS:
+            test_accuracy(op, dtype, rng)
+            test_special_values(op, dtype)
+        test_sines_keep_their_precision_near_zeros(p.SIN, dtype, rng)
+        test_remainders_are_exact(dtype, rng)
+        test_power_accuracy(dtype, rng)
+        test_power_special_values(dtype)
+        remainders = schuss.compile(lambda x: x % 0.1)(schuss.from_numpy(tenths))
+    np.testing.assert_array_equal(remainders.numpy(), tenths % dtype.type(0.1))
+
+
+@each_function
+def test_elementary_functions_on_neon(op, on_neon, monkeypatch):
+    monkeypatch.setitem(globals(), "COUNT", 4099)
+    reference, interval, ulps = FUNCTIONS[op]
+    x = np.r_[np.random.default_rng(0).uniform(*interval, 4096), np.inf, -np.inf, np.nan]
+    for dtype in (np.float32, np.float64):
+        assert_accurate(op, reference, ulps, x.astype(dtype))
