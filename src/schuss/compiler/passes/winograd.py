@@ -1,7 +1,7 @@
 """Winograd's minimal filtering: along a window of three taps, two results take four products instead of six.
 
-    y₀ = m₀ + m₁ + m₂        m₀ = (x₀ − x₂) w₀        m₁ = (x₁ + x₂)(w₀ + w₁ + w₂) / 2
-    y₁ = m₃ + m₁ − m₂        m₃ = (x₃ − x₁) w₂        m₂ = (x₂ − x₁)(w₀ − w₁ + w₂) / 2
+    y₀ = x₀w₀ + x₁w₁ + x₂w₂  →  m₀ + m₁ + m₂      m₀ = (x₀ − x₂) w₀      m₁ = (x₁ + x₂)(w₀ + w₁ + w₂) / 2
+    y₁ = x₁w₀ + x₂w₁ + x₃w₂  →  m₃ + m₁ − m₂      m₃ = (x₃ − x₁) w₂      m₂ = (x₂ − x₁)(w₀ − w₁ + w₂) / 2
 
 The four become a batch axis of the contraction, and the sums around them elementwise work. The weights'
 gradient is the same identity, transposed. Larger forms save more, but round worse, and would let an input

@@ -2,6 +2,7 @@
 
 Workers live entirely in native code, so starting a program is one call that Ctrl-C cannot cut in two. They
 are started, put to sleep and woken through Python's own portable C functions, which need no interpreter lock.
+`test_pythons_c_functions_start_workers_and_wake_them` fails if those change.
 """
 
 import ctypes

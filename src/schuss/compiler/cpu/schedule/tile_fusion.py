@@ -100,7 +100,7 @@ def _privatise(groups: list[FusionGroup], target: Target) -> None:
 
 
 def _strip_dimension(access: Access, axis: Axis) -> int | None:
-    """The dimension of a temporary that `axis` serial runs over, whole."""
+    """The dimension of a temporary that `axis` alone runs over, whole."""
     if access.buffer.slot is not None or Index.of(axis) not in access.indices:
         return None
     dimension = access.indices.index(Index.of(axis))

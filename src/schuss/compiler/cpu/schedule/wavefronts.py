@@ -1,8 +1,10 @@
 """Sorts kernels into wavefronts, within each of which no thread needs another's results.
 
-a = exp(x)       partitioned by rows                     →    first wavefront
-b = Σ_i a[i, j]  by columns, so it reads others' rows    →    second
-c = Σ_j a[i, j]  by rows, so it reads only its own       →    first
+    a = exp(x)       partitioned by rows                     →    first wavefront
+    b = Σ_i a[i, j]  by columns, so it reads others' rows    →    second
+    c = Σ_j a[i, j]  by rows, so it reads only its own       →    first
+
+A barrier is then needed only from one wavefront to the next.
 """
 
 import math
