@@ -14,8 +14,8 @@ from schuss.compiler.cpu.runtime import loader
 from schuss.ir.lru import LruCache
 from schuss.nn import functional as F
 from schuss.optim import lr_scheduler
-from schuss.train import CheckpointMismatchError, loop
-from schuss.train.checkpoint import file, format
+from schuss.train import CheckpointMismatchError
+from schuss.train.checkpoint import checkpointer, file, format
 from schuss.train.step import train_step
 
 
@@ -340,7 +340,7 @@ def test_writing_takes_a_small_share_of_the_time(epoch_seconds, problem, network
     clock = SimpleNamespace(perf_counter=lambda: 2e-3 * len(writes) + epoch_seconds * len(epochs))
     monkeypatch.setattr(file, "time", clock)
     monkeypatch.setattr(format, "write", lambda *_: writes.append(len(epochs)))
-    monkeypatch.setattr(loop.TrainingLoop, "_state", lambda self: {})
+    monkeypatch.setattr(checkpointer.Checkpointer, "_state", lambda *_: {})
     train(network(), *problem, epochs=500, checkpoint=path, callbacks=epochs.append)
     assert 0.01 < 2e-3 * len(writes) / clock.perf_counter() < 0.03
     assert (writes[0], writes[-1]) == (0, 500)

@@ -97,6 +97,11 @@ def wrap(storage: TensorStorage, node: TapeNode | None = None) -> Tensor:
     return tensor
 
 
+def raw_array(x: Tensor) -> Array:
+    """The array behind `x`, on its device. Writes to it are not counted, and keeping it pins its layout."""
+    return x.storage.array
+
+
 def grad_edge(x: Tensor) -> GradEdge | None:
     """Where the gradient of `x` goes, if it requires one."""
     if x._trainable:

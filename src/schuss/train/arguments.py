@@ -10,12 +10,10 @@ from schuss.nn.calling import check_model, float_type
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
 from schuss.train.data.streaming import BatchSource
-from schuss.train.loop import Callback, Stopping
 from schuss.train.lr_schedule import Schedule
 from schuss.train.problem import LossFunction, Transform
-from schuss.train.process_group import ProcessGroup
+from schuss.train.stopping import Callback, Monitor, Stopping
 from schuss.train.update_rule import UpdateRule
-from schuss.train.validation import Monitor
 
 
 class _Unstated(int):
@@ -38,12 +36,6 @@ def check_call(model: Module, loss: LossFunction, transform: Transform | None) -
         raise tracing.refusal("`fit`", "It compiles its own step: call it from plain Python.")
 
 
-def device(name: str, world: ProcessGroup) -> str:
-    if (chosen := core.device(name)) == "cuda" and world.size > 1:
-        raise ValueError('Ranks train on the CPU only. Leave out either comm or device="cuda".')
-    return chosen
-
-
 def stopping(
     epochs: int,
     monitor: Monitor,
@@ -62,7 +54,7 @@ def stopping(
     return Stopping(options.count("fit", "epochs", epochs, least=0), monitor, patience, tol, listed)
 
 
-def update_rule(
+def rule(
     model: Module,
     optimizer: Optimizer | None,
     clip_norm: float | None,
@@ -96,9 +88,8 @@ def _period(accumulate: int | str, optimizer: Optimizer) -> int:
     if isinstance(optimizer, LBFGS):
         raise ValueError("LBFGS always adds up the gradient over all batches, so it takes no accumulate.")
     if isinstance(accumulate, str):
-        options.require(
-            accumulate == "epoch", "fit", "accumulate", 'a number of batches or "epoch"', accumulate
-        )
+        wanted = 'a number of batches or "epoch"'
+        options.require(accumulate == "epoch", "fit", "accumulate", wanted, accumulate)
         return sys.maxsize
     return options.count("fit", "accumulate", accumulate)
 

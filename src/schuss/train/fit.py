@@ -12,22 +12,25 @@ from schuss.nn.calling import device_of, in_mode
 from schuss.optim import Optimizer, WeightAverage
 from schuss.train import arguments
 from schuss.train.checkpoint import fingerprint
+from schuss.train.checkpoint.checkpointer import Checkpointer
 from schuss.train.checkpoint.file import Checkpoint
+from schuss.train.checkpoint.train_state import TrainState
 from schuss.train.data.examples import is_mapped
-from schuss.train.data.prepare import DataPreparer
+from schuss.train.data.prepare import DataPreparer, first_rows
 from schuss.train.data.sampler import Sampler, ShardSampler
 from schuss.train.data.streaming import BatchSource
 from schuss.train.data.weighting import ClassWeight
 from schuss.train.history import History
-from schuss.train.loop import Callback, TrainingLoop
+from schuss.train.loop import TrainingLoop
 from schuss.train.lr_schedule import Schedule, scheduled
 from schuss.train.metrics import Metrics, by_name
 from schuss.train.problem import LossFunction, TrainingProblem, Transform
-from schuss.train.process_group import joined
+from schuss.train.process_group import ProcessGroup, joined
 from schuss.train.step.first_call import make_first_call
 from schuss.train.step.step_cache import seeded
+from schuss.train.stopping import Callback, Monitor
 from schuss.train.update_rule import UpdateRule
-from schuss.train.validation import Monitor, Scorer
+from schuss.train.validation import Scorer
 
 _COPIES = 5  # of the weights: an optimiser's two moments, and three to fall back on after divergence
 
@@ -106,19 +109,16 @@ def fit(
         arguments.check_call(model, loss, transform)
         seed, checkpoint = world.broadcast((seed, checkpoint))
         home, validates = device_of(model), validation is not None
-        device = arguments.device(home if device is None else device, world)
+        if (device := core.device(home if device is None else device)) == "cuda" and world.size > 1:
+            raise ValueError('Ranks train on the CPU only. Leave out either comm or device="cuda".')
         named_metrics = by_name(metrics)
-        monitored = Monitor.checked(monitor, mode, named_metrics, validates)
-        stopping = arguments.stopping(epochs, monitored, patience, tol, callbacks, validates)
-        rule = arguments.update_rule(
-            model, optimizer, clip_norm, average, schedule, monitored, accumulate, precision
-        )
+        tracked = Monitor.checked(monitor, mode, named_metrics, validates)
+        stopping = arguments.stopping(epochs, tracked, patience, tol, callbacks, validates)
+        rule = arguments.rule(model, optimizer, clip_norm, average, schedule, tracked, accumulate, precision)
 
         preparer = DataPreparer(model, loss, device, world, seed or 0)
         training, held_out = preparer.data(x, y, validation, sample_weight, class_weight)
-        source, examples = (
-            (training, training.first) if isinstance(training, BatchSource) else (None, training)
-        )
+        source, examples = training if isinstance(training, BatchSource) else None, first_rows(training)
         size = arguments.batch_size(batch_size, sum(world.by_shard(len(examples))), source)
         problem = TrainingProblem(model, loss, examples, size, transform, source, device, world)
         _place(problem, rule, home)
@@ -134,13 +134,15 @@ def fit(
         run = fingerprint.Fingerprint(problem, held_out, rule, stopping, others)
         if world.size > 1:
             run.require_same_on_all_ranks()
-        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), run.code(), world)
+        file = None if checkpoint is None else Checkpoint(checkpoint, run.identity(), run.code())
 
         scorer = Scorer(problem, held_out, named_metrics) if held_out or named_metrics else None
         rule = stack.enter_context(scheduled(rule, schedule, problem, epochs))
-        return TrainingLoop(problem, rule, _order(problem, rule, shuffle), scorer, stopping, file).run(
-            progress
-        )
+        sampler, checkpointer = _sampler(problem, rule, shuffle), None
+        if file is not None or world.size > 1:
+            state = _aligned(TrainState(problem, rule), world)
+            checkpointer = None if file is None else Checkpointer(file, state, sampler, world)
+        return TrainingLoop(problem, rule, sampler, scorer, stopping, checkpointer).run(progress)
 
 
 def _place(problem: TrainingProblem, rule: UpdateRule, home: str) -> None:
@@ -149,21 +151,24 @@ def _place(problem: TrainingProblem, rule: UpdateRule, home: str) -> None:
         sizes = [each.numel() * each.dtype.itemsize for each in rule.optimizer.parameters()]
         require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
     if problem.device != home:
-        for part in problem.model, problem.loss, problem.transform:
+        for part in problem.parts.values():
             if isinstance(part, Module):
                 part.to(problem.device)
         rule.move(problem.device)
 
 
-def _order(problem: TrainingProblem, rule: UpdateRule, shuffle: bool) -> Sampler:
+def _aligned(state: TrainState, world: ProcessGroup) -> TrainState:
+    """Give every rank the weights, moments and random state of rank 0."""
+    storages = {name: storage for storage, name in state.names().items()}
+    world.require_same({"optimiser's state": "\n".join(sorted(storages))})
+    world.broadcast_tensors(storages[name] for name in sorted(storages))
+    return state
+
+
+def _sampler(problem: TrainingProblem, rule: UpdateRule, shuffle: bool) -> Sampler:
     examples, world = problem.examples, problem.world
-    # A checked step must follow the gradient of the very loss that checks it, which takes the rows in order.
-    if (
-        not shuffle
-        or problem.source
-        or problem.batch_size >= sum(problem.shard_sizes)
-        or rule.backtracks(problem)
-    ):
+    # Backtracking must follow the gradient of the very loss that checks it, which takes the rows in order.
+    if not shuffle or problem.source or problem.batch_size >= problem.size or rule.backtracks(problem):
         return Sampler(examples.rows(), None)
     seed = world.broadcast(int(core.random.bits(())))
     if world.sharded:

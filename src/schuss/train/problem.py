@@ -10,13 +10,15 @@ from typing import Any, NamedTuple, Self
 from schuss import core
 from schuss.core import Tensor, autograd, tracing
 from schuss.core.distributed import batch_shard
+from schuss.core.distributed.batch_shard import BatchShard
+from schuss.core.distributed.collectives import Ranks
 from schuss.ir.arrays import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array, DType
 from schuss.nn import Module, losses
 from schuss.nn.calling import float_type
-from schuss.nn.inputs import call, converted
+from schuss.nn.inputs import attributes_kept, call, converted
 from schuss.nn.normalization import holding_frozen
 from schuss.train.data.batch_plan import BatchPlan
 from schuss.train.data.examples import BatchSignature, Examples, is_readable, uploaded
@@ -41,14 +43,12 @@ class Batch(NamedTuple):
     inputs: Sequence[Tensor]
     target: Tensor
     weights: Tensor | None = None
-    shard: batch_shard.BatchShard | None = None  # if other ranks have the rest of the batch
+    shard: BatchShard | None = None  # if other ranks have the rest of the batch
 
     @classmethod
-    def of(
-        cls, tensors: Sequence[Tensor], signature: BatchSignature, shard: batch_shard.BatchShard | None = None
-    ) -> Self:
-        target, *weights = tensors[signature.inputs :]
-        return cls(tensors[: signature.inputs], target, weights[0] if weights else None, shard)
+    def of(cls, data: Sequence[Tensor], signature: BatchSignature, shard: BatchShard | None = None) -> Self:
+        target, *weights = data[signature.inputs :]
+        return cls(data[: signature.inputs], target, weights[0] if weights else None, shard)
 
     @property
     def size(self) -> int | Tensor:
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingProblem:
-    """With a `source`, `examples` is its first batch, and only shows what the others are like."""
+    """A model, its loss and the training data. With a `source`, `examples` is only its first batch."""
 
     model: Module
     loss: LossFunction
@@ -70,10 +70,29 @@ class TrainingProblem:
     world: ProcessGroup = SINGLE_PROCESS
     code: UserCode = field(default_factory=UserCode)
 
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The user's objects that compute the loss."""
+        return {"model": self.model, "loss": self.loss, "transform": self.transform}
+
+    @property
+    def ranks(self) -> Ranks | None:
+        """For sums in compiled code, if other processes have part of each batch."""
+        return self.world.ranks
+
+    def total(self, value: float) -> float:
+        """The sum of a figure over all processes."""
+        return self.world.sum(value)
+
     @cached_property
     def shard_sizes(self) -> list[int]:
         """How many rows each distinct part of the data has."""
         return self.world.by_shard(len(self.examples))
+
+    @property
+    def size(self) -> int:
+        """The rows of all shards."""
+        return sum(self.shard_sizes)
 
     @property
     def min_batch(self) -> int:
@@ -81,7 +100,7 @@ class TrainingProblem:
             return self.model.min_batch
 
     def batch_plan(self) -> BatchPlan:
-        return BatchPlan.of(sum(self.shard_sizes), self.batch_size, self.min_batch)
+        return BatchPlan.of(self.size, self.batch_size, self.min_batch)
 
     def batches(self) -> int:
         """How many an epoch has."""
@@ -102,7 +121,7 @@ class TrainingProblem:
     def held(self, source: BatchSource, most_bytes: int = _HELD_BYTES) -> Self:
         """The same problem on the first batches of its source, held in memory."""
         rows = source.beginning(most_bytes)
-        return replace(self, examples=rows, batch_size=sum(self.shard_sizes), source=None)
+        return replace(self, examples=rows, batch_size=self.size, source=None)
 
     def forward(self, batch: Batch) -> tuple[Any, Tensor]:
         """The model's output, and the target to hold it against."""
@@ -131,7 +150,7 @@ class TrainingProblem:
     def graph(self) -> Graph:
         """The loss of one whole batch, to look at rather than to run."""
         size, signature = self.batch_plan().size, self.examples.signature()
-        with tracing.Trace() as trace, core.enable_grad():
+        with attributes_kept(self.model), tracing.Trace() as trace, core.enable_grad():
             data = [trace.argument((size, *shape), dtype) for shape, dtype in signature.specs]
             return trace.finish([self.batch_loss(Batch.of(data, signature))])
 

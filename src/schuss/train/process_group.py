@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from schuss.compiler.cpu.runtime import settings
+from schuss.core import Tensor
 from schuss.core.distributed.collectives import Ranks
 from schuss.ir.storage import Storage
 
@@ -69,14 +70,16 @@ class ProcessGroup:
             raise error or copy_of_error
         return result  # type: ignore[no-any-return]
 
-    def broadcast_storages(self, storages: Iterable[Storage]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor | Storage]) -> None:
+        """Overwrite each with rank 0's."""
         if self._comm is None:
             return
-        for storage in (each for each in storages if each.array.flags.writeable):
-            dense = np.asarray(storage.array, order="C")
+        storages = dict.fromkeys(each.storage if isinstance(each, Tensor) else each for each in tensors)
+        for array in (each.array for each in storages if each.array.flags.writeable):
+            dense = np.asarray(array, order="C")
             self._comm.Bcast(dense)
-            if not self.is_root and dense is not storage.array:
-                storage.array[...] = dense
+            if not self.is_root and dense is not array:
+                array[...] = dense
 
     def require_same(self, facts: Mapping[str, str], advice: str = "Give every rank the same.") -> None:
         first, *others = self.allgather(facts)

@@ -64,9 +64,8 @@ def _bar(history: History, epochs: int) -> Iterator[Callable[[float], bool]]:
         task = bar.add_task("", total=epochs)
 
         def draw(fraction: float) -> bool:
-            bar.update(
-                task, completed=len(history.loss) + fraction, description=_line(history, epochs), refresh=True
-            )
+            done = len(history.loss) + fraction
+            bar.update(task, completed=done, description=_line(history, epochs), refresh=True)
             return True
 
         yield draw

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from schuss.core import Tensor
+from schuss.core.base import raw_array
 from schuss.ir.arrays import to_host
 from schuss.nn.utils import clip_grad_norm_
 from schuss.optim import LBFGS, SGD, HeavyBall, Momentum, Optimizer, WeightAverage
@@ -60,7 +61,7 @@ class UpdateRule:
     @property
     def untrained(self) -> bool:
         # On the host, since CuPy takes seconds to compile its first reduction.
-        return not any(to_host(tensor.storage.array).any() for tensor in self.moments())
+        return not any(to_host(raw_array(tensor)).any() for tensor in self.moments())
 
     def rewinding(self) -> Callable[[], None]:
         """A function that takes the schedule back to where it is now."""

@@ -1,11 +1,9 @@
-"""Scoring the model between epochs, and deciding which epoch was best."""
+"""Scoring the model between epochs."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +15,10 @@ from schuss.nn.calling import float_type
 from schuss.nn.normalization import holding_frozen
 from schuss.train.data.batch_plan import RankSlice
 from schuss.train.data.examples import Examples
+from schuss.train.data.prepare import Data, first_rows
 from schuss.train.data.streaming import BatchSource
 from schuss.train.history import History
-from schuss.train.metrics import Metric, informed, is_accuracy, mode_of
+from schuss.train.metrics import Metric, informed, is_accuracy
 from schuss.train.predict import predict
 from schuss.train.problem import TrainingProblem, as_target, loss_options, mean_loss
 
@@ -31,7 +30,7 @@ class Scorer:
     """Scores what `predict` gives, so that scoring the model again repeats the logged value."""
 
     def __init__(
-        self, problem: TrainingProblem, held_out: Examples | BatchSource | None, metrics: Mapping[str, Metric]
+        self, problem: TrainingProblem, held_out: Data | None, metrics: Mapping[str, Metric]
     ) -> None:
         """Without held-out rows, the metrics are measured on the training rows."""
         self._model, self._loss = problem.model, problem.loss
@@ -97,38 +96,10 @@ class Scorer:
 
     def prepare(self) -> None:
         """Try the model on some rows: a mistake shows before training, and the output's size is known."""
-        sample = (self._data.first if isinstance(self._data, BatchSource) else self._data).part(
-            0, _FEWEST_ROWS
-        )
+        sample = first_rows(self._data).part(0, _FEWEST_ROWS)
         outputs, self._structure = self._outputs(sample)
         for metric in filter(is_accuracy, self._metrics.values()):
             with warnings.catch_warnings(action="ignore"):  # these rows may all be padding
                 metric(*self._tensors(outputs, sample.target))
         elements = sum(each.size for each in (*sample.inputs, *outputs))
         self._part_rows = max(_FEWEST_ROWS, _PART_ELEMENTS * len(sample) // elements)
-
-
-@dataclass(frozen=True)
-class Monitor:
-    """The series in the history by which epochs are compared."""
-
-    name: str
-    mode: str
-
-    @classmethod
-    def checked(
-        cls, name: str | None, mode: str | None, metrics: Mapping[str, Metric], validates: bool
-    ) -> Self:
-        losses = ["val_loss", "loss"] if validates else ["loss"]
-        name = losses[0] if name is None else name
-        if name not in (*losses, *metrics):
-            raise ValueError(f"monitor must be one of {[*losses, *metrics]}, not {name!r}.")
-        mode = mode or ("min" if name in losses else mode_of(metrics[name]))
-        if mode not in ("min", "max"):
-            raise ValueError(f"Say whether {name!r} is best when low or high, with mode='min' or mode='max'.")
-        return cls(name, mode)
-
-    def improves(self, score: float, best: float | None) -> bool:
-        if best is None:
-            return not math.isnan(score)
-        return score < best if self.mode == "min" else score > best

@@ -26,7 +26,7 @@ Attribute = tuple[str, str]  # its owner's name, and its own
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
 _SETTINGS = (SimpleNamespace, argparse.Namespace)
-_CACHE = "_predictor"
+_CACHE = "_predictor"  # what `predict` keeps with a compiled model
 
 
 class _Unsavable(Exception):
@@ -42,8 +42,7 @@ class CallbackChanges:
         self._owners: dict[str, dict[str, Any]] = {}
         self._changed: set[Attribute] = set()
         self._lost: set[Attribute] = set()  # changed in an earlier process, and not saved
-        roots = {"model": problem.model, "loss": problem.loss, "transform": problem.transform}
-        for name, root in (roots | {"schedule": rule.schedule, "average": rule.average}).items():
+        for name, root in (problem.parts | {"schedule": rule.schedule, "average": rule.average}).items():
             self._learn(name, root, is_root=True)
         self._learn("parameter", self._optimizer.parameters())
         self._groups = list(self._optimizer.param_groups)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from schuss.train.checkpoint import format
-from schuss.train.process_group import ProcessGroup, first_difference
+from schuss.train.process_group import first_difference
 
 State = dict[str, Any]
 
@@ -19,26 +19,17 @@ class CheckpointMismatchError(ValueError):
 
 
 class Checkpoint:
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        identity: Mapping[str, str],
-        code: Mapping[str, int],
-        world: ProcessGroup,
-    ) -> None:
-        """Only a run with the same `identity` may resume from the file, or replace it. It is rank 0's.
+    def __init__(self, path: str | os.PathLike[str], identity: Mapping[str, str], code: Mapping[str, int]):
+        """Only a run with the same `identity` may resume from the file, or replace it.
 
         Of the checksums in `code`, those that the file has too must match.
         """
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}.")
-        self._path, self._identity, self._world = Path(path).absolute(), dict(identity), world
+        self._path, self._identity = Path(path).absolute(), dict(identity)
         self._code, self._next_write = dict(code), 0.0
 
     def read(self) -> State | None:
-        return self._world.run_on_root(self._read)
-
-    def _read(self) -> State | None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         if not self._path.exists():
             return None
@@ -59,12 +50,9 @@ class Checkpoint:
 
     @property
     def due(self) -> bool:
-        return self._world.broadcast(time.perf_counter() >= self._next_write)
+        return time.perf_counter() >= self._next_write
 
     def write(self, state: Callable[[], State]) -> None:
-        self._world.run_on_root(lambda: self._write(state))
-
-    def _write(self, state: Callable[[], State]) -> None:
         began = time.perf_counter()
         try:
             format.write(self._path, {"identity": self._identity, "code": self._code, **state()})

@@ -14,15 +14,14 @@ from schuss.core.jit.guards.backstop import Computation
 from schuss.ir.arrays import to_host
 from schuss.ir.graph import Graph
 from schuss.nn import Module
-from schuss.nn.inputs import attributes_kept
 from schuss.optim import Optimizer
 from schuss.train.checkpoint import format
 from schuss.train.data.examples import Examples
 from schuss.train.data.prepare import Data
 from schuss.train.data.streaming import BatchSource
-from schuss.train.loop import Stopping
 from schuss.train.problem import TrainingProblem
 from schuss.train.process_group import SAME_OR_SHARDED, ProcessGroup
+from schuss.train.stopping import Stopping
 from schuss.train.update_rule import UpdateRule
 
 _COMPARED_ROWS = 64
@@ -50,20 +49,10 @@ class Fingerprint:
     def code(self) -> dict[str, int]:
         """Checksums of what the model, the loss and the transform compute, under names that say when."""
         problem = self.problem
-        with attributes_kept(problem.model):
-            graph = problem.graph()
+        graph, signature = problem.graph(), problem.examples.signature()
         frozen = [each._frozen for each in problem.model.modules()]
         trained = [each.requires_grad for each in problem.model.parameters()]
-        when = _checksum(
-            (
-                _library(),
-                problem.device,
-                problem.batch_plan().size,
-                problem.examples.signature(),
-                frozen,
-                trained,
-            )
-        )
+        when = _checksum((_library(), problem.device, problem.batch_plan().size, signature, frozen, trained))
         checksums = {f"operations {when}": _checksum(_operations(graph, numbers=False))}
         if not self.stopping.callbacks:  # which may have left other values in the variables that it reads
             checksums[f"numbers {when}"] = _checksum(_operations(graph, numbers=True))
@@ -85,11 +74,8 @@ class Fingerprint:
             samples = {name: _describe_sample(data) for name, data in self._data().items()}
             world.require_same(samples, SAME_OR_SHARDED)
         if not (world.sharded and problem.source):  # whose batches may differ in any dimension
-            with attributes_kept(problem.model):
-                checksum = _checksum(Computation(problem.graph()).text)
-            world.require_same(
-                {"model, loss, transform or shape of a row": f"code with checksum {checksum:08x}"}
-            )
+            code = f"code with checksum {_checksum(Computation(problem.graph()).text):08x}"
+            world.require_same({"model, loss, transform or shape of a row": code})
 
     def _data(self) -> dict[str, Data | None]:
         return {

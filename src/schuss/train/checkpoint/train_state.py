@@ -8,19 +8,16 @@ from schuss.core import Tensor
 from schuss.ir.arrays import assign, on_cuda
 from schuss.ir.primitives import Shape
 from schuss.ir.storage import Storage
-from schuss.nn.inputs import attributes_kept
 from schuss.train.checkpoint.callback_changes import CallbackChanges
 from schuss.train.checkpoint.file import CheckpointMismatchError, State
 from schuss.train.problem import TrainingProblem
-from schuss.train.process_group import ProcessGroup
 from schuss.train.update_rule import UpdateRule
 
 
 class TrainState:
     def __init__(self, problem: TrainingProblem, rule: UpdateRule) -> None:
         self._model, self._rule = problem.model, rule
-        with attributes_kept(problem.model):
-            graph = problem.graph()
+        graph = problem.graph()
         self._side_effects = [storage for storage, node in graph.states.items() if node in graph.updates]
         self._flags_at_start = self._flags()
         self.changes = CallbackChanges(problem, rule)
@@ -79,12 +76,6 @@ class TrainState:
         """Of the tensors that compiled steps have laid out. The order of later steps' sums follows them."""
         moved = [storage for storage in self.names() if storage.padded]
         return {each: tuple(step // each.array.itemsize for step in each.array.strides) for each in moved}
-
-    def align(self, world: ProcessGroup) -> None:
-        """Give every rank the weights, moments and random state of the first."""
-        storages = {name: storage for storage, name in self.names().items()}
-        world.require_same({"optimiser's state": "\n".join(sorted(storages))})
-        world.broadcast_storages(storages[name] for name in sorted(storages))
 
     def names(self) -> Mapping[Storage, str]:
         """For all that a snapshot may hold, but for a step's scratch values."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from schuss.core import Tensor, dtypes
+from schuss.core.base import raw_array
 from schuss.ir.arrays import cupy, explaining_memory, on_cuda, to_cuda, to_host
 from schuss.ir.primitives import Array, DType, Spec
 
@@ -131,7 +132,7 @@ def as_rows(data: Any, name: str) -> Array:
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
     try:
         if isinstance(data, Tensor):
-            data = data.storage.array if data.is_cuda else data.detach().numpy()
+            data = raw_array(data) if data.is_cuda else data.detach().numpy()
         array = data if on_cuda(data) else np.asarray(data)
         if hasattr(kind, "filled") and data.mask.any():  # the gaps of a masked array
             array = np.where(data.mask, np.nan, array)

@@ -73,9 +73,7 @@ class ArrayLoader:
             return (self._staging.group(*each) for each in copies)
         if self._gathers and self._problem.device == "cuda" and len(order) > _LONG_ORDER:
             order = to_cuda(order)
-        return iter(
-            [BatchGroup(self._signature, arrays, order if self._gathers else None, each) for each in runs]
-        )
+        return (BatchGroup(self._signature, arrays, order if self._gathers else None, run) for run in runs)
 
     def _copies(self, order: Array, runs: list[BatchRun]) -> Iterator[tuple[Examples, range, RankSlice]]:
         examples = self._problem.examples
@@ -102,11 +100,11 @@ class SourceLoader:
     """A source's batches, in its own order. In one process, those that are ready and alike make one group."""
 
     def __init__(self, problem: TrainingProblem, source: BatchSource) -> None:
-        self._problem, self._source, self._least = problem, source, problem.min_batch
+        self._world, self._source, self._least = problem.world, source, problem.min_batch
         self.expected_length, self._staging = source.stated_length, _StagingBuffers(problem.device)
 
     def first_kind(self) -> BatchKind:
-        first, world = self._source.first, self._problem.world
+        first, world = self._source.first, self._world
         if not world.sharded:
             require_rows(len(first), self._least)
         size = len(first) if world.sharded else RankSlice.even(len(first), world.rank, world.size).computed
@@ -115,32 +113,23 @@ class SourceLoader:
     def groups(self, order: Array, wanted: range | None) -> Iterator[BatchGroup]:
         """Always a whole pass."""
         done = 0
-        for rows, count, rank_slice in (
-            self._single_process() if self._problem.world.size == 1 else self._in_lockstep()
-        ):
+        for rows, count, rank_slice in self._in_lockstep() if self._world.size > 1 else self._joined():
             require_rows(rank_slice.total, self._least)
             yield self._staging.group(rows, range(done, done + count), rank_slice)
             done += count
 
-    def _single_process(self) -> Iterator[tuple[Examples, int, RankSlice]]:
+    def _joined(self) -> Iterator[tuple[Examples, int, RankSlice]]:
         for ready in self._source.prefetched(self._least):
-            for (size, _), alike_batches in itertools.groupby(
-                ready, lambda batch: (len(batch), batch.signature())
-            ):
-                alike = list(alike_batches)
+            for (size, _), batches in itertools.groupby(ready, lambda batch: (len(batch), batch.signature())):
+                alike = list(batches)
                 yield Examples.joined(alike), len(alike), RankSlice(0, size, size)
 
     def _in_lockstep(self) -> Iterator[tuple[Examples, int, RankSlice]]:
         """The ranks compare sizes and checksums before each batch, so that none waits for ever."""
-        world, batches = (
-            self._problem.world,
-            itertools.chain.from_iterable(self._source.prefetched(self._least)),
-        )
+        world, batches = self._world, itertools.chain.from_iterable(self._source.prefetched(self._least))
         while True:
             batch = next(batches, None)
-            digests = world.allgather(
-                (0, 0) if batch is None else (len(batch), zlib.crc32(batch.target.data))
-            )
+            digests = world.allgather((len(batch), zlib.crc32(batch.target.data)) if batch else (0, 0))
             if not any(sizes := [size for size, _ in digests]):
                 return
             if world.sharded:  # a rank whose source has ended still joins every sum
@@ -164,9 +153,8 @@ class _StagingBuffers:
         arrays = rows.arrays()
         if self._device == "cuda":
             arrays = list(itertools.starmap(self._uploaded, enumerate(arrays)))
-        return BatchGroup(
-            rows.signature(), arrays, rows.rows(), BatchRun(batches, 0, rank_slice.computed, rank_slice)
-        )
+        run = BatchRun(batches, 0, rank_slice.computed, rank_slice)
+        return BatchGroup(rows.signature(), arrays, rows.rows(), run)
 
     def _uploaded(self, slot: int, array: Array) -> Any:
         key = slot, array.dtype

@@ -18,6 +18,11 @@ from schuss.train.process_group import ProcessGroup
 Data = Examples | BatchSource
 
 
+def first_rows(data: Data) -> Examples:
+    """All the rows of arrays, or the first batch of a source."""
+    return data.first if isinstance(data, BatchSource) else data
+
+
 @dataclass(frozen=True)
 class DataPreparer:
     model: Module
@@ -38,23 +43,21 @@ class DataPreparer:
             names = [name for name, value in given.items() if value is not None]
             self.world.require_same({"arguments": f"{names} and sharded={self.world.sharded}"})
         if y is None:
-            source = self._source(
-                x, validation, weights=sample_weight is not None or class_weight is not None
-            )
+            source = self._source(x, validation, sample_weight is not None or class_weight is not None)
             return source, source if validation is x else self._held_out(validation, None)
         if is_source(x) and not isinstance(x, list):
             raise TypeError(
                 f"x is of type {type(x).__name__}, not an array. If it gives batches (x, y), leave out y."
             )
         training = checked_examples(x, y, self._float_type, device=self.device)
-        by_class = class_weights(class_weight, training.target, self.world)
+        by_class = class_weights(class_weight, training.target, self.world.by_shard)
         training = weighted(training, sample_weight, by_class)
         if not isinstance(validation, Real):
             return self._normalised(training), self._held_out(validation, by_class)
         training, held_out = split(training, float(validation), self.seed, self.loss)
         return self._normalised(training), self._normalised(held_out)
 
-    def _source(self, x: Any, validation: Any, weights: bool) -> BatchSource:
+    def _source(self, x: Any, validation: Any, is_weighted: bool) -> BatchSource:
         if not (is_source(x) or isinstance(x, list | tuple)):
             raise TypeError("fit needs the targets y, unless x gives batches (x, y) as a DataLoader does.")
         if isinstance(validation, Real):
@@ -62,7 +65,7 @@ class DataPreparer:
                 "A share cannot be held out of a source, whose rows may come in any order. "
                 "Pass validation=(x, y), or a second source."
             )
-        if weights:
+        if is_weighted:
             raise ValueError(
                 "sample_weight and class_weight need all the rows as arrays. With a source of batches, "
                 "weigh in the loss, as nn.CrossEntropyLoss(weight) does."
@@ -85,4 +88,4 @@ class DataPreparer:
         return self._normalised(weighted(held_out, weights, by_class))
 
     def _normalised(self, examples: Examples) -> Examples:
-        return normalised(examples, self.loss, self.world)
+        return normalised(examples, self.loss, self.world.by_shard)

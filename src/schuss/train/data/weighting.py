@@ -1,7 +1,7 @@
 """Sample and class weights, as one array."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -14,9 +14,9 @@ from schuss.ir.primitives import Array
 from schuss.nn import losses
 from schuss.train.data.examples import Examples, as_rows, check_finite
 from schuss.train.problem import loss_options
-from schuss.train.process_group import ProcessGroup
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Array | str
+Gather = Callable[[Any], list[Any]]  # from a figure for these rows to one for each shard of the data
 
 
 def weighted(examples: Examples, sample_weight: Any, by_class: Mapping[int, float] | None) -> Examples:
@@ -36,7 +36,7 @@ def weighted(examples: Examples, sample_weight: Any, by_class: Mapping[int, floa
     return replace(examples, weights=weights)
 
 
-def normalised(examples: Examples, loss: object, world: ProcessGroup) -> Examples:
+def normalised(examples: Examples, loss: object, by_shard: Gather = lambda own: [own]) -> Examples:
     """With a mean weight of 1, so that a row's part in the loss does not depend on its batch.
 
     A built-in loss's own class weights count in that mean. Left to itself, it would divide by their sum in
@@ -52,32 +52,30 @@ def normalised(examples: Examples, loss: object, world: ProcessGroup) -> Example
     weights = np.ones((len(examples.target), 1)) if weights is None else weights
     combined = weights if own is None else weights * own.reshape(len(weights), -1)
     counted = combined[examples.rows()]
-    total, count = np.sum(world.by_shard((counted.sum(), counted.size)), 0)
+    total, count = np.sum(by_shard((counted.sum(), counted.size)), 0)
     if not (mean := total / count) > 0:
         raise ValueError("Every training row, or every validation row, has a weight of zero.")
     return replace(examples, weights=weights / mean)
 
 
-def class_weights(
-    class_weight: ClassWeight | None, target: Array, world: ProcessGroup
-) -> dict[int, float] | None:
+def class_weights(given: ClassWeight | None, target: Array, by_shard: Gather) -> dict[int, float] | None:
     """The weight of each label. One that is not listed weighs 1."""
-    if class_weight is None:
+    if given is None:
         return None
     classes, counts = np.unique(_labels(target), return_counts=True)
-    if isinstance(class_weight, str):
-        if class_weight != "balanced":
-            raise ValueError(f"class_weight is a mapping, a sequence or 'balanced', not {class_weight!r}.")
+    if isinstance(given, str):
+        if given != "balanced":
+            raise ValueError(f"class_weight is a mapping, a sequence or 'balanced', not {given!r}.")
         own = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
-        sizes = sum(world.by_shard(own), Counter[int]())
+        sizes = sum(by_shard(own), Counter[int]())
         return {label: sizes.total() / len(sizes) / size for label, size in sizes.items()}
-    if hasattr(class_weight, "items"):  # a pandas Series too, whose labels may be in any order
-        by_label = dict(class_weight.items())
+    if hasattr(given, "items"):  # a pandas Series too, whose labels may be in any order
+        by_label = dict(given.items())
         weights = _checked(list(by_label.values()), "class_weight")
         if strangers := [label for label in by_label if not isinstance(label, Real | np.bool_)]:
             raise ValueError(f"class_weight names {strangers[0]!r}, but the labels are numbers.")
         return dict(zip(by_label, weights.tolist(), strict=True))
-    weights = _checked(class_weight, "class_weight")
+    weights = _checked(given, "class_weight")
     if weights.ndim != 1 or classes[-1] >= len(weights):
         raise ValueError(f"class_weight has shape {weights.shape}, but y has the label {classes[-1]}.")
     return dict(enumerate(weights.tolist()))

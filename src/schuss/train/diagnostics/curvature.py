@@ -14,7 +14,6 @@ from schuss.optim.parts import flattened, unflatten_into
 from schuss.train.data.examples import checked_examples
 from schuss.train.data.weighting import normalised
 from schuss.train.problem import LossFunction, TrainingProblem
-from schuss.train.process_group import SINGLE_PROCESS
 from schuss.train.step.full_batch import Objective, gradients
 
 _FEW_WEIGHTS = 20  # up to here, the whole Hessian takes no more products than Lanczos iteration
@@ -30,7 +29,7 @@ def curvature(model: Module, x: Any, y: Any, *, loss: LossFunction, batch_size: 
 
     check_model(model)
     device, size = device_of(model), options.count("curvature", "batch_size", batch_size)
-    examples = normalised(checked_examples(x, y, float_type(model), device=device), loss, SINGLE_PROCESS)
+    examples = normalised(checked_examples(x, y, float_type(model), device=device), loss)
     problem = TrainingProblem(model, loss, examples, size, device=device)
     with in_mode(model, training=False):
         hessian = _Hessian(problem)

@@ -1,32 +1,28 @@
 """One update from the gradients of several batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from schuss import core
 from schuss.core import tracing
 from schuss.ir.primitives import Array
 from schuss.train.data.loader import BatchGroup
 from schuss.train.problem import Batch, TrainingProblem
-from schuss.train.step.train_step import TrainSteps, Workspace
+from schuss.train.step.step_cache import Workspace
+from schuss.train.step.train_step import TrainSteps, Update
 from schuss.train.update_rule import UpdateRule
 
 
 def steps_for(
-    problem: TrainingProblem, rule: UpdateRule, space: Workspace, update: Callable[[], None] | None = None
+    problem: TrainingProblem, rule: UpdateRule, space: Workspace, update: Update | None = None
 ) -> TrainSteps:
-    return (TrainSteps if rule.accumulate == 1 else AccumulatedSteps)(problem, rule, space, update)
+    kind = TrainSteps if rule.accumulate == 1 else AccumulatedSteps
+    return kind(problem, rule, space, update or rule.update)
 
 
 class AccumulatedSteps(TrainSteps):
     """One program adds up gradients, and another follows their mean over the rows, or their sum."""
 
-    def __init__(
-        self,
-        problem: TrainingProblem,
-        rule: UpdateRule,
-        space: Workspace,
-        update: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule, space: Workspace, update: Update):
         super().__init__(problem, rule, space, update)
         self._period, self._traced_update = rule.accumulate, space.programs["update"]
         self._traced_update.prepare(self._use_gradients, problem.code)

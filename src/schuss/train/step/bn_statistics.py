@@ -9,7 +9,6 @@ import numpy as np
 
 from schuss import core
 from schuss.core.distributed import batch_shard
-from schuss.nn.inputs import attributes_kept
 from schuss.nn.normalization import Estimate, estimating, holding_frozen
 from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import Batch, TrainingProblem
@@ -34,7 +33,7 @@ class BatchNormStatistics:
         """None if the model keeps none."""
         if not any(each.is_floating_point() for each in problem.model.buffers()):
             return None
-        with attributes_kept(problem.model), estimating(estimate := Estimate(core.zeros(()))):
+        with estimating(estimate := Estimate(core.zeros(()))):
             problem.graph()
         return cls(problem) if estimate.statistics & set(problem.model.buffers()) else None
 
@@ -70,7 +69,5 @@ def _sampled(problem: TrainingProblem) -> TrainingProblem:
     size, whole, _ = problem.batch_plan()
     wanted = size * min(whole, math.ceil(_ROWS / size))
     rows = problem.examples.rows()
-    chosen = np.random.default_rng(0).choice(
-        rows, math.ceil(len(rows) * wanted / sum(problem.shard_sizes)), False
-    )
+    chosen = np.random.default_rng(0).choice(rows, math.ceil(len(rows) * wanted / problem.size), False)
     return replace(problem, examples=replace(problem.examples, subset=chosen))

@@ -8,6 +8,7 @@ from functools import partial
 from schuss import core
 from schuss.compiler import Program
 from schuss.core import Tensor, tracing
+from schuss.core.base import raw_array
 from schuss.core.distributed.batch_shard import BatchShard
 from schuss.ir.graph import ANY_LENGTH, Graph
 from schuss.ir.lru import LruCache
@@ -28,8 +29,8 @@ class Programs:
 
     def __init__(self, problem: TrainingProblem, precision: str = "float32", **others: object) -> None:
         """`others` is all that the code reads besides the model, the loss and the transform."""
-        self._roots = {"model": problem.model, "loss": problem.loss, "transform": problem.transform, **others}
-        self._device, self._precision, self._ranks = problem.device, precision, problem.world.ranks
+        self._roots = problem.parts | others
+        self._device, self._precision, self._ranks = problem.device, precision, problem.ranks
         self.cursor = core.zeros((), dtype=core.int64)
         # For ranks, the stride and the rank slice. As data, so that dividing the rows needs few programs.
         self.place = core.zeros(4, dtype=core.int64)
@@ -75,11 +76,9 @@ class EpochRunner:
     first kind of batch is traced beforehand, since each trace stands for the next run of the user's code.
     """
 
-    def __init__(
-        self, problem: TrainingProblem, body: BatchFunction, programs: Programs | None = None
-    ) -> None:
+    def __init__(self, problem: TrainingProblem, body: BatchFunction, programs: Programs | None = None):
         self._body, self._programs, self._loader = body, programs or Programs(problem), loader_for(problem)
-        self._code, self._distributed = problem.code, problem.world.ranks is not None
+        self._code, self._distributed = problem.code, problem.ranks is not None
         kind = self._loader.first_kind()
         self._first = self._programs[kind]
         self._first.prepare(partial(self._programs.on_batch, body, kind), problem.code)
@@ -99,17 +98,14 @@ class EpochRunner:
 
     def run(self, group: BatchGroup) -> None:
         signature, arrays, order, (batches, start, stride, rank_slice) = group
-        programs, kind, left = (
-            self._programs,
-            (signature, rank_slice.computed, order is not None),
-            len(batches),
-        )
+        programs, kind = self._programs, (signature, rank_slice.computed, order is not None)
         traced, body = programs[kind], partial(programs.on_batch, self._body, kind)
         if self._distributed:
-            programs.place.storage.array[...] = stride, *rank_slice
+            raw_array(programs.place)[...] = stride, *rank_slice
         if order is not None:
-            programs.cursor.storage.array[...] = start
+            raw_array(programs.cursor)[...] = start
             arrays = [*arrays, order]
+        left = len(batches)
         while left:
             program = traced.spend(body, self._code)
             count = left if traced.steady else 1

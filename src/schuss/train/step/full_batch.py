@@ -1,10 +1,13 @@
 """The loss over all rows as one function of the weights, gathered batch by batch."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from schuss import core
 from schuss.core import Tensor, autograd
+from schuss.optim import Optimizer
+from schuss.optim.parts import square_norm
 from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import NOTHING_TO_TRAIN, Batch, TrainingProblem
 from schuss.train.step.epoch_runner import EpochRunner
@@ -31,13 +34,11 @@ class Objective:
 
     scale = 1  # or the number of rows, if the problem sums over them
 
-    def __init__(
-        self, problem: TrainingProblem, weights: Sequence[Tensor] = (), derive: Derive = gradients
-    ) -> None:
+    def __init__(self, problem: TrainingProblem, weights: Sequence[Tensor] = (), derive: Derive = gradients):
         self.weights = [weight for weight in weights if weight.requires_grad]
         self.derivatives = [core.zeros_like(weight) for weight in self.weights]
         self._problem, self._derive, self._rows = problem, derive, problem.examples.rows()
-        self._expected_rows = 1 if problem.source else sum(problem.shard_sizes)  # a source's are not known
+        self._expected_rows = 1 if problem.source else problem.size  # a source's are not known
         self._loss = core.zeros((), dtype=core.float64)
         self._sums = [self._loss, *self.derivatives]
         self._runner = EpochRunner(problem, self._add)
@@ -57,9 +58,9 @@ class Objective:
         for group in self._runner.slices(self._rows):
             self._runner.run(group)
             rows += group.rows
-        if (ranks := self._problem.world.ranks) is not None:
-            for total, everyones in zip(self._sums, ranks.sum(self._sums), strict=True):
-                total.copy_(everyones)
+        if (ranks := self._problem.ranks) is not None:
+            for total, summed in zip(self._sums, ranks.sum(self._sums), strict=True):
+                total.copy_(summed)
         if rows != self._expected_rows:
             for total in [self._loss] if self._problem.sums else self._sums:
                 total.mul_(self._expected_rows / rows)
@@ -79,6 +80,12 @@ class Objective:
     def _set_grads(self, grads: Sequence[Tensor | None]) -> None:
         for weight, grad in zip(self.weights, grads, strict=True):
             weight.grad = grad
+
+    def gradient_norm(self, optimizer: Optimizer) -> float:
+        """Of the gradient that the optimiser would follow, with its weight decay."""
+        self.peek()
+        with self.as_grad(), core.no_grad():
+            return math.sqrt(square_norm(each.gradient for each in optimizer.all_slopes()).item())
 
     def peek(self) -> float:
         """`evaluate`, with its side effects undone."""

@@ -1,37 +1,47 @@
 """Keeping a compiled step from one `fit` to the next, for as long as it stands for the same code."""
 
 from schuss import core
+from schuss.core import Tensor
 from schuss.core.jit.guards.checks import all_alike
+from schuss.core.jit.versioned import WatchedDict
 from schuss.train.problem import TrainingProblem
-from schuss.train.step.train_step import Workspace
+from schuss.train.step.epoch_runner import Programs
 from schuss.train.update_rule import UpdateRule
 
+PLANNED_STEPS = 4096  # how far ahead a schedule's values are handed to the program
 
-class CachedStep:
-    """A workspace for the step, and the parts of a run that it was made for. It holds no data."""
+
+class Workspace:
+    """The step's programs, and the tensors through which they talk to Python. It holds no data."""
 
     def __init__(self, problem: TrainingProblem, rule: UpdateRule) -> None:
-        self.workspace = Workspace(problem, rule)
-        self._parts = _parts(problem, rule)
+        self.gradients: dict[Tensor, Tensor] = WatchedDict()  # if they accumulate: summed over rows
+        others = {"optimizer": rule.optimizer, "average": rule.average, "gradients": self.gradients}
+        self.programs, self._parts = Programs(problem, rule.precision, **others), _parts(problem, rule)
+        self.total = core.zeros((), dtype=core.float64)  # of the loss, over this rank's rows
+        if schedule := rule.step_schedule:
+            self.plan = core.zeros(PLANNED_STEPS, len(schedule.driven), dtype=core.float64)
+            self.place_in_plan = core.zeros((), dtype=core.int64)
+        if rule.accumulate > 1:
+            self.rows = core.zeros((), dtype=core.float64)
 
     def is_valid(self, problem: TrainingProblem, rule: UpdateRule) -> bool:
-        return all_alike(self._parts, _parts(problem, rule)) and self.workspace.programs.are_valid()
+        return all_alike(self._parts, _parts(problem, rule)) and self.programs.are_valid()
 
 
 def _parts(problem: TrainingProblem, rule: UpdateRule) -> tuple[object, ...]:
     driven = tuple(rule.step_schedule.driven) if rule.step_schedule else ()
     code = problem.model, problem.loss, problem.transform, core.random.current()
-    place = problem.device, problem.world.ranks, rule.precision
+    place = problem.device, problem.ranks, rule.precision
     return *code, *place, rule.optimizer, rule.clip_norm, rule.average, rule.accumulate > 1, driven
 
 
-def cached_step(problem: TrainingProblem, rule: UpdateRule) -> CachedStep:
-    """The one that the optimiser has kept, if it still holds."""
-    kept = rule.optimizer.cache.entries
-    if CachedStep not in kept or not kept[CachedStep].is_valid(problem, rule):
-        kept[CachedStep] = CachedStep(problem, rule)
-    result: CachedStep = kept[CachedStep]
-    return result
+def cached_workspace(problem: TrainingProblem, rule: UpdateRule) -> Workspace:
+    """The one that the optimiser has kept, if it is still valid."""
+    space: Workspace | None = rule.optimizer.cache.entries.get(Workspace)
+    if space is None or not space.is_valid(problem, rule):
+        space = rule.optimizer.cache.entries[Workspace] = Workspace(problem, rule)
+    return space
 
 
 def seeded(rule: UpdateRule, seed: int) -> core.Generator:

@@ -2,65 +2,38 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
-from schuss.core.jit.versioned import WatchedDict
+from schuss.core.base import raw_array
 from schuss.core.memory.buffers import Tracer
 from schuss.ir.primitives import Array
 from schuss.optim.lr_scheduler import LRScheduler
 from schuss.train.data.loader import BatchGroup
 from schuss.train.problem import NOTHING_TO_TRAIN, Batch, TrainingProblem
 from schuss.train.progress import Report
-from schuss.train.step.epoch_runner import EpochRunner, Programs
+from schuss.train.step.epoch_runner import EpochRunner
+from schuss.train.step.step_cache import PLANNED_STEPS, Workspace
 from schuss.train.update_rule import UpdateRule
 
-_PLANNED_STEPS = 4096  # how far ahead a schedule's values are handed to the program
-
-
-class Strategy(Protocol):
-    def epoch(self, order: Array, report: Report) -> float:
-        """Train on every row, and return their mean loss."""
-
-
-class Workspace:
-    """The step's programs, and the tensors through which they talk to Python and to each other."""
-
-    def __init__(self, problem: TrainingProblem, rule: UpdateRule) -> None:
-        self.gradients: dict[Tensor, Tensor] = (
-            WatchedDict()
-        )  # if they accumulate: by weight, summed over rows
-        others = {"optimizer": rule.optimizer, "average": rule.average, "gradients": self.gradients}
-        self.programs = Programs(problem, rule.precision, **others)
-        self.total = core.zeros((), dtype=core.float64)  # of the loss, over this rank's rows
-        if schedule := rule.step_schedule:
-            self.plan = core.zeros(_PLANNED_STEPS, len(schedule.driven), dtype=core.float64)
-            self.place_in_plan = core.zeros((), dtype=core.int64)
-        if rule.accumulate > 1:
-            self.rows = core.zeros((), dtype=core.float64)
+Update = Callable[[], None]  # turns the gradients into new weights
 
 
 class TrainSteps:
     """Forward, backward and update on each batch in turn."""
 
-    def __init__(
-        self,
-        problem: TrainingProblem,
-        rule: UpdateRule,
-        space: Workspace,
-        update: Callable[[], None] | None = None,
-    ) -> None:
-        self.problem, self._rule, self._space, self._update = problem, rule, space, update or rule.update
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule, space: Workspace, update: Update):
+        self.problem, self.rule, self._space, self._update = problem, rule, space, update
         self._schedule = rule.step_schedule
         self.runner = EpochRunner(problem, self._step, space.programs)
         self.changes = self.runner.changes
 
     def __len__(self) -> int:
         """The updates in an epoch."""
-        return self._rule.steps(self.problem)
+        return self.rule.steps(self.problem)
 
     # The code that is compiled
 
@@ -83,22 +56,22 @@ class TrainSteps:
             for column, (param_group, name) in enumerate(self._schedule.driven):
                 param_group.set_number(name, values[column])
             self._space.place_in_plan.add_(1)
-        if (ranks := self.problem.world.ranks) is not None:
+        if (ranks := self.problem.ranks) is not None:
             gradients = self._weights_with_gradients()
             for weight, total in zip(gradients, ranks.sum(gradients.values()), strict=True):
                 weight.grad = total
         self._update()
-        if not all(map(_lasts, self._rule.moments())):
+        if not all(map(_lasts, self.rule.moments())):
             raise tracing.refusal(
                 "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
             )
 
     def _zero_grad(self) -> None:
         self.problem.model.zero_grad()
-        self._rule.optimizer.zero_grad()
+        self.rule.optimizer.zero_grad()
 
     def _weights_with_gradients(self) -> dict[Tensor, Tensor]:
-        return {each: grad for each in self._rule.optimizer.parameters() if (grad := each.grad) is not None}
+        return {each: grad for each in self.rule.optimizer.parameters() if (grad := each.grad) is not None}
 
     # Running it
 
@@ -118,11 +91,11 @@ class TrainSteps:
         return self._mean_loss(rows)
 
     def repeatable(self, order: Array) -> tuple[Self, Array]:
-        """Steps and an order that `dry_run` can take. Of a source, they hold the first batches."""
+        """These steps and an order that `dry_run` can take. Of a source, they hold the first batches."""
         if self.problem.source is None:
             return self, order
         problem = self.problem.held(self.problem.source)
-        return type(self)(problem, self._rule, self._space, self._update), problem.examples.rows()
+        return type(self)(problem, self.rule, self._space, self._update), problem.examples.rows()
 
     def dry_run(self, order: Array, steps: range, plan: Array | None) -> float:
         """The mean loss over these steps, which go round `order` again and again.
@@ -144,10 +117,10 @@ class TrainSteps:
         return self._mean_loss(rows)
 
     def _begin(self) -> None:
-        self._space.total.storage.array[...] = 0
+        raw_array(self._space.total)[...] = 0
 
     def _groups(self, order: Array, steps: range | None) -> Iterator[BatchGroup]:
-        return self.runner.slices(order, steps, _PLANNED_STEPS if self._schedule else None)
+        return self.runner.slices(order, steps, PLANNED_STEPS if self._schedule else None)
 
     def _updates(self, group: BatchGroup) -> range:
         """The numbers of the epoch's updates that running this group makes."""
@@ -158,17 +131,17 @@ class TrainSteps:
 
     def _has_diverged(self) -> bool:
         """Ranks look at different moments, so they all go on to the end."""
-        return not math.isfinite(self._space.total.storage.array) and self.problem.world.size == 1
+        return not math.isfinite(raw_array(self._space.total)) and self.problem.ranks is None
 
     def _mean_loss(self, rows: int) -> float:
-        return self.problem.world.sum(float(self._space.total.storage.array)) / rows
+        return self.problem.total(float(raw_array(self._space.total))) / rows
 
     def _run_scheduled(self, group: BatchGroup, schedule: LRScheduler) -> None:
         if not (count := len(self._updates(group))):
             self._run(group)
             return
         plan, start = schedule.table(np.arange(count)), schedule.last_epoch
-        self._space.place_in_plan.storage.array[...] = 0
+        raw_array(self._space.place_in_plan)[...] = 0
         try:
             self._run_planned(group, plan)
             schedule.advance(count)
@@ -177,8 +150,8 @@ class TrainSteps:
             raise
 
     def _run_planned(self, group: BatchGroup, plan: Array) -> None:
-        self._space.plan.storage.array[: len(plan)] = plan
-        self._space.place_in_plan.storage.array[...] = 0
+        raw_array(self._space.plan)[: len(plan)] = plan
+        raw_array(self._space.place_in_plan)[...] = 0
         self._run(group)
 
 

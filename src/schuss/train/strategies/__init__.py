@@ -1,1 +1,1 @@
-"""Ways to train an epoch other than one step after another."""
+"""Ways to train an epoch. `base.py` has their protocol, and `compiled_run.strategy_for` chooses one."""

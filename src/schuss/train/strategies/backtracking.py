@@ -1,12 +1,10 @@
 """`lr="auto"` at the full batch: every step is checked, and taken back if the loss does not fall."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from schuss import core
-from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.nn.calling import float_type
 from schuss.optim.parts import square_norm
@@ -15,14 +13,17 @@ from schuss.train.problem import TrainingProblem
 from schuss.train.progress import Report
 from schuss.train.step.accumulation import steps_for
 from schuss.train.step.full_batch import Objective
-from schuss.train.step.train_step import Workspace
+from schuss.train.step.step_cache import Workspace
+from schuss.train.strategies.base import Strategy
 from schuss.train.update_rule import UpdateRule
 
-_ENOUGH = 0.1  # the fraction of the decrease that the gradient promises, which a step must deliver
+_SUFFICIENT_DECREASE = (
+    0.1  # Armijo's constant: the fraction of the predicted decrease that a step must deliver
+)
 _TRIES = 40
 
 
-class Backtracking:
+class Backtracking(Strategy):
     """Armijo's backtracking around the optimiser's own step, with a rate that grows while it can.
 
     The curvature rises as a network trains, so no one measurement of it gives a safe rate.
@@ -32,7 +33,7 @@ class Backtracking:
         """`disturbed` says that other code may change the weights between epochs."""
         self._rule, self._disturbed = rule, disturbed
         self._rounding = 4 * float(np.finfo(float_type(problem.model)).eps)
-        self._square_norm, self._promise = (core.zeros((), dtype=core.float64) for _ in range(2))
+        self._square_norm, self._predicted = (core.zeros((), dtype=core.float64) for _ in range(2))
         self._steps = steps_for(problem, rule, Workspace(problem, rule), self._measured_update)
         self._objective = Objective(problem)
         self._start = Snapshot(self._steps.changes)
@@ -42,12 +43,11 @@ class Backtracking:
     def _measured_update(self) -> None:
         optimizer = self._rule.optimizer
         with core.no_grad():
-            slopes = [
-                (weight, weight.clone(), gradient.clone()) for _, weight, gradient in optimizer.all_slopes()
-            ]
+            slopes = [(weight, weight.clone(), grad.clone()) for _, weight, grad in optimizer.all_slopes()]
             self._rule.update()
             self._square_norm.copy_(square_norm(gradient for _, _, gradient in slopes))
-            self._promise.copy_(_total([(old - new).double() * gradient for new, old, gradient in slopes]))
+            terms = [(old - new).double() * gradient for new, old, gradient in slopes]
+            self._predicted.copy_(core.stack([term.sum() for term in terms]).sum())
 
     def epoch(self, order: Array, report: Report) -> float:
         loss, value = self._present()
@@ -67,16 +67,16 @@ class Backtracking:
             self._side_effects.restore()  # the same dropout masks, and one update of running statistics
             after = self._objective.evaluate()
             self._known = self._with_value(after)
-            decrease, promise = value - self._known[1], self._promise.item()
-            measurable = promise > self._rounding * abs(value)
-            if decrease >= (_ENOUGH * promise if measurable else 0):
-                nearly_straight = measurable and decrease > 0.9 * promise
+            decrease, predicted = value - self._known[1], self._predicted.item()
+            measurable = predicted > self._rounding * abs(value)
+            if decrease >= (_SUFFICIENT_DECREASE * predicted if measurable else 0):
+                nearly_straight = measurable and decrease > 0.9 * predicted
                 if self._square_norm.item():
                     self._rule.rescale_auto(2 if nearly_straight else 1.1)
                 return
             self._start.restore()
             self._rule.optimizer.reset()  # without momentum, a short enough step leads downhill
-            self._rule.rescale_auto(0.5 if decrease > -10 * abs(promise) else 0.1)
+            self._rule.rescale_auto(0.5 if decrease > -10 * abs(predicted) else 0.1)
             self._start.retake()
         self._known = loss, value
 
@@ -97,7 +97,3 @@ class Backtracking:
         guess = abs(value) / square if square else 1
         self._rule.choose(guess if 0 < guess < math.inf else 1)
         self._start.retake()
-
-
-def _total(tensors: Sequence[Tensor]) -> Tensor:
-    return core.stack([tensor.sum() for tensor in tensors]).sum()

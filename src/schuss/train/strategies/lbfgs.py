@@ -12,9 +12,10 @@ from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import TrainingProblem
 from schuss.train.progress import Report
 from schuss.train.step.full_batch import Objective, gradients
+from schuss.train.strategies.base import Strategy
 
 
-class QuasiNewton:
+class QuasiNewton(Strategy):
     """An epoch is one `step` with a line search, on the loss over all rows. Batches only bound the memory."""
 
     def __init__(self, problem: TrainingProblem, optimizer: LBFGS) -> None:

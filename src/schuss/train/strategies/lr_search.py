@@ -10,8 +10,8 @@ from schuss.train.checkpoint.snapshot import Names
 from schuss.train.divergence import LastGood
 from schuss.train.progress import Report
 from schuss.train.step.train_step import TrainSteps
+from schuss.train.strategies.base import Strategy
 from schuss.train.strategies.lr_trials import RateTrials
-from schuss.train.update_rule import UpdateRule
 
 LossAt = Callable[[float], float]  # from a rate to the loss that a trial ends with
 
@@ -22,11 +22,11 @@ _FEWEST_STEPS = 8
 _RETRIES = 12
 
 
-class RateSearch:
+class RateSearch(Strategy):
     """An epoch that blows up all the same is taken back, and run again at a third of the rate."""
 
-    def __init__(self, steps: TrainSteps, rule: UpdateRule, epochs: int) -> None:
-        self._steps, self._rule, self._length = steps, rule, epochs * len(steps)
+    def __init__(self, steps: TrainSteps, epochs: int) -> None:
+        self._steps, self._rule, self._length = steps, steps.rule, epochs * len(steps)
         self._last_good = LastGood(self._steps.changes, every_epoch=True)
         self._usual: float | None = None  # the loss that the run began with
 
@@ -58,7 +58,7 @@ class RateSearch:
         self._last_good.resume(state, names)
 
     def _choose(self, order: Array) -> None:
-        trials = RateTrials(self._steps, self._rule, order, range(self._length))
+        trials = RateTrials(self._steps, order, range(self._length))
         groups = self._rule.optimizer.param_groups
 
         def lasting(steps: float) -> LossAt:
@@ -69,9 +69,8 @@ class RateSearch:
         glance = lasting(3)
         if not math.isfinite(glance(0)):
             return  # the first epoch will show the same, and the run will end with the reason
-        short, long = (
-            lasting(max(fraction * self._length, _FEWEST_STEPS)) for fraction in (_SHORT_TRIAL, _LONG_TRIAL)
-        )
+        short = lasting(max(_SHORT_TRIAL * self._length, _FEWEST_STEPS))
+        long = lasting(max(_LONG_TRIAL * self._length, _FEWEST_STEPS))
         gentle = _gentle(glance)
         self._usual = max(glance(0), short(gentle))
         self._rule.choose(self._margin() * _refined(long, _climbed(short, gentle)))

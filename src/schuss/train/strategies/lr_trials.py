@@ -11,7 +11,6 @@ from schuss.ir.primitives import Array
 from schuss.nn.calling import in_mode
 from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.step.train_step import TrainSteps
-from schuss.train.update_rule import UpdateRule
 
 _SAMPLE_ROWS = 16
 
@@ -19,11 +18,11 @@ _SAMPLE_ROWS = 16
 class RateTrials:
     """Every trial starts from the present state and meets the same batches, so only the rate differs."""
 
-    def __init__(self, steps: TrainSteps, rule: UpdateRule, order: Array, span: range) -> None:
+    def __init__(self, steps: TrainSteps, order: Array, span: range) -> None:
         """A trial is a miniature of the steps `span`, counted from now, with all of their schedule."""
         self._steps, self._order = steps.repeatable(order)
-        self._rule, self._span = rule, span
-        self._groups = rule.optimizer.param_groups
+        self._rule, self._span = steps.rule, span
+        self._groups = steps.rule.optimizer.param_groups
         self._start = Snapshot([*steps.changes, *(group.numbers["lr"] for group in self._groups)])
         self._sample = self._steps.problem.sample(_SAMPLE_ROWS)
         self._distinct_at_start = self._distinct_outputs()
@@ -49,12 +48,12 @@ class RateTrials:
         finally:
             self._start.restore()
 
-    def _distinct_outputs(self) -> int:
+    def _distinct_outputs(self) -> float:
         """A high rate can kill every unit. The loss then looks calm, but all rows get the same output."""
         problem = self._steps.problem
         with in_mode(problem.model, training=False), core.no_grad(), core.random.using(core.Generator(0)):
             output = pytree.flatten(problem.forward(self._sample))[0][0].numpy(force=True)
-        return sum(problem.world.allgather(len({row.tobytes() for row in np.atleast_1d(output)})))
+        return problem.total(len({row.tobytes() for row in np.atleast_1d(output)}))
 
     def stable_factor(self, length: int) -> float | None:
         """A factor below 1 on every rate: lower until the loss holds, then while that clearly helps."""
