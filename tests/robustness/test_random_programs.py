@@ -177,4 +177,4 @@ def test_every_way_in_follows_a_change(seed, monkeypatch):
         for _ in range(3):
             np.testing.assert_allclose(schuss.predict(program.model, X[:1]), wanted, atol=1e-5)
         program.change()
-    assert program.model._predictor.traces <= 4  # and none of it by tracing at every call
+    assert program.model._predictor.dispatcher.traces <= 4  # and none of it by tracing at every call

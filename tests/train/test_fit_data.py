@@ -121,7 +121,7 @@ def test_predict_gives_the_eager_output_in_evaluation_mode(rows, mlp, data):
 def test_predict_traces_few_sizes_and_follows_changes(mlp, data, fit):
     model, x = mlp(), data[0]
     before = [schuss.predict(model, x[:rows]) for rows in range(32, 101)][-1]
-    assert model._predictor.traces == 1
+    assert model._predictor.dispatcher.traces == 1
     fit(model, *data)
     trained = schuss.predict(model, x)
     model[1] = nn.ReLU()
@@ -140,6 +140,40 @@ def test_a_model_that_has_predicted_can_be_copied_and_freed(mlp, data):
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("protocol", [0, pickle.HIGHEST_PROTOCOL])
+def test_predict_adds_nothing_to_the_model_or_its_pickle(protocol, mlp, data):
+    model = mlp()
+    attributes, pickled = dict(vars(model)), pickle.dumps(model, protocol)
+    schuss.predict(model, data[0])
+    assert vars(model) == attributes and pickle.dumps(model, protocol) == pickled
+
+
+def test_a_copy_keeps_a_models_own_slots_and_predicts_with_them():
+    class Scales(nn.Module):
+        __slots__ = ("factor",)
+
+        def forward(self, x):
+            return x * self.factor
+
+    model, x = Scales(), np.ones((1, 2), np.float32)
+    model.factor = 2
+    assert (schuss.predict(model, x) == 2).all()
+    twin = copy.copy(model)
+    twin.factor += 1
+    assert (schuss.predict(twin, x) == 3).all() and (schuss.predict(model, x) == 2).all()
+
+
+def test_a_pickle_that_names_the_predictor_opens_and_predicts(mlp, data):
+    class Stored:
+        def __reduce__(self):
+            return pickle.loads(b"cschuss.train.predict\n_Predictor\n."), (model,)
+
+    model = mlp()
+    vars(model)["_predictor"] = Stored()
+    twin = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(schuss.predict(twin, data[0]), schuss.predict(model, data[0]))
 
 
 def test_predict_joins_several_outputs_and_refuses_one_without_rows():

@@ -42,6 +42,7 @@ def _undefined(module: "Module", *args: Any, **kwargs: Any) -> Any:
 class Module(core.Watched):
     """Subclasses assign their parameters and layers to attributes, and define `forward`."""
 
+    __slots__ = ("_predictor",)  # `predict`'s programs: freed with the model, but none of its attributes
     _entry_points = ("forward",)
 
     training = True
@@ -53,6 +54,13 @@ class Module(core.Watched):
 
     def __init__(self) -> None:
         """Takes no arguments, so that a layer without options refuses them."""
+
+    def __getstate__(self) -> object:
+        """Copies and pickles leave out the predictor."""
+        state: Any = super().__getstate__()
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        slots.pop("_predictor", None)
+        return (attributes, slots) if slots else attributes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -30,6 +30,7 @@ _ENOUGH_ROWS = 512  # a longer chunk pays only if every layer is narrow
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
 _MOST_REMEMBERED = 32  # shapes
+_attaching = locks.reentrant_lock()
 
 
 def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
@@ -41,8 +42,8 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     """
     predictor = getattr(model, "_predictor", None)
     if predictor is None or predictor.model is not model:
-        predictor = _Predictor.of(model)
-    elif (device is None or device == "cpu") and (output := predictor.again(x)) is not None:
+        predictor = _attach_predictor(model)
+    elif (device is None or device == "cpu") and (output := predictor.fast_path(x)) is not None:
         return output
     home = device_of(model)
     device = core.device(home if device is None else device)
@@ -54,33 +55,18 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     return _in_chunks(partial(predictor.outputs, device), inputs, _chunk_size(model, inputs, device))
 
 
-class _Predictor(Bookkeeping):
-    """A model's compiled evaluation. The model keeps it, so that the two are freed together."""
+class Predictor(Bookkeeping):
+    """A model's compiled evaluation. The model has a slot for it, so that the two are freed together."""
 
     def __init__(self, model: Module) -> None:
         self.model = model
-        self._dispatcher = Dispatcher(MethodType(evaluate, model), "model")
+        self.dispatcher = Dispatcher(MethodType(evaluate, model), "model")
         self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
         self._turn = locks.reentrant_lock()
 
-    @property
-    def traces(self) -> int:
-        return self._dispatcher.traces
-
-    @classmethod
-    def of(cls, model: Module) -> "_Predictor":
-        check_model(model)
-        kept: _Predictor = vars(model).setdefault("_predictor", cls(model))  # the first thread's stays
-        if kept.model is not model:  # a shallow copy holds the original's
-            kept = vars(model)["_predictor"] = cls(model)
-        return kept
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Predictor, (self.model,)
-
-    def again(self, x: Any) -> Array | None:
-        """The output, if `x` is like an earlier chunk and its program still stands. It makes no tensor."""
+    def fast_path(self, x: Any) -> Array | None:
+        """The output, if `x` is like an earlier chunk and its program is still valid. It makes no tensor."""
         if type(x) is not np.ndarray or (known := self._programs.get(x.shape)) is None:
             return None
         dtype, changed, backstop, function = known
@@ -94,15 +80,15 @@ class _Predictor(Bookkeeping):
     def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], pytree.Structure]:
         """For one chunk."""
         chunk = tuple(placed(readable(each), device) for each in inputs)
-        if len(chunk) == 1 and (output := self.again(chunk[0])) is not None:
+        if len(chunk) == 1 and (output := self.fast_path(chunk[0])) is not None:
             return [output], None
         with self._turn:
-            outputs, structure = pytree.flatten(self._dispatcher.call(chunk, {}))
+            outputs, structure = pytree.flatten(self.dispatcher.call(chunk, {}))
             arrays = [output.numpy(force=True) for output in outputs]
-            if not self._dispatcher.trusted:
+            if not self.dispatcher.trusted:
                 self._programs.clear()
-            elif len(chunk) == 1 and self._dispatcher.latest is not None:
-                self._remember(chunk[0], self._dispatcher.latest)
+            elif len(chunk) == 1 and self.dispatcher.latest is not None:
+                self._remember(chunk[0], self.dispatcher.latest)
         return arrays, structure
 
     def _remember(self, x: Array, variant: Variant) -> None:
@@ -110,6 +96,18 @@ class _Predictor(Bookkeeping):
             self._programs.clear()
         if (program := variant.executor.bare_program()) is not None:
             self._programs[x.shape] = x.dtype, variant.guards.changed, variant.backstop, program.as_function()
+
+
+def _attach_predictor(model: Module) -> Predictor:
+    check_model(model)
+    with _attaching:  # the first thread's stays
+        if (kept := getattr(model, "_predictor", None)) is None or kept.model is not model:
+            object.__setattr__(model, "_predictor", kept := Predictor(model))
+    return kept
+
+
+def _Predictor(model: Module) -> None:
+    """A model's pickle may call this where its predictor was. The next `predict` makes another."""
 
 
 def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array], size: int) -> Any:
