@@ -106,9 +106,8 @@ def grad_edge(x: Tensor) -> GradEdge | None:
     """Where the gradient of `x` goes, if it requires one."""
     if x._trainable:
         return x
-    if x._viewed is not None and (
-        x._viewed_version != x.storage.version or (x._grad_fn and x._grad_fn.error)
-    ):
+    node = x._grad_fn
+    if x._viewed is not None and (x._viewed_version != x.storage.version or (node and node.error)):
         # A view has no history but that of the viewed tensor, which a write may have changed.
         view, parent = x.storage, grad_edge(x._viewed)
         assert isinstance(view, View)

@@ -162,7 +162,7 @@ class Dispatcher(Bookkeeping):
         given = [ensure_tensor(leaf) if _is_data(leaf) else None for leaf in leaves]
         with CallTrace() as trace:
             leaves = [
-                leaf if x is None else trace.placeholder(x) for leaf, x in zip(leaves, given, strict=True)
+                old if x is None else trace.placeholder(x) for old, x in zip(leaves, given, strict=True)
             ]
             count, (args, kwargs) = len(trace.placeholders), pytree.unflatten(structure, leaves)
             result = self.function(*args, **kwargs)

@@ -44,9 +44,8 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
             storage = view_of(storages[0], op, attrs) if trace is None else LazyView(storages[0], op, attrs)
         elif trace is not None:
             nodes = map(trace.read, storages)
-            storage = trace.tracer(
-                next(nodes) if op is COPY else trace.graph.apply(op, *nodes, **attrs), device
-            )
+            node = next(nodes) if op is COPY else trace.graph.apply(op, *nodes, **attrs)
+            storage = trace.tracer(node, device)
         elif device == "cpu":
             if len(storages) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
                 values = modes.quietly(op.run, storages[0].array, storages[1].array)

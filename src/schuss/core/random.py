@@ -21,7 +21,7 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
 from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
-from schuss.core.dispatch import NUMBERS, apply, cast, constant, ensure_tensor, insist, move, promote
+from schuss.core.dispatch import NUMBERS, apply, as_type, cast, constant, ensure_tensor, insist, move, promote
 from schuss.core.distributed import batch_shard
 from schuss.core.memory import devices
 from schuss.core.memory.buffers import TensorStorage
@@ -172,12 +172,7 @@ def keep_mask(
     """Booleans that are true with the given probability, to within 2⁻³¹."""
     _require_between(probability, 0, 1, "A probability lies between 0 and 1")
     # The bound is computed from a float, so that another probability is data to the same program.
-    chance = (
-        constant(probability, dtypes.float64)
-        if isinstance(probability, NUMBERS)
-        else ensure_tensor(probability)
-    )
-    bound = cast(cast(cast(chance, dtypes.float64) * 2.0**31, dtypes.int64), dtypes.uint32)
+    bound = cast(cast(as_type(probability, dtypes.float64) * 2.0**31, dtypes.int64), dtypes.uint32)
     return (bits(shape, generator=generator, device=device) >> 1) < bound
 
 

@@ -75,12 +75,8 @@ def reshape(x: Tensor, *shape: Dims) -> Tensor:
 
 def is_contiguous(x: Tensor) -> bool:
     """Whether the views that made `x` kept its elements together and in order, whatever their layout."""
-    storage = x.storage
-    return (
-        _is_whole(storage)
-        or x.numel() < 2
-        or _restrided(storage.shape, _strides(storage), (x.numel(),)) == (1,)
-    )
+    own, size = x.storage, x.numel()
+    return _is_whole(own) or size < 2 or _restrided(own.shape, _strides(own), (size,)) == (1,)
 
 
 def _is_whole(storage: TensorStorage) -> bool:

@@ -51,7 +51,7 @@ class CompiledRun:
             if self._rule.average is not None:
                 stack.enter_context(self._rule.average.applied())
                 if self._statistics is not None:
-                    stack.enter_context(self._statistics.measured())
+                    self._statistics.measure_until(stack)
             yield
 
     def measure_statistics(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from schuss import core
 from schuss.ir.host_memory import require_memory
 from schuss.nn import Module
-from schuss.nn.calling import device_of, in_mode
+from schuss.nn.calling import device_of, float_type, in_mode
 from schuss.optim import Optimizer, WeightAverage
 from schuss.train import arguments
 from schuss.train.checkpoint import fingerprint
@@ -116,7 +116,7 @@ def fit(
         stopping = arguments.stopping(epochs, tracked, patience, tol, callbacks, validates)
         rule = arguments.rule(model, optimizer, clip_norm, average, schedule, tracked, accumulate, precision)
 
-        preparer = DataPreparer(model, loss, device, world, seed or 0)
+        preparer = DataPreparer(float_type(model), loss, device, world, seed or 0)
         training, held_out = preparer.data(x, y, validation, sample_weight, class_weight)
         source, examples = training if isinstance(training, BatchSource) else None, first_rows(training)
         size = arguments.batch_size(batch_size, sum(world.by_shard(len(examples))), source)

@@ -226,8 +226,8 @@ class Executor:
         return pytree.unflatten(self._structure, [_result(leaf, outputs) for leaf in self._leaves])
 
     def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
-        for storage, output in self._escaped:
-            storage.fill(outputs[output])
+        for tracer, output in self._escaped:
+            tracer.fill(outputs[output])
         with no_grad():
             for place, output in self._overwritten:
                 arguments[place].copy_(wrap(TensorStorage(outputs[output])))
@@ -237,9 +237,8 @@ class Executor:
         for place in self._made_trainable:
             arguments[place].requires_grad_()
         for owner, output in self._stored:
-            (arguments[owner] if isinstance(owner, int) else owner)._grad = wrap(
-                TensorStorage(outputs[output])
-            )
+            x = arguments[owner] if isinstance(owner, int) else owner
+            x._grad = wrap(TensorStorage(outputs[output]))
 
     def _refuse_alias(self, array: Array) -> None:
         """An argument may not show what the program writes to. Who owns its memory mostly settles that."""
@@ -255,9 +254,8 @@ class Executor:
 def _result(leaf: Any, outputs: list[Array]) -> Any:
     if type(leaf) is not _Output:
         return leaf
-    return wrap(
-        TensorStorage(outputs[leaf.place]), ErrorNode(NOT_DIFFERENTIABLE) if leaf.requires_grad else None
-    )
+    grad_fn = ErrorNode(NOT_DIFFERENTIABLE) if leaf.requires_grad else None
+    return wrap(TensorStorage(outputs[leaf.place]), grad_fn)
 
 
 def _owner(array: Array) -> Any:

@@ -112,13 +112,9 @@ class Tracer(TensorStorage):
 class Overwritten(TensorStorage):
     """Stands for a saved value that has since been changed. Only a rule that reads it fails."""
 
-    def __init__(self, storage: TensorStorage, operation: str) -> None:
-        self.shape, self.dtype, self.device, self.operation = (
-            storage.shape,
-            storage.dtype,
-            storage.device,
-            operation,
-        )
+    def __init__(self, saved: TensorStorage, operation: str) -> None:
+        self.shape, self.dtype, self.device = saved.shape, saved.dtype, saved.device
+        self.operation = operation
 
     @property
     def array(self) -> Array:  # type: ignore[override]

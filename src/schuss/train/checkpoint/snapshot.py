@@ -16,6 +16,8 @@ Names = Mapping[Storage, str]
 
 
 class Snapshot:
+    """As a context manager, it takes back what the block has done to the state."""
+
     def __init__(self, state: Iterable[Storage | Tensor]) -> None:
         storages = {each.storage if isinstance(each, Tensor) else each for each in state}
         # In the order that the elements lie in, which makes copying fastest.
@@ -32,6 +34,12 @@ class Snapshot:
     def restore(self) -> None:
         for storage, copy in self._copies.items():
             storage.array[...] = copy
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
 
     @contextmanager
     def restored_on_interrupt(self) -> Iterator[None]:
@@ -55,7 +63,9 @@ class Snapshot:
     def stayed_finite(self) -> bool:
         """Whether the state has gained no NaN or infinity. A mask may have held some all along."""
         doubtful = self._copies
-        if on_gpu := [storage.array for storage in doubtful if on_cuda(storage.array) and _floats(storage)]:
+        if on_gpu := [
+            each.array for each in doubtful if on_cuda(each.array) and each.array.dtype.kind == "f"
+        ]:
             joined = np.concatenate([array.ravel() for array in on_gpu])  # so that the host waits once
             if surely_finite(joined, joined.dtype):
                 doubtful = {storage: copy for storage, copy in doubtful.items() if not on_cuda(copy)}
@@ -64,7 +74,3 @@ class Snapshot:
 
 def _no_worse(array: Array, before: Array) -> bool:
     return bool(np.isfinite(array).all()) or np.array_equal(array, to_host(before), equal_nan=True)
-
-
-def _floats(storage: Storage) -> bool:
-    return storage.array.dtype.kind == "f"

@@ -4,10 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from schuss.ir.locks import cached_property
 from schuss.ir.primitives import DType
-from schuss.nn import Module
-from schuss.nn.calling import float_type
 from schuss.train.data.examples import Examples, checked_examples
 from schuss.train.data.split import split
 from schuss.train.data.streaming import BatchSource, is_source
@@ -25,15 +22,11 @@ def first_rows(data: Data) -> Examples:
 
 @dataclass(frozen=True)
 class DataPreparer:
-    model: Module
+    float_type: DType
     loss: LossFunction
     device: str
     world: ProcessGroup
     seed: int  # not from the global generator: a second `fit` must not validate on what the first trained on
-
-    @cached_property
-    def _float_type(self) -> DType:
-        return float_type(self.model)
 
     def data(
         self, x: Any, y: Any, validation: Any, sample_weight: Any, class_weight: ClassWeight | None
@@ -49,7 +42,7 @@ class DataPreparer:
             raise TypeError(
                 f"x is of type {type(x).__name__}, not an array. If it gives batches (x, y), leave out y."
             )
-        training = checked_examples(x, y, self._float_type, device=self.device)
+        training = checked_examples(x, y, self.float_type, device=self.device)
         by_class = class_weights(class_weight, training.target, self.world.by_shard)
         training = weighted(training, sample_weight, by_class)
         if not isinstance(validation, Real):
@@ -70,7 +63,7 @@ class DataPreparer:
                 "sample_weight and class_weight need all the rows as arrays. With a source of batches, "
                 "weigh in the loss, as nn.CrossEntropyLoss(weight) does."
             )
-        return BatchSource(x, self._float_type)
+        return BatchSource(x, self.float_type)
 
     def _held_out(self, validation: Any, by_class: dict[int, float] | None) -> Data | None:
         if validation is None:
@@ -78,13 +71,13 @@ class DataPreparer:
         if is_source(validation):
             if by_class is not None:
                 raise ValueError("class_weight weighs the validation rows too, so pass those as (x, y).")
-            return BatchSource(validation, self._float_type, "validation ")
+            return BatchSource(validation, self.float_type, "validation ")
         if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
             raise TypeError(
                 "validation must be a share of the rows, (x, y), (x, y, sample_weight), or batches."
             )
         x, y, weights = (*validation, None)[:3]
-        held_out = checked_examples(x, y, self._float_type, "validation ", self.device)
+        held_out = checked_examples(x, y, self.float_type, "validation ", self.device)
         return self._normalised(weighted(held_out, weights, by_class))
 
     def _normalised(self, examples: Examples) -> Examples:

@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     name: str
     kind: str
     variance: float  # of its output
-    dead: float  # the share of its units that give one value whatever the row
+    dead: float  # the fraction of its units that give one value whatever the row
     gradient_norm: float | None = None  # in its own weights, if it trains any
 
 
@@ -63,16 +63,11 @@ def layer_report(model: nn.Module, x: Any, y: Any, *, loss: LossFunction, rows: 
     """
     check_model(model)
     rows = nn.options.count("layer_report", "rows", rows, least=2)
-    problem, watcher = (
-        TrainingProblem(model, loss, checked_examples(x, y, float_type(model)), rows),
-        _Watcher(model),
-    )
-    with ExitStack() as stack:
-        stack.enter_context(in_mode(model, training=True))
-        stack.enter_context(core.enable_grad())
-        stack.callback(Snapshot([*model.buffers(), core.random.current().state]).restore)
-        for module in watcher.names:
-            stack.callback(module.register_forward_hook(watcher.note).remove)
+    problem = TrainingProblem(model, loss, checked_examples(x, y, float_type(model)), rows)
+    meter, side_effects = _LayerMeter(model), Snapshot([*model.buffers(), core.random.current().state])
+    with in_mode(model, training=True), core.enable_grad(), side_effects, ExitStack() as stack:
+        for module in meter.names:
+            stack.callback(module.register_forward_hook(meter.hook).remove)
         value = problem.batch_loss(problem.sample(rows))
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         found = dict(zip(weights, gradients(value, weights), strict=True))
@@ -81,10 +76,10 @@ def layer_report(model: nn.Module, x: Any, y: Any, *, loss: LossFunction, rows: 
         own = [found[weight] for weight in module.parameters(recurse=False) if weight in found]
         return math.sqrt(square_norm(own).item()) if own else None
 
-    return LayerReport([layer._replace(gradient_norm=norm(module)) for module, layer in watcher.calls])
+    return LayerReport([layer._replace(gradient_norm=norm(module)) for module, layer in meter.calls])
 
 
-class _Watcher:
+class _LayerMeter:
     """Measures the output of every module that has weights of its own or no children."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -96,7 +91,7 @@ class _Watcher:
         self.calls: list[tuple[nn.Module, Layer]] = []
         self._unit_axis = -1
 
-    def note(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         output = pytree.flatten(output)[0][0]
         if not isinstance(output, Tensor) or core.tracing.active():
             return
@@ -108,6 +103,5 @@ class _Watcher:
         units = np.moveaxis(values, self._unit_axis, 0) if values.ndim > 1 else values.reshape(1, -1)
         with np.errstate(all="ignore"):
             dead, variance = np.mean(np.ptp(units.reshape(len(units), -1), axis=1) == 0), values.var()
-        self.calls.append(
-            (module, Layer(self.names[module], type(module).__name__, float(variance), float(dead)))
-        )
+        layer = Layer(self.names[module], type(module).__name__, float(variance), float(dead))
+        self.calls.append((module, layer))

@@ -1,8 +1,7 @@
 """Batch norm's statistics for weights that no step has run with, as their average."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -44,22 +43,14 @@ class BatchNormStatistics:
             self._estimate.batches.add_(1)
 
     def measure(self) -> None:
-        others = Snapshot(self._runner.changes - {each.storage for each in self._estimate.statistics})
-        try:
+        with Snapshot(self._runner.changes - {each.storage for each in self._estimate.statistics}):
             for group in self._runner.slices(self._problem.examples.rows()):
                 self._runner.run(group)
-        finally:
-            others.restore()
 
-    @contextmanager
-    def measured(self) -> Iterator[None]:
-        """Until the block ends."""
-        own = Snapshot(self._estimate.statistics)
-        try:
-            self.measure()
-            yield
-        finally:
-            own.restore()
+    def measure_until(self, stack: ExitStack) -> None:
+        """The model has its own statistics again once the stack closes."""
+        stack.enter_context(Snapshot(self._estimate.statistics))
+        self.measure()
 
 
 def _sampled(problem: TrainingProblem) -> TrainingProblem:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from schuss import core
 from schuss.core import Tensor, autograd
@@ -70,16 +70,11 @@ class Objective:
     @contextmanager
     def as_grad(self) -> Iterator[None]:
         """Let the derivatives stand as the weights' `.grad` for a block."""
-        earlier = [weight.grad for weight in self.weights]
-        try:
-            self._set_grads(self.derivatives)
+        with ExitStack() as stack:
+            for weight, derivative in zip(self.weights, self.derivatives, strict=True):
+                stack.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = derivative
             yield
-        finally:
-            self._set_grads(earlier)
-
-    def _set_grads(self, grads: Sequence[Tensor | None]) -> None:
-        for weight, grad in zip(self.weights, grads, strict=True):
-            weight.grad = grad
 
     def gradient_norm(self, optimizer: Optimizer) -> float:
         """Of the gradient that the optimiser would follow, with its weight decay."""
@@ -89,8 +84,5 @@ class Objective:
 
     def peek(self) -> float:
         """`evaluate`, with its side effects undone."""
-        before = Snapshot(self.side_effects)
-        try:
+        with Snapshot(self.side_effects):
             return self.evaluate()
-        finally:
-            before.restore()

@@ -38,15 +38,13 @@ class RateTrials:
             plan = schedule.table(ahead)
             by_group = dict(zip(self._groups, factors, strict=True))
             plan[:, : len(schedule.groups)] *= [by_group.get(group, 1) for group in schedule.groups]
-        try:
+        with self._start:
             for group, rate, factor in zip(self._groups, self._rule.rates(), factors, strict=True):
                 group.set_number("lr", rate * factor)
             for steps in (range(settled), range(settled, length)):
                 if not math.isfinite(loss := self._steps.dry_run(self._order, steps, plan)):
                     return math.inf
             return loss if 2 * self._distinct_outputs() > self._distinct_at_start else math.inf
-        finally:
-            self._start.restore()
 
     def _distinct_outputs(self) -> float:
         """A high rate can kill every unit. The loss then looks calm, but all rows get the same output."""
