@@ -75,7 +75,7 @@ def test_a_second_fit_traces_nothing(monkeypatch):
 
 
 def test_later_epochs_bring_no_weights_to_the_host(monkeypatch):
-    from schuss.train.checkpoint import snapshot
+    from schuss.train.step import snapshot
 
     copied = []
     for module in examples, snapshot:

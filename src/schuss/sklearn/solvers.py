@@ -17,7 +17,7 @@ from schuss.sklearn.network import Design, Network, Weights
 from schuss.sklearn.rows import Rows
 from schuss.sklearn.sparse import SparseRows
 from schuss.train import fit
-from schuss.train.checkpoint.snapshot import Snapshot
+from schuss.train.step.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from schuss.sklearn.base import BaseMLP

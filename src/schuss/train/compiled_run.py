@@ -21,7 +21,7 @@ def strategy_for(
     if isinstance(rule.optimizer, LBFGS):
         return lbfgs.QuasiNewton(problem, rule.optimizer)
     if rule.backtracks(problem):
-        return backtracking.Backtracking(problem, rule, disturbed=has_callbacks)
+        return backtracking.Backtracking(problem, rule, has_callbacks=has_callbacks)
     steps = steps_for(problem, rule, space)
     return lr_search.RateSearch(steps, epochs) if rule.auto else given_rate.GivenRate(steps)
 

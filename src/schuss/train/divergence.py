@@ -1,4 +1,4 @@
-"""What happens when a run stops being finite."""
+"""The error for a run that stops being finite, and the weights to fall back on."""
 
 import time
 from collections.abc import Collection
@@ -6,8 +6,8 @@ from typing import Any
 
 from schuss.core import Tensor
 from schuss.ir.storage import Storage
-from schuss.train.checkpoint.snapshot import Names, Snapshot
 from schuss.train.history import History
+from schuss.train.step.snapshot import Names, Snapshot
 
 _COPYING_FRACTION = 0.005  # of a run's time
 _FREE_SECONDS = 3e-4  # so that a short run is copied after every epoch
@@ -43,8 +43,8 @@ class LastGood:
         self.start = Snapshot(state)
         self._state, self._every_epoch = state, every_epoch
         self._good: Snapshot | None = None
-        self._spare: Snapshot | None = None
-        self._on_trial = False  # whether the spare holds the weights that this epoch began with
+        self._candidate: Snapshot | None = None
+        self._has_candidate = False  # whether it holds the weights that this epoch began with
         self._first_loss: float | None = None
         self._began = time.perf_counter()
         self._copying = 0.0
@@ -52,19 +52,19 @@ class LastGood:
     def after_epoch(self, loss: float) -> None:
         """Weights can be finite and already ruined, so a copy counts only once an epoch from it went well."""
         self._first_loss = loss if self._first_loss is None else self._first_loss
-        if self._on_trial and loss <= self._first_loss:
-            self._good, self._spare = self._spare, self._good
-        self._on_trial = False
+        if self._has_candidate and loss <= self._first_loss:
+            self._good, self._candidate = self._candidate, self._good
+        self._has_candidate = False
 
     def before_epoch(self) -> None:
         now = time.perf_counter()
         affordable = self._copying <= _FREE_SECONDS + _COPYING_FRACTION * (now - self._began)
         if self._first_loss is not None and (affordable or self._every_epoch):
-            if self._spare is None:
-                self._spare = Snapshot(self._state)
+            if self._candidate is None:
+                self._candidate = Snapshot(self._state)
             else:
-                self._spare.retake()
-            self._on_trial = True
+                self._candidate.retake()
+            self._has_candidate = True
             self._copying += time.perf_counter() - now
 
     def state(self, names: Names) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class LastGood:
         self._first_loss = state["first_loss"]
 
     def restore(self) -> None:
-        self._on_trial = False
+        self._has_candidate = False
         if self._good is not None:
             self._good.restore()
         if self._good is None or not self.start.stayed_finite():

@@ -8,13 +8,13 @@ import numpy as np
 from schuss.core import Tensor
 from schuss.core.base import raw_array
 from schuss.train.checkpoint.checkpointer import Checkpointer
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.compiled_run import CompiledRun
 from schuss.train.data.sampler import Sampler
 from schuss.train.divergence import DivergenceError, LastGood
 from schuss.train.history import History
 from schuss.train.problem import TrainingProblem
-from schuss.train.progress import Report, progress_display
+from schuss.train.progress import ReportProgress, progress_display
+from schuss.train.step.snapshot import Snapshot
 from schuss.train.stopping import Stopping
 from schuss.train.update_rule import UpdateRule
 from schuss.train.validation import Scorer
@@ -55,7 +55,7 @@ class TrainingLoop:
         return [*model.parameters(), *model.buffers(), *self._rule.optimizer.parameters()]
 
     def run(self, progress: bool) -> History:
-        history, rewind, resumed = self._history, self._rule.rewinding(), len(self._history.loss)
+        history, rewind, resumed = self._history, self._rule.schedule_rewinder(), len(self._history.loss)
         in_lockstep = self._world.size == 1  # ranks that leave on an error cannot count on each other
         try:
             with progress_display(history, self._stopping.epochs, progress and self._world.is_root) as show:
@@ -72,7 +72,7 @@ class TrainingLoop:
                 self._last_good.start.restore()
                 rewind()
                 if self._first_memory is None:
-                    self._rule.forget()
+                    self._rule.reset()
                 else:
                     self._first_memory.restore()
             raise
@@ -81,7 +81,7 @@ class TrainingLoop:
         self._world.broadcast_tensors(self._weights)  # a norm over a tensor may round differently on each
         return history
 
-    def _epoch(self, show: Report) -> str | None:
+    def _epoch(self, show: ReportProgress) -> str | None:
         """Train and record one epoch, and return the reason to stop, if there is one."""
         history, checkpointer, reason = self._history, self._checkpointer, self._stopping.reason
         if history.loss and self._has_callbacks:
@@ -166,7 +166,7 @@ class TrainingLoop:
         history.stop_reason = "diverged"
         self._last_good.restore()
         self._world.broadcast_tensors(self._weights)  # each rank took its copies at its own times
-        self._rule.forget()
+        self._rule.reset()
         suggestion = self._compiled.strategy.suggested_rate(self._sampler.next(), epoch + 1)
         return DivergenceError(epoch, self._rule.rates()[0], suggestion, history)
 

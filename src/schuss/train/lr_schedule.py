@@ -17,7 +17,7 @@ Schedule = LRScheduler | ReduceLROnPlateau | Callable[[int], float] | str
 _WARM_UP = 0.1  # of the run
 
 
-class Triangle(LRScheduler):
+class WarmUpLinearDecay(LRScheduler):
     """Automatic rates warm up, and then fall in a straight line to zero. Others stay as they are."""
 
     def __init__(self, optimizer: Optimizer, steps: int) -> None:
@@ -44,7 +44,7 @@ def scheduled(
     else:
         momenta = {group: group.numbers[name].item() for group in groups if (name := group.momentum_name)}
         cycles = len(momenta) == len(groups) and all(momenta.values())
-        made = _spanning(rule, schedule, max(1, epochs * rule.steps(problem)), cycles)
+        made = _for_whole_run(rule, schedule, max(1, epochs * rule.steps(problem)), cycles)
         try:
             yield replace(rule, schedule=made)
         finally:
@@ -53,9 +53,9 @@ def scheduled(
                 group.set_number(name, (bases if name == "lr" else momenta)[group])
 
 
-def _spanning(rule: UpdateRule, schedule: object, steps: int, cycle_momentum: bool) -> LRScheduler:
+def _for_whole_run(rule: UpdateRule, schedule: object, steps: int, cycle_momentum: bool) -> LRScheduler:
     if schedule is None:
-        return Triangle.temporary(rule.optimizer, steps)
+        return WarmUpLinearDecay.temporary(rule.optimizer, steps)
     if callable(schedule):
         return LambdaLR.temporary(rule.optimizer, schedule, interval="step")
     if schedule == "cosine":

@@ -31,8 +31,8 @@ def accuracy(
         axis = _class_axis(scores.shape, labels.shape)
         counted = (labels >= 0) & (labels < scores.shape[axis]) & (labels != ignore_index)
         return float(np.mean((scores.argmax(axis).reshape(labels.shape) == labels)[counted]))
-    if (shares := _axis_of_shares(labels)) is not None:
-        return float(np.mean(scores.reshape(labels.shape).argmax(shares) == labels.argmax(shares)))
+    if (one_hot := _one_hot_axis(labels)) is not None:
+        return float(np.mean(scores.reshape(labels.shape).argmax(one_hot) == labels.argmax(one_hot)))
     if threshold is None:
         raise ValueError(
             "The loss does not say whether the output is a logit, which means yes above 0, or a "
@@ -47,7 +47,7 @@ def accuracy(
     return float(np.mean(((scores.ravel() > threshold) == (labels.ravel() > 0.5))[labels.ravel() >= -1]))
 
 
-def _axis_of_shares(target: Array) -> int | None:
+def _one_hot_axis(target: Array) -> int | None:
     """The axis along which the target divides each row among the classes, as a one-hot target does."""
     axes = [axis for axis in (1, -1) if target.ndim > 1 and target.shape[axis] > 1]
     return next((axis for axis in axes if np.allclose(target.sum(axis), 1)), None)
@@ -88,13 +88,13 @@ def mode_of(metric: Metric) -> str | None:
     return MODES.get(_unbound(metric))
 
 
-def informed(metric: Metric, loss: object, model: Module) -> Metric:
+def with_loss_settings(metric: Metric, loss: object, model: Module) -> Metric:
     """`accuracy` learns from the loss what the output means. What the user has told it stands."""
     if _unbound(metric) is not accuracy:
         return metric
     ignored = loss_options(loss).get("ignore_index")
-    told = partial(accuracy, threshold=_threshold(loss, model), ignore_index=ignored)
-    return partial(told, **getattr(metric, "keywords", {}))
+    bound = partial(accuracy, threshold=_threshold(loss, model), ignore_index=ignored)
+    return partial(bound, **getattr(metric, "keywords", {}))
 
 
 def is_accuracy(metric: Metric) -> bool:

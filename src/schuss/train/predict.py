@@ -63,7 +63,7 @@ class Predictor(Bookkeeping):
         self.dispatcher = Dispatcher(MethodType(evaluate, model), "model")
         self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
-        self._turn = locks.reentrant_lock()
+        self._lock = locks.reentrant_lock()
 
     def fast_path(self, x: Any) -> Array | None:
         """The output, if `x` is like an earlier chunk and its program is still valid. It makes no tensor."""
@@ -82,7 +82,7 @@ class Predictor(Bookkeeping):
         chunk = tuple(placed(readable(each), device) for each in inputs)
         if len(chunk) == 1 and (output := self.fast_path(chunk[0])) is not None:
             return [output], None
-        with self._turn:
+        with self._lock:
             outputs, structure = pytree.flatten(self.dispatcher.call(chunk, {}))
             arrays = [output.numpy(force=True) for output in outputs]
             if not self.dispatcher.trusted:
@@ -121,7 +121,7 @@ def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array
     for start in range(0, max(rows, 1), size):
         start = max(0, min(start, rows - size))  # the last chunk overlaps the one before
         arrays, structure = forward([each[start : start + size] for each in inputs])
-        results = results or [_room(array, size, rows) for array in arrays]
+        results = results or [_allocate_result(array, size, rows) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
             first = start * len(array) // size
             result[first : first + len(array)] = array[: len(result)]
@@ -144,7 +144,7 @@ def _chunk_size(model: Module, inputs: Sequence[Array], device: str) -> int:
     return next((size for size in _CHUNKS if size <= most), _CHUNKS[-1])
 
 
-def _room(output: Array, size: int, rows: int) -> Array:
+def _allocate_result(output: Array, size: int, rows: int) -> Array:
     if not output.ndim or len(output) % size:
         raise ValueError(
             f"For {size} rows the model gave an output of shape {output.shape}. predict joins outputs along "

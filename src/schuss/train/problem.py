@@ -1,4 +1,4 @@
-"""What is being minimised: a model's loss on some examples."""
+"""The training problem: a model's loss on some examples."""
 
 import inspect
 import math
@@ -145,7 +145,7 @@ class TrainingProblem:
         with batch_shard.within(shard := batch.shard), holding_frozen():
             loss = mean_loss(self.loss, *self.forward(batch), batch.weights)
         loss = loss if shard is None else loss * shard.fraction.to(loss.dtype)
-        return _steeper(loss, batch.size) if self.sums else loss
+        return _with_scaled_gradient(loss, batch.size) if self.sums else loss
 
     def graph(self) -> Graph:
         """The loss of one whole batch, to look at rather than to run."""
@@ -160,7 +160,7 @@ class TrainingProblem:
         return Batch(list(map(core.from_numpy, chosen.inputs)), core.from_numpy(chosen.target))
 
 
-def _steeper(loss: Tensor, factor: int | Tensor) -> Tensor:
+def _with_scaled_gradient(loss: Tensor, factor: int | Tensor) -> Tensor:
     """The same value, with `factor` times the gradient."""
     return loss.detach() + ((loss - loss.detach()) * factor).to(loss.dtype)
 
@@ -180,7 +180,7 @@ def mean_loss(loss: LossFunction, output: Any, target: Tensor, weights: Tensor |
     if not isinstance(values, Tensor):
         raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")
     if isinstance(output, Tensor) and {output.shape, target.shape} == {(len(target),), (len(target), 1)}:
-        _refuse_all_pairs(values, output, target)
+        _refuse_outer_broadcast(values, output, target)
     if weights is None:
         return values.mean()
     if not values.ndim or values.numel() % weights.numel():
@@ -191,7 +191,7 @@ def mean_loss(loss: LossFunction, output: Any, target: Tensor, weights: Tensor |
     return (values.reshape(*weights.shape, -1) * weights.to(values.dtype).unsqueeze(-1)).mean()
 
 
-def _refuse_all_pairs(values: Tensor, output: Tensor, target: Tensor) -> None:
+def _refuse_outer_broadcast(values: Tensor, output: Tensor, target: Tensor) -> None:
     """A column less a row broadcasts to a square, and a model trained on that learns only the mean."""
     mixed = {(output.shape, True), (target.shape, False)}  # with whether each has a gradient
     for node in set(autograd.tape_of([values])) - set(autograd.tape_of([output])):

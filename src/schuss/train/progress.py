@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from schuss.train.history import History
 
-Report = Callable[[float], None]  # takes the fraction of the present epoch that is done
+ReportProgress = Callable[[float], None]  # takes the fraction of the present epoch that is done
 
 
 @contextmanager
-def progress_display(history: History, epochs: int, wanted: bool) -> Iterator[Report]:
+def progress_display(history: History, epochs: int, wanted: bool) -> Iterator[ReportProgress]:
     if not wanted or sys.stderr is None:
         yield lambda fraction: None
         return

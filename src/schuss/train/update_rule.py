@@ -38,8 +38,8 @@ class UpdateRule:
         if self.average is not None:
             self.average.update()
 
-    def forget(self) -> None:
-        """Drop what was gathered along a path that has been abandoned."""
+    def reset(self) -> None:
+        """Clear the optimiser's moments and the average, as after a rollback."""
         self.optimizer.reset()
         if self.average is not None:
             self.average.reset()
@@ -54,7 +54,7 @@ class UpdateRule:
         return [tensor for state in self.optimizer.state.values() for tensor in state.values()]
 
     def memory(self) -> list[Tensor]:
-        """All that it has gathered from past steps."""
+        """The moments, the step counts and the average."""
         averages = [] if self.average is None else [*self.average.averages, self.average.mass]
         return [*self.moments(), *(group.steps for group in self.optimizer.param_groups), *averages]
 
@@ -63,7 +63,7 @@ class UpdateRule:
         # On the host, since CuPy takes seconds to compile its first reduction.
         return not any(to_host(raw_array(tensor)).any() for tensor in self.moments())
 
-    def rewinding(self) -> Callable[[], None]:
+    def schedule_rewinder(self) -> Callable[[], None]:
         """A function that takes the schedule back to where it is now."""
         if self.schedule is None:
             return lambda: None
@@ -76,7 +76,7 @@ class UpdateRule:
         return any(group.auto for group in self.optimizer.param_groups)
 
     @property
-    def tries_steps_out(self) -> bool:
+    def retries_steps(self) -> bool:
         """Whether steps may be taken back, or the loss computed many times for one."""
         return self.auto or isinstance(self.optimizer, LBFGS)
 

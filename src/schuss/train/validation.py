@@ -18,7 +18,7 @@ from schuss.train.data.examples import Examples
 from schuss.train.data.prepare import Data, first_rows
 from schuss.train.data.streaming import BatchSource
 from schuss.train.history import History
-from schuss.train.metrics import Metric, informed, is_accuracy
+from schuss.train.metrics import Metric, is_accuracy, with_loss_settings
 from schuss.train.predict import predict
 from schuss.train.problem import TrainingProblem, as_target, loss_options, mean_loss
 
@@ -35,7 +35,7 @@ class Scorer:
         """Without held-out rows, the metrics are measured on the training rows."""
         self._model, self._loss = problem.model, problem.loss
         self._metrics = {
-            name: informed(metric, problem.loss, problem.model) for name, metric in metrics.items()
+            name: with_loss_settings(metric, problem.loss, problem.model) for name, metric in metrics.items()
         }
         self._data, self._validates = held_out or problem.source or problem.examples, held_out is not None
         self._world, self._device = problem.world, problem.device

@@ -43,12 +43,12 @@ class CallbackChanges:
         self._changed: set[Attribute] = set()
         self._lost: set[Attribute] = set()  # changed in an earlier process, and not saved
         for name, root in (problem.parts | {"schedule": rule.schedule, "average": rule.average}).items():
-            self._learn(name, root, is_root=True)
-        self._learn("parameter", self._optimizer.parameters())
+            self._register(name, root, is_root=True)
+        self._register("parameter", self._optimizer.parameters())
         self._groups = list(self._optimizer.param_groups)
         self._latest_groups: list[ParamGroup] = []  # that the callbacks added when last called
 
-    def _learn(self, name: str, value: Any, is_root: bool = False) -> None:
+    def _register(self, name: str, value: Any, is_root: bool = False) -> None:
         if isinstance(value, _PLAIN) or id(value) in self._names or not self._has_identity(value):
             return
         members = _members(value)
@@ -58,7 +58,7 @@ class CallbackChanges:
             if is_owner and hasattr(value, "__dict__") and not isinstance(value, type):
                 members = self._owners[name] = vars(value)
         for key, member in (members or {}).items():
-            self._learn(f"{name}.{key}", member)
+            self._register(f"{name}.{key}", member)
 
     def _has_identity(self, value: Any) -> bool:
         """The checkpoint holds these tensors' contents anyway. Those of any other are a setting."""
@@ -69,9 +69,9 @@ class CallbackChanges:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Note which attributes the block changes."""
-        before, groups = self._sketches(), set(self._optimizer.param_groups)
+        before, groups = self._summaries(), set(self._optimizer.param_groups)
         yield
-        after = self._sketches()
+        after = self._summaries()
         changed = {name for name in {*before, *after} if before.get(name) != after.get(name)}
         self._changed |= changed
         self._lost -= changed
@@ -82,20 +82,20 @@ class CallbackChanges:
         for group in self._latest_groups:
             self._optimizer.param_groups.remove(group)
 
-    def _sketches(self) -> dict[Attribute, object]:
+    def _summaries(self) -> dict[Attribute, object]:
         return {
-            (owner, name): self._sketch(value)
+            (owner, name): self._summary(value)
             for owner, attributes in self._owners.items()
             for name, value in attributes.items()
             if name != _CACHE
         }
 
-    def _sketch(self, value: Any) -> object:
-        """Equal for as long as the value stays as it is."""
+    def _summary(self, value: Any) -> object:
+        """A value to compare, which stays equal for as long as `value` is unchanged."""
         if isinstance(value, _PLAIN):
             return repr(value)
         if (members := _members(value)) is not None:
-            return [(key, self._sketch(member)) for key, member in members.items()]
+            return [(key, self._summary(member)) for key, member in members.items()]
         writes = None if self._has_identity(value) else value.storage.version
         return (id(value), writes), [value]  # the list keeps it alive, and so keeps its id unique
 

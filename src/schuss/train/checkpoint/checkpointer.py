@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from schuss.train.checkpoint.file import Checkpoint, State
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.checkpoint.train_state import TrainState
 from schuss.train.data.sampler import Sampler
 from schuss.train.history import History
 from schuss.train.process_group import ProcessGroup
+from schuss.train.step.snapshot import Snapshot
 from schuss.train.strategies.base import Strategy
 
 

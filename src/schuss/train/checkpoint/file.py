@@ -1,4 +1,4 @@
-"""The file from which a run resumes: whose it is, and when it is written."""
+"""The checkpoint file: the check that it belongs to this run, and how often it is written."""
 
 import os
 import time

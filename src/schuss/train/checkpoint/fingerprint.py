@@ -1,4 +1,4 @@
-"""What a run is known by, to its checkpoint and to its other ranks. Descriptions hold in any process."""
+"""A run's model, data and settings as text, to compare with its checkpoint's and with other ranks'."""
 
 import re
 import zlib

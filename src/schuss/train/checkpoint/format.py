@@ -22,7 +22,7 @@ def write(path: Path, tree: Any) -> None:
 
     arrays: dict[str, Array] = {}
     encoded = _encoded(tree, "", arrays)
-    header = {"format": FORMAT, "version": FORMAT_VERSION, "checksum": _seal(encoded, arrays)}
+    header = {"format": FORMAT, "version": FORMAT_VERSION, "checksum": _file_checksum(encoded, arrays)}
     files.save(arrays, path, {**header, "tree": encoded})
 
 
@@ -38,7 +38,7 @@ def read(path: Path) -> Any:
             f"up to version {FORMAT_VERSION}. Upgrade schuss."
         )
     arrays = {name: tensor.numpy() for name, tensor in load(path).items()}
-    if header.get("checksum") != _seal(header.get("tree"), arrays):
+    if header.get("checksum") != _file_checksum(header.get("tree"), arrays):
         raise FileFormatError(f"{path} is damaged: it does not match its checksum. Delete it to start again.")
     return _decoded(header["tree"], arrays)
 
@@ -52,7 +52,7 @@ def checksum(arrays: Iterable[Array], start: int = 0) -> int:
     return start
 
 
-def _seal(encoded: Any, arrays: Mapping[str, Array]) -> int:
+def _file_checksum(encoded: Any, arrays: Mapping[str, Array]) -> int:
     return checksum((arrays[name] for name in sorted(arrays)), zlib.crc32(json.dumps(encoded).encode()))
 
 

@@ -48,7 +48,7 @@ def loader_for(problem: TrainingProblem) -> "ArrayLoader | SourceLoader":
 
 
 class ArrayLoader:
-    """Arrays. A program gathers from them in place if it can, and otherwise gets copies of a few batches."""
+    """Batches of arrays. A program gathers them in place if it can, and otherwise gets a few copied."""
 
     def __init__(self, problem: TrainingProblem) -> None:
         self._problem, self._signature = problem, problem.examples.signature()
@@ -142,7 +142,7 @@ class SourceLoader:
 
 
 class _StagingBuffers:
-    """Where streamed rows lie while they are used. A GPU's program is bound to addresses, so these last."""
+    """Device buffers for streamed rows. They are reused, since a GPU's program is bound to addresses."""
 
     def __init__(self, device: str) -> None:
         self._device = device

@@ -17,7 +17,7 @@ class Sampler:
         self._in_place = frugal and len(rows) > _MANY_ROWS and seed is not None
         self._rows = rows.copy() if self._in_place else rows
         self._random = None if seed is None else np.random.default_rng(seed)
-        self._mixer: Array | None = None
+        self._permutation: Array | None = None
 
     def next(self) -> Array:
         if self._random is None:
@@ -29,35 +29,35 @@ class Sampler:
             return self._random.permutation(self._rows)
         # A full shuffle would cost a tenth of an on-line epoch. So cut the last order at a random place, as
         # one cuts cards, and pass it through one random permutation. Each order is still uniformly random.
-        if self._mixer is None:
-            self._mixer = self._random.permutation(len(self._rows))
+        if self._permutation is None:
+            self._permutation = self._random.permutation(len(self._rows))
         cut = int(self._random.random() * len(self._rows))
-        self._rows = np.concatenate((self._rows[cut:], self._rows[:cut])).take(self._mixer)
+        self._rows = np.concatenate((self._rows[cut:], self._rows[:cut])).take(self._permutation)
         return self._rows
 
     def state(self) -> dict[str, Any]:
         if self._random is None:
             return {}
-        return {"random": self._random.bit_generator.state, "rows": self._rows, "mixer": self._mixer}
+        return {"random": self._random.bit_generator.state, "rows": self._rows, "mixer": self._permutation}
 
     def resume(self, state: dict[str, Any]) -> None:
         if self._random is not None:
             self._random.bit_generator.state = state["random"]
-            self._rows, self._mixer = state["rows"].copy(), state["mixer"]
+            self._rows, self._permutation = state["rows"].copy(), state["mixer"]
 
 
 class ShardSampler(Sampler):
     """One rank's own rows. The state names none of them, so a run may resume with other shards."""
 
     def __init__(self, rows: Array, seed: int, rank: int) -> None:
-        self._rows, self._seed, self._rank, self._turn = rows, seed, rank, 0
+        self._rows, self._seed, self._rank, self._epoch = rows, seed, rank, 0
 
     def next(self) -> Array:
-        self._turn += 1
-        return np.random.default_rng([self._seed, self._rank, self._turn]).permutation(self._rows)
+        self._epoch += 1
+        return np.random.default_rng([self._seed, self._rank, self._epoch]).permutation(self._rows)
 
     def state(self) -> dict[str, Any]:
-        return {"seed": self._seed, "turn": self._turn}
+        return {"seed": self._seed, "turn": self._epoch}
 
     def resume(self, state: dict[str, Any]) -> None:
-        self._seed, self._turn = state["seed"], state["turn"]
+        self._seed, self._epoch = state["seed"], state["turn"]

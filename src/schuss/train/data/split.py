@@ -29,7 +29,7 @@ def split_rows(total: int, held: int, seed: int, labels: Array | None) -> tuple[
     """The numbers of the rows to keep and of the `held` to hold out, each in order."""
     rows = np.random.default_rng(seed % 2**64).permutation(total)
     if labels is not None:
-        rows = rows[np.argsort(_turns(labels[rows]), kind="stable")]
+        rows = rows[np.argsort(_stratified_keys(labels[rows]), kind="stable")]
     return np.sort(rows[held:]), np.sort(rows[:held])
 
 
@@ -46,11 +46,11 @@ def _labels(target: Array, loss: object, held: int) -> Array | None:
     return target.argmax(1) if floats and target.ndim == 2 else None
 
 
-def _turns(labels: Array) -> Array:
+def _stratified_keys(labels: Array) -> Array:
     """When each row is due to be held out: the k-th of a class of n at (k + ½) / n, and its last never."""
     order = np.argsort(labels, kind="stable")
     _, starts, counts = np.unique(labels[order], return_index=True, return_counts=True)
     ranks, sizes = np.arange(len(labels)) - np.repeat(starts, counts), np.repeat(counts, counts)
-    turns = np.empty(len(labels))
-    turns[order] = np.where(ranks == sizes - 1, np.inf, (ranks + 0.5) / sizes)
-    return turns
+    keys = np.empty(len(labels))
+    keys[order] = np.where(ranks == sizes - 1, np.inf, (ranks + 0.5) / sizes)
+    return keys

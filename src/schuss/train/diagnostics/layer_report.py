@@ -15,10 +15,10 @@ from schuss.core.jit import pytree
 from schuss.nn.calling import check_model, float_type, in_mode
 from schuss.nn.convolution import Filters
 from schuss.optim.parts import square_norm
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.data.examples import checked_examples
 from schuss.train.problem import LossFunction, TrainingProblem
 from schuss.train.step.full_batch import gradients
+from schuss.train.step.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -42,17 +42,17 @@ class AccumulatedSteps(TrainSteps):
         self._zero_grad()
         for weight, total in self._space.gradients.items():
             weight.grad = total * (1 if self.problem.sums else (1 / self._space.rows).to(total.dtype))
-        self._descend()
-        self._forget()
+        self._apply_gradients()
+        self._clear_sums()
 
-    def _forget(self) -> None:
+    def _clear_sums(self) -> None:
         for total in (*self._space.gradients.values(), self._space.rows):
             total.zero_()
 
     def _begin(self) -> None:
         super()._begin()
         if self._space.rows.item():  # a run was cut off between two updates
-            self._forget()
+            self._clear_sums()
 
     def _groups(self, order: Array, steps: range | None) -> Iterator[BatchGroup]:
         """If batches are left over at the end, an empty group stands for their update."""

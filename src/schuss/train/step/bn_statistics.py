@@ -1,4 +1,4 @@
-"""Batch norm's statistics for weights that no step has run with, as their average."""
+"""Batch norm's running statistics, measured anew for averaged weights."""
 
 import math
 from contextlib import ExitStack
@@ -9,9 +9,9 @@ import numpy as np
 from schuss import core
 from schuss.core.distributed import batch_shard
 from schuss.nn.normalization import Estimate, estimating, holding_frozen
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import Batch, TrainingProblem
 from schuss.train.step.epoch_runner import EpochRunner
+from schuss.train.step.snapshot import Snapshot
 
 _ROWS = 2048  # a mean over these is off by 2% of the spread, which is less than a running one is
 

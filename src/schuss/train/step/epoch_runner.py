@@ -25,7 +25,7 @@ _MOST_KINDS = 16
 
 
 class Programs:
-    """Pieces of tensor code that work on the same things, such as a step for each kind of batch."""
+    """The traced programs of one function, one for each kind of batch, and the tensors that they share."""
 
     def __init__(self, problem: TrainingProblem, precision: str = "float32", **others: object) -> None:
         """`others` is all that the code reads besides the model, the loss and the transform."""

@@ -8,9 +8,9 @@ from schuss import core
 from schuss.core import Tensor, autograd
 from schuss.optim import Optimizer
 from schuss.optim.parts import square_norm
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import NOTHING_TO_TRAIN, Batch, TrainingProblem
 from schuss.train.step.epoch_runner import EpochRunner
+from schuss.train.step.snapshot import Snapshot
 
 Derive = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
@@ -69,7 +69,7 @@ class Objective:
 
     @contextmanager
     def as_grad(self) -> Iterator[None]:
-        """Let the derivatives stand as the weights' `.grad` for a block."""
+        """Let the derivatives stand as the weights' `.grad` within the block."""
         with ExitStack() as stack:
             for weight, derivative in zip(self.weights, self.derivatives, strict=True):
                 stack.callback(setattr, weight, "grad", weight.grad)

@@ -14,7 +14,7 @@ from schuss.ir.primitives import Array
 from schuss.optim.lr_scheduler import LRScheduler
 from schuss.train.data.loader import BatchGroup
 from schuss.train.problem import NOTHING_TO_TRAIN, Batch, TrainingProblem
-from schuss.train.progress import Report
+from schuss.train.progress import ReportProgress
 from schuss.train.step.epoch_runner import EpochRunner
 from schuss.train.step.step_cache import PLANNED_STEPS, Workspace
 from schuss.train.update_rule import UpdateRule
@@ -39,7 +39,7 @@ class TrainSteps:
 
     def _step(self, batch: Batch) -> None:
         self._backward(batch)
-        self._descend()
+        self._apply_gradients()
 
     def _backward(self, batch: Batch) -> None:
         self._zero_grad()
@@ -50,7 +50,7 @@ class TrainSteps:
             raise ValueError(NOTHING_TO_TRAIN)
         self._space.total.add_(loss.detach().double() * batch.size)
 
-    def _descend(self) -> None:
+    def _apply_gradients(self) -> None:
         if self._schedule is not None:
             values = core.take_rows(self._space.plan, self._space.place_in_plan)
             for column, (param_group, name) in enumerate(self._schedule.driven):
@@ -61,7 +61,7 @@ class TrainSteps:
             for weight, total in zip(gradients, ranks.sum(gradients.values()), strict=True):
                 weight.grad = total
         self._update()
-        if not all(map(_lasts, self.rule.moments())):
+        if not all(map(_is_persistent, self.rule.moments())):
             raise tracing.refusal(
                 "Optimiser state that does not come from `slot`", "Use self.slot(weight, name)."
             )
@@ -75,7 +75,7 @@ class TrainSteps:
 
     # Running it
 
-    def epoch(self, order: Array, report: Report) -> float:
+    def epoch(self, order: Array, report: ReportProgress) -> float:
         self._begin()
         schedule, rows = self._schedule, 0
         for group in self._groups(order, None):
@@ -155,6 +155,6 @@ class TrainSteps:
         self._run(group)
 
 
-def _lasts(state: object) -> bool:
-    """Anything else would be the same at every step, as the step's Python code runs only once."""
+def _is_persistent(state: object) -> bool:
+    """Whether optimiser state outlives the trace. Any other would be the same at every step."""
     return isinstance(state, Tensor) and not isinstance(state.storage.root or state.storage, Tracer)

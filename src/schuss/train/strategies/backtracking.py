@@ -8,11 +8,11 @@ from schuss import core
 from schuss.ir.primitives import Array
 from schuss.nn.calling import float_type
 from schuss.optim.parts import square_norm
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import TrainingProblem
-from schuss.train.progress import Report
+from schuss.train.progress import ReportProgress
 from schuss.train.step.accumulation import steps_for
 from schuss.train.step.full_batch import Objective
+from schuss.train.step.snapshot import Snapshot
 from schuss.train.step.step_cache import Workspace
 from schuss.train.strategies.base import Strategy
 from schuss.train.update_rule import UpdateRule
@@ -29,9 +29,9 @@ class Backtracking(Strategy):
     The curvature rises as a network trains, so no one measurement of it gives a safe rate.
     """
 
-    def __init__(self, problem: TrainingProblem, rule: UpdateRule, disturbed: bool) -> None:
-        """`disturbed` says that other code may change the weights between epochs."""
-        self._rule, self._disturbed = rule, disturbed
+    def __init__(self, problem: TrainingProblem, rule: UpdateRule, has_callbacks: bool) -> None:
+        """Callbacks may change the weights between epochs."""
+        self._rule, self._has_callbacks = rule, has_callbacks
         self._rounding = 4 * float(np.finfo(float_type(problem.model)).eps)
         self._square_norm, self._predicted = (core.zeros((), dtype=core.float64) for _ in range(2))
         self._steps = steps_for(problem, rule, Workspace(problem, rule), self._measured_update)
@@ -49,8 +49,8 @@ class Backtracking(Strategy):
             terms = [(old - new).double() * gradient for new, old, gradient in slopes]
             self._predicted.copy_(core.stack([term.sum() for term in terms]).sum())
 
-    def epoch(self, order: Array, report: Report) -> float:
-        loss, value = self._present()
+    def epoch(self, order: Array, report: ReportProgress) -> float:
+        loss, value = self._current_losses()
         if not math.isfinite(value):
             return value
         self._start.retake()
@@ -59,7 +59,7 @@ class Backtracking(Strategy):
             self._search(order, report, loss, value)
         return loss
 
-    def _search(self, order: Array, report: Report, loss: float, value: float) -> None:
+    def _search(self, order: Array, report: ReportProgress, loss: float, value: float) -> None:
         if self._rule.awaiting:
             self._guess_rate(order, value)
         for _ in range(_TRIES):
@@ -80,9 +80,9 @@ class Backtracking(Strategy):
             self._start.retake()
         self._known = loss, value
 
-    def _present(self) -> tuple[float, float]:
+    def _current_losses(self) -> tuple[float, float]:
         """The mean loss, and all that is minimised. One program gives them all, so rounding makes no rise."""
-        if self._known is None or self._objective.side_effects or self._disturbed:
+        if self._known is None or self._objective.side_effects or self._has_callbacks:
             return self._with_value(self._objective.peek())
         return self._known
 

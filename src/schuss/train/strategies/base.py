@@ -3,14 +3,14 @@
 from typing import Any, Protocol
 
 from schuss.ir.primitives import Array
-from schuss.train.checkpoint.snapshot import Names
-from schuss.train.progress import Report
+from schuss.train.progress import ReportProgress
+from schuss.train.step.snapshot import Names
 
 
 class Strategy(Protocol):
     """A way to train one epoch. A subclass defines `epoch`, and `strategy_for` says when it is used."""
 
-    def epoch(self, order: Array, report: Report) -> float:
+    def epoch(self, order: Array, report: ReportProgress) -> float:
         """Train on every row, and return their mean loss. One that is not finite ends the run."""
 
     def state(self, names: Names) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """The usual strategy: one step after another, at the user's rate and schedule."""
 
 from schuss.ir.primitives import Array
-from schuss.train.progress import Report
+from schuss.train.progress import ReportProgress
 from schuss.train.step.train_step import TrainSteps
 from schuss.train.strategies.base import Strategy
 from schuss.train.strategies.lr_trials import RateTrials
@@ -11,7 +11,7 @@ class GivenRate(Strategy):
     def __init__(self, steps: TrainSteps) -> None:
         self._steps = steps
 
-    def epoch(self, order: Array, report: Report) -> float:
+    def epoch(self, order: Array, report: ReportProgress) -> float:
         return self._steps.epoch(order, report)
 
     def suggested_rate(self, order: Array, epochs: int) -> float | None:

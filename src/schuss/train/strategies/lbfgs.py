@@ -8,10 +8,10 @@ from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.optim import LBFGS
 from schuss.optim.lbfgs import Outcome
-from schuss.train.checkpoint.snapshot import Snapshot
 from schuss.train.problem import TrainingProblem
-from schuss.train.progress import Report
+from schuss.train.progress import ReportProgress
 from schuss.train.step.full_batch import Objective, gradients
+from schuss.train.step.snapshot import Snapshot
 from schuss.train.strategies.base import Strategy
 
 
@@ -22,11 +22,11 @@ class QuasiNewton(Strategy):
         self._optimizer = optimizer
         self._objective = Objective(problem, optimizer.parameters(), partial(gradients, required=True))
 
-    def epoch(self, order: Array, report: Report) -> float:
-        objective, chance = self._objective, Snapshot([core.random.current().state])
+    def epoch(self, order: Array, report: ReportProgress) -> float:
+        objective, masks = self._objective, Snapshot([core.random.current().state])
 
         def closure() -> Tensor:
-            chance.restore()  # the search needs one function, so dropout keeps its masks through an epoch
+            masks.restore()  # the search needs one function, so dropout repeats through an epoch
             return core.tensor(objective.evaluate() * objective.scale, core.float64)
 
         with objective.as_grad(), Snapshot(objective.weights).restored_on_interrupt():

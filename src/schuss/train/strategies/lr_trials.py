@@ -1,4 +1,4 @@
-"""Short runs at other rates, which leave no trace."""
+"""Short trial runs at other rates, each of which is rolled back."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from schuss import core
 from schuss.core.jit import pytree
 from schuss.ir.primitives import Array
 from schuss.nn.calling import in_mode
-from schuss.train.checkpoint.snapshot import Snapshot
+from schuss.train.step.snapshot import Snapshot
 from schuss.train.step.train_step import TrainSteps
 
 _SAMPLE_ROWS = 16
@@ -32,7 +32,7 @@ class RateTrials:
 
         It is infinite if the trial diverged, or the network died.
         """
-        plan, settled = None, length - max(1, length // 3)
+        plan, warm_up = None, length - max(1, length // 3)
         if schedule := self._rule.step_schedule:
             ahead = self._span.start + (np.arange(length) + 0.5) * len(self._span) // length
             plan = schedule.table(ahead)
@@ -41,7 +41,7 @@ class RateTrials:
         with self._start:
             for group, rate, factor in zip(self._groups, self._rule.rates(), factors, strict=True):
                 group.set_number("lr", rate * factor)
-            for steps in (range(settled), range(settled, length)):
+            for steps in (range(warm_up), range(warm_up, length)):
                 if not math.isfinite(loss := self._steps.dry_run(self._order, steps, plan)):
                     return math.inf
             return loss if 2 * self._distinct_outputs() > self._distinct_at_start else math.inf
@@ -56,12 +56,12 @@ class RateTrials:
     def stable_factor(self, length: int) -> float | None:
         """A factor below 1 on every rate: lower until the loss holds, then while that clearly helps."""
         groups = len(self._groups)
-        if not math.isfinite(standing := self.loss([0] * groups, length)):
+        if not math.isfinite(baseline := self.loss([0] * groups, length)):
             return None
-        best, bar = None, standing + 0.1 * abs(standing)
+        best, threshold = None, baseline + 0.1 * abs(baseline)
         for factor in (4.0**-power for power in range(1, 80)):
-            if (loss := self.loss([factor] * groups, length)) <= bar:
-                best, bar = factor, math.nextafter(loss - 0.02 * abs(loss), -math.inf)
+            if (loss := self.loss([factor] * groups, length)) <= threshold:
+                best, threshold = factor, math.nextafter(loss - 0.02 * abs(loss), -math.inf)
             elif best is not None:
                 break
         return best and best / 2  # a margin for the rest of a long run

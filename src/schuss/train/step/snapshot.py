@@ -1,4 +1,4 @@
-"""Copies of state, to go back to."""
+"""Copies of tensors, to roll back to."""
 
 from collections.abc import Iterable, Iterator, KeysView, Mapping
 from contextlib import contextmanager
