@@ -106,6 +106,31 @@ def reflection():
         yield (lambda x, holder=holder, read=read: x * read(holder)), sets(holder, "k1", 2)
 
 
+def absent_attributes():
+    class Base:
+        k = 1
+
+    class Derived(Base):
+        k = 5
+
+        def inherited(self):
+            return super().k
+
+    def attempt(x):
+        try:
+            return x * current().k
+        except AttributeError:
+            return x
+
+    def current():
+        return settings
+
+    settings, derived = types.SimpleNamespace(m=1), Derived()
+    yield attempt, sets(settings, "k", 2)
+    yield (lambda x: x * current().__dict__["m"]), sets(settings, "m", 2)
+    yield (lambda x: x * derived.inherited()), sets(Base, "k", 2)
+
+
 def patterns():
     settings = argparse.Namespace(k=1)
 
@@ -217,7 +242,16 @@ def imports():
 @pytest.mark.parametrize(
     "cases",
     [
-        *(mappings, long_containers, surroundings, reflection, patterns, functions, caches),
+        *(
+            mappings,
+            long_containers,
+            surroundings,
+            reflection,
+            absent_attributes,
+            patterns,
+            functions,
+            caches,
+        ),
         *(classes, layers, optimisers, names_play_no_part, imports),
     ],
 )
@@ -338,6 +372,10 @@ def test_ordinary_python_settles():
 def test_what_the_step_does_not_read_is_free_to_change():
     class Net(nn.Sequential):
         def forward(self, x, **options):
+            with contextlib.suppress(ImportError):
+                import a_faster_kernel  # noqa: F401
+            layers = [getattr(self, f"{place}") for place in range(len(self))]
+            x = getattr(F, "ReLU".lower())(getattr(schuss, "tan" + "h")(layers[0](x)))
             return super().forward(x) if not hasattr(self, "head") else self.head(x)
 
     class Trainer:
@@ -353,7 +391,7 @@ def test_what_the_step_does_not_read_is_free_to_change():
             self.optimizer.step()
 
     def loss_of(trainer, x):
-        return trainer.model(x, **{}).sum() * trainer.state["k"]  # noqa: PIE804
+        return trainer.model(x, **{}).sum() * trainer.state["k"] * trainer.state.get("m", 1)  # noqa: PIE804
 
     trainer = Trainer()
     for trainer.step in range(20):
@@ -364,17 +402,19 @@ def test_what_the_step_does_not_read_is_free_to_change():
     assert Trainer.train.traces == 2  # the first makes the optimiser's state
 
 
-def test_a_debugger_gets_its_place_back():
+def test_a_debugger_sees_a_trace_and_gets_its_place_back():
     def debugger(frame, event, argument):
-        return None
+        seen.append(frame.f_code)
+
+    seen, f = [], lambda x: x + 1
 
     outer = sys.gettrace()
     sys.settrace(debugger)
     try:
-        schuss.compile(lambda x: x + 1)(X)
-        with pytest.raises(ZeroDivisionError):
-            schuss.compile(lambda x: 1 / 0)(X)
-        assert sys.gettrace() is debugger
+        compiled = schuss.compile(f)
+        for _ in range(4):
+            compiled(X)
+        assert sys.gettrace() is debugger and f.__code__ in seen and compiled.traces == 2
     finally:
         sys.settrace(outer)
 

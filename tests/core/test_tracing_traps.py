@@ -440,6 +440,19 @@ def gradients_across_calls(wrap):
 
 
 @scenario
+def a_gradient_that_is_held_follows_accumulation(wrap):
+    layer = nn.Linear(3, 2)
+    accumulate = wrap(lambda x: layer(x).square().sum().backward())
+    accumulate(X)
+    held = layer.weight.grad
+    for i in range(3):
+        accumulate(X + i)
+    yield held.clone()
+    wrap(lambda: layer.zero_grad(set_to_none=False))()
+    yield held
+
+
+@scenario
 def grad_mode_and_derivatives(wrap):
     w = ones(3, requires_grad=True)
     f = wrap(lambda x: (x * x * w).sum())

@@ -1,5 +1,6 @@
 """Under `fit`, the Python code of a model does what it does in an eager loop."""
 
+import contextlib
 import itertools
 import random
 import types
@@ -11,7 +12,7 @@ import schuss
 from schuss import nn, optim
 from schuss.core.jit.guards import backstop
 from schuss.nn import functional as F
-from schuss.train.step import traced
+from schuss.train.step import epoch_runner, traced
 
 ROWS, BATCH = 22, 4  # with a short last batch
 X = np.random.default_rng(0).standard_normal((ROWS, 3), np.float32)
@@ -86,6 +87,46 @@ def acts_late():
     return before
 
 
+def counts_round_and_round():
+    def before(self, x):
+        self.turn = (getattr(self, "turn", 0) + 1) % 3
+        return x if self.turn else x * 0.5
+
+    return before
+
+
+def counts_by_get():
+    counts = {}
+
+    def before(self, x):
+        counts["n"] = counts.get("n", 0) + 1
+        return x if counts["n"] < 6 else x * 0.5
+
+    return before
+
+
+def counts_by_iterating():
+    counts = [0]
+
+    def before(self, x):
+        for place, count in enumerate(counts):
+            counts[place] = count + 1
+        return x if counts[0] < 6 else x * 0.5
+
+    return before
+
+
+def grows_a_table():
+    def before(self, x):
+        if not hasattr(self, "table"):
+            self.table = schuss.arange(1.0, 3)[:, None] / 2
+        while len(self.table) < len(x):
+            self.table = schuss.cat([self.table, self.table])
+        return x * self.table[: len(x)]
+
+    return before
+
+
 def carries_a_tensor():
     def before(self, x):
         self.mean = getattr(self, "mean", 0) * 0.5 + x.mean(0).detach()
@@ -117,7 +158,7 @@ def draws_in_pytorch():
     import torch
 
     torch.manual_seed(0)
-    return lambda self, x: x * 0.5 if torch.rand(1) < 0.2 else x
+    return lambda self, x: x * 0.5 if torch.rand(1) < 0.02 else x
 
 
 @pytest.mark.parametrize(
@@ -129,7 +170,6 @@ def draws_in_pytorch():
             draws_arrays,
             advances_an_iterator,
             writes_to_a_fresh_array,
-            draws_in_pytorch,
         ),
     ],
 )
@@ -139,8 +179,80 @@ def test_fit_takes_the_steps_of_an_eager_loop(make, weights):
     np.testing.assert_allclose(weights(model), weights(expected), atol=1e-5)
 
 
-@pytest.mark.parametrize("option", ["validation", "tol", "checkpoint"])
+@pytest.mark.filterwarnings("ignore::schuss.SlowCompileWarning")
+@pytest.mark.parametrize(
+    "make", [counts_round_and_round, counts_by_get, counts_by_iterating, draws_in_pytorch]
+)
+def test_code_that_only_seems_steady_is_not_frozen(make, weights):
+    by_loop(expected := Net(make()), 14)
+    by_fit(model := Net(make()), 14)
+    np.testing.assert_allclose(weights(model), weights(expected), atol=1e-5)
+
+
+def test_a_step_may_read_its_schedule(weights):
+    def run(train):
+        model = Net(lambda self, x: x if schedule.last_epoch < 8 else x * 0.5)
+        optimizer = optim.SGD(model.parameters(), 0.05)
+        schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1, interval="step")
+        train(model, optimizer, schedule)
+        return weights(model)
+
+    by_loop(expected := Net(acts_late()))
+    actual = run(lambda model, optimizer, schedule: by_fit(model, optimizer=optimizer, schedule=schedule))
+    np.testing.assert_allclose(actual, weights(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("mishap", ["no epochs", "typo", "interrupt", "divergence", "compile"])
 @pytest.mark.parametrize("make", [initialises_once, caches_a_tensor])
+def test_a_first_call_that_comes_to_nothing_is_made_again(make, mishap, weights, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = Net(make())
+    with (
+        monkeypatch.context() as patch,
+        contextlib.suppress(ArithmeticError, RuntimeError, KeyboardInterrupt),
+    ):
+        if mishap == "interrupt":
+            patch.setattr(epoch_runner, "Program", interrupt)
+        if mishap == "compile":
+            schuss.compile(lambda x: model(x).sum().item())(X)
+        if mishap == "typo":
+            schuss.fit(model, X, Y, loss=lambda output, y: 1 / 0)
+        by_fit(model, int(mishap != "no epochs"), optimizer=optim.SGD(model.parameters(), 1e12))
+    by_fit(model)
+    by_loop(expected := Net(make()))
+    np.testing.assert_allclose(weights(model), weights(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "make", [initialises_once, lambda: lambda self, x: setattr(self, "kept", x * 2) or x]
+)
+def test_a_checkpoint_changes_no_result(make, weights, tmp_path):
+    def run(**options):
+        model = nn.Sequential(Net(make()), nn.BatchNorm1d(1), nn.Dropout(0.3))
+        by_fit(model, seed=0, **options)
+        return weights(model)
+
+    np.testing.assert_allclose(run(checkpoint=tmp_path / "run"), run(), atol=1e-6)
+
+
+def test_a_layer_that_overrides_train_is_told_when_its_mode_comes_back():
+    class Caching(nn.Linear):
+        def train(self, mode=True):
+            self.doubled = None if mode else self.weight.detach() * 2
+            return super().train(mode)
+
+        def forward(self, x):
+            return F.linear(x, self.weight * 2 if self.doubled is None else self.doubled)
+
+    history = by_fit(model := Caching(3, 1).train(), validation=(X, Y))
+    assert model.doubled is None
+    assert history.val_loss[-1] == pytest.approx(F.mse_loss(model(X), schuss.tensor(Y)).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("option", ["validation", "tol", "checkpoint"])
+@pytest.mark.parametrize("make", [initialises_once, caches_a_tensor, grows_a_table])
 def test_nothing_uses_up_the_first_call(make, option, weights, tmp_path):
     value = {"validation": (X * 3, Y), "tol": 0, "checkpoint": tmp_path / "run"}[option]
     by_loop(expected := Net(make()))
@@ -161,14 +273,18 @@ def test_trials_and_resuming_do_not_undo_or_repeat_the_first_call(weights, tmp_p
 
 def test_steady_code_runs_without_python_and_keeps_its_latest_tensors(monkeypatch):
     def keeps(self, x):
-        self.latest = x * 2
+        self.mean = (x * 1).mean(0)  # no method of that name is an attribute of the model
+        terms.clear()
+        terms.append(x * 2)
         return x
 
+    terms = []
     traces, record = [], traced._recorded
     monkeypatch.setattr(traced, "_recorded", lambda body: traces.append(1) or record(body))
     monkeypatch.setattr(backstop, "_FIRST_SHARE", 1e-9)
-    by_fit(model := Net(keeps), 20, batch_size=2)
-    assert len(traces) <= 3 and model.latest.tolist() == (X[-2:] * 2).tolist()
+    by_fit(model := Net(keeps), 20)
+    assert len(traces) <= 5 and terms[0].tolist() == (X[-2:] * 2).tolist()
+    assert model.mean.tolist() == X[-2:].mean(0).tolist()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -125,7 +126,8 @@ class Dispatcher(Bookkeeping):
 
     def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Executor:
         self.traces += 1
-        if not (self.trusted and worth_observing(self.unrepeatable_in_a_row)):
+        debugging = self.traces == 1 and sys.gettrace() is not None  # a debugger cannot share a trace
+        if debugging or not (self.trusted and worth_observing(self.unrepeatable_in_a_row)):
             self.unrepeatable_in_a_row += 1
             return self.record(args, kwargs).link(repeatable=False)
 
@@ -134,7 +136,11 @@ class Dispatcher(Bookkeeping):
         began = time.perf_counter()
         executor, guards = observed(lambda: self.record(args, kwargs), {self.name: self.function, **others})
         backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, executor)
-        executor.link(repeatable=effect is None)
+        try:
+            executor.link(repeatable=effect is None)
+        except BaseException:  # Ctrl-C while compiling, say
+            guards.undo()
+            raise
         if effect is None:
             self.keep(signature, Variant(guards, executor, backstop))
         self.unrepeatable_in_a_row = 0 if effect is None else self.unrepeatable_in_a_row + 1

@@ -106,13 +106,14 @@ class Trace:
             if len(self.escaped()) > expected:
                 gc.collect(generation)
 
-    def keep_escaped(self) -> int:
-        """Give the escaped values memory of their own, which the program writes, and count them."""
-        for storage in (escaped := self.escaped()):
-            node, zeros = storage.node, np.zeros(storage.shape, storage.dtype)
-            storage.fill(to_cuda(zeros) if storage.device == "cuda" else zeros)
-            self.write(storage, node)
-        return len(escaped)
+    def keep_escaped(self) -> dict[Tracer, Array]:
+        """Have the program write each escaped value to an array. Fill the tracer with it once that runs."""
+        arrays = {}
+        for tracer in self.escaped():
+            zeros = np.zeros(tracer.shape, tracer.dtype)
+            arrays[tracer] = to_cuda(zeros) if tracer.device == "cuda" else zeros
+            self.write(TensorStorage(arrays[tracer]), tracer.node)
+        return arrays
 
     def borrow(self, storage: TensorStorage) -> TensorStorage:
         """One storage for each of the user's arrays, however often the traced code wraps it."""

@@ -30,13 +30,14 @@ def device_of(model: Module) -> str:
 @contextmanager
 def in_mode(model: Module, training: bool) -> Iterator[None]:
     """Set the mode for a block. Each module gets its own flag back afterwards."""
-    flags = [(module, vars(module).get("training")) for module in model.modules()]
+    before = [(module, module.training, "training" in vars(module)) for module in model.modules()]
     try:
         model.train(training)
         yield
     finally:
-        for module, flag in flags:
-            if flag is None and "training" in vars(module):
+        for module, flag, _ in before:
+            if module.training != flag:
+                module.train(flag)  # which a layer may have overridden, to drop a cache or to merge weights
+        for module, flag, was_set in before:
+            if not was_set and "training" in vars(module) and type(module).training == flag:
                 del module.training  # exactly as it was, or compiled functions would trace again
-            elif flag not in (None, module.training):
-                module.training = bool(flag)

@@ -35,7 +35,12 @@ class CompiledRun:
         problem.code.may_have_changed()
         self._space = cached_workspace(problem, rule)
         self.strategy = strategy_for(problem, rule, self._space, stopping.epochs, has_callbacks)
-        self.objective = None if stopping.tol is None else Objective(problem, rule.optimizer.parameters())
+        self._measures = stopping.tol is not None
+
+    @cached_property
+    def objective(self) -> Objective | None:
+        """Traced only once the step has run, which may be the model's first call."""
+        return Objective(self._problem, self._rule.optimizer.parameters()) if self._measures else None
 
     def is_outdated(self) -> bool:
         return self._problem.code.has_changed() or not self._space.is_valid(self._problem, self._rule)

@@ -76,9 +76,11 @@ class LastGood:
         self._good = None if state["good"] is None else Snapshot(self._state).holding(state["good"], names)
         self._first_loss = state["first_loss"]
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Whether it had to go back to the start."""
         self._has_candidate = False
         if self._good is not None:
             self._good.restore()
-        if self._good is None or not self.start.stayed_finite():
+        if to_start := self._good is None or not self.start.stayed_finite():
             self.start.restore()
+        return to_start

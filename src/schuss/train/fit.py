@@ -128,6 +128,7 @@ def fit(
         if seed is not None:
             stack.enter_context(core.random.using(seeded(rule, seed)))
         stack.enter_context(in_mode(model, training=True))
+        stack.callback(problem.code.close)
         if checkpoint is not None or world.size > 1 or rule.retries_steps:
             make_first_call(problem, shuffle)
         others = {"schedule": schedule, "shuffle": shuffle, "seed": seed, "list of metrics": [*named_metrics]}

@@ -38,7 +38,7 @@ class TrainingLoop:
             self._history, self._stopped_again = checkpointer.restore(saved, self._callbacks_say_stop)
         untrained = rule.untrained
         self._compiled = self._compile()  # before anything is copied, since it may lay the weights out anew
-        if scorer is not None:
+        if scorer is not None and problem.code.first_call is None:  # whose values have yet to be computed
             scorer.prepare()
         self._weights = self._present_weights()
         self._last_good = LastGood(self._weights)
@@ -70,6 +70,7 @@ class TrainingLoop:
         except IndexError:
             if not history.loss:  # a label out of range shows only once its batch comes up
                 self._last_good.start.restore()
+                self._problem.code.undo_first_call()
                 rewind()
                 if self._first_memory is None:
                     self._rule.reset()
@@ -164,10 +165,12 @@ class TrainingLoop:
         history = self._history
         epoch = len(history.loss) - (history.stop_reason != "diverged")
         history.stop_reason = "diverged"
-        self._last_good.restore()
+        to_start = self._last_good.restore()
         self._world.broadcast_tensors(self._weights)  # each rank took its copies at its own times
         self._rule.reset()
         suggestion = self._compiled.strategy.suggested_rate(self._sampler.next(), epoch + 1)
+        if to_start:
+            self._problem.code.undo_first_call()
         return DivergenceError(epoch, self._rule.rates()[0], suggestion, history)
 
     def _leave_final_weights(self, measures: bool) -> None:

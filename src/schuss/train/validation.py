@@ -41,8 +41,11 @@ class Scorer:
         self._world, self._device = problem.world, problem.device
         self._float_type = float_type(problem.model)
         self._part_rows = _FEWEST_ROWS
+        self._prepared = False
 
     def record(self, history: History) -> None:
+        if not self._prepared:
+            self.prepare()
         loss, scores = self._scores()
         if self._validates:
             history.val_loss.append(loss)
@@ -97,7 +100,7 @@ class Scorer:
     def prepare(self) -> None:
         """Try the model on some rows: a mistake shows before training, and the output's size is known."""
         sample = first_rows(self._data).part(0, _FEWEST_ROWS)
-        outputs, self._structure = self._outputs(sample)
+        (outputs, self._structure), self._prepared = self._outputs(sample), True
         for metric in filter(is_accuracy, self._metrics.values()):
             with warnings.catch_warnings(action="ignore"):  # these rows may all be padding
                 metric(*self._tensors(outputs, sample.target))

@@ -17,7 +17,6 @@ from schuss.core.creation import zeros_like
 from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, ensure_tensor, move
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped
-from schuss.core.tracing import is_traced
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
 
@@ -159,13 +158,6 @@ def _is_discarded(x: Tensor) -> bool:
     return x._grad is DISCARDED if modes.trace is None else modes.trace.finds_discarded(x)
 
 
-def _is_cheaper_to_replace(x: Tensor, gradient: Tensor) -> bool:
-    """A gradient from before a trace is an argument, and dear to write back. Only a view is worth that."""
-    if modes.trace is None or (isinstance(x._grad, TensorBase) and x._grad.storage.root is not None):
-        return False
-    return is_traced(gradient.storage) and modes.trace.read(gradient.storage).op is p.INPUT
-
-
 @functools.cache
 def _keep_freed_memory() -> None:
     """An eager step frees all its temporaries, and faulting them in again can take a quarter of the next.
@@ -195,7 +187,7 @@ def backward(
             if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
                 if (earlier := owner.grad) is None:
                     owner.grad = clone(g)
-                elif create_graph or owner is not source or _is_cheaper_to_replace(owner, earlier):
+                elif create_graph or owner is not source:
                     owner.grad = earlier + g
                 else:
                     earlier.add_(g)
@@ -243,7 +235,7 @@ def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
     for x in tensors:
         if set_to_none:
             x.grad = None
-        elif _is_discarded(x) or (x.grad is not None and _is_cheaper_to_replace(x, x.grad)):
+        elif _is_discarded(x):
             x.grad = zeros_like(x)
         elif x.grad is not None:
             x.grad = (x.grad.detach() if x.grad.requires_grad else x.grad).zero_()

@@ -170,7 +170,11 @@ class Executor:
         self._states, self._written = list(graph.states), list(trace.written)
         self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
         self._program = Program(graph, "cuda" if self._on_cuda else "cpu")
-        self._owners: tuple[int, set[int]] = -1, set()
+        self._owners: tuple[int, set[int], set[int]] = (
+            -1,
+            set(),
+            set(),
+        )  # of what is written, and of all state
         self._hands_over = any(
             (self._stored, self._overwritten, self._made_trainable, self._escaped, self._moved)
         )
@@ -202,7 +206,10 @@ class Executor:
         if self._needs:
             arguments += [x._grad for x, present in self._needs if present]
         if self._owners[0] != Storage.moves:
-            self._owners = Storage.moves, {id(_owner(storage.array)) for storage in self._written}
+            written, read = (
+                {id(_owner(array)) for array in _arrays(each)} for each in (self._written, self._states)
+            )
+            self._owners = Storage.moves, written, read
         arrays = []
         for x in arguments:
             array = x.storage.array
@@ -228,9 +235,13 @@ class Executor:
     def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
         for tracer, output in self._escaped:
             tracer.fill(outputs[output])
-        with no_grad():
-            for place, output in self._overwritten:
-                arguments[place].copy_(wrap(TensorStorage(outputs[output])))
+        for place, output in self._overwritten:
+            storage, values = arguments[place].storage, outputs[output]
+            if type(storage) is TensorStorage and not (storage.borrowed or self._on_cuda):
+                storage.array[...] = values  # as for every accumulated gradient, so `copy_` is too slow
+                storage.writes += 1
+            else:
+                no_grad()(arguments[place].copy_)(wrap(TensorStorage(values)))
         for x, output in self._moved:
             x.storage = TensorStorage(outputs[output])
             clock.ticks += 1
@@ -247,6 +258,9 @@ class Executor:
             refuse_overlap(array, _arrays(self._written))
 
     def _refuse_shared_arguments(self, arrays: Sequence[Array]) -> None:
+        owners = {id(array) if array.base is None else None for array in arrays}
+        if len(owners) == len(arrays) and None not in owners and owners.isdisjoint(self._owners[2]):
+            return
         for place, _ in self._overwritten:
             refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])
 

@@ -85,10 +85,9 @@ class EpochRunner:
         self._slice_length = 1
         self.fraction_per_batch = 1 / (self._loader.expected_length or math.inf)  # of an epoch, or 0
 
-    @property
-    def has_effects(self) -> bool:
-        """Whether the first trace has changed Python state, and so has to run."""
-        return self._first.has_effects
+    def reads(self, owner: object) -> bool:
+        """Whether the user's code reads an attribute of this object."""
+        return self._first.guards is not None and self._first.guards.cover(owner)
 
     @property
     def changes(self) -> set[Storage]:

@@ -1,5 +1,6 @@
 """Tensor code that runs again and again, traced as often as it takes to do what eager code would."""
 
+import sys
 import time
 import warnings
 import weakref
@@ -10,8 +11,10 @@ from schuss.compiler import Program
 from schuss.core import SlowCompileWarning, tracing
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, Computation, warn_of_stale_trace
-from schuss.core.memory.buffers import TraceError
+from schuss.core.jit.guards.variables import Variable, assign
+from schuss.core.memory.buffers import TraceError, Tracer
 from schuss.ir.graph import Graph
+from schuss.ir.primitives import Array
 
 Body = Callable[[tracing.Trace], None]
 
@@ -27,12 +30,23 @@ class UserCode:
     def __init__(self) -> None:
         self.token = object()
         self.traced: weakref.WeakSet[Traced] = weakref.WeakSet()
+        self.first_call: Guards | None = None  # the run's first trace, if that has left something behind
+        self.has_run = False
 
     def may_have_changed(self) -> None:
         self.token = object()
 
     def has_changed(self) -> bool:
         return not all(each.is_valid() for each in self.traced)
+
+    def undo_first_call(self) -> None:
+        """For when the tensors are as they were before it, so that the model will initialise again."""
+        if self.first_call is not None:
+            self.first_call.undo()
+
+    def close(self) -> None:
+        if not self.has_run:
+            self.undo_first_call()
 
 
 class Traced:
@@ -46,36 +60,42 @@ class Traced:
     def __init__(self, roots: Mapping[str, Any], compile: Callable[[Graph], Program]) -> None:
         self._roots, self._compile = roots, compile
         self.steady = False
-        self.has_effects = False  # whether the latest trace changed Python state
-        self._guards: Guards | None = None
+        self.guards: Guards | None = None
         self._computation: Computation | None = None
         self._program: Program | None = None
         self._token: object = None
         self._unspent = False  # whether the latest trace has yet to run
-        self._trusted = True  # until the backstop finds a change that the guards have missed
+        self._changes_inputs = False  # whether it has changed Python state that it read
+        self._erratic = False  # whether two traces have differed although their guards held
         self._agreements = self._in_a_row = 0
-        self._kept = 0  # traced values that the code has put away, as in an attribute
+        self._outputs: list[tuple[Variable, Any]] = []  # that it has left in Python state
+        self._unfilled: dict[Tracer, Array] = {}  # the tensors among all that it has left, until it runs
+        self._kept = 0  # how many those were
         self._structures: set[int] = set()  # of the traces in a row
 
     def is_valid(self) -> bool:
-        return self._guards is not None and self._guards.changed() is None
+        return self.guards is not None and self.guards.changed() is None
 
     def prepare(self, body: Body, code: UserCode) -> None:
         """Make sure that the latest trace stands for the next run."""
-        current = code.token is self._token
+        current, valid = code.token is self._token, self.is_valid()
         if not current:
             self._token = code.token
             code.traced.add(self)
-        if current and self._unspent and (self.has_effects or self.is_valid()):
+        if current and self._unspent and (self._changes_inputs or valid):
             return
-        only_own_code = self._guards is not None and not self._guards.ran_foreign_code
-        if not (self.steady and self.is_valid() and (current or only_own_code)):
-            self._trace(body)
-        elif self._backstop.is_due():
-            self._trace(body)
-            if not self._agreements:
-                self._trusted = False
+        foreign = self.guards is None or self.guards.ran_foreign_code
+        checking = self.steady and valid and (current or not foreign) and not self._unfilled
+        if checking and not self._backstop.is_due():
+            return
+        guards = self._trace(body, valid)
+        if not code.has_run and code.first_call is None and (guards.initialises or self._kept):
+            code.first_call = guards
+        if not self._agreements and (checking or (current and valid and guards.opaque)):
+            self._erratic = True
+            if checking:
                 warn_of_stale_trace(_SUBJECT, stacklevel=1)
+        self._judge(guards)
 
     def program(self) -> Program:
         """That of the latest trace."""
@@ -86,44 +106,54 @@ class Traced:
     def spend(self, body: Body, code: UserCode) -> Program:
         """The program for the next run, and for any number of runs if the code is `steady`."""
         self.prepare(body, code)
-        self._unspent = False
-        return self.program()
+        program, self._unspent, code.has_run = self.program(), False, True
+        while self._unfilled:
+            tracer, array = self._unfilled.popitem()
+            tracer.fill(array)
+            tracer.updated = True
+        if self._outputs:
+            assign(self._outputs)
+        return program
 
-    def _trace(self, body: Body) -> None:
-        began, guards = time.perf_counter(), self._guards
-        doubtful = not self.is_valid() or (self._in_a_row > 1 and not self._agreements)
+    def _trace(self, body: Body, valid: bool) -> Guards:
+        began, guards = time.perf_counter(), self.guards
+        doubtful = not valid or (self._in_a_row > 1 and not self._agreements)
         self.steady = False  # should the trace fail
         if guards is None or (doubtful and worth_observing(self._in_a_row)):
             trace, guards = observed(lambda: _recorded(body), self._roots)
-            self._backstop = Backstop(began, time.perf_counter() - began)
+            if not guards.ran_foreign_code and guards.changed():  # the optimiser has made its state
+                _, guards = observed(lambda: None, self._roots)
+            guards.ignore_outputs()
+            self._backstop, valid = Backstop(began, time.perf_counter() - began), True
         else:
             trace = _recorded(body)
-        if not guards.ran_foreign_code and guards.changed():  # the optimiser has made its state
-            _, guards = observed(lambda: None, self._roots)
-        self.has_effects = guards.changed() is not None
-        if self.has_effects:
-            guards.accept_outputs()
-        self._guards, self._unspent = guards, True
+        self.guards, self._outputs, self._unspent = guards, guards.outputs(), True
+        # Old guards that hold only now prove nothing: a counter may have come round.
+        self._changes_inputs = not valid or guards.changed() is not None
         self._adopt(trace)
-        self._judge(guards)
         self._backstop.traced(began)
+        return guards
 
     def _adopt(self, trace: tracing.Trace) -> None:
         earlier, computation = self._computation, Computation(trace.finish())
         agrees = computation == earlier
         self._agreements = self._agreements + 1 if agrees else 0
         trace.forget_garbage(self._kept)
-        self._kept = trace.keep_escaped()
+        self._unfilled = trace.keep_escaped()
+        self._kept = len(self._unfilled)
         if self._kept or not (agrees and earlier and computation.shares_state_with(earlier)):
             self._graph, self._computation, self._program = trace.finish(), computation, None
         self._structures.add(computation.structure_hash())
 
     def _judge(self, guards: Guards) -> None:
-        cause = guards.opaque if guards.varies else (change := guards.changed()) and f"changes `{change}`"
         needed = _AGREEMENTS_IF_OPAQUE if guards.opaque else int(guards.ran_foreign_code)
-        self.steady = self._trusted and not cause and self._agreements >= needed
+        needed += guards.ran_foreign_code and sys.gettrace() is not None  # a debugger sees only the last
+        self.steady = self._agreements >= needed and not (
+            self._erratic or self._changes_inputs or guards.varies
+        )
         self._in_a_row = 0 if self.steady else self._in_a_row + 1
-        cause = cause or guards.opaque or "computes something else each time"
+        change = None if self.steady or guards.varies else guards.changed()
+        cause = f"changes `{change}`" if change else guards.opaque or "keeps changing"
         if self.steady:
             self._structures.clear()
         elif len(self._structures) > _MOST_PROGRAMS:
@@ -131,7 +161,7 @@ class Traced:
                 f"{_SUBJECT} {cause}, and needs another program nearly every time. Keep what varies in "
                 "tensors, and draw with schuss.rand, randn or randint."
             )
-        elif self._in_a_row == _PATIENCE and self._trusted:
+        elif self._in_a_row == _PATIENCE:
             warnings.warn(
                 f"{_SUBJECT} is slow: it is traced again at every step, because it {cause}. Keep what varies "
                 "in buffers, and draw with schuss.rand, randn or randint.",

@@ -120,7 +120,9 @@ class TrainSteps:
         raw_array(self._space.total)[...] = 0
 
     def _groups(self, order: Array, steps: range | None) -> Iterator[BatchGroup]:
-        return self.runner.slices(order, steps, PLANNED_STEPS if self._schedule else None)
+        if self._schedule is None:
+            return self.runner.slices(order, steps)
+        return self.runner.slices(order, steps, 1 if self.runner.reads(self._schedule) else PLANNED_STEPS)
 
     def _updates(self, group: BatchGroup) -> range:
         """The numbers of the epoch's updates that running this group makes."""

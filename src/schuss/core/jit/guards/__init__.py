@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from schuss.core.jit.guards import checks
+from schuss.core.jit.guards.variables import Variable, assign
 
 if TYPE_CHECKING:
     from schuss.core.jit.guards.ledger import Ledger
@@ -27,21 +28,45 @@ class Guards:
         self.opaque, self.varies = ledger.opaque, ledger.varies
         self.ran_foreign_code, self.compared_bytes = bool(ledger.ran), ledger.compared_bytes
         self.changed = checks.compiled(self._guards.values())
+        overwritten = ledger.overwritten() if ledger.ran and self.changed() else {}
+        self.initialises = any(map(ledger.is_input, overwritten))  # whether the next run may differ
+        self._undoing = [] if ledger.opaque else list(overwritten.values())  # or the two would part ways
 
-    def accept_outputs(self) -> None:
-        """What the code has written without reading it cannot affect it. Expect that to stay as it now is."""
+    def undo(self) -> None:
+        """Take back what the run did to Python state, as what it did to tensors will not happen, or stay."""
+        assign(self._undoing)
+
+    def ignore_outputs(self) -> None:
+        """What the code has written without reading it cannot affect it."""
         if self._outputs:
-            self._guards |= {key: self._guards[key].renewed() for key in self._outputs}
-            self.changed = checks.compiled(self._guards.values())
+            self.changed = checks.compiled(
+                guard for key, guard in self._guards.items() if key not in self._outputs
+            )
+
+    def outputs(self) -> list[tuple[Variable, Any]]:
+        """Those variables, with their present values."""
+        return [(variable, variable.get()) for variable in self._outputs.values()]
+
+    def cover(self, owner: object) -> bool:
+        """Whether the code reads an attribute of this object."""
+        namespace = vars(owner)
+        return any(guard.operands[0] is namespace for guard in self._guards.values())
 
 
 def observed(run: Callable[[], R], roots: Mapping[str, Any]) -> tuple[R, Guards]:
-    """Call `run`, which is schuss's own code and works on `roots`. Their keys name them in messages."""
+    """Call `run`, which is schuss's own code and works on `roots`. Their keys name them in messages.
+
+    If it fails, its writes to tensors are lost, so those to Python state are taken back too.
+    """
     from schuss.core.jit.guards import ledger, reads, shadow  # here, to keep `import schuss` quick
 
     found = ledger.Ledger()
-    with shadow.Observer(reads.Reads(found), roots):
-        result = run()
+    try:
+        with shadow.Observer(reads.Reads(found), roots):
+            result = run()
+    except BaseException:
+        Guards(found, roots).undo()
+        raise
     return result, Guards(found, roots)
 
 

@@ -77,14 +77,6 @@ class Guard(NamedTuple):
     expected: Any
     clocked: bool  # whether it can change only along with the clock
 
-    def renewed(self) -> "Guard":
-        """It expects what it reads now. One that can read nothing stays as it is."""
-        reading = self.reading.format(*(f"operands[{place}]" for place in range(len(self.operands))))
-        try:
-            return self._replace(expected=eval(reading, {"operands": self.operands}))
-        except (LookupError, ValueError):
-            return self
-
 
 def compiled(guards: Iterable[Guard]) -> Check:
     """One function with a line for each guard, which is several times as fast as a loop over them.

@@ -17,6 +17,7 @@ from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, PLAIN, all_alike, fingerprint
 from schuss.core.jit.guards.classes import Lineage, declared, is_descriptor, is_foreign_function
 from schuss.core.jit.guards.ledger import Ledger, held_by, is_watched, namespace_or_none
+from schuss.core.jit.guards.variables import CachedResults, Items
 from schuss.core.jit.versioned import WATCHED_CONTAINERS, Bookkeeping, Watched
 from schuss.ir.arrays import is_array
 
@@ -25,7 +26,7 @@ _ITEM_BYTES = 100  # that compare in the time of one item
 _TRANSPARENT = (*natives.CONTAINERS, *natives.BUFFERS, *natives.WRAPPERS, weakref.ref, contextvars.ContextVar)
 
 
-class Contents:
+class ContentGuards:
     def __init__(self, ledger: Ledger) -> None:
         self.anonymous: list[Any] = []  # used objects with attributes: any of them may come back unseen
         self._ledger = ledger
@@ -33,9 +34,10 @@ class Contents:
         self._reflects = False
 
     def use(self, value: Any, wholly: bool = False) -> None:
-        kind, wholly = type(value), wholly or self._reflects
+        kind = type(value)
+        wholly = wholly or (self._reflects and kind is not ModuleType)
         if id(value) in natives.REFLECTIVE or kind is operator.attrgetter:
-            self._reflect()
+            self.reflect()
         elif kind in natives.FUNCTIONS:
             self._use_native_function(value)
         elif self._ledger.lasts(value) and not issubclass(kind, Bookkeeping):
@@ -58,7 +60,7 @@ class Contents:
         native = self._ledger.lineage(type(value)).native
         return not (native in (object, ModuleType) or issubclass(native, _TRANSPARENT) or is_array(value))
 
-    def _reflect(self) -> None:
+    def reflect(self) -> None:
         """Native code reads attributes of unknown objects, by unknown names."""
         if not self._reflects:
             self._reflects = True
@@ -124,7 +126,8 @@ class Contents:
                     self.use(self._ledger.field(value, name))
         self.use(type(value), wholly=True)
         if namespace is not None:
-            self._use_attributes(value, list(namespace))
+            self._ledger.remember(Items(namespace, dict), read=True)
+            self._use_attributes(value, list(namespace), writes=False)
 
     def _use_own(self, value: Any, lineage: Lineage, namespace: dict[str, Any]) -> None:
         """schuss's code reads the attributes that it names, and finds layers and tensors among the rest."""
@@ -147,13 +150,17 @@ class Contents:
             if not is_foreign_function(method := getattr(kind, name)):
                 ledger.guard(f"{kind.__name__}.{name}", "{}." + name, kind, expected=method)
 
-    def _use_attributes(self, owner: Any, names: Iterable[str]) -> None:
+    def _use_attributes(self, owner: Any, names: Iterable[str], writes: bool | None = None) -> None:
         ledger, clocked = self._ledger, is_watched(owner)
         ledger.guard_summary(
             ledger.namespace(owner), tuple if clocked else len, clocked
         )  # layers have an order
         for name in names:
-            self.use(ledger.instance_entry(owner, name))
+            value = ledger.instance_entry(owner, name, writes)
+            if not (
+                isinstance(owner, ModuleType) and (name.startswith("__") or isinstance(value, ModuleType))
+            ):
+                self.use(value)  # from a module's imports and built-ins, all of Python can be reached
 
     def _use_native_state(self, value: Any, native: type) -> None:
         ledger, name = self._ledger, self._ledger.name(value)
@@ -177,11 +184,27 @@ class Contents:
         elif native is contextvars.ContextVar:
             ledger.guard(name, "{}.get({})", value, MISSING, expected=value.get(MISSING))
             self._use_part(value.get(MISSING), value)
+        elif native is natives.LRU_CACHE:
+            known = dict(ledger.originals)
+            for part in held_by(value):
+                self._use_part(part, value)
+            ledger.originals = known  # its own records must stay in step with each other
+            ledger.remember(CachedResults(value), read=True)
         elif native is not object or type(value) is FunctionType:
             for part in held_by(value):
                 self._use_part(part, value)
                 if isinstance(part, type):  # as `partial` would
                     self.use_as_function(part)
+
+    def emptied(self, container: Any) -> None:
+        """If nothing has read it yet, what it comes to hold is an output of the trace."""
+        ledger = self._ledger
+        if id(container) not in self._used:
+            self._used[id(container)], items = False, Items(container, type(container))
+            reading = "{}({}.get(), {})"
+            key = ledger.guard(ledger.name(container), reading, all_alike, items, items.get(), expected=True)
+            ledger.remember(items)
+            ledger.outputs[key] = items
 
     def items(self, container: Any) -> list[Any]:
         """Guard and return what a container holds, whatever its subclass has overridden."""
@@ -192,12 +215,16 @@ class Contents:
         if (clocked or kind in (dict, defaultdict, list)) and len(container) <= _MOST_SPELLED_OUT:
             ledger.guard_summary(container, len if native is list or len(container) < 2 else list, clocked)
             for key in range(len(container)) if native is list else parts[0]:
-                ledger.entry(container, key, f"{name}[{key!r}]" if isinstance(key, PLAIN) else f"{name}[…]")
+                ledger.entry(
+                    container, key, f"{name}[{key!r}]" if isinstance(key, PLAIN) else f"{name}[…]", False
+                )
         elif native not in (tuple, frozenset):
             for view, part in zip(views, parts, strict=True):
                 reading = "{}([*{}({})], {})"
                 ledger.guard(name, reading, all_alike, view, container, part, expected=True, clocked=clocked)
                 ledger.compared_bytes += 0 if clocked else _ITEM_BYTES * len(part)
+        if native not in (tuple, frozenset):
+            ledger.remember(Items(container, native), read=True)
         found = [item for part in parts for item in part if type(item) not in PLAIN]
         for item in found:
             ledger.meet(item, f"{name}[…]")

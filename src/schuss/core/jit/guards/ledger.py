@@ -9,15 +9,19 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, PLAIN, Guard, identity
 from schuss.core.jit.guards.classes import Lineage, is_descriptor, is_foreign_function, is_own
+from schuss.core.jit.guards.variables import Attribute, Entry, Items, Variable, cell_contents, differs
 from schuss.core.jit.versioned import WATCHED_CONTAINERS, Watched, namespace_of
 
 UNKNOWN: Any = object()  # a value that is on the stack, and nowhere that a tracer can see
+
+_MOST_GUARDS = 50_000
+_LONGEST_NAME = 120
 
 Place = tuple[type, str]  # of a member, in its class
 
@@ -25,7 +29,8 @@ Place = tuple[type, str]  # of a member, in its class
 class Ledger:
     def __init__(self) -> None:
         self.guards: dict[object, Guard] = {}
-        self.outputs: set[object] = set()  # the keys of guards on what was written before it was read
+        self.outputs: dict[object, Variable] = {}  # what was written before it was read, by its guard's key
+        self.originals: dict[object, tuple[Variable, Any]] = {}  # what may be written, as it was at first
         self.opaque: str | None = None  # what the code does that no guard covers
         self.varies = False  # whether that is sure to come out differently each time
         self.compared_bytes = 0
@@ -51,7 +56,10 @@ class Ledger:
             return
         if self.lasts(value) and place is None:
             return
-        self._lasting.setdefault(id(value), (value, name))
+        if len(self.guards) > _MOST_GUARDS:
+            self.guards.clear()
+            raise OverflowError(f"it reads over {_MOST_GUARDS:,} things")
+        self._lasting.setdefault(id(value), (value, name[-_LONGEST_NAME:]))
         if is_foreign_function(value):
             self._expected.setdefault(id(value.__code__), []).append((value, place))
         elif place is not None:  # Python or schuss may call what it wraps, with no instruction to show for it
@@ -114,7 +122,9 @@ class Ledger:
                 reading = "{0}.get({1}, {0})" if isinstance(holder, defaultdict) else "{}[{}]"
                 self.guards[place] = Guard(name, reading, (holder, key), first, clocked)
             self.meet(first, name)
-        self._touch(place, writes)
+            if isinstance(holder, dict | list):
+                self.originals[place] = Entry(holder, key), first
+        self._touch(place, writes and (Items, id(holder)) not in self._touched, Entry(holder, key))
         return UNKNOWN if value is MISSING else value
 
     def namespace(self, owner: Any) -> Any:
@@ -130,13 +140,20 @@ class Ledger:
     def snapshot(self, namespace: dict[str, Any]) -> None:
         """For attributes that unobserved code may set for a while, as `predict` sets `training`."""
         self._snapshots.setdefault(id(namespace), dict(namespace))
+        self.remember(Items(namespace, dict))
 
     def instance_entry(self, owner: Any, name: str, writes: bool | None = None) -> Any:
         label = f"{self.name(owner)}.{name}"
         return self.entry(self.namespace(owner), name, label, writes, is_watched(owner))
 
     def class_entry(self, kind: type, name: str) -> Any:
+        self.remember(Attribute(kind, name), read=True)
         return self.entry(self._members[id(kind)], name, f"{kind.__name__}.{name}")
+
+    def inherited(self, name: str) -> list[Any]:
+        """Guard and return all that `super()` may find under a name."""
+        bases = {base: None for each in self._lineages.values() for base in (*each.foreign, *each.own)}
+        return [self.class_entry(base, name) for base in bases if name in vars(base)]
 
     def field(self, owner: Any, name: str, writes: bool | None = None) -> Any:
         """Guard and return a slot, or a native attribute such as an array's shape. MISSING if that varies."""
@@ -147,23 +164,45 @@ class Ledger:
         guard = Guard(label, "getattr({}, {}, {})", (owner, name, UNKNOWN), value, False)
         if self.guards.setdefault(key := (id(owner), name), guard) is guard and value is not UNKNOWN:
             self.meet(value, label)
-        self._touch(key, writes)
+        if writes:
+            self.originals.setdefault(key, (Attribute(owner, name), MISSING if value is UNKNOWN else value))
+        self._touch(key, writes, Attribute(owner, name))
         return value
 
     def cell(self, name: str, writes: bool = False) -> None:
         """Guard the variable of this name in the closure of each function that has run."""
         for cell in self._cells.pop(name, ()):
-            value = _contents(cell)
-            reading = ("{}({})", _contents, cell) if value is MISSING else ("{}.cell_contents", cell)
+            value = cell_contents(cell)
+            reading = ("{}({})", cell_contents, cell) if value is MISSING else ("{}.cell_contents", cell)
             if (key := self.guard(name, *reading, expected=value)) not in self._touched:
                 self.meet(value, name)
-                self._touch(key, writes)
+                self.originals[key] = Attribute(cell, "cell_contents"), value
+                self._touch(key, writes, self.originals[key][0])
 
-    def _touch(self, key: object, writes: bool | None) -> None:
+    # Writes
+
+    def remember(self, variable: Variable, read: bool = False) -> None:
+        """For one that stands for a whole object, or for a member of a class."""
+        if (key := _key(variable)) not in self.originals:
+            self.originals[key] = variable, variable.get()
+        if read:
+            self._touched.add(key)
+
+    def _touch(self, key: object, writes: bool | None, variable: Variable) -> None:
         if writes is not None and key not in self._touched:
             self._touched.add(key)
             if writes:
-                self.outputs.add(key)
+                self.outputs[key] = variable
+
+    def overwritten(self) -> dict[object, tuple[Variable, Any]]:
+        """The originals that no longer hold, the earliest last. An import does not count."""
+        changed = ((key, each) for key, each in reversed(self.originals.items()) if differs(*each))
+        return {key: each for key, each in changed if not isinstance(each[0].get(), ModuleType)}
+
+    def is_input(self, key: object) -> bool:
+        """Whether observed code has read this original. schuss's own containers are only bookkeeping."""
+        holder = self.originals[key][0].holder
+        return key in self._touched and key not in self.outputs and type(holder) not in WATCHED_CONTAINERS
 
     # Code
 
@@ -195,6 +234,10 @@ class Ledger:
         ]
 
 
+def _key(variable: Variable) -> object:
+    return (variable.name if isinstance(variable, Attribute) else type(variable)), id(variable.holder)
+
+
 def is_watched(value: Any) -> bool:
     """Whatever it claims as its `__class__`."""
     return issubclass(type(value), Watched)
@@ -210,16 +253,9 @@ def held_by(value: Any) -> list[Any]:
     """What a wrapper passes on to. Functions and objects of schuss's own count as wrappers."""
     kind, namespace = type(value), namespace_or_none(value)
     if kind is FunctionType:
-        return [] if is_foreign_function(value) else list(map(_contents, value.__closure__ or ()))
+        return [] if is_foreign_function(value) else list(map(cell_contents, value.__closure__ or ()))
     if issubclass(kind, weakref.ref):
         return [value()]
     if issubclass(kind, natives.WRAPPERS):
         return [part for part in gc.get_referents(value) if part is not namespace and part is not kind]
     return list(namespace.values()) if namespace and is_own(kind.__module__) else []
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING

@@ -84,6 +84,7 @@ _PURE = _ids(
     *(
         warnings.warn,
         sys.intern,
+        sys.getrecursionlimit,
         sys.exc_info,
         sys.exception,
         os.fspath,
@@ -95,6 +96,7 @@ _PURE = _ids(
 
 # These look at an argument's class or identity, and at nothing in it.
 INCURIOUS = _ids(isinstance, issubclass, type, id, callable, super, _abc._abc_instancecheck)
+ITERATING = _ids(len, iter, next, enumerate, zip, reversed, list, tuple)  # and these at no attribute
 REFLECTIVE = _ids(getattr, hasattr, vars, operator.attrgetter)
 
 _VARYING = _ids(os.urandom, input, print, *vars(time).values(), datetime.datetime, datetime.date)
@@ -109,7 +111,14 @@ def varies(value: Any) -> bool:
     """Whether something opaque is sure to give another answer each time, as clocks and iterators do."""
     kind = value if isinstance(value, type) else type(value)
     generators = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+    generators += (getattr(sys.modules.get("torch"), "Generator", random.Random),)  # type: ignore[assignment]
     return id(_owner(value)) in _VARYING or issubclass(kind, generators) or hasattr(kind, "__next__")
+
+
+def pytorch_random_state() -> bytes | None:
+    """Its functions draw from a generator that no Python code shows."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return None if generator is None else bytes(generator.get_state().numpy())
 
 
 def bound_to(function: Any) -> Any:

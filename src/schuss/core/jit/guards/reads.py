@@ -6,8 +6,11 @@ instruction will give, or UNKNOWN.
 
 import operator
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
 from inspect import CO_VARARGS, CO_VARKEYWORDS
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from schuss.core import creation
@@ -16,18 +19,29 @@ from schuss.core.dispatch import from_numpy, is_shareable
 from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, layout
 from schuss.core.jit.guards.classes import is_descriptor, is_foreign_function, lookup
-from schuss.core.jit.guards.contents import Contents
+from schuss.core.jit.guards.contents import ContentGuards
 from schuss.core.jit.guards.ledger import UNKNOWN, Ledger, namespace_or_none
 from schuss.ir.arrays import is_array
+
+SUPER: Any = object()  # stands for any result of `super()`
 
 _READ_IN_PLACE = (from_numpy, creation.tensor, creation.as_tensor)
 
 
+class Sought(Enum):
+    """Which attributes of a given name a search guards."""
+
+    CALLABLE = auto()
+    PRESENT = auto()
+    ANY = auto()  # and that there is none
+    WRITTEN = auto()
+
+
 class Reads:
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self._contents = ledger, Contents(ledger)
+        self.ledger, self._contents = ledger, ContentGuards(ledger)
         self.use = self._contents.use
-        self._searched: dict[tuple[str, bool], int] = {}  # how many anonymous objects, for each attribute
+        self._searched: dict[tuple[str, Sought], int] = {}  # how many anonymous objects, for each attribute
         ledger.lineage(TensorBase.public)  # the user may have given it methods
 
     def enter(self, frame: FrameType, called_by_observed: bool) -> bool:
@@ -67,10 +81,30 @@ class Reads:
 
     # Attributes
 
+    def method(self, owner: Any, name: str) -> Any:
+        """An attribute that is about to be called."""
+        if type(owner) in (dict, list) and name in ("get", "clear") and self.ledger.lasts(owner):
+            return getattr(owner, name, UNKNOWN)  # `call` knows how little these read
+        if owner is UNKNOWN:
+            self._search(name, Sought.CALLABLE)
+            return UNKNOWN
+        return self.attribute(owner, name)
+
+    def missing(self, name: str) -> None:
+        """An unknown object may lack this attribute, and gain it."""
+        self._search(name, Sought.ANY)
+
     def attribute(self, owner: Any, name: str, writes: bool = False) -> Any:
         ledger, kind = self.ledger, type(owner)
-        if owner is UNKNOWN:
-            self._search(name, writes, even_if_absent=writes)
+        if kind is str:
+            return getattr(owner, name, UNKNOWN)
+        if owner is SUPER:
+            for member in ledger.inherited(name):
+                self.use(self._bound(member))
+        elif owner is UNKNOWN and name == "__dict__":
+            self._contents.reflect()
+        elif owner is UNKNOWN:
+            self._search(name, Sought.WRITTEN if writes else Sought.PRESENT)
         elif ledger.lasts(owner):
             return (
                 self._of_class(owner, name)
@@ -120,10 +154,11 @@ class Reads:
 
     def _member(self, kind: type, name: str) -> Any:
         """What a class or its bases hold under a name."""
-        holder = next((base for base in self.ledger.lineage(kind).foreign if name in vars(base)), None)
-        if holder is not None:
+        lineage, member = self.ledger.lineage(kind), lookup(kind, name)
+        bases = lineage.foreign if is_descriptor(member) else (*lineage.foreign, *lineage.own)
+        if (holder := next((base for base in bases if name in vars(base)), None)) is not None:
             self.ledger.class_entry(holder, name)
-        self.ledger.meet(member := lookup(kind, name), f"{kind.__name__}.{name}")
+        self.ledger.meet(member, f"{kind.__name__}.{name}")
         return member
 
     def _bound(self, member: Any) -> Any:
@@ -135,17 +170,24 @@ class Reads:
         function = member.__func__ if type(member) in (staticmethod, classmethod) else member
         return function if type(function) is FunctionType else UNKNOWN
 
-    def _search(self, name: str, writes: bool, even_if_absent: bool) -> None:
+    def _search(self, name: str, sought: Sought) -> None:
         """An attribute of an unknown object may be that of any anonymous one."""
-        anonymous, start = self._contents.anonymous, self._searched.get((name, even_if_absent), 0)
-        self._searched[name, even_if_absent] = len(anonymous)
+        anonymous, start = self._contents.anonymous, self._searched.get((name, sought), 0)
+        self._searched[name, sought] = len(anonymous)
         for owner in anonymous[start:]:
             if isinstance(owner, type) and is_descriptor(lookup(owner, name)):
                 continue  # a method gets its guards when it runs
             classes = self.ledger.lineage(owner if isinstance(owner, type) else type(owner)).foreign
-            holders = namespace_or_none(owner) or (), *map(vars, classes)
-            if even_if_absent or any(name in holder for holder in holders):
-                self.use(self.attribute(owner, name, writes))
+            holders: list[Any] = [namespace_or_none(owner) or (), *map(vars, classes)]
+            member = next((holder[name] for holder in holders if name in holder), MISSING)
+            if member is MISSING:
+                wanted = sought in (Sought.ANY, Sought.WRITTEN) or any(
+                    "__getattr__" in each for each in holders[1:]
+                )
+            else:
+                wanted = sought is not Sought.CALLABLE or callable(member) or is_descriptor(member)
+            if wanted:
+                self.use(self.attribute(owner, name, writes=sought is Sought.WRITTEN))
 
     # Calls
 
@@ -154,7 +196,19 @@ class Reads:
         if id(function) in natives.INCURIOUS and (function is not type or len(arguments) == 1):
             if ledger.lasts(first) and ledger.lineage(type(first)).foreign:
                 ledger.guard_type(first)
+            if function is super:
+                return SUPER
             return type(first) if function is type and first is not UNKNOWN else UNKNOWN
+        if type(function) is BuiltinMethodType or function is str:
+            owner = natives.bound_to(function) if function is not str else ""
+            if type(owner) is str:
+                return self.text(function, arguments)
+            if ledger.lasts(owner) and type(owner) in (dict, list) and function.__name__ == "clear":
+                self._contents.emptied(owner)
+                return UNKNOWN
+            if ledger.lasts(owner) and type(owner) is dict and function.__name__ == "get" and arguments:
+                self.use(arguments[-1])
+                return self.item(owner, first)
         if (function is getattr or function is hasattr) and arguments[1:] and type(arguments[1]) is str:
             value = self._named(*arguments)
             return value if function is getattr else UNKNOWN
@@ -164,19 +218,28 @@ class Reads:
         if id(function) not in natives.REFLECTIVE or function is operator.attrgetter or first is UNKNOWN:
             self._contents.use_as_function(function)
         if not _is_observed_with_its_arguments(function):
-            wholly = self._is_native(function)
+            wholly = self._reads_attributes(function)
             for argument in arguments:
                 self.use(argument, wholly)
         return UNKNOWN
 
+    def text(self, function: Callable[..., Any], operands: list[Any], wholly: bool = True) -> Any:
+        """Work out a string, since it may be the name of an attribute."""
+        if all(type(operand) in (str, int) for operand in operands):
+            with suppress(Exception):  # the user's code is about to raise it too
+                return result if type(result := function(*operands)) is str else UNKNOWN
+        for operand in operands:
+            self.use(operand, wholly)
+        return UNKNOWN
+
     def _named(self, owner: Any, name: str, default: Any = None) -> Any:
         if owner is UNKNOWN:
-            self._search(name, writes=False, even_if_absent=True)
+            self.missing(name)
         self.use(default)
         return self.attribute(owner, name)
 
-    def _is_native(self, function: Any) -> bool:
-        if type(function) in (FunctionType, MethodType):
+    def _reads_attributes(self, function: Any) -> bool:
+        if type(function) in (FunctionType, MethodType) or id(function) in natives.ITERATING:
             return False
         if isinstance(function, type):
             return self.ledger.lineage(function).native is not object or natives.is_native(function)

@@ -17,6 +17,7 @@ a new version of Python costs precision, never safety.
 import dis
 import functools
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from types import CodeType, FrameType
@@ -24,13 +25,14 @@ from typing import Any
 
 from schuss.core.jit.guards.classes import is_own
 from schuss.core.jit.guards.ledger import UNKNOWN
-from schuss.core.jit.guards.reads import Reads
+from schuss.core.jit.guards.natives import pytorch_random_state
+from schuss.core.jit.guards.reads import SUPER, Reads
 
 Handler = Callable[["Shadow", FrameType, Any], None]
 
 _NULL = object()  # fills the slot beside a function that is about to be called
 _MOST_INSTRUCTIONS = 2_000_000
-_INSTRUCTIONS_ONCE_OPAQUE = 50_000  # enough to find what else a step does, but not to follow an import
+_INSTRUCTIONS_ONCE_OPAQUE = 50_000  # enough to find what else a step does, but not to follow pandas far
 
 
 class Observer:
@@ -42,7 +44,7 @@ class Observer:
         self._passed_over: set[int] = set()  # the ids of schuss's own globals
 
     def __enter__(self) -> None:
-        self._outer, self.active = sys.gettrace(), True
+        self._outer, self.active, self._drawn = sys.gettrace(), True, pytorch_random_state()
         try:
             for name, root in self._roots.items():
                 self._ledger.meet(root, name)
@@ -60,6 +62,8 @@ class Observer:
             sys.settrace(self._outer)
         if self._ledger.ran and not self._instructions:
             self._ledger.give_up("runs under a Python that does not report its instructions")
+        if self._ledger.opaque and pytorch_random_state() != self._drawn:
+            self._ledger.give_up("draws from PyTorch's random numbers", varies=True)
         self.active = False
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> "Shadow | None":
@@ -78,21 +82,23 @@ class Observer:
 
     def count(self, instructions: int) -> None:
         self._instructions += instructions
-        if self._instructions > (_INSTRUCTIONS_ONCE_OPAQUE if self._ledger.opaque else _MOST_INSTRUCTIONS):
+        if self._ledger.opaque and self._instructions > _INSTRUCTIONS_ONCE_OPAQUE:
+            self._stop("runs too much Python to follow", varies=False)
+        elif self._instructions > _MOST_INSTRUCTIONS:
             self._stop("runs too much Python to follow")
 
     def fail(self, error: Exception) -> None:
         """An object that cannot be inspected must not break the user's code. It only goes unguarded."""
         self._stop(f"does something that cannot be followed ({error!r})")
 
-    def _stop(self, cause: str) -> None:
-        self._ledger.give_up(cause)
+    def _stop(self, cause: str, varies: bool = True) -> None:
+        self._ledger.give_up(cause, varies)
         self.active = False
         sys.settrace(None)
 
 
 def _is_observed(frame: FrameType | None) -> bool:
-    return frame is not None and type(frame.f_trace) is Shadow
+    return frame is not None and type(frame.f_trace) is Shadow and not frame.f_trace.imports
 
 
 class Shadow:
@@ -101,9 +107,11 @@ class Shadow:
     def __init__(self, observer: Observer, code: CodeType) -> None:
         self._observer, self._reads, self._handlers = observer, observer.reads, _decoded(code)
         self._stack: list[Any] = []
+        self.imports = False  # what an import runs is not followed: its result has a guard
 
-    def __call__(self, frame: FrameType, event: str, _: Any) -> "Shadow":
-        step = self._handlers.get(frame.f_lasti) if event == "opcode" else (Shadow.flush, None)
+    def __call__(self, frame: FrameType, event: str, detail: Any) -> "Shadow":
+        step = self._handlers.get(frame.f_lasti) if event == "opcode" else (Shadow.leave, detail)
+        self.imports = False
         if step is not None and self._observer.active:
             self._observer.count(event == "opcode")
             try:
@@ -133,6 +141,20 @@ class Shadow:
         for value in self._pop(len(self._stack)):
             self._reads.use(value, wholly=True)
 
+    def loop(self, frame: FrameType, _: None) -> None:
+        """Where a loop's iterator leaves the stack depends on the version of Python."""
+        self.consume(frame, len(self._stack))
+
+    def leave(self, frame: FrameType, detail: Any) -> None:
+        """A return, a yield or an exception."""
+        self.flush(frame, None)
+        if type(detail) is tuple and len(detail) == 3 and isinstance(detail[1], AttributeError):
+            self._reads.missing(detail[1].name or "")
+
+    def text(self, frame: FrameType, operation: tuple[Callable[..., Any], int]) -> None:
+        function, count = operation
+        self._stack.append(self._reads.text(function, self._pop(count), wholly=False))
+
     def copy(self, frame: FrameType, depth: int) -> None:
         self._stack.append(self._stack[-depth] if depth <= len(self._stack) else UNKNOWN)
 
@@ -160,6 +182,9 @@ class Shadow:
     def load_attribute(self, frame: FrameType, name: str) -> None:
         self._stack.append(self._reads.attribute(self._pop(1)[0], name))
 
+    def load_method(self, frame: FrameType, name: str) -> None:
+        self._stack += self._reads.method(self._pop(1)[0], name), _NULL
+
     def store_attribute(self, frame: FrameType, name: str) -> None:
         self._reads.attribute(self._pop(1)[0], name, writes=True)
 
@@ -185,6 +210,7 @@ class Shadow:
         name = importlib.util.resolve_name("." * level + name, frame.f_globals.get("__package__"))
         modules = [self._reads.module(each) for each in (name.partition(".")[0], name)]
         self._stack.append(modules[len(members or ()) > 0])
+        self.imports = True
 
     def sequence(self, frame: FrameType, steps: list[tuple[Handler, Any]]) -> None:
         for handler, argument in steps:
@@ -213,6 +239,7 @@ _OPERATORS = (
 )
 _MAKERS = ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE", "LIST_TO_TUPLE", "CALL_INTRINSIC_1")
 _CONSUMERS = ("POP_JUMP", "RETURN_VALUE", "STORE_NAME", "LIST_APPEND", "LIST_EXTEND", "SET_ADD", "DICT_")
+_ON_TEXT = {"+": operator.add, "%": operator.mod}
 _ITERATION = ("GET_ITER", "UNPACK_SEQUENCE", "YIELD_VALUE")
 
 
@@ -263,11 +290,24 @@ def _steps(instruction: dis.Instruction, code: CodeType) -> list[tuple[Handler, 
         case "LOAD_GLOBAL":
             return [*[null] * (growth - 1), (Shadow.load_global, operand)]
         case "LOAD_ATTR" | "LOAD_METHOD":
-            return [(Shadow.load_attribute, operand), *[null] * growth]
+            return [(Shadow.load_method if growth else Shadow.load_attribute, operand)]
         case "LOAD_SUPER_ATTR":
-            return [(Shadow.discard, 3), result, (Shadow.load_attribute, operand), *[null] * (growth + 2)]
+            return [
+                (Shadow.discard, 3),
+                (Shadow.push, SUPER),
+                (Shadow.load_attribute, operand),
+                *[null] * (growth + 2),
+            ]
         case _ if name == "BINARY_SUBSCR" or (name, instruction.argrepr) == ("BINARY_OP", "[]"):
             return [(Shadow.load_item, None)]
+        case "BINARY_OP" if instruction.argrepr in _ON_TEXT:
+            return [(Shadow.text, (_ON_TEXT[instruction.argrepr], 2))]
+        case "FORMAT_SIMPLE" | "FORMAT_VALUE" if not instruction.arg:
+            return [(Shadow.text, (format, 1))]
+        case "BUILD_STRING":
+            return [(Shadow.text, (lambda *parts: "".join(parts), operand))]
+        case "FOR_ITER":
+            return [(Shadow.loop, None)]
         case "STORE_DEREF":
             return [(Shadow.store_cell, operand), (Shadow.consume, 1)]
         case "STORE_GLOBAL":
