@@ -148,9 +148,8 @@ class Traced:
     def _judge(self, guards: Guards) -> None:
         needed = _AGREEMENTS_IF_OPAQUE if guards.opaque else int(guards.ran_foreign_code)
         needed += guards.ran_foreign_code and sys.gettrace() is not None  # a debugger sees only the last
-        self.steady = self._agreements >= needed and not (
-            self._erratic or self._changes_inputs or guards.varies
-        )
+        changing = self._erratic or self._changes_inputs or guards.varies
+        self.steady = self._agreements >= needed and not changing
         self._in_a_row = 0 if self.steady else self._in_a_row + 1
         change = None if self.steady or guards.varies else guards.changed()
         cause = f"changes `{change}`" if change else guards.opaque or "keeps changing"

@@ -39,9 +39,8 @@ class Guards:
     def ignore_outputs(self) -> None:
         """What the code has written without reading it cannot affect it."""
         if self._outputs:
-            self.changed = checks.compiled(
-                guard for key, guard in self._guards.items() if key not in self._outputs
-            )
+            inputs = (guard for key, guard in self._guards.items() if key not in self._outputs)
+            self.changed = checks.compiled(inputs)
 
     def outputs(self) -> list[tuple[Variable, Any]]:
         """Those variables, with their present values."""

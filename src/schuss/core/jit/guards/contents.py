@@ -49,9 +49,8 @@ class ContentGuards:
                 self._use_class_wholly(value) if issubclass(kind, type) else self._use_wholly(value)
 
     def use_as_function(self, function: Any) -> None:
-        if isinstance(function, type) and not natives.is_pure(
-            native := self._ledger.lineage(function).native
-        ):
+        native = self._ledger.lineage(function).native if isinstance(function, type) else object
+        if not natives.is_pure(native):
             self._ledger.give_up(f"makes a `{function.__name__}`", natives.varies(native))
         self.use(function)
 
@@ -91,12 +90,8 @@ class ContentGuards:
         self.use_as_function(kind)
         for base in self._ledger.lineage(kind).foreign:
             for name, member in list(vars(base).items()):
-                if not (
-                    name.startswith("__")
-                    or callable(member)
-                    or is_descriptor(member)
-                    or self.is_opaque(member)
-                ):
+                is_code = name.startswith("__") or callable(member) or is_descriptor(member)
+                if not (is_code or self.is_opaque(member)):
                     self.use(self._ledger.class_entry(base, name))
 
     # Instances
@@ -133,11 +128,8 @@ class ContentGuards:
         """schuss's code reads the attributes that it names, and finds layers and tensors among the rest."""
         ledger, kind, names = self._ledger, type(value), declared(lineage.own)
         ledger.snapshot(namespace)
-        read = [
-            name
-            for name, item in namespace.items()
-            if name in names or isinstance(item, Watched | TensorBase)
-        ]
+        members = Watched | TensorBase
+        read = [name for name, item in namespace.items() if name in names or isinstance(item, members)]
         for name in namespace.keys() - read:
             label, expected = f"{ledger.name(value)}.{name}", type(namespace[name])
             ledger.guard(label, "type({}[{}])", namespace, name, expected=expected, clocked=is_watched(value))
@@ -152,15 +144,14 @@ class ContentGuards:
 
     def _use_attributes(self, owner: Any, names: Iterable[str], writes: bool | None = None) -> None:
         ledger, clocked = self._ledger, is_watched(owner)
-        ledger.guard_summary(
-            ledger.namespace(owner), tuple if clocked else len, clocked
-        )  # layers have an order
+        summary = tuple if clocked else len  # the order of a module's layers counts
+        ledger.guard_summary(ledger.namespace(owner), summary, clocked)
         for name in names:
             value = ledger.instance_entry(owner, name, writes)
-            if not (
-                isinstance(owner, ModuleType) and (name.startswith("__") or isinstance(value, ModuleType))
-            ):
-                self.use(value)  # from a module's imports and built-ins, all of Python can be reached
+            # From a Python module's imports and built-ins, everything can be reached.
+            leads_away = name.startswith("__") or isinstance(value, ModuleType)
+            if not (leads_away and isinstance(owner, ModuleType)):
+                self.use(value)
 
     def _use_native_state(self, value: Any, native: type) -> None:
         ledger, name = self._ledger, self._ledger.name(value)
@@ -215,9 +206,8 @@ class ContentGuards:
         if (clocked or kind in (dict, defaultdict, list)) and len(container) <= _MOST_SPELLED_OUT:
             ledger.guard_summary(container, len if native is list or len(container) < 2 else list, clocked)
             for key in range(len(container)) if native is list else parts[0]:
-                ledger.entry(
-                    container, key, f"{name}[{key!r}]" if isinstance(key, PLAIN) else f"{name}[…]", False
-                )
+                label = f"{name}[{key!r}]" if isinstance(key, PLAIN) else f"{name}[…]"
+                ledger.entry(container, key, label, writes=False)
         elif native not in (tuple, frozenset):
             for view, part in zip(views, parts, strict=True):
                 reading = "{}([*{}({})], {})"

@@ -227,11 +227,8 @@ class Ledger:
             self._cells[variable].append(cell)
         if place is not None:
             self.class_entry(*place)
-        return [
-            self.field(function, each)
-            for each in ("__defaults__", "__kwdefaults__")
-            if getattr(function, each)
-        ]
+        defaults = "__defaults__", "__kwdefaults__"
+        return [self.field(function, each) for each in defaults if getattr(function, each)]
 
 
 def _key(variable: Variable) -> object:

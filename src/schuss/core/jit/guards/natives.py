@@ -81,17 +81,8 @@ _IMPURE = _ids(print, input, open, breakpoint, eval, exec, globals, locals, __im
 _IMPURE |= _ids(np.save, np.savez, np.savez_compressed, np.savetxt)
 _PURE = _ids(
     *(value for module in _PURE_MODULES for value in vars(module).values() if id(value) not in _IMPURE),
-    *(
-        warnings.warn,
-        sys.intern,
-        sys.getrecursionlimit,
-        sys.exc_info,
-        sys.exception,
-        os.fspath,
-        threading.get_ident,
-        re.Pattern,
-        threading.local,
-    ),
+    *(sys.intern, sys.getrecursionlimit, sys.exc_info, sys.exception, warnings.warn, os.fspath),
+    *(threading.get_ident, threading.local, re.Pattern),
 )
 
 # These look at an argument's class or identity, and at nothing in it.
@@ -110,15 +101,15 @@ def is_pure(function: Any) -> bool:
 def varies(value: Any) -> bool:
     """Whether something opaque is sure to give another answer each time, as clocks and iterators do."""
     kind = value if isinstance(value, type) else type(value)
-    generators = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
-    generators += (getattr(sys.modules.get("torch"), "Generator", random.Random),)  # type: ignore[assignment]
+    pytorchs = getattr(sys.modules.get("torch"), "Generator", random.Random)
+    generators = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, pytorchs
     return id(_owner(value)) in _VARYING or issubclass(kind, generators) or hasattr(kind, "__next__")
 
 
 def pytorch_random_state() -> bytes | None:
     """Its functions draw from a generator that no Python code shows."""
     generator = getattr(sys.modules.get("torch"), "default_generator", None)
-    return None if generator is None else bytes(generator.get_state().numpy())
+    return None if generator is None else bytes(generator.get_state().tolist())
 
 
 def bound_to(function: Any) -> Any:

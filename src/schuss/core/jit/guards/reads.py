@@ -61,9 +61,8 @@ class Reads:
         return True
 
     def variable(self, frame: FrameType, name: str, writes: bool = False) -> Any:
-        if (
-            value := self.ledger.entry(frame.f_globals, name, name, writes)
-        ) is UNKNOWN and name in frame.f_builtins:
+        value = self.ledger.entry(frame.f_globals, name, name, writes)
+        if value is UNKNOWN and name in frame.f_builtins:
             self.ledger.meet(value := frame.f_builtins[name], name)
         return value
 
@@ -105,12 +104,10 @@ class Reads:
             self._contents.reflect()
         elif owner is UNKNOWN:
             self._search(name, Sought.WRITTEN if writes else Sought.PRESENT)
+        elif ledger.lasts(owner) and issubclass(kind, type):
+            return self._of_class(owner, name)
         elif ledger.lasts(owner):
-            return (
-                self._of_class(owner, name)
-                if issubclass(kind, type)
-                else self._of_instance(owner, name, writes)
-            )
+            return self._of_instance(owner, name, writes)
         elif ledger.lasts(kind) and ledger.lineage(kind).foreign:
             namespace = namespace_or_none(owner) or {}
             if name in namespace and not is_descriptor(lookup(kind, name), "__set__"):
@@ -181,9 +178,8 @@ class Reads:
             holders: list[Any] = [namespace_or_none(owner) or (), *map(vars, classes)]
             member = next((holder[name] for holder in holders if name in holder), MISSING)
             if member is MISSING:
-                wanted = sought in (Sought.ANY, Sought.WRITTEN) or any(
-                    "__getattr__" in each for each in holders[1:]
-                )
+                computed = any("__getattr__" in vars(each) for each in classes)
+                wanted = computed or sought in (Sought.ANY, Sought.WRITTEN)
             else:
                 wanted = sought is not Sought.CALLABLE or callable(member) or is_descriptor(member)
             if wanted:

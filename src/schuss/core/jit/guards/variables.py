@@ -44,11 +44,9 @@ class Attribute(NamedTuple):
     def get(self) -> Any:
         if isinstance(self.holder, type):
             return vars(self.holder).get(self.name, MISSING)
-        return (
-            cell_contents(self.holder)
-            if type(self.holder) is CellType
-            else getattr(self.holder, self.name, MISSING)
-        )
+        if type(self.holder) is CellType:
+            return cell_contents(self.holder)
+        return getattr(self.holder, self.name, MISSING)
 
     def set(self, value: Any) -> None:
         delattr(self.holder, self.name) if value is MISSING else setattr(self.holder, self.name, value)
