@@ -44,7 +44,7 @@ def test_a_grid_search_compiles_once(solver):
     grid = {"learning_rate_init": [1e-3, 0.02], "alpha": [0, 1e-4, 1]}
     # No other test has this width. The folds and the refit have three different numbers of rows.
     search = GridSearchCV(regressor(solver=solver, hidden_layer_sizes=11), grid, cv=3, error_score="raise")
-    with mock.patch.object(pipeline, "compile_source", wraps=pipeline.compile_source) as compiler:
+    with mock.patch.object(pipeline, "compile_unit", wraps=pipeline.compile_unit) as compiler:
         search.fit(X, Y)
     assert compiler.call_count == 1
     assert len(set(search.cv_results_["mean_test_score"])) == 6
