@@ -11,6 +11,10 @@ PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 demo: $(VENV)/has-schuss
 	$(BIN)/schuss train examples/penguins.csv --target species --out model.safetensors
 
+# With a worker on each core, the threads of NumPy and PyTorch would only wait for each other.
+test lowest: export OPENBLAS_NUM_THREADS := 1
+test lowest: export MKL_NUM_THREADS := 1
+
 test: $(VENV)/has-torch $(VENV)/has-extra-test
 	$(BIN)/$(PYTEST)
 

@@ -6,6 +6,7 @@ instruction will give, or UNKNOWN.
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
@@ -51,6 +52,8 @@ class Reads:
             name = code.co_qualname.partition(".")[0]
             if not called_by_observed or type(frame.f_globals.get(name)) is natives.NUMPY_FUNCTION:
                 return False
+            if any(isinstance(each, weakref.ref) and each() is None for each in frame.f_locals.values()):
+                return False  # a finaliser, which merely happens to run now
             # Native code has called it, as `isinstance` calls a metaclass. Look where it was defined.
             if isinstance(definition := self.variable(frame, name), type):
                 ledger.lineage(definition)
