@@ -370,3 +370,14 @@ def test_an_average_from_another_model_is_refused():
     wide, narrow = (optim.WeightAverage(nn.Linear(4, width).parameters()) for width in (2, 1))
     with pytest.raises(ValueError, match="Nothing was loaded"):
         wide.load_state_dict(narrow.state_dict())
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop"])
+def test_a_gradient_that_is_set_by_hand_is_followed(name):
+    def stepped(lib):
+        weight = lib.ones(3)
+        weight.grad = lib.tensor([1.0, -2.0, 3.0])
+        getattr(lib.optim, name)([weight], lr=0.1).step()
+        return weight.numpy()
+
+    np.testing.assert_allclose(stepped(schuss), stepped(torch), atol=1e-6)

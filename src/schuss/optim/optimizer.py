@@ -78,7 +78,7 @@ class Optimizer(core.Watched):
     # Stepping
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
-        """Update every parameter that has a gradient and is not frozen."""
+        """Update every parameter that has a gradient. A frozen one has none once `zero_grad` has run."""
         loss = None if closure is None else core.enable_grad()(closure)()
         if any(group.awaits_rate for group in self.param_groups):
             raise ValueError(
@@ -115,7 +115,7 @@ class Optimizer(core.Watched):
     def _slopes(self, group: ParamGroup) -> list[Slope]:
         slopes, maximizes, penalises = [], group.get("maximize"), self._penalises(group)
         for position, weight in enumerate(group["params"]):
-            if weight.requires_grad and (gradient := weight.grad) is not None:
+            if (gradient := weight.grad) is not None:
                 if maximizes:
                     gradient = -gradient
                 if penalises:

@@ -80,7 +80,8 @@ class Objective:
         """Of the gradient that the optimiser would follow, with its weight decay."""
         self.peek()
         with self.as_grad(), core.no_grad():
-            return math.sqrt(square_norm(each.gradient for each in optimizer.all_slopes()).item())
+            trained = [each.gradient for each in optimizer.all_slopes() if each.weight.requires_grad]
+            return math.sqrt(square_norm(trained).item())
 
     def peek(self) -> float:
         """`evaluate`, with its side effects undone."""
