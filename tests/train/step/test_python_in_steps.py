@@ -287,6 +287,16 @@ def test_steady_code_runs_without_python_and_keeps_its_latest_tensors(monkeypatc
     assert model.mean.tolist() == X[-2:].mean(0).tolist()
 
 
+def test_a_step_of_only_schusss_own_code_is_traced_once_whatever_the_options(monkeypatch):
+    traces, record = [], traced._recorded
+    monkeypatch.setattr(traced, "_recorded", lambda body: traces.append(1) or record(body))
+    monkeypatch.setattr(backstop, "_FIRST_SHARE", 1e-9)
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Dropout(0.1), nn.Linear(4, 1))
+    options = {"average": 0.9, "clip_norm": 1, "schedule": "cosine", "validation": (X, Y), "batch_size": 2}
+    by_fit(model, 5, lambda history: None, optim.AdamW(model.parameters()), **options)
+    assert len(traces) == 1
+
+
 @pytest.fixture
 def unseen_change(monkeypatch):
     """No guard covers the methods of tensors."""

@@ -1,5 +1,6 @@
 """What can be told from a class: whose code it is, what state its instances have, and what they look up."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, PLAIN
+
+_CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__
 
 
 class Lineage(NamedTuple):
@@ -33,6 +36,11 @@ def is_own(module: object) -> bool:
 
 def is_foreign_function(value: Any) -> bool:
     return type(value) is FunctionType and not is_own(value.__globals__.get("__name__"))
+
+
+def is_patch(member: Any) -> bool:
+    """Whether someone else has put it in one of schuss's classes, whose context managers only look so."""
+    return is_foreign_function(member) and member.__code__ is not _CONTEXT_MANAGER
 
 
 def lookup(kind: type, name: str) -> Any:

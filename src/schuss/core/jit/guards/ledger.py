@@ -14,7 +14,7 @@ from typing import Any
 
 from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, PLAIN, Guard, identity
-from schuss.core.jit.guards.classes import Lineage, is_descriptor, is_foreign_function, is_own
+from schuss.core.jit.guards.classes import Lineage, is_descriptor, is_foreign_function, is_own, is_patch
 from schuss.core.jit.guards.variables import Attribute, Entry, Items, Variable, cell_contents, differs
 from schuss.core.jit.versioned import WATCHED_CONTAINERS, Watched, namespace_of
 
@@ -89,7 +89,7 @@ class Ledger:
         if foreign:  # it may come to override what it now inherits
             self.guard(f"the attributes of {kind.__name__}", "len({})", members, expected=len(members))
         for name, member in list(members.items()):
-            if (callable(member) or is_descriptor(member)) if foreign else is_foreign_function(member):
+            if (callable(member) or is_descriptor(member)) if foreign else is_patch(member):
                 self.meet(member, f"{kind.__name__}.{name}", (kind, name))
 
     # Guards. The first on each thing stays, as it has the value from before the trace.
