@@ -1,8 +1,12 @@
 """What can be told from a class: whose code it is, what state its instances have, and what they look up."""
 
+import collections
 import contextlib
+import dataclasses
+import enum
 import functools
 import inspect
+import reprlib
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -10,7 +14,7 @@ from typing import Any, NamedTuple
 from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, PLAIN
 
-_CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__
+_DECORATORS = collections, contextlib, dataclasses, enum, reprlib
 
 
 class Lineage(NamedTuple):
@@ -39,8 +43,8 @@ def is_foreign_function(value: Any) -> bool:
 
 
 def is_patch(member: Any) -> bool:
-    """Whether someone else has put it in one of schuss's classes, whose context managers only look so."""
-    return is_foreign_function(member) and member.__code__ is not _CONTEXT_MANAGER
+    """Whether the user has put it in one of schuss's classes, to which the standard library adds some too."""
+    return is_foreign_function(member) and not any(member.__globals__ is vars(each) for each in _DECORATORS)
 
 
 def lookup(kind: type, name: str) -> Any:

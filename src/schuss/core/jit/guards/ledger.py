@@ -206,6 +206,9 @@ class Ledger:
 
     # Code
 
+    def expects_any(self) -> bool:
+        return bool(self._expected)
+
     def expects(self, code: CodeType) -> bool:
         """Whether it belongs to a lasting function, or to one that observed code may have made."""
         return id(code) in self._expected

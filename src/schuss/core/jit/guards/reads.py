@@ -192,9 +192,10 @@ class Reads:
 
     def call(self, function: Any, arguments: list[Any]) -> Any:
         ledger, first = self.ledger, arguments[0] if arguments else None
+        goes_by_class = id(function) in natives.INCURIOUS or id(function) in natives.ITERATING
+        if goes_by_class and ledger.lasts(first) and ledger.lineage(type(first)).foreign:
+            ledger.guard_type(first)
         if id(function) in natives.INCURIOUS and (function is not type or len(arguments) == 1):
-            if ledger.lasts(first) and ledger.lineage(type(first)).foreign:
-                ledger.guard_type(first)
             if function is super:
                 return SUPER
             return type(first) if function is type and first is not UNKNOWN else UNKNOWN

@@ -51,7 +51,8 @@ class Observer:
                 self.reads.use(root)
         except Exception as error:
             self.fail(error)
-        else:
+        self.active &= self._ledger.expects_any()  # or nothing but schuss's own code can run
+        if self.active:
             sys._getframe().f_trace_opcodes = True  # or Python 3.12 reports no frame's instructions
             sys.settrace(self._on_call)
 
