@@ -29,17 +29,17 @@ class Programs:
 
     def __init__(self, problem: TrainingProblem, precision: str = "float32", **others: object) -> None:
         """`others` is all that the code reads besides the model, the loss and the transform."""
-        self._roots = problem.parts | others
-        self._device, self._precision, self._ranks = problem.device, precision, problem.ranks
+        self._ranks = problem.ranks
         self.cursor = core.zeros((), dtype=core.int64)
         # For ranks, the stride and the rank slice. As data, so that dividing the rows needs few programs.
         self.place = core.zeros(4, dtype=core.int64)
         self.changes: set[Storage] = set()  # all that they write to, but for the cursor
         self._by_kind: LruCache[object, Traced] = LruCache(_MOST_KINDS)
+        compile = partial(_compiled, self.changes, self.cursor, problem.device, precision)
+        self._new_traced = partial(Traced, problem.parts | others, compile)
 
     def __getitem__(self, kind: object) -> Traced:
-        compile = partial(_compiled, self.changes, self.cursor, self._device, self._precision)
-        return self._by_kind.fetch(kind, lambda: Traced(self._roots, compile))
+        return self._by_kind.fetch(kind, self._new_traced)
 
     def are_valid(self) -> bool:
         return all(traced.is_valid() for traced in self._by_kind.values())
