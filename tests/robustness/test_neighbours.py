@@ -202,7 +202,7 @@ def test_a_dropped_model_leaves_nothing_behind(problem, network, train):
 
 @pytest.mark.filterwarnings("ignore:The compiled .* is slow")
 def test_ever_new_lengths_compile_a_bounded_number_of_programs(monkeypatch):
-    monkeypatch.setattr("schuss.core.compiled._MOST_SHAPES", 3)
+    monkeypatch.setattr("schuss.core.jit.dispatcher._MOST_SHAPES", 3)
     programs, load, model = [], loader.load, nn.Sequential(nn.Identity())
     monkeypatch.setattr(loader, "load", lambda *arguments: programs.append(1) or load(*arguments))
     for length in range(1, 100):

@@ -61,7 +61,7 @@ from schuss.core.arithmetic import (
     where,
 )
 from schuss.core.autograd.functional import check_grads, grad, hvp, jacobian, value_and_grad
-from schuss.core.compiled import SlowCompileWarning, compile
+from schuss.core.compiled import compile
 from schuss.core.creation import (
     arange,
     as_tensor,
@@ -83,6 +83,7 @@ from schuss.core.dispatch import clone, custom_gradient, from_numpy
 from schuss.core.dtypes import boolean as bool
 from schuss.core.dtypes import float32, float64, int32, int64, uint8
 from schuss.core.indexing import checked, gather, index_select, nonzero, scatter, scatter_add, take_rows
+from schuss.core.jit.dispatcher import SlowCompileWarning
 from schuss.core.jit.guards.backstop import StaleTraceWarning
 from schuss.core.jit.versioned import Watched
 from schuss.core.memory.buffers import TraceError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.core.compiled import Dispatcher, Variant
 from schuss.core.dispatch import placed
 from schuss.core.jit import pytree
+from schuss.core.jit.dispatcher import Dispatcher, Variant
 from schuss.core.jit.guards.backstop import Backstop
 from schuss.core.jit.guards.checks import Check
 from schuss.core.jit.versioned import Bookkeeping

@@ -32,6 +32,7 @@ import pytest
 
 import schuss
 from schuss import nn, optim, transforms
+from schuss.core.jit import dispatcher
 from schuss.core.jit.guards import backstop
 from schuss.nn import functional as F
 
@@ -446,7 +447,7 @@ def seconds(monkeypatch):
         return now[0]
 
     monkeypatch.setattr(backstop, "_FIRST_SHARE", 0.008)
-    for module in (backstop, schuss.core.compiled):
+    for module in (backstop, dispatcher):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=read))
     return now
 
@@ -485,9 +486,11 @@ class Calling(nn.Module):
 
 
 def test_the_backstop_takes_under_a_hundredth_of_the_time_at_widening_intervals(seconds, monkeypatch):
-    times, record = [], schuss.core.compiled.Dispatcher.record
+    times, record = [], dispatcher.Dispatcher.record
     monkeypatch.setattr(
-        schuss.core.compiled.Dispatcher, "record", lambda *args: times.append(seconds[0]) or record(*args)
+        dispatcher.Dispatcher,
+        "record",
+        lambda *args: times.append(seconds[0]) or record(*args),
     )
     f = schuss.compile(lambda x: x * schuss.tensor([1.0, 2.0, 3.0]))
     with warnings.catch_warnings(action="error"):
