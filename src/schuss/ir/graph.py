@@ -1,17 +1,21 @@
 """A recorded computation: typed nodes in the order in which they can run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE
+from schuss.ir.loops import CARRY, EXITS, LOOP, STEP
 from schuss.ir.primitives import DType, OpKind, Primitive, Shape
 from schuss.ir.storage import Storage
 
 # The length of the first axis of an argument that is only gathered from, so that one program serves
 # data sets of any size.
 ANY_LENGTH = 1 << 40
+
+# Never merged with an earlier node: other ranks wait for each sum, and equal starts may lead anywhere.
+_DISTINCT = frozenset((ALL_REDUCE, STEP, CARRY))
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +26,7 @@ class Node:
     attrs: dict[str, Any]
     shape: Shape
     dtype: DType
+    step: "Node | None" = None  # of the innermost loop that it varies with
 
     def __repr__(self) -> str:
         operands = [f"%{arg.number}" for arg in self.args]
@@ -42,6 +47,7 @@ class Graph:
         self.states: dict[Storage, Node] = {}
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}
+        self.ends: dict[Node, Node] = {}  # the LOOP of each STEP that has one
         self._known: dict[tuple[object, ...], Node] = {}
 
     def argument(self, shape: Shape, dtype: DType) -> Node:
@@ -67,9 +73,20 @@ class Graph:
             shape, _ = op.infer(*args, **attrs)
             args = tuple(self.broadcast(arg, shape) for arg in args)
         key: tuple[object, ...] = (op, args, *attrs.items())
-        if op is ALL_REDUCE:  # never merged with an earlier one, since the other ranks wait for each
+        if op in _DISTINCT:
             key += (len(self.nodes),)
         return self._known.get(key) or self._add(key, op, args, attrs)
+
+    def loop(
+        self, count: Node | None, length: int, reverse: bool = False, within: Node | None = None
+    ) -> Node:
+        """The step of a new loop. Without a `count`, it runs `length` times."""
+        operands = [count or self.constant(length, p.INT64), *([within] if within else [])]
+        return self.apply(STEP, *operands, length=length, reverse=reverse)
+
+    def close(self, step: Node, carries: Mapping[Node, Node]) -> Node:
+        """The end of a loop, given each carry's next value."""
+        return self.apply(LOOP, step, *carries, *carries.values())
 
     def broadcast(self, node: Node, shape: Shape) -> Node:
         return node if node.shape == shape else self.apply(p.BROADCAST, node, shape=shape)
@@ -82,20 +99,60 @@ class Graph:
 
     def live(self) -> list[Node]:
         """The nodes that matter, in order. So do checks and sums over ranks whose values nothing reads."""
-        effects = [node for node in self.nodes if node.op in (p.CHECK, ALL_REDUCE)]
-        return ancestors(self.nodes, [*self.results(), *effects])
+        roots = self.results()
+        for effect in (node for node in self.nodes if node.op in (p.CHECK, ALL_REDUCE)):
+            steps = loops_around(effect)
+            if all(step in self.ends for step in steps):  # otherwise an error cut the loop short
+                roots += [effect, *map(self.ends.__getitem__, steps)]
+        return ancestors(self.nodes, roots)
 
     def _add(
         self, key: tuple[object, ...], op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any]
     ) -> Node:
         node = self._known[key] = Node(len(self.nodes), op, args, attrs, *op.infer(*args, **attrs))
         self.nodes.append(node)
+        if op is STEP:
+            node.step = node
+        elif op in EXITS:
+            node.step = enclosing(step_of(node))
+            if op is LOOP:
+                self.ends[args[0]] = node
+        else:
+            for arg in args:
+                if arg.step is not None and arg.step is not node.step:
+                    node.step = _inner(node.step, arg.step)
         return node
 
     def __str__(self) -> str:
         updates = [f"%{old.number} <- %{new.number}" for old, new in self.updates.items()]
         outputs = "return " + ", ".join(f"%{node.number}" for node in self.outputs)
         return "\n".join([*map(repr, self.live()), *updates, outputs])
+
+
+def enclosing(step: Node) -> Node | None:
+    """The step of the loop around this one."""
+    return step.args[1] if len(step.args) > 1 else None
+
+
+def loops_around(node: Node) -> list[Node]:
+    """Their steps, innermost first."""
+    steps, step = [], node.step
+    while step is not None:
+        steps.append(step)
+        step = enclosing(step)
+    return steps
+
+
+def step_of(exit: Node) -> Node:
+    """Of the loop that a LOOP, FINAL or STACK node leaves."""
+    return exit.args[0] if exit.op is LOOP else exit.args[0].args[0]
+
+
+def _inner(first: Node | None, second: Node) -> Node:
+    if first is None or first in loops_around(second):
+        return second
+    assert second in loops_around(first), "A value has left its loop by no FINAL or STACK."
+    return first
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:

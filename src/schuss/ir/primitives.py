@@ -42,6 +42,7 @@ class OpKind(Enum):
     VIEW = auto()  # only renumbers the elements of its operand
     REDUCTION = auto()
     MOVEMENT = auto()  # copies or adds elements to other positions
+    LOOP = auto()  # enters or leaves a loop: see `loops.py`
 
 
 @dataclass(frozen=True, eq=False, slots=True)

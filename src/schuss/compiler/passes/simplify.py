@@ -53,7 +53,7 @@ def _is_constant(node: Node, value: float) -> bool:
 def _drop_empty_arrays(graph: Graph, node: Node) -> Node | None:
     if 0 in node.shape:
         return _filled(graph, 0, node)
-    if all(0 not in arg.shape for arg in node.args):
+    if node.op.kind is OpKind.LOOP or all(0 not in arg.shape for arg in node.args):
         return None
     if node.op is p.PLACE:
         parts = [(part, at) for part, at in parts_of(node) if 0 not in part.shape]
