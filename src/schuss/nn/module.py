@@ -13,6 +13,7 @@ from schuss.core import Tensor
 from schuss.core.jit.versioned import namespace_of
 from schuss.core.memory.devices import destination
 from schuss.ir.primitives import Array
+from schuss.nn.placement import with_placement
 from schuss.nn.state import LoadReport, load_state
 
 T = TypeVar("T")
@@ -54,6 +55,11 @@ class Module(core.Watched):
 
     def __init__(self) -> None:
         """Takes no arguments, so that a layer without options refuses them."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("schuss.nn.") and "__init__" in vars(cls):
+            cls.__init__ = with_placement(cls.__init__, Module.to)  # type: ignore[method-assign]
 
     def __getstate__(self) -> object:
         """Copies and pickles leave out the predictor."""
