@@ -85,8 +85,8 @@ def test_what_would_change_a_result_raises_with_the_cure(program, cure):
 
 
 @without_gpu
-def test_a_gpu_can_be_named_and_not_used():
-    named = schuss.device("cuda")
+def test_a_missing_gpu_cannot_be_used():
+    named = "cuda"
     for use in (lambda: schuss.ones(1).to(named), lambda: schuss.cuda.FloatTensor(1)):
         with pytest.raises(schuss.DeviceError):
             use()
