@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -26,9 +27,21 @@ _serials = itertools.count()
 
 
 class Device(str):
-    """A device's name. Programs for PyTorch ask for its `type`."""
+    """A device's name, such as "cpu" or "cuda:0". Naming one does not need it to be there."""
 
-    type = property(str)
+    def __new__(cls, type: str | int = "cpu", index: int | None = None) -> Device:
+        name = f"cuda:{type}" if isinstance(type, int) else str(type or "cpu")
+        if name.partition(":")[0] not in ("cpu", "cuda", "mps", "xpu", "meta"):
+            raise ValueError(f"The devices are 'cpu' and 'cuda', not {type!r}.")
+        return super().__new__(cls, name if index is None else f"{name}:{index}")
+
+    @property
+    def type(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def index(self) -> int | None:  # type: ignore[override]
+        return int(number) if (number := self.partition(":")[2]) else None
 
 
 DEVICES = {name: Device(name) for name in ("cpu", "cuda")}
@@ -46,6 +59,9 @@ class Size(tuple[int, ...]):
     def _make(cls, lengths: Iterable[int]) -> Size:
         """As in a named tuple, so that compiled functions take and return it like one."""
         return cls(lengths)
+
+    def numel(self) -> int:
+        return math.prod(self)
 
     def __getitem__(self, key: Any) -> Any:
         part = tuple.__getitem__(self, key)
@@ -67,6 +83,7 @@ class TensorBase:
     _grad: Any = None
     _viewed: Tensor | None = None  # the tensor that this one is a view of, for autograd
     _viewed_version: int = 0
+    _hooks: tuple[Any, ...] = ()  # see autograd/hooks.py
 
     @property
     def shape(self) -> Shape:
@@ -126,7 +143,7 @@ class CustomOp:
 class TapeNode:
     """One operation on the autograd tape: `op` made `output` from `inputs` and `attrs`."""
 
-    __slots__ = ("attrs", "error", "op", "parents", "retained", "saved", "serial", "versions")
+    __slots__ = ("_hooks", "attrs", "error", "op", "parents", "retained", "saved", "serial", "versions")
 
     def __init__(
         self,
@@ -143,6 +160,7 @@ class TapeNode:
         self.versions = [(c.root or c).writes if isinstance(c, TensorStorage) else None for c in self.saved]
         self.retained: weakref.ref[Tensor] | None = None
         self.error: str | None = None
+        self._hooks: tuple[Any, ...] = ()
         if modes.trace is not None:
             modes.trace.tape.append(self)
 
@@ -185,4 +203,4 @@ class ErrorNode(TapeNode):
     op, parents, retained = CustomOp("compiled", NotImplemented), (), None
 
     def __init__(self, reason: str) -> None:
-        self.serial, self.error = next(_serials), reason
+        self.serial, self.error, self._hooks = next(_serials), reason, ()
