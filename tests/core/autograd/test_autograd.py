@@ -192,6 +192,27 @@ def test_a_function_class_has_higher_derivatives_and_compiles(interpreted):
     assert slope.traces == 1
 
 
+class Polar(schuss.autograd.Function):
+    @staticmethod
+    def forward(radius, angle):
+        return radius * angle.cos(), "note", radius * angle.sin(), angle > 0
+
+    @staticmethod
+    def setup_context(ctx, args, output):
+        ctx.save_for_backward(args[0], output[0], output[2])
+
+    @staticmethod
+    def backward(ctx, of_x, _, of_y, __):
+        radius, x, y = ctx.saved_tensors
+        return (of_x * x + of_y * y) / radius, of_y * x - of_x * y
+
+
+@pytest.mark.parametrize("used", [slice(0, 3, 2), slice(2, 3)], ids=["both", "one"])
+def test_a_function_class_may_have_several_results(used):
+    point = [tensor([1.5, 0.4]), tensor([0.3, -0.7])]
+    assert schuss.check_grads(lambda *args: Polar.apply(*args)[used], point, order=3)
+
+
 def test_set_grad_enabled_works_as_a_call_and_as_a_block():
     schuss.set_grad_enabled(False)
     with schuss.set_grad_enabled(True):

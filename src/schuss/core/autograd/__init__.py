@@ -1,5 +1,6 @@
 """Backpropagation, under PyTorch's names."""
 
-from schuss.core.autograd.engine import Context, Function, backward, grad, tape_of, zero_grad
+from schuss.core.autograd.engine import backward, grad, tape_of, zero_grad
+from schuss.core.autograd.function import Context, Function
 
 __all__ = ["Context", "Function", "backward", "grad", "tape_of", "zero_grad"]

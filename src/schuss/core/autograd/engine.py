@@ -6,15 +6,16 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from schuss.core.autograd.joint import JointOp, ResultGradient
 from schuss.core.autograd.rules import RULES, SliceGradient
 from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
 from schuss.core.creation import zeros_like
-from schuss.core.dispatch import apply, as_type, cast, clone, custom_gradient, ensure_tensor, move
+from schuss.core.dispatch import apply, as_type, cast, clone, ensure_tensor, move
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped
 from schuss.ir import primitives as p
@@ -95,8 +96,8 @@ def _broadcast_axes(shape: Shape, wider: Shape) -> Shape | None:
     return tuple(axis for axis, length in enumerate(wider) if length != own[axis] or axis < extra)
 
 
-def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
-    if grad_edge(output) is None:
+def _seed(output: Tensor, gradient: Operand | None) -> tuple[GradEdge, Tensor]:
+    if (source := grad_edge(output)) is None:
         raise RuntimeError(
             "This tensor does not depend on any that requires a gradient. Was it computed under `no_grad`, "
             "from detached or frozen tensors, or through NumPy?"
@@ -108,11 +109,11 @@ def _seed(output: Tensor, gradient: Operand | None) -> Tensor:
                 "Take the sum or mean, or pass the gradient of this tensor."
             )
         gradient = 1
-    return expand(move(as_type(gradient, output.dtype), output.device), output.shape)
+    return source, expand(move(as_type(gradient, output.dtype), output.device), output.shape)
 
 
-def _propagate(
-    seeds: Iterable[tuple[Tensor, Operand | None]],
+def propagate(
+    seeds: Iterable[tuple[GradEdge, Tensor]],
     tape: list[TapeNode],
     wanted: Collection[GradEdge] | None,
     retain_graph: bool,
@@ -125,21 +126,32 @@ def _propagate(
                 needed.add(node)
 
     sums: dict[Any, _Sum] = {}
-    for output, seed in seeds:
-        sums.setdefault(grad_edge(output), _Sum(output.shape)).add(_seed(output, seed))
+    results: dict[Any, dict[Hashable, Tensor]] = {}  # by joint node
+    for source, seed in seeds:
+        sums.setdefault(source, _Sum(seed.storage.shape)).add(seed)
     for node in reversed(tape):
-        if node not in sums:
+        if node in sums:
+            g = sums.pop(node).total()
+            yield node, g
+            if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
+                continue
+            output, *inputs = node.values()
+            rule = node.op.rule if isinstance(node.op, CustomOp) else RULES[node.op]
+            parts = rule(g, output, *inputs, **node.attrs)
+        elif node in results:
+            assert isinstance(node.op, JointOp)
+            inputs = node.inputs
+            asked = [parent is not None and (needed is None or parent in needed) for parent in node.parents]
+            parts = node.op.rule(node, results.pop(node), asked)
+        else:
             continue
-        g = sums.pop(node).total()
-        yield node, g
-        if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
-            continue
-        output, *inputs = node.values()
-        rule = node.op.rule if isinstance(node.op, CustomOp) else RULES[node.op]
-        parts = rule(g, output, *inputs, **node.attrs)
         parts = parts if type(parts) in (tuple, list) else (parts,)
         for parent, x, part in itertools.zip_longest(node.parents, inputs, parts):
             if parent is None or part is None or (needed is not None and parent not in needed):
+                continue
+            if type(part) is ResultGradient:
+                known = results.setdefault(parent, {})
+                known[part.key] = known[part.key] + part.values if part.key in known else part.values
                 continue
             if parent not in sums:
                 sums[parent] = _Sum(x.storage.shape)
@@ -181,7 +193,7 @@ def backward(
         _keep_freed_memory()
     retain = create_graph if retain_graph is None else retain_graph
     with GradMode(create_graph):
-        for source, g in _propagate([(output, gradient)], tape_of([output]), None, retain):
+        for source, g in propagate([_seed(output, gradient)], tape_of([output]), None, retain):
             owner = (source.retained and source.retained()) if isinstance(source, TapeNode) else source
             # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
             if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
@@ -191,44 +203,6 @@ def backward(
                     owner.grad = earlier + g
                 else:
                     earlier.add_(g)
-
-
-class Context:
-    """What a `Function` hands from `forward` to `backward`. It takes any attributes."""
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self.saved_tensors: tuple[Any, ...] = ()
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.saved_tensors = tensors
-
-
-class Function:
-    """PyTorch's form of `custom_gradient`, for one result. A subclass has two static methods."""
-
-    forward: ClassVar[Callable[..., Tensor]]  # (context, *args)
-    backward: ClassVar[Callable[..., Any]]  # (context, gradient)
-
-    @classmethod
-    def apply(cls, *args: Any) -> Tensor:
-        context = Context(tuple(isinstance(x, TensorBase.public) and x.requires_grad for x in args))
-        places: list[int | None] = []  # of each saved tensor, among the output and the arguments
-
-        def rule(g: Tensor, *recorded: Any) -> Any:
-            # The recorded ones have their history, for higher derivatives, and notice later writes.
-            pairs = zip(places, context.saved_tensors, strict=True)
-            context.saved_tensors = tuple(x if place is None else recorded[place] for place, x in pairs)
-            return cls.backward(context, g)
-
-        def forward(*args: Any) -> Tensor:
-            output = cls.forward(context, *args)
-            known = {id(x): place for place, x in enumerate((output, *args))}
-            places.extend(known.get(id(x)) for x in context.saved_tensors)
-            return output
-
-        forward.__name__ = cls.__name__
-        return custom_gradient(rule)(forward)(*args)
 
 
 def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
@@ -265,7 +239,8 @@ def grad(
     since = min((source.serial if isinstance(source, TapeNode) else 0 for source in sources), default=0)
     retain, wanted = create_graph if retain_graph is None else retain_graph, set(sources)
     with GradMode(create_graph):
-        flow = _propagate(zip(outputs, seeds, strict=True), tape_of(outputs, since), wanted, retain)
+        starts = [_seed(output, seed) for output, seed in zip(outputs, seeds, strict=True)]
+        flow = propagate(starts, tape_of(outputs, since), wanted, retain)
         found = {source: clone(g) for source, g in flow if source in wanted}
     if len(found) < len(wanted) and not allow_unused:
         raise RuntimeError(

@@ -69,7 +69,10 @@ def replaced(gradient: Tensor, answer: Any) -> Tensor:
     """The gradient to go on with, once a hook has given its answer."""
     if answer is None:
         return gradient
-    if not isinstance(answer, TensorBase.public) or (answer.shape, answer.dtype) != (gradient.shape, gradient.dtype):
+    if not isinstance(answer, TensorBase.public) or (answer.shape, answer.dtype) != (
+        gradient.shape,
+        gradient.dtype,
+    ):
         raise TypeError(
             f"A hook returns None, or a gradient of shape {gradient.shape} and type {gradient.dtype}, "
             f"not {answer!r}."

@@ -1,0 +1,45 @@
+"""Operations with several results, whose one rule needs the gradients of them all.
+
+Each result has a tape node of its own. That hands its gradient, under a key, to the operation's joint node.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from schuss.core.base import CustomOp, GradEdge, TapeNode
+from schuss.core.memory.buffers import TensorStorage
+
+if TYPE_CHECKING:
+    from schuss.core.tensors import Tensor
+
+# `rule(node, gradients, wanted)` gets the joint node, the gradients of the results that any has reached, by
+# key, and whether each operand's gradient is wanted. It returns those, as a rule of `custom_gradient` does.
+JointRule = Callable[[TapeNode, dict[Any, "Tensor"], list[bool]], Any]
+
+_NO_VALUE = TensorStorage(np.zeros(0))
+
+
+class JointOp(CustomOp):
+    """Its rule is a `JointRule`."""
+
+
+class ResultGradient(NamedTuple):
+    key: Hashable
+    values: Tensor
+
+
+def joint_node(
+    name: str, rule: JointRule, operands: Sequence[Any], parents: Sequence[GradEdge | None]
+) -> TapeNode:
+    """`operands` are as in any tape node, and the rule finds them in `node.inputs`."""
+    return TapeNode(JointOp(name, rule), {}, operands, parents, _NO_VALUE)
+
+
+def result_node(joint: TapeNode, key: Hashable, result: TensorStorage) -> TapeNode:
+    """The history of one result. More may be asked for at any time, also under a key that has one."""
+    op = CustomOp(joint.op.name, lambda g, *_: [ResultGradient(key, g)])
+    return TapeNode(op, {}, [_NO_VALUE], [joint], result)
