@@ -111,9 +111,7 @@ def test_a_bad_file_says_what_is_wrong_with_it(path, read):
         refused("truncated")
     path.write_text("a,b\n1,2\n3,4\n")
     refused("not a safetensors file")
-    torch.save({}, path)
-    refused("torch.save")
-    safetensors.numpy.save_file({}, path, {"schuss": json.dumps({"version": 2})})
+    safetensors.numpy.save_file({}, path, {"schuss": json.dumps({"version": 3})})
     refused("newer")
     safetensors.numpy.save_file({}, path, {"schuss": "["})
     refused("damaged")
@@ -126,8 +124,10 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path):
     schuss.save({"x": schuss.ones(1)}, path)
     with pytest.raises(TypeError, match="state_dict"):
         schuss.save(nn.Linear(1, 1), path)
-    with pytest.raises(TypeError, match="'note'"):
-        schuss.save({"note": "text"}, path)
+    with pytest.raises(TypeError, match=r"'parts/0'.*AdamW.*load_state_dict"):
+        schuss.save({"parts": [schuss.optim.AdamW(nn.Linear(1, 1).parameters())]}, path)
+    with pytest.raises(TypeError, match=r"'names'.*tolist"):
+        schuss.save({"names": np.array(["a"])}, path)
     with pytest.raises(KeyboardInterrupt), files.atomic_write(path) as temporary:
         temporary.write_text("half")
         raise KeyboardInterrupt

@@ -34,7 +34,9 @@ def sample_run(epochs, checkpoint=None):
 @pytest.mark.parametrize("version", range(1, weights.FORMAT_VERSION + 1))
 def test_weights(version):
     path = SAMPLES / f"weights-{version}.safetensors"
-    loaded = {name: (each.dtype, each.tolist()) for name, each in schuss.load(path).items()}
+    contents = schuss.load(path)
+    assert version == 1 or contents.pop("rest") == {0: (None, 0.5), "names": ["a"]}
+    loaded = {name: (each.dtype, each.tolist()) for name, each in contents.items()}
     assert loaded == {"weight": (np.float32, [[0.5, -2.0]]), "count": (np.int64, 7)}
     assert files.load_metadata(path) == {"classes": ["a", "ü"]}
 
