@@ -1,354 +1,126 @@
-"""Tensors, their derivatives, and the tracing that turns tensor code into graphs."""
+"""Tensors, their derivatives, and the tracing that turns tensor code into graphs.
 
-from math import inf, nan, pi
+The public names are those of the modules' `__all__`, and those that are imported here `as` themselves.
+"""
 
-from numpy import finfo
+# ruff: noqa: F403
+import math as _math
+import types as _types
+import typing as _typing
 
-from schuss.core import autograd, random, tracing
-from schuss.core.activations import log_softmax, logsumexp, relu, sigmoid, softmax
-from schuss.core.arithmetic import (
-    abs,
-    add,
-    addcdiv,
-    addcmul,
-    ceil,
-    clamp,
-    cos,
-    cosh,
-    div,
-    eq,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    ge,
-    gt,
-    isclose,
-    isfinite,
-    isinf,
-    isnan,
-    le,
-    lerp,
-    log,
-    log1p,
-    log2,
-    log10,
-    logical_and,
-    logical_not,
-    logical_or,
-    lt,
-    masked_fill,
-    maximum,
-    minimum,
-    mul,
-    nan_to_num,
-    ne,
-    neg,
-    pow,
-    reciprocal,
-    remainder,
-    round,
-    rsqrt,
-    sign,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    sub,
-    tan,
-    tanh,
-    where,
-)
-from schuss.core.autograd.functional import check_grads, grad, hvp, jacobian, value_and_grad
-from schuss.core.compiled import compile
-from schuss.core.creation import (
-    arange,
-    as_tensor,
-    diag,
-    eye,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tensor,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from schuss.core.dispatch import clone, custom_gradient, from_numpy
-from schuss.core.dtypes import boolean as bool
-from schuss.core.dtypes import float32, float64, int32, int64, uint8
-from schuss.core.indexing import checked, gather, index_select, nonzero, scatter, scatter_add, take_rows
-from schuss.core.jit.dispatcher import SlowCompileWarning
-from schuss.core.jit.guards.backstop import StaleTraceWarning
-from schuss.core.jit.versioned import Watched
-from schuss.core.memory.buffers import TraceError
-from schuss.core.memory.devices import cuda, device
-from schuss.core.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-from schuss.core.products import dot, einsum, matmul, outer
-from schuss.core.random import (
-    Generator,
-    bernoulli,
-    manual_seed,
-    multinomial,
-    normal,
-    rand,
-    rand_like,
-    randint,
-    randn,
-    randn_like,
-    randperm,
-)
-from schuss.core.reductions import (
-    all,
-    allclose,
-    amax,
-    amin,
-    any,
-    argmax,
-    argmin,
-    argsort,
-    cumsum,
-    equal,
-    max,
-    mean,
-    min,
-    norm,
-    prod,
-    sort,
-    std,
-    sum,
-    topk,
-    var,
-)
-from schuss.core.shapes import (
-    broadcast_tensors,
-    cat,
-    chunk,
-    flatten,
-    flip,
-    fold,
-    hstack,
-    movedim,
-    narrow,
-    pad,
-    permute,
-    repeat_interleave,
-    reshape,
-    roll,
-    select,
-    split,
-    squeeze,
-    stack,
-    transpose,
-    unbind,
-    unflatten,
-    unfold,
-    unsqueeze,
-    vstack,
-)
-from schuss.core.shapes import expand as broadcast_to
-from schuss.core.tensors import Tensor, is_tensor
-from schuss.ir.arrays import DeviceError
+from numpy import finfo as finfo
+from numpy import iinfo as iinfo
 
-# PyTorch's other names for the same things.
-clip = clamp
-concat = cat
-double = float64
-empty = zeros
-empty_like = zeros_like
-float = float32
+from schuss.core import autograd as autograd
+from schuss.core import dtypes as _dtypes
+from schuss.core import random as random
+from schuss.core import shapes as _shapes
+from schuss.core import tracing as tracing
+from schuss.core.activations import log_softmax as log_softmax
+from schuss.core.activations import logsumexp as logsumexp
+from schuss.core.activations import relu as relu
+from schuss.core.activations import sigmoid as sigmoid
+from schuss.core.activations import softmax as softmax
+from schuss.core.arithmetic import *
+from schuss.core.autograd.functional import check_grads as check_grads
+from schuss.core.autograd.functional import grad as grad
+from schuss.core.autograd.functional import hvp as hvp
+from schuss.core.autograd.functional import jacobian as jacobian
+from schuss.core.autograd.functional import value_and_grad as value_and_grad
+from schuss.core.compiled import compile as compile
+from schuss.core.creation import arange as arange
+from schuss.core.creation import as_tensor as as_tensor
+from schuss.core.creation import eye as eye
+from schuss.core.creation import full as full
+from schuss.core.creation import full_like as full_like
+from schuss.core.creation import linspace as linspace
+from schuss.core.creation import meshgrid as meshgrid
+from schuss.core.creation import ones as ones
+from schuss.core.creation import ones_like as ones_like
+from schuss.core.creation import tensor as tensor
+from schuss.core.creation import tril as tril
+from schuss.core.creation import triu as triu
+from schuss.core.creation import zeros as zeros
+from schuss.core.creation import zeros_like as zeros_like
+from schuss.core.dispatch import clone as clone
+from schuss.core.dispatch import custom_gradient as custom_gradient
+from schuss.core.dispatch import from_numpy as from_numpy
+from schuss.core.dtypes import float32 as float32
+from schuss.core.dtypes import float64 as float64
+from schuss.core.dtypes import int32 as int32
+from schuss.core.dtypes import int64 as int64
+from schuss.core.dtypes import uint8 as uint8
+from schuss.core.indexing import checked as checked
+from schuss.core.indexing import gather as gather
+from schuss.core.indexing import index_select as index_select
+from schuss.core.indexing import nonzero as nonzero
+from schuss.core.indexing import scatter as scatter
+from schuss.core.indexing import scatter_add as scatter_add
+from schuss.core.indexing import take_rows as take_rows
+from schuss.core.jit.dispatcher import SlowCompileWarning as SlowCompileWarning
+from schuss.core.jit.guards.backstop import StaleTraceWarning as StaleTraceWarning
+from schuss.core.jit.versioned import Watched as Watched
+from schuss.core.memory.buffers import TraceError as TraceError
+from schuss.core.memory.devices import device as device
+from schuss.core.modes import enable_grad as enable_grad
+from schuss.core.modes import is_grad_enabled as is_grad_enabled
+from schuss.core.modes import no_grad as no_grad
+from schuss.core.modes import set_grad_enabled as set_grad_enabled
+from schuss.core.ops import spellings as _spellings
+from schuss.core.ops.arranging import *
+from schuss.core.ops.counting import *
+from schuss.core.ops.elementwise import *
+from schuss.core.ops.linalg.norms import *
+from schuss.core.ops.linalg.solving import *
+from schuss.core.ops.linalg.spectra import *
+from schuss.core.ops.making import *
+from schuss.core.ops.matrices import *
+from schuss.core.ops.running import *
+from schuss.core.ops.special import *
+from schuss.core.ops.statistics import *
+from schuss.core.products import dot as dot
+from schuss.core.products import einsum as einsum
+from schuss.core.products import matmul as matmul
+from schuss.core.products import outer as outer
+from schuss.core.random import *
+from schuss.core.reductions import *
+from schuss.core.shapes import broadcast_tensors as broadcast_tensors
+from schuss.core.shapes import cat as cat
+from schuss.core.shapes import chunk as chunk
+from schuss.core.shapes import flatten as flatten
+from schuss.core.shapes import flip as flip
+from schuss.core.shapes import fold as fold
+from schuss.core.shapes import hstack as hstack
+from schuss.core.shapes import movedim as movedim
+from schuss.core.shapes import narrow as narrow
+from schuss.core.shapes import pad as pad
+from schuss.core.shapes import permute as permute
+from schuss.core.shapes import reshape as reshape
+from schuss.core.shapes import roll as roll
+from schuss.core.shapes import select as select
+from schuss.core.shapes import split as split
+from schuss.core.shapes import squeeze as squeeze
+from schuss.core.shapes import stack as stack
+from schuss.core.shapes import transpose as transpose
+from schuss.core.shapes import unbind as unbind
+from schuss.core.shapes import unflatten as unflatten
+from schuss.core.shapes import unfold as unfold
+from schuss.core.shapes import unsqueeze as unsqueeze
+from schuss.core.shapes import vstack as vstack
+from schuss.core.tensors import *
+from schuss.ir.arrays import DeviceError as DeviceError
+
+e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
+bool, double, float, int, long = _dtypes.boolean, float64, float32, int32, int64
+
+broadcast_to = _shapes.expand
+empty, empty_like = zeros, zeros_like
 inference_mode = no_grad
-long = int64
 mm = bmm = matmul
 
-__all__ = [
-    "DeviceError",
-    "Generator",
-    "SlowCompileWarning",
-    "StaleTraceWarning",
-    "Tensor",
-    "TraceError",
-    "Watched",
-    "abs",
-    "add",
-    "addcdiv",
-    "addcmul",
-    "all",
-    "allclose",
-    "amax",
-    "amin",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "as_tensor",
-    "autograd",
-    "bernoulli",
-    "bmm",
-    "bool",
-    "broadcast_tensors",
-    "broadcast_to",
-    "cat",
-    "ceil",
-    "check_grads",
-    "checked",
-    "chunk",
-    "clamp",
-    "clip",
-    "clone",
-    "compile",
-    "concat",
-    "cos",
-    "cosh",
-    "cuda",
-    "cumsum",
-    "custom_gradient",
-    "device",
-    "diag",
-    "div",
-    "dot",
-    "double",
-    "einsum",
-    "empty",
-    "empty_like",
-    "enable_grad",
-    "eq",
-    "equal",
-    "erf",
-    "exp",
-    "expm1",
-    "eye",
-    "finfo",
-    "flatten",
-    "flip",
-    "float",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "fold",
-    "from_numpy",
-    "full",
-    "full_like",
-    "gather",
-    "ge",
-    "grad",
-    "gt",
-    "hstack",
-    "hvp",
-    "index_select",
-    "inf",
-    "inference_mode",
-    "int32",
-    "int64",
-    "is_grad_enabled",
-    "is_tensor",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "jacobian",
-    "le",
-    "lerp",
-    "linspace",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logsumexp",
-    "long",
-    "lt",
-    "manual_seed",
-    "masked_fill",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "mm",
-    "movedim",
-    "mul",
-    "multinomial",
-    "nan",
-    "nan_to_num",
-    "narrow",
-    "ne",
-    "neg",
-    "no_grad",
-    "nonzero",
-    "norm",
-    "normal",
-    "ones",
-    "ones_like",
-    "outer",
-    "pad",
-    "permute",
-    "pi",
-    "pow",
-    "prod",
-    "rand",
-    "rand_like",
-    "randint",
-    "randn",
-    "randn_like",
-    "random",
-    "randperm",
-    "reciprocal",
-    "relu",
-    "remainder",
-    "repeat_interleave",
-    "reshape",
-    "roll",
-    "round",
-    "rsqrt",
-    "scatter",
-    "scatter_add",
-    "select",
-    "set_grad_enabled",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sinh",
-    "softmax",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "sub",
-    "sum",
-    "take_rows",
-    "tan",
-    "tanh",
-    "tensor",
-    "topk",
-    "tracing",
-    "transpose",
-    "tril",
-    "triu",
-    "uint8",
-    "unbind",
-    "unflatten",
-    "unfold",
-    "unsqueeze",
-    "value_and_grad",
-    "var",
-    "vstack",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+if not _typing.TYPE_CHECKING:
+    _spellings.publish(globals())
+    __all__ = ["autograd", "random", "tracing"]
+    __all__ += [
+        n for n, x in globals().items() if not n.startswith("_") and not isinstance(x, _types.ModuleType)
+    ]

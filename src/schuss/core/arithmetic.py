@@ -25,6 +25,15 @@ from schuss.ir.primitives import Primitive
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = [
+    "abs", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "ceil", "clamp", "cos", "cosh", "div", "eq", "erf", "exp", "expm1",
+    "floor", "floor_divide", "fmod", "ge", "gt", "isclose", "isfinite", "isinf", "isnan", "le", "lerp", "log",
+    "log1p", "log2", "log10", "logical_and", "logical_not", "logical_or", "lt", "masked_fill", "maximum",
+    "minimum", "mul", "nan_to_num", "ne", "neg", "pow", "reciprocal", "remainder", "round", "rsqrt", "sign",
+    "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh", "trunc",
+]  # fmt: skip
+
 _LARGEST_MULTIPLIED_POWER = 8
 
 
@@ -70,8 +79,15 @@ def mul(x: Operand, y: Operand) -> Tensor:
     return apply(p.AND if x.storage.dtype.kind == "b" else p.MUL, x, y)
 
 
-def div(x: Operand, y: Operand) -> Tensor:
-    return apply(p.DIV, *promote(x, y, floating=True))
+def div(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return apply(p.DIV, *promote(x, y, floating=True))
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    if rounding_mode != "trunc":
+        raise ValueError(f"`rounding_mode` is None, 'floor' or 'trunc', not {rounding_mode!r}.")
+    rest = fmod(x, y)
+    return trunc(div(x, y)) if rest.dtype.kind == "f" else floor_divide(sub(x, rest), y)
 
 
 def floor_divide(x: Operand, y: Operand) -> Tensor:
@@ -93,6 +109,16 @@ def remainder(x: Operand, y: Operand) -> Tensor:
         return x - floor_divide(x, divisor) * y
     rest, is_short = _truncated_remainder(x, y)
     return where(is_short, rest + y, rest)
+
+
+def fmod(x: Operand, y: Operand) -> Tensor:
+    """The remainder that has the sign of `x`."""
+    divisor = y
+    x, y = _numeric("fmod", x, y)
+    if x.dtype.kind == "f":
+        return apply(p.FMOD, x, y)
+    rest = remainder(x, divisor)
+    return where((rest != 0) & ((x < 0) ^ (y < 0)), rest - y, rest)
 
 
 def _truncated_remainder(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,10 +189,19 @@ def ceil(x: Operand) -> Tensor:
     return neg(floor(neg(x)))
 
 
-def round(x: Operand) -> Tensor:
+def trunc(x: Operand) -> Tensor:
+    x = ensure_tensor(x)
+    return where(x < 0, ceil(x), floor(x)) if x.dtype.kind == "f" else clone(x)
+
+
+def round(x: Operand, *, decimals: int = 0) -> Tensor:
     """Halves go to the even neighbour."""
     x = ensure_tensor(x)
-    return apply(p.ROUND, x) if x.dtype.kind == "f" else clone(x)
+    if decimals < 0:
+        return cast(round(x / 10.0**-decimals) * 10.0**-decimals, x.dtype)
+    if x.dtype.kind != "f":
+        return clone(x)
+    return round(x * 10.0**decimals) / 10.0**decimals if decimals else apply(p.ROUND, x)
 
 
 def reciprocal(x: Operand) -> Tensor:
@@ -343,9 +378,12 @@ def isfinite(x: Operand) -> Tensor:
     return abs(x) < math.inf
 
 
-def isclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
+def isclose(
+    x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
     x, y = promote(x, y, floating=True)
-    return (x == y) | (isfinite(y) & (abs(x - y) <= atol + rtol * abs(y)))
+    close = (x == y) | (isfinite(y) & (abs(x - y) <= atol + rtol * abs(y)))
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
 
 
 def bitwise_and(x: Operand, y: Operand) -> Tensor:
@@ -366,10 +404,26 @@ def bitwise_not(x: Operand) -> Tensor:
     return bitwise_xor(x, ones)
 
 
-def bitwise_right_shift(x: Tensor, bits: int) -> Tensor:
-    if not 0 <= bits < 8 * x.dtype.itemsize:
-        raise ValueError(f"A tensor of type {x.dtype} cannot be shifted by {bits} bits.")
-    return _bitwise(p.SHIFT_RIGHT, x, bits)
+def _shift_operands(x: Operand, bits: Operand) -> Sequence[Tensor]:
+    given = bits
+    x, bits = promote(x, bits)
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"Only integers can be shifted, not {x.dtype}.")
+    width = 8 * x.dtype.itemsize
+    if not isinstance(given, NUMBERS):
+        insist((bits >= 0) & (bits < width), f"A shift of {x.dtype} is by 0 to {width - 1} bits.")
+    elif not 0 <= given < width:
+        raise ValueError(f"A tensor of type {x.dtype} cannot be shifted by {given} bits.")
+    return x, bits
+
+
+def bitwise_right_shift(x: Operand, bits: Operand) -> Tensor:
+    return apply(p.SHIFT_RIGHT, *_shift_operands(x, bits))
+
+
+def bitwise_left_shift(x: Operand, bits: Operand) -> Tensor:
+    x, bits = _shift_operands(x, bits)
+    return x * pow(2, bits)
 
 
 def truth(x: Operand) -> Tensor:

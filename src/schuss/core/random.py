@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -20,7 +21,7 @@ from numpy.typing import DTypeLike
 from schuss.core import dtypes
 from schuss.core.arithmetic import cos, log, sqrt
 from schuss.core.base import Operand, wrap
-from schuss.core.creation import Leaf, dtype_or, leaf, require_room, shape_of
+from schuss.core.creation import Leaf, as_tensor, dtype_or, leaf, require_room, shape_of
 from schuss.core.dispatch import NUMBERS, apply, as_type, cast, constant, ensure_tensor, insist, move, promote
 from schuss.core.distributed import batch_shard
 from schuss.core.memory import devices
@@ -35,22 +36,44 @@ from schuss.ir.primitives import DType, Shape
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = [
+    "Generator", "bernoulli", "initial_seed", "manual_seed", "multinomial", "normal", "rand", "rand_like",
+    "randint", "randint_like", "randn", "randn_like", "randperm",
+]  # fmt: skip
+
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
 _EAGER_BLOCK = 1 << 16  # large eager draws are made in pieces that stay in the cache
 
+# Not in the generators, since a compiled function that uses one is traced again when an attribute changes.
+_seeds: weakref.WeakKeyDictionary[Generator, int] = weakref.WeakKeyDictionary()
+
 
 class Generator:
-    """A stream of random numbers. Without a seed, it starts from the operating system's entropy."""
+    """A stream of random numbers. Without a seed, it starts from the operating system's entropy.
 
-    def __init__(self, seed: int | None = None) -> None:
+    One stream serves every device, so PyTorch's `Generator(device)` is `Generator()`.
+    """
+
+    def __init__(self, seed: int | str | None = None, *, device: str | None = None) -> None:
+        seed = None if isinstance(seed, str) else seed
         if seed is None and modes.trace is not None:
             modes.trace.unrepeatable = "makes a generator without a seed"
-        start = int.from_bytes(os.urandom(8)) if seed is None else seed
-        self.state = constant(_first_state(start), dtypes.uint64)
+        _seeds[self] = int.from_bytes(os.urandom(8)) if seed is None else seed
+        self.state = constant(_first_state(_seeds[self]), dtypes.uint64)
 
     def manual_seed(self, seed: int) -> Self:
         self.state.fill_(_first_state(seed))
+        _seeds[self] = seed
         return self
+
+    def seed(self) -> int:
+        """Start again from the operating system's entropy, and give the seed."""
+        return self.manual_seed(Generator().initial_seed()).initial_seed()
+
+    def initial_seed(self) -> int:
+        if self not in _seeds:
+            raise RuntimeError("A copy of a generator has its state, but not its seed. Use `get_state()`.")
+        return operator.index(_seeds[self])
 
     def get_state(self) -> Tensor:
         return self.state.clone()
@@ -95,6 +118,10 @@ def using(generator: Generator) -> Iterator[Generator]:
 
 def manual_seed(seed: int) -> Generator:
     return current().manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return current().initial_seed()
 
 
 def _hashed(index: Tensor, key: tuple[Tensor, Tensor]) -> Tensor:
@@ -176,8 +203,10 @@ def keep_mask(
     return (bits(shape, generator=generator, device=device) >> 1) < bound
 
 
-def bernoulli(probabilities: Tensor, *, generator: Generator | None = None) -> Tensor:
-    kept = keep_mask(probabilities.shape, probabilities, generator=generator, device=probabilities.device)
+def bernoulli(probabilities: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Ones with these probabilities. With `p`, the tensor gives only the shape and the type."""
+    chance = probabilities if p is None else p
+    kept = keep_mask(probabilities.shape, chance, generator=generator, device=probabilities.device)
     return cast(kept, probabilities.dtype)
 
 
@@ -201,25 +230,45 @@ def randn(
     return leaf(_draw(shape_of(*size), 2 * half, transformed, generator), **options)
 
 
-def rand_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
-    return rand(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype), device=x.device)
+class Draw(Leaf, total=False):
+    generator: Generator | None
+    dtype: DTypeLike | None
 
 
-def randn_like(x: Tensor, *, generator: Generator | None = None, dtype: DTypeLike | None = None) -> Tensor:
-    return randn(x.shape, generator=generator, dtype=dtype_or(dtype, x.dtype), device=x.device)
+def _like(x: Tensor, options: Draw) -> Draw:
+    return options | {
+        "dtype": dtype_or(options.get("dtype"), x.dtype),
+        "device": options.get("device") or x.device,
+    }
+
+
+def rand_like(x: Tensor, **options: Unpack[Draw]) -> Tensor:
+    return rand(x.shape, **_like(x, options))
+
+
+def randn_like(x: Tensor, **options: Unpack[Draw]) -> Tensor:
+    return randn(x.shape, **_like(x, options))
+
+
+def randint_like(x: Tensor, low: int = 0, high: int | None = None, **options: Unpack[Draw]) -> Tensor:
+    return randint(low, high, x.shape, **_like(x, options))
 
 
 def normal(
-    mean: Operand,
-    std: Operand,
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
     size: Dims | None = None,
     *,
     generator: Generator | None = None,
+    dtype: DTypeLike | None = None,
     **options: Unpack[Leaf],
 ) -> Tensor:
     """Without `size`, one draw for each element of `mean` and `std`. No gradient flows to them."""
     _require_deviation(std)
-    mean, std = broadcast_tensors(*promote(mean, std, floating=True))
+    operands = (
+        promote(mean, std, floating=True) if dtype is None else (as_tensor(x, dtype) for x in (mean, std))
+    )
+    mean, std = broadcast_tensors(*operands)
     noise = randn(mean.shape if size is None else size, generator=generator, dtype=mean.dtype)
     return leaf((noise * std + mean).detach(), **options)
 
@@ -281,3 +330,45 @@ def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Genera
 
 def bernoulli_(x: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
     return x.copy_(keep_mask(x.shape, p, generator=generator))
+
+
+def random_(
+    x: Tensor, start: int = 0, to: int | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """Whole numbers, as from `randint`. Without bounds, any from 0 up that the type holds exactly."""
+    if not start and to is None:
+        digits = (
+            np.finfo(x.dtype).nmant + 1
+            if x.dtype.kind == "f"
+            else 8 * x.dtype.itemsize - (x.dtype.kind == "i")
+        )
+        to = 2 if x.dtype.kind == "b" else min(2**digits, 2**63 - 1)
+    return x.copy_(randint(start, to, x.shape, generator=generator, dtype=x.dtype))
+
+
+def _exponential(x: Tensor, generator: Generator | None) -> Tensor:
+    """Of rate 1, and never 0, since programs divide by it and take its logarithm."""
+    return -log(rand(x.shape, generator=generator, dtype=dtypes.float64, device=x.device).clamp(min=2.0**-54))
+
+
+def exponential_(x: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    _require_between(lambd, math.ulp(0), math.inf, "A rate is above 0")
+    return x.copy_(_exponential(x, generator) / lambd)
+
+
+def geometric_(x: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
+    """The number of trials up to the first success."""
+    _require_between(p, math.ulp(0), 1 - 2**-53, "A probability of success lies strictly between 0 and 1")
+    return x.copy_((_exponential(x, generator) / -math.log1p(-p)).ceil())
+
+
+def log_normal_(
+    x: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None
+) -> Tensor:
+    return normal_(x, mean, std, generator=generator).exp_()
+
+
+def cauchy_(
+    x: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    return x.copy_((math.pi * (rand_like(x, generator=generator) - 0.5)).tan() * sigma + median)

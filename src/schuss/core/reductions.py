@@ -24,6 +24,11 @@ from schuss.ir.primitives import Primitive, Shape
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = [
+    "all", "allclose", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumsum", "equal", "max", "mean",
+    "min", "prod", "sort", "std", "sum", "topk", "var",
+]  # fmt: skip
+
 
 class Selection(NamedTuple):
     values: Tensor
@@ -53,7 +58,7 @@ def _reduce(op: Primitive, x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor
     return kept(result, shape, axes) if keepdim else result
 
 
-def _widened(x: Operand, dtype: DTypeLike | None) -> Tensor:
+def widened(x: Operand, dtype: DTypeLike | None) -> Tensor:
     x = ensure_tensor(x)
     return x if dtype is None and x.dtype.kind == "f" else cast(x, dtype_or(dtype, dtypes.int64))
 
@@ -61,13 +66,13 @@ def _widened(x: Operand, dtype: DTypeLike | None) -> Tensor:
 def sum(
     x: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
-    return _reduce(p.SUM, _widened(x, dtype), dim, keepdim)
+    return _reduce(p.SUM, widened(x, dtype), dim, keepdim)
 
 
 def prod(
     x: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
-    return _reduce(p.PROD, _widened(x, dtype), dim, keepdim)
+    return _reduce(p.PROD, widened(x, dtype), dim, keepdim)
 
 
 def mean(
@@ -94,11 +99,11 @@ def var(
 
 def std(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The root of `var`, whose arguments it takes."""
-    return _root(var(x, *args, **kwargs), 2)
+    return root(var(x, *args, **kwargs), 2)
 
 
 @custom_gradient(lambda g, y, x, degree: where(x == 0, 0, g * y / where(x == 0, 1, degree * x)))
-def _root(x: Tensor, degree: float) -> Tensor:
+def root(x: Tensor, degree: float) -> Tensor:
     """Its gradient at 0 is 0, the smallest subgradient of a norm there."""
     return sqrt(x) if degree == 2 else x ** (1 / degree)
 
@@ -107,7 +112,7 @@ def norm(x: Tensor, p: float | str = 2, dim: Dims | None = None, keepdim: bool =
     """The vector p-norm over `dim`."""
     x = floating(x)
     if p in (2, "fro"):
-        return _root(sum(square(x), dim, keepdim), 2)
+        return root(sum(square(x), dim, keepdim), 2)
     if isinstance(p, str):
         raise ValueError(f"`p` is a number or 'fro', not {p!r}.")
     if math.isinf(p):
@@ -115,7 +120,7 @@ def norm(x: Tensor, p: float | str = 2, dim: Dims | None = None, keepdim: bool =
     if p == 0:
         return sum(x != 0, dim, keepdim, dtype=x.dtype)
     sizes = where(x == 0, 0, abs(x)) if p < 1 else abs(x)  # a zero gets no gradient, rather than 0·∞
-    return _root(sum(sizes**p, dim, keepdim), p)
+    return root(sum(sizes**p, dim, keepdim), p)
 
 
 def _count_true(x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
@@ -135,8 +140,8 @@ def equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and bool(all(x == y))
 
 
-def allclose(x: Tensor, y: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
-    return bool(all(isclose(x, y, rtol, atol)))
+def allclose(x: Tensor, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(all(isclose(x, y, rtol, atol, equal_nan)))
 
 
 def amax(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
@@ -201,7 +206,7 @@ def min(x: Tensor, dim: Tensor | int | None = None, keepdim: bool = False) -> Te
 
 def cumsum(x: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums, by adding shifted copies at doubling distances."""
-    x, axis = clone(_widened(x, dtype)), axis_of(x, dim)
+    x, axis = clone(widened(x, dtype)), axis_of(x, dim)
     length = x.shape[axis] if x.ndim else 1
     for level in range(builtins.max(length - 1, 0).bit_length()):
         widths = [(2**level if other == axis else 0, 0) for other in range(x.ndim)]

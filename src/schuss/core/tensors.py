@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from schuss.core import (
-    activations,
     arithmetic,
     autograd,
     creation,
@@ -22,10 +21,9 @@ from schuss.core import (
     dtypes,
     indexing,
     products,
-    random,
-    reductions,
     shapes,
 )
+from schuss.core.autograd import hooks
 from schuss.core.base import DISCARDED, Operand, Size, TapeNode, TensorBase, grad_edge, wrap
 from schuss.core.jit.versioned import clock
 from schuss.core.memory import devices, inplace
@@ -33,10 +31,13 @@ from schuss.core.memory.buffers import TensorStorage, View, view_of
 from schuss.core.memory.fast_paths import shortcut
 from schuss.core.memory.inplace import in_place
 from schuss.core.modes import modes
+from schuss.core.ops.methods import Methods
 from schuss.core.tracing import is_traced, refusal
 from schuss.ir import primitives as p
 from schuss.ir.arrays import to_host
 from schuss.ir.primitives import Array
+
+__all__ = ["Tensor", "is_floating_point", "is_tensor"]
 
 _COMPARABLE: Any = (TensorBase, np.ndarray, *dispatch.NUMBERS)
 
@@ -82,7 +83,7 @@ def _duplicate(storage: TensorStorage, memo: dict[int, Any]) -> TensorStorage:
     return twin
 
 
-class Tensor(TensorBase):
+class Tensor(Methods):
     """An array of numbers that can remember how it was computed. The interface is PyTorch's.
 
     `Tensor(data)` shares the storage of a tensor, and makes float32 of an array or a list.
@@ -91,7 +92,9 @@ class Tensor(TensorBase):
 
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
-    def __init__(self, data: Any, *sizes: builtins.int, requires_grad: builtins.bool | None = None) -> None:
+    def __init__(
+        self, data: Any = (), *sizes: builtins.int, requires_grad: builtins.bool | None = None
+    ) -> None:
         if sizes or isinstance(data, Size) or _is_length(data):
             data = creation.zeros(data, *sizes)
         elif not isinstance(data, Tensor):
@@ -165,8 +168,9 @@ class Tensor(TensorBase):
             self.grad_fn.retained = weakref.ref(self)
 
     backward = autograd.backward
-    clone = dispatch.clone
     detach = dispatch.detach
+    register_hook = hooks.register_hook
+    register_post_accumulate_grad_hook = hooks.register_post_accumulate_grad_hook
 
     # Storage and type
 
@@ -191,10 +195,13 @@ class Tensor(TensorBase):
             self._grad = self._grad.to(self)
         return self
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+    def to(self, *args: Any, copy: builtins.bool = False, **kwargs: Any) -> Tensor:
         """This tensor on a device, in a type, or both, or with those of another tensor."""
         device, dtype = devices.destination(*args, **kwargs)
-        return dispatch.move(dispatch.cast(self, creation.dtype_or(dtype, self.dtype)), device or self.device)
+        result = dispatch.move(
+            dispatch.cast(self, creation.dtype_or(dtype, self.dtype)), device or self.device
+        )
+        return dispatch.clone(self) if copy and result is self else result
 
     type_as = to
 
@@ -207,8 +214,12 @@ class Tensor(TensorBase):
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self) -> Tensor:
-        return self.to("cuda")
+    def cuda(self, device: builtins.int | str | None = None, non_blocking: builtins.bool = False) -> Tensor:
+        return self.to("cuda" if device is None else device)
+
+    @property
+    def is_cpu(self) -> builtins.bool:
+        return self.device == "cpu"
 
     @property
     def is_cuda(self) -> builtins.bool:
@@ -216,6 +227,15 @@ class Tensor(TensorBase):
 
     def is_floating_point(self) -> builtins.bool:
         return self.dtype.kind == "f"
+
+    def element_size(self) -> builtins.int:
+        return self.dtype.itemsize
+
+    itemsize = property(element_size)
+
+    @property
+    def nbytes(self) -> builtins.int:
+        return self.numel() * self.dtype.itemsize
 
     # Values, which traced code cannot see
 
@@ -307,6 +327,8 @@ class Tensor(TensorBase):
     def numel(self) -> builtins.int:
         return math.prod(self.storage.shape)
 
+    ndimension, nelement = dim, numel
+
     def __len__(self) -> builtins.int:
         if not self.storage.shape:
             raise TypeError("A tensor without dimensions has no length, and cannot be iterated over.")
@@ -315,9 +337,11 @@ class Tensor(TensorBase):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    def t(self) -> Tensor:
-        """The axes in reverse order."""
-        return self.permute(range(self.ndim)[::-1])
+    def __reversed__(self) -> Tensor:
+        return self.flip(0)
+
+    def __contains__(self, value: Operand) -> builtins.bool:
+        return builtins.bool((self == value).any())
 
     @property
     def T(self) -> Tensor:
@@ -336,167 +360,7 @@ class Tensor(TensorBase):
     def expand_as(self, other: Tensor) -> Tensor:
         return self.expand(other.shape)
 
-    contiguous = shapes.contiguous
-    expand = broadcast_to = shapes.expand
     is_contiguous = shapes.is_contiguous
-    repeat = shapes.repeat
-    view = shapes.view
-
-    # Operations
-
-    abs = arithmetic.abs
-    add = arithmetic.add
-    addcdiv = arithmetic.addcdiv
-    addcmul = arithmetic.addcmul
-    ceil = arithmetic.ceil
-    clamp = arithmetic.clamp
-    cos = arithmetic.cos
-    cosh = arithmetic.cosh
-    div = arithmetic.div
-    eq = arithmetic.eq
-    erf = arithmetic.erf
-    exp = arithmetic.exp
-    expm1 = arithmetic.expm1
-    floor = arithmetic.floor
-    floor_divide = arithmetic.floor_divide
-    ge = arithmetic.ge
-    gt = arithmetic.gt
-    isclose = arithmetic.isclose
-    isfinite = arithmetic.isfinite
-    isinf = arithmetic.isinf
-    isnan = arithmetic.isnan
-    le = arithmetic.le
-    lerp = arithmetic.lerp
-    log = arithmetic.log
-    log1p = arithmetic.log1p
-    log2 = arithmetic.log2
-    log10 = arithmetic.log10
-    logical_and = arithmetic.logical_and
-    logical_not = arithmetic.logical_not
-    logical_or = arithmetic.logical_or
-    lt = arithmetic.lt
-    masked_fill = arithmetic.masked_fill
-    maximum = arithmetic.maximum
-    minimum = arithmetic.minimum
-    mul = arithmetic.mul
-    nan_to_num = arithmetic.nan_to_num
-    ne = arithmetic.ne
-    neg = arithmetic.neg
-    pow = arithmetic.pow
-    reciprocal = arithmetic.reciprocal
-    remainder = arithmetic.remainder
-    round = arithmetic.round
-    rsqrt = arithmetic.rsqrt
-    sign = arithmetic.sign
-    sin = arithmetic.sin
-    sinh = arithmetic.sinh
-    sqrt = arithmetic.sqrt
-    square = arithmetic.square
-    sub = arithmetic.sub
-    tan = arithmetic.tan
-    tanh = arithmetic.tanh
-
-    log_softmax = activations.log_softmax
-    logsumexp = activations.logsumexp
-    relu = activations.relu
-    sigmoid = activations.sigmoid
-    softmax = activations.softmax
-
-    all = reductions.all
-    allclose = reductions.allclose
-    amax = reductions.amax
-    amin = reductions.amin
-    any = reductions.any
-    argmax = reductions.argmax
-    argmin = reductions.argmin
-    argsort = reductions.argsort
-    cumsum = reductions.cumsum
-    equal = reductions.equal
-    max = reductions.max
-    mean = reductions.mean
-    min = reductions.min
-    norm = reductions.norm
-    prod = reductions.prod
-    sort = reductions.sort
-    std = reductions.std
-    sum = reductions.sum
-    topk = reductions.topk
-    var = reductions.var
-
-    dot = products.dot
-    matmul = products.matmul
-    outer = products.outer
-
-    chunk = shapes.chunk
-    flatten = shapes.flatten
-    flip = shapes.flip
-    movedim = shapes.movedim
-    narrow = shapes.narrow
-    permute = shapes.permute
-    repeat_interleave = shapes.repeat_interleave
-    reshape = shapes.reshape
-    roll = shapes.roll
-    select = shapes.select
-    split = shapes.split
-    squeeze = shapes.squeeze
-    transpose = shapes.transpose
-    unbind = shapes.unbind
-    unflatten = shapes.unflatten
-    unsqueeze = shapes.unsqueeze
-
-    gather = indexing.gather
-    index_select = indexing.index_select
-    nonzero = indexing.nonzero
-    scatter = indexing.scatter
-    scatter_add = indexing.scatter_add
-
-    diag = creation.diag
-    tril = creation.tril
-    triu = creation.triu
-
-    clip = arithmetic.clamp
-    mm = bmm = products.matmul
-
-    def new_zeros(self, *size: shapes.Dims) -> Tensor:
-        return creation.zeros(*size, dtype=self.dtype, device=self.device)
-
-    def new_ones(self, *size: shapes.Dims) -> Tensor:
-        return creation.ones(*size, dtype=self.dtype, device=self.device)
-
-    def new_full(self, size: shapes.Dims, fill_value: Operand) -> Tensor:
-        return creation.full(size, fill_value, dtype=self.dtype, device=self.device)
-
-    def new_tensor(self, data: Any) -> Tensor:
-        return creation.tensor(data, self.dtype, device=self.device)
-
-    # In place
-
-    def zero_(self) -> Tensor:
-        return self.copy_(0)
-
-    copy_ = fill_ = inplace.copy_
-    bernoulli_ = random.bernoulli_
-    normal_ = random.normal_
-    uniform_ = random.uniform_
-    abs_ = in_place(arithmetic.abs)
-    add_ = __iadd__ = shortcut(p.ADD, in_place(arithmetic.add), in_place=True)
-    addcdiv_ = in_place(arithmetic.addcdiv)
-    addcmul_ = in_place(arithmetic.addcmul)
-    clamp_ = in_place(arithmetic.clamp)
-    div_ = __itruediv__ = shortcut(p.DIV, in_place(arithmetic.div), in_place=True)
-    exp_ = in_place(arithmetic.exp)
-    lerp_ = in_place(arithmetic.lerp)
-    masked_fill_ = in_place(arithmetic.masked_fill)
-    mul_ = __imul__ = shortcut(p.MUL, in_place(arithmetic.mul), in_place=True)
-    neg_ = in_place(arithmetic.neg)
-    pow_ = in_place(arithmetic.pow)
-    sqrt_ = in_place(arithmetic.sqrt)
-    sub_ = __isub__ = shortcut(p.SUB, in_place(arithmetic.sub), in_place=True)
-    tanh_ = in_place(arithmetic.tanh)
-    relu_ = in_place(activations.relu)
-    sigmoid_ = in_place(activations.sigmoid)
-    scatter_ = in_place(indexing.scatter)
-    scatter_add_ = in_place(indexing.scatter_add)
 
     # Operators
 
@@ -507,6 +371,7 @@ class Tensor(TensorBase):
     __pos__ = dispatch.clone
     __invert__ = arithmetic.bitwise_not
     __rshift__ = arithmetic.bitwise_right_shift
+    __lshift__ = arithmetic.bitwise_left_shift
     __lt__ = arithmetic.lt
     __le__ = arithmetic.le
     __gt__ = arithmetic.gt
@@ -536,6 +401,14 @@ class Tensor(TensorBase):
     __rand__ = _reflected(arithmetic.bitwise_and)
     __ror__ = _reflected(arithmetic.bitwise_or)
     __rxor__ = _reflected(arithmetic.bitwise_xor)
+    __rlshift__ = _reflected(arithmetic.bitwise_left_shift)
+    __rrshift__ = _reflected(arithmetic.bitwise_right_shift)
+    __iadd__ = shortcut(p.ADD, in_place(arithmetic.add), in_place=True)
+    __isub__ = shortcut(p.SUB, in_place(arithmetic.sub), in_place=True)
+    __imul__ = shortcut(p.MUL, in_place(arithmetic.mul), in_place=True)
+    __itruediv__ = shortcut(p.DIV, in_place(arithmetic.div), in_place=True)
+    __ilshift__ = in_place(arithmetic.bitwise_left_shift)
+    __irshift__ = in_place(arithmetic.bitwise_right_shift)
     __ifloordiv__ = in_place(arithmetic.floor_divide)
     __imod__ = in_place(arithmetic.remainder)
     __ipow__ = in_place(arithmetic.pow)
@@ -557,6 +430,9 @@ class Tensor(TensorBase):
     def int(self) -> Tensor:
         return dispatch.cast(self, dtypes.int32)
 
+    def byte(self) -> Tensor:
+        return dispatch.cast(self, dtypes.uint8)
+
     def bool(self) -> Tensor:
         return dispatch.cast(self, dtypes.boolean)
 
@@ -566,3 +442,7 @@ TensorBase.public = Tensor
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
+
+
+def is_floating_point(x: Tensor) -> bool:
+    return x.is_floating_point()

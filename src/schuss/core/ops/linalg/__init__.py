@@ -1,0 +1,1 @@
+"""Linear algebra on matrices, and on batches of them."""
