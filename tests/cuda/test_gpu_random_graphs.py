@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from interpreter import interpret
 from random_graphs import RandomGraph
+from random_loops import RandomLoops
 
 from schuss.compiler import Program
 from schuss.compiler.cuda.schedule import estimate, mapping_search
@@ -32,10 +33,10 @@ def whims(monkeypatch, costs):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed):
+def test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed, draw=RandomGraph):
     if seed % 3:
         whims()
-    case = RandomGraph(seed, operations=(8, 10, 12, 20)[seed // 10 % 4])
+    case = draw(seed, operations=(8, 10, 12, 20)[seed // 10 % 4])
     graph, contents = case.graph, case.contents()
     arguments = [to_cuda(array) if seed % 2 else array for array in case.arguments]
     for storage in list(graph.states)[seed % 2 :: 1 + seed % 4 // 2]:
@@ -49,3 +50,8 @@ def test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed):
         expected = outputs + [contents[node.attrs["slot"]] for node in graph.states.values()]
         for ours, theirs in zip(results, expected, strict=True):
             np.testing.assert_array_equal(to_host(ours), theirs, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_loops_agree_with_numpy(gpu, whims, seed):
+    test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed, RandomLoops)

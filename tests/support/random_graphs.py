@@ -42,18 +42,21 @@ class RandomGraph:
         self.dtype = np.dtype(self.pick(dtypes))
         self.specials = specials and self.dtype.kind == "f" and self.chance(0.3)
         self.input(self.shape())
-        makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
-        makers += [self.make_binary] * 3 + [self.make_contraction] * 2 + [self.make_reduction]
-        while len(self.nodes) < operations:
-            node = self.pick(makers)(self.recent())
-            if node is not None and math.prod(node.shape) <= MOST_ELEMENTS and len(node.shape) <= 6:
-                self.nodes.append(node)
+        self.grow(operations)
         self.graph.outputs = [self.nodes[-1], *(self.pick(self.nodes) for _ in range(self.rng.integers(3)))]
         for old in self.graph.states.values():
             fitting = [node for node in self.nodes if (node.shape, node.dtype) == (old.shape, old.dtype)]
             if fitting and self.chance(0.7):
                 new = self.pick(fitting[-3:])
                 self.graph.updates[old] = self.made_finite(new) if old in self.finite else new
+
+    def grow(self, count):
+        makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
+        makers += [self.make_binary] * 3 + [self.make_contraction] * 2 + [self.make_reduction]
+        while len(self.nodes) < count:
+            node = self.pick(makers)(self.recent())
+            if node is not None and math.prod(node.shape) <= MOST_ELEMENTS and len(node.shape) <= 6:
+                self.nodes.append(node)
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]

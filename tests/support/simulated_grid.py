@@ -110,8 +110,8 @@ def assemble(text, gpu):
     callers = []
     for name, parameters in re.findall(r"ptx_kernel void @(\w+)\((.*?)\)", text):
         loads = [
-            f"%p{n} = getelementptr ptr, ptr %all, i32 {n}\n%a{n} = load ptr, ptr %p{n}"
-            for n in range(parameters.count("ptr"))
+            f"%p{n} = getelementptr ptr, ptr %all, i32 {n}\n%a{n} = load {type}, ptr %p{n}"
+            for n, type in enumerate(re.findall("ptr|i64", parameters))
         ]
         call = f"call void @{name}({parameters})"
         callers += [f"define void @call_{name}(ptr %all) {{", *loads, call, "ret void }"]
@@ -148,11 +148,11 @@ class SimulatedDriver:
             work()
             return self._recorded
 
-    def launch(self, module, name, blocks, pointers, early):
+    def launch(self, module, name, blocks, pointers, numbers, early):
         assert all(pointer % 16 == 0 for pointer in pointers)
         signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int32] * 2)
         run_block, kernel = signature(module.address("run_block")), module.address(f"call_{name}")
-        arguments = (ctypes.c_void_p * len(pointers))(*pointers)
+        arguments = (ctypes.c_void_p * (len(pointers) + len(numbers)))(*pointers, *numbers)
         memory = self._stacks.ctypes.data, self._shared.ctypes.data
 
         def run():

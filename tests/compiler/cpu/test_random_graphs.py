@@ -8,6 +8,7 @@ import pytest
 from cpu_targets import FIRST, SEEDS, compiled, targets
 from interpreter import interpret
 from random_graphs import RandomGraph
+from random_loops import RandomLoops
 
 import schuss
 from schuss.compiler.cpu.runtime import settings
@@ -20,14 +21,19 @@ pytestmark = pytest.mark.usefixtures("threads_and_fusion_at_any_size")
 
 
 @pytest.mark.parametrize("seed", range(FIRST, SEEDS))
-def test_compiled_agrees_with_numpy_over_several_steps(seed):
-    case = RandomGraph(seed, operations=(8, 8, 10, 12, 24)[seed // 20 % 5])
+def test_compiled_agrees_with_numpy_over_several_steps(seed, draw=RandomGraph):
+    case = draw(seed, operations=(8, 8, 10, 12, 24)[seed // 20 % 5])
     program = compiled(case, seed, threads=[1, 2, 3, 1, 6][seed % 5])
     for _ in range(3):
         outputs, state = interpret(case.graph, case.contents())
         results = program(*case.arguments)
         for ours, theirs in zip(results + case.contents(), outputs + state, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(FIRST // 3, SEEDS // 3))
+def test_loops_agree_with_numpy(seed):
+    test_compiled_agrees_with_numpy_over_several_steps(seed, RandomLoops)
 
 
 @pytest.mark.parametrize("seed", range(0, 100, 9))
@@ -45,7 +51,8 @@ def test_rare_graphs(seed):
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):
         monkeypatch.setattr(ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, together))
-        case = RandomGraph(seed, operations=20, dtypes=["f4", "f8"], specials=False, fractions=True)
+        draw = RandomGraph if seed % 3 else RandomLoops
+        case = draw(seed, operations=20, dtypes=["f4", "f8"], specials=False, fractions=True)
         results = compiled(case, seed, threads)(*case.arguments, repeat=2)
         return [array.tobytes() for array in results + case.contents()]
 

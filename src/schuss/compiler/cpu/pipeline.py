@@ -15,6 +15,7 @@ from schuss.compiler.cpu.schedule.tile_fusion import fuse_tiles
 from schuss.compiler.cpu.schedule.wavefronts import to_wavefronts
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
+from schuss.compiler.lowering.invariants import copy_invariant_operands
 from schuss.compiler.lowering.pipeline import listed, to_kernels
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.passes.winograd import apply_winograd
@@ -33,6 +34,8 @@ def compile_unit(
         return graph if bfloat16 else apply_winograd(graph, costs.winograd_start, costs.winograd_element)
 
     kernels, movable, checks = to_kernels(unit, unit.layouts(), simplify, observe, winograd=winograd)
+    kernels = copy_invariant_operands(kernels)
+    observe("invariants", lambda: listed(kernels))
     kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels
     observe("bf16_packing", lambda: listed(kernels))
     vectorised = choose_layouts(kernels, target)

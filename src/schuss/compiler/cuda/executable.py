@@ -28,6 +28,7 @@ class CudaCall(NamedTuple):
     function: str | None  # None for cuBLAS
     sizes: Sequence[Any]  # the number of blocks, or the fields of a `Gemm`
     pointers: list[tuple[int, int]]  # each is so many bytes into a slot
+    steps: Sequence[int] = ()  # of the loops around it
 
 
 class CudaExecutable(NamedTuple):

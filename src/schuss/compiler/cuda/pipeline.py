@@ -1,5 +1,8 @@
 """The passes for a GPU, in order."""
 
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+
 from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_launch
 from schuss.compiler.cuda.executable import ARENA, FAILURES, CudaCall, CudaExecutable
 from schuss.compiler.cuda.schedule.deterministic_scatter import deterministic_scatter
@@ -12,7 +15,8 @@ from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.intmath import round_up
 from schuss.compiler.llvm import jit
 from schuss.compiler.llvm.builder import IRModule
-from schuss.compiler.loopir.kernel import Buffer
+from schuss.compiler.loopir.kernel import Access, Buffer, LoopIndex
+from schuss.compiler.loopir.loops import by_inner_loop, lifetimes_over_loops
 from schuss.compiler.lowering.memory_plan import first_fit
 from schuss.compiler.lowering.pipeline import listed, to_kernels
 from schuss.compiler.passes.simplify import simplify
@@ -20,6 +24,9 @@ from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit
 
 _ALIGNMENT = 256  # bytes, as cuBLAS likes
+
+_Steps = dict[LoopIndex, int]  # outermost first
+_Call = Callable[[_Steps], CudaCall]
 
 
 def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
@@ -37,10 +44,12 @@ def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, t
     observe("schedule", lambda: listed(launches))
 
     uses = [[buffer for buffer in launch.buffers if buffer.slot is None] for launch in launches]
+    uses = lifetimes_over_loops(uses, [launch.loop for launch in launches])
     offsets, arena_bytes = first_fit(uses, 0, _aligned_bytes)
     observe("memory_plan", lambda: listed(f"{buffer} at byte {at}" for buffer, at in offsets.items()))
     module = IRModule()
-    calls = [_call(module, launch, offsets, bool(checks), gpu) for launch in launches]
+    emitted = [(launch.loop, _call(module, launch, offsets, bool(checks), gpu)) for launch in launches]
+    calls = list(_unrolled(emitted, {}))
     text = module.text(ATTRIBUTES, "ptx_kernel")
     observe("llvm", lambda: text)
     code = assemble(text, gpu)
@@ -56,13 +65,29 @@ def _aligned_bytes(buffer: Buffer) -> int:
     return round_up(buffer.size * buffer.dtype.itemsize, _ALIGNMENT)
 
 
-def _call(module: IRModule, launch: Launch, offsets: dict[Buffer, int], checks: bool, gpu: Gpu) -> CudaCall:
+def _unrolled(calls: list[tuple[LoopIndex | None, _Call]], steps: _Steps) -> Iterator[CudaCall]:
+    """A loop's code is compiled once, and launched for each of its steps."""
+    for loop, run in by_inner_loop(calls, itemgetter(0), next(reversed(steps), None)):
+        if loop is None:
+            yield from (call(steps) for _, call in run)
+        else:
+            for step in range(loop.extent)[:: -1 if loop.reverse else 1]:
+                yield from _unrolled(run, steps | {loop: step})
+
+
+def _call(module: IRModule, launch: Launch, offsets: dict[Buffer, int], checks: bool, gpu: Gpu) -> _Call:
     def pointer(buffer: Buffer, elements: int = 0) -> tuple[int, int]:
         slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
         return slot, start + elements * buffer.dtype.itemsize
 
     if found := as_gemm(launch.kernels[0], gpu.costs):
         gemm, accesses = found
-        return CudaCall(None, gemm, [pointer(at.buffer, at.indices[0].constant) for at in accesses])
+        return lambda steps: CudaCall(None, gemm, [pointer(at.buffer, _origin(at, steps)) for at in accesses])
     name, blocks = emit_launch(module, launch, checks, gpu)
-    return CudaCall(name, [blocks], [(FAILURES, 0), *map(pointer, launch.buffers)])
+    pointers = [(FAILURES, 0), *map(pointer, launch.buffers)]
+    return lambda steps: CudaCall(name, [blocks], pointers, list(steps.values()))
+
+
+def _origin(access: Access, steps: _Steps) -> int:
+    (index,) = access.indices
+    return index.constant + sum(index.factor(loop) * step for loop, step in steps.items())

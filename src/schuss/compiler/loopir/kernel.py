@@ -41,19 +41,45 @@ class Indirect(NamedTuple):
         return f"e{self.number}"
 
 
+@dataclass(eq=False, slots=True)
+class LoopIndex:
+    """The step of a loop around whole kernels. To each of them it is a constant, in [0, extent)."""
+
+    extent: int
+    reverse: bool = False
+    count: "Buffer | None" = None  # holds the number of steps, if that may be less than `extent`
+    outer: "LoopIndex | None" = None
+    number: int = field(default_factory=_numbers.__next__)
+
+    @property
+    def nest(self) -> list["LoopIndex"]:
+        """The loops around it, outermost first, and itself."""
+        return [*(self.outer.nest if self.outer else ()), self]
+
+    @property
+    def header(self) -> str:
+        return f"loop {self}<{self.count or self.extent}" + ", backward" * self.reverse
+
+    def __repr__(self) -> str:
+        return f"t{self.number}"
+
+
+Term = Axis | Indirect | LoopIndex
+
+
 class Index(NamedTuple):
     """`constant` plus each term times its factor."""
 
-    terms: tuple[tuple[Axis | Indirect, int], ...] = ()
+    terms: tuple[tuple[Term, int], ...] = ()
     constant: int = 0
 
     @staticmethod
-    def of(term: Axis | Indirect) -> "Index":
+    def of(term: Term) -> "Index":
         return Index(((term, 1),) if term.extent > 1 else ())
 
     @staticmethod
     def sum(parts: Iterable[tuple["Index", int]], constant: int = 0) -> "Index":
-        factors: dict[Axis | Indirect, int] = {}
+        factors: dict[Term, int] = {}
         for index, scale in parts:
             constant += index.constant * scale
             for term, factor in index.terms:
@@ -82,7 +108,7 @@ class Index(NamedTuple):
                 greatest += factor * (term.extent - 1)
         return least, greatest
 
-    def factor(self, axis: Axis | None) -> int:
+    def factor(self, axis: Term | None) -> int:
         for term, factor in self.terms:
             if term is axis:
                 return factor
@@ -99,7 +125,7 @@ def _axes_of(indices: Iterable[Index]) -> frozenset[Axis]:
         for term, _ in index.terms:
             if isinstance(term, Axis):
                 axes.add(term)
-            else:
+            elif isinstance(term, Indirect):
                 axes.update(term.expr.axes)
     return frozenset(axes)
 
@@ -119,12 +145,17 @@ class Buffer:
     strides: Shape | None = None
     padded: bool = False  # rows end on whole vectors, and a load may run past the last element
     state: bool = False  # an input that the program updates
+    carried: bool = False  # a temporary that a loop updates
     written_regions: Hashable = None  # set if kernels write only some regions: the rest must stay zero
     in_parts: bool = False  # the kernels that fill it write different elements
     # The buffer in whose memory it lies, and the function from its own indices to that buffer's.
     alias_of: tuple["Buffer", Callable[[tuple[Index, ...]], tuple[Index, ...]]] | None = None
     size: int = 0  # in elements, padding included
     number: int = field(default_factory=_numbers.__next__)
+
+    @property
+    def overwritten(self) -> bool:
+        return self.state or self.carried
 
     @property
     def innermost(self) -> int | None:
@@ -157,6 +188,10 @@ class Access(NamedTuple):
     @property
     def indirects(self) -> list["Expr"]:
         return [term.expr for index in self.indices for term, _ in index.terms if isinstance(term, Indirect)]
+
+    @property
+    def loop_indices(self) -> list[LoopIndex]:
+        return [term for index in self.indices for term, _ in index.terms if isinstance(term, LoopIndex)]
 
     def __repr__(self) -> str:
         return f"{self.buffer}{list(self.indices)}"
@@ -248,6 +283,7 @@ class Kernel:
     reduced: tuple[Axis, ...]
     stores: tuple[Store, ...]
     contraction: bool = False  # its inner loop is the sum of products of two loads, and nothing else
+    loop: LoopIndex | None = None  # the innermost that repeats it
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -289,23 +325,28 @@ class Kernel:
     def points(self) -> int:
         return math.prod(extents(self.free + self.reduced))
 
+    @property
+    def repeats(self) -> int:
+        """How often it runs, at most."""
+        return math.prod(loop.extent for loop in self.loop.nest) if self.loop else 1
+
     def conflicts(self, store: Store) -> bool:
         """Whether several points may write one element."""
         return store.add or bool(store.access.indirects) or not store.access.axes.issuperset(self.free)
 
     def rewritten(
         self,
-        axes: Mapping[Axis, Index] = {},
+        axes: Mapping[Any, Index] = {},
         access: Callable[[Access], Access] = lambda access: access,
         exprs: Mapping[Expr, Expr] = {},
     ) -> "Kernel":
-        """Put indices in place of `axes`, pass each access through `access`, and replace `exprs`."""
+        """Put indices in place of `axes` or loop indices, pass accesses through `access`, replace `exprs`."""
 
         def renamed(old: Iterable[Axis]) -> tuple[Axis, ...]:
             indices = (axes.get(axis, Index.of(axis)) for axis in old)
             return tuple(dict.fromkeys(t for index in indices for t, _ in index.terms if isinstance(t, Axis)))
 
-        def new_term(term: Axis | Indirect) -> Index:
+        def new_term(term: Term) -> Index:
             if isinstance(term, Indirect):
                 return Index.of(Indirect(done[term.expr], term.extent))
             return axes.get(term) or Index.of(term)
@@ -337,7 +378,8 @@ class Kernel:
     @property
     def loops(self) -> str:
         free, reduced = (", ".join(f"{a}<{a.extent}" for a in axes) for axes in (self.free, self.reduced))
-        return f"for {free or 'once'}" + (f" reduce {reduced}" if reduced else "")
+        around = f"{self.loop.header}: " if self.loop else ""
+        return f"{around}for {free or 'once'}" + (f" reduce {reduced}" if reduced else "")
 
     def __str__(self) -> str:
         stores = [f"{access} {'+=' if add else '='} e{value.number}" for access, value, add in self.stores]

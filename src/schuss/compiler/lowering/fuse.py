@@ -6,18 +6,20 @@ for i: out[i] = sqrt(s[i])
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
 from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.loopir.dependences import DependenceGraph, reads, writes
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, load
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, LoopIndex, load
+from schuss.compiler.loopir.loops import Repeated
 
 Renaming = dict[Axis, Index]
 
 
-def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
-    """`updates` names the temporaries that must be kept although no kernel reads them."""
+def fuse(kernels: list[Kernel], kept: Iterable[Buffer]) -> list[Kernel]:
+    """The `kept` temporaries are written although none of these kernels reads them."""
     merged: list[Kernel] = []  # a kernel is known by its position here; merging leaves aliases behind
     order, most_siblings = DependenceGraph(), SHARED_COSTS.max_siblings
     reducers: dict[Buffer, list[int]] = defaultdict(list)
@@ -39,11 +41,13 @@ def fuse(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
                 if both:
                     order.join(first, second)
                     merged[first] = both
-    return _without_dead_stores([merged[k] for k in order.sorted()], set(updates.values()))
+    return _without_dead_stores([merged[k] for k in order.sorted()], set(kept))
 
 
 def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | None:
     """Axes under which one kernel could do the work of both. `second` may read what `first` writes."""
+    if isinstance(first, Repeated) or isinstance(second, Repeated):
+        return None
     if first.checks or second.checks or len(first.exprs) + len(second.exprs) > SHARED_COSTS.max_expressions:
         return None
     # A scatter takes its points one at a time, which would leave a contraction no tiles or threads.
@@ -77,9 +81,10 @@ def _renamed(kernel: Kernel, renaming: Renaming) -> Kernel:
 def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | None:
     """New axes, as fine as either kernel's, under which the two accesses are the same."""
     renamings: tuple[Renaming, Renaming] = ({}, {})
-    for indices in zip(first.indices, second.indices, strict=True):
+    for pair in zip(first.indices, second.indices, strict=True):
+        indices, origins = zip(*map(_from_origin, pair), strict=True)
         terms = [term for index in indices for term in index.terms]
-        if indices[0].constant != indices[1].constant or any(index.indirects for index in indices):
+        if origins[0] != origins[1] or any(index.indirects for index in indices):
             return None
         cuts = sorted({cut for term, factor in terms for cut in (factor, factor * term.extent)})
         if any(low < 1 or high % low for low, high in pairwise(cuts)):
@@ -98,6 +103,12 @@ def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | N
             if sorted(covered) != sorted(digits):
                 return None
     return renamings
+
+
+def _from_origin(index: Index) -> tuple[Index, Index]:
+    """The part that varies within a kernel, and the rest."""
+    fixed = tuple(term for term in index.terms if isinstance(term[0], LoopIndex))
+    return Index(tuple(term for term in index.terms if term not in fixed)), Index(fixed, index.constant)
 
 
 def _joined(first: Kernel, second: Kernel) -> Kernel | None:
@@ -124,7 +135,8 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
         stores = tuple(s for s in kernel.stores if kernel.checks or _matters(s.access.buffer, needed))
         if stores:
             pruned = replace(kernel, stores=stores)
-            result.append(pruned if pruned.reductions or not kernel.reduced else kernel)
+            whole = isinstance(kernel, Repeated) or (kernel.reduced and not pruned.reductions)
+            result.append(kernel if whole else pruned)
             needed.update(reads(result[-1]))
     return result[::-1]
 

@@ -14,8 +14,6 @@ from schuss.compiler.lowering.lower import build_kernel
 def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
     """An update waits for every reader of the old value, and for every check, so that a failed step changes
     nothing. Where its kernel cannot wait, the new value goes to a temporary and is copied afterwards.
-
-    In the result every access is to the buffer that has the memory.
     """
     kernels, order = list(kernels), DependenceGraph()
     readers: dict[Buffer, list[int]] = defaultdict(list)
@@ -35,8 +33,8 @@ def update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> lis
                 new.alias_of = (old, lambda at: at)
             else:
                 order.add(len(kernels), [writer, *readers[old], *checks])
-                kernels.append(_copy(new, old))
-    return [kernels[number].rewritten(access=_resolved) for number in order.sorted()]
+                kernels.append(copy_kernel(new, old))
+    return [kernels[number] for number in order.sorted()]
 
 
 def _reads_only_what_it_writes(kernel: Kernel, old: Buffer, new: Buffer) -> bool:
@@ -44,11 +42,12 @@ def _reads_only_what_it_writes(kernel: Kernel, old: Buffer, new: Buffer) -> bool
     return all(access.indices == written for access in kernel.loads if access.buffer is old)
 
 
-def _copy(source: Buffer, target: Buffer) -> Kernel:
+def copy_kernel(source: Buffer, target: Buffer) -> Kernel:
     return build_kernel(source.shape, (), lambda at, _: Store(Access(target, at), load(Access(source, at))))
 
 
-def _resolved(access: Access) -> Access:
+def resolved(access: Access) -> Access:
+    """As an access to the buffer that has the memory."""
     if not access.buffer.alias_of:
         return access
     holder, where = access.buffer.alias_of

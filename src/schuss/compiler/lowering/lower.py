@@ -5,7 +5,8 @@ s = sum(exp(permute(x)), axis 1); return s    becomes    for i reduce j: s[i] = 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from schuss.compiler.loopir.kernel import (
     Index,
     Indirect,
     Kernel,
+    LoopIndex,
     Store,
     expression,
     extents,
@@ -26,6 +28,7 @@ from schuss.compiler.loopir.kernel import (
     load,
     within,
 )
+from schuss.compiler.loopir.loops import Repeated
 from schuss.compiler.loopir.view_indexing import (
     Indices,
     NeedsSplit,
@@ -39,7 +42,9 @@ from schuss.compiler.passes.builders import parts_of
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import OpKind, Primitive, Region, Shape
+from schuss.ir.loops import FINAL, STACK, STEP
+from schuss.ir.nesting import Loop, nested
+from schuss.ir.primitives import OpKind, Primitive, Shape
 
 Body = Callable[[Indices, Indices], Store]  # from the indices of the free and the reduced loops
 
@@ -52,15 +57,13 @@ class Lowered(NamedTuple):
 
 def lower(graph: Graph, inputs: list[Buffer], stored: set[Node]) -> Lowered:
     lowering = _Lowering(graph, inputs, stored)
-    for node in graph.live():
-        if node in stored and node.op is not p.INPUT:
-            lowering.store(node)
+    lowering.lower(nested(graph.live()))
     for slot, node in enumerate(graph.outputs, len(inputs)):
         lowering.copy(node, Buffer(node.shape, node.dtype, slot, dense_strides(node.shape)))
     updates = {}
     for old, new in graph.updates.items():
         updates[lowering.buffers[old]] = lowering.copy(new, Buffer(new.shape, new.dtype))
-    return Lowered(lowering.kernels, updates, lowering.checks)
+    return Lowered(lowering.bodies[None], updates, lowering.checks)
 
 
 def build_kernel(free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> Kernel:
@@ -84,11 +87,20 @@ class _Lowering:
     def __init__(self, graph: Graph, inputs: list[Buffer], stored: set[Node]) -> None:
         self.stored = stored
         self.buffers = dict(zip(graph.inputs, inputs, strict=True))
-        self.kernels: list[Kernel] = []
+        self.bodies: dict[Node | None, list[Kernel]] = {None: []}  # by the step of their loop
+        self.step: Node | None = None  # of the loop that is being lowered
+        self.loop_indices: dict[Node | None, LoopIndex] = {}
         self.checks: list[str] = []
         self._turn = Buffer((), p.INT64)  # every all-reduce writes it, which keeps them in order
         self.value = cache(self._value)
         self._flat_copy = cache(self._make_flat_copy)
+
+    def lower(self, items: list[Node | Loop]) -> None:
+        for item in items:
+            if isinstance(item, Loop):
+                self._loop(item)
+            elif item in self.stored and item.op is not p.INPUT:
+                self.store(item)
 
     def copy(self, node: Node, buffer: Buffer, where: Callable[[Indices], Indices] = lambda at: at) -> Buffer:
         self._add(node.shape, (), lambda at, _: Store(Access(buffer, where(at)), self.value(node, at)))
@@ -111,9 +123,44 @@ class _Lowering:
                 self.checks.append(node.attrs["message"])
             self._add(node.shape, (), lambda at, _: Store(Access(buffer, at), self._computed(node, at)))
 
+    def _loop(self, loop: Loop) -> None:
+        length, reverse = loop.step.attrs["length"], loop.step.attrs["reverse"]
+        whole = loop.count.op is p.CONSTANT and loop.count.attrs["value"] == length
+        count = None if whole else self.copy(loop.count, Buffer((), p.INT64))
+        index = self.loop_indices[loop.step] = LoopIndex(
+            length, reverse, count, self.loop_indices.get(self.step)
+        )
+        for carry in loop.carries:
+            self.buffers[carry] = self.copy(carry.args[1], Buffer(carry.shape, carry.dtype, carried=True))
+        stacks = [node for node in loop.results if node.op is STACK]
+        self.buffers |= {node: Buffer(node.shape, node.dtype, in_parts=True) for node in stacks}
+        self.buffers |= {node: self.buffers[node.args[1]] for node in loop.results if node.op is FINAL}
+        if not length:
+            return
+        with self._within(loop.step):
+            self.lower(loop.body)
+            for node in stacks:
+                self._write_into(self.buffers[node], node.args[1], lambda at: (Index.of(index), *at))
+            carries = {
+                self.buffers[carry]: self.copy(new, Buffer(new.shape, new.dtype))
+                for carry, new in loop.carries.items()
+                if new is not carry
+            }
+        repeated = Repeated(
+            (), (), (), index=index, body=[], carries=carries, stacks=[*map(self.buffers.__getitem__, stacks)]
+        )
+        self.bodies[self.step].append(repeated.with_body(self.bodies[loop.step]))
+
+    @contextmanager
+    def _within(self, step: Node | None) -> Iterator[None]:
+        outer, self.step = self.step, step
+        self.bodies.setdefault(step, [])
+        yield
+        self.step = outer
+
     def _add(self, free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> None:
         if 0 not in free:
-            self.kernels.append(build_kernel(free, reduced, body, contraction))
+            self.bodies[self.step].append(build_kernel(free, reduced, body, contraction))
 
     def _value(self, node: Node, at: Indices) -> Expr:
         return load(Access(self.buffers[node], at)) if node in self.stored else self._computed(node, at)
@@ -123,6 +170,8 @@ class _Lowering:
             return expression(p.CONSTANT, (), node.dtype, node.attrs["value"])
         if node.op is p.ARANGE:
             return iota(at[0], node.dtype)
+        if node.op is STEP:
+            return iota(Index.of(self.loop_indices[node]), node.dtype)
         if node.op is p.GATHER:
             return self.value(node.args[0], self._indirect(node, node.args[0].shape, at))
         if node.op.kind is OpKind.VIEW:
@@ -138,7 +187,8 @@ class _Lowering:
     def _make_flat_copy(self, node: Node) -> Buffer:
         """Every reshape of a flat array is linear."""
         buffer = Buffer((math.prod(node.shape),), node.dtype)
-        return self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
+        with self._within(node.step):
+            return self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
 
     def _indirect(self, node: Node, shape: Shape, at: Indices) -> Indices:
         """The index into the array of `shape` that a gather reads or a scatter writes."""
@@ -155,18 +205,29 @@ class _Lowering:
         if sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape):
             buffer.written_regions = frozenset((part.shape, region) for part, region in parts_of(node))
         for part, region in parts_of(node):
-            self._place_part(part, buffer, region)
+            self._write_into(buffer, part, partial(within, region))
 
-    def _place_part(self, part: Node, buffer: Buffer, region: Region) -> None:
+    def _write_into(self, buffer: Buffer, part: Node, where: Callable[[Indices], Indices]) -> None:
         own = self.buffers.get(part)
-        if own and own.slot is None and not own.alias_of and part.op not in (p.PLACE, ALL_REDUCE):
-            own.alias_of = (buffer, partial(within, region))  # its kernel writes it here in the first place
+        has_kernel = part.step is self.step and part.op.kind is not OpKind.LOOP
+        if (
+            own
+            and own.slot is None
+            and not own.alias_of
+            and has_kernel
+            and part.op not in (p.PLACE, ALL_REDUCE)
+        ):
+            own.alias_of = (buffer, where)  # its kernel writes it here in the first place
             buffer.in_parts &= part.op not in (p.COL2IM, p.SCATTER)  # these write zeros first
         else:
-            self.copy(part, Buffer(part.shape, part.dtype, alias_of=(buffer, partial(within, region))))
+            self.copy(part, Buffer(part.shape, part.dtype, alias_of=(buffer, where)))
 
     def _all_reduce(self, node: Node, message: Buffer) -> None:
         """Fusion has each part's producer write it straight into the message."""
+        if self.step is not None:
+            raise ValueError(
+                "Ranks cannot add up their values within `scan`, as batch norm over ranks would."
+            )
         start = 0
         for part in node.args[1:]:
             alias_of = message, partial(_laid, part.shape, start)
@@ -177,7 +238,7 @@ class _Lowering:
         operands = load(first), self.value(node.args[0], (Index(),))
         call = expression(ALL_REDUCE_CALL, operands, node.dtype, len(self.checks))
         self.checks.append(FAILED_ELSEWHERE)
-        self.kernels.append(Kernel((), (), (Store(first, call), Store(Access(self._turn, ()), call))))
+        self.bodies[None].append(Kernel((), (), (Store(first, call), Store(Access(self._turn, ()), call))))
 
     def _accumulate(self, node: Node, buffer: Buffer) -> None:
         def body(at: Indices, _: Indices) -> Store:

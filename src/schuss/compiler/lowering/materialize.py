@@ -11,9 +11,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import SHARED_COSTS
-from schuss.compiler.passes.builders import base_of
 from schuss.ir import primitives as p
-from schuss.ir.graph import Graph, Node
+from schuss.ir.graph import Graph, Node, loops_around
+from schuss.ir.loops import STEP
 from schuss.ir.primitives import OpKind
 
 
@@ -39,7 +39,7 @@ def materialized(graph: Graph) -> set[Node]:
     for node in reversed(nodes):
         if _computes(node) and not _cheap_enough(node, remats[node], len(use_sites[node]), node in repeated):
             stored.add(node)
-        if depths[node] > SHARED_COSTS.max_depth and node.args and node.op is not p.BROADCAST:
+        if depths[node] > SHARED_COSTS.max_depth and node.args and node.op not in (p.BROADCAST, STEP):
             stored.add(node)
         own, depth = ({node}, 0) if node in stored else (use_sites[node], depths[node])
         for number, arg in enumerate(node.args):
@@ -56,10 +56,25 @@ def _size(node: Node) -> int:
 
 
 def _computes(node: Node) -> bool:
-    return node.op.kind is OpKind.ELEMENTWISE or node.op is p.GATHER
+    return node.op.kind is OpKind.ELEMENTWISE or (node.op is p.GATHER and not _is_row(node))
+
+
+def _is_row(node: Node) -> bool:
+    """Whether it is the part of an array for one step of a loop, which is a view."""
+    return node.op is p.GATHER and all(index.op is STEP for index in node.args[1:])
+
+
+def _base_of(node: Node) -> Node:
+    while node.op.kind is OpKind.VIEW or _is_row(node):
+        node = node.args[0]
+    return node
 
 
 def _repeats(node: Node, arg: Node) -> bool:
+    if node.step is not arg.step:  # each step reads it again, unless that takes another row
+        entered = set(loops_around(node)) - set(loops_around(arg))
+        if entered.difference(node.args[1:] if _is_row(node) else ()):
+            return True
     return node.op in (p.BROADCAST, p.UNFOLD, p.GATHER, p.SCATTER) and _size(node) > _size(arg)
 
 
@@ -68,11 +83,13 @@ def _forced(nodes: list[Node]) -> set[Node]:
     for node in nodes:
         if node.op in (p.INPUT, p.CHECK, p.PLACE, p.COL2IM, p.SCATTER) or node.op.kind is OpKind.REDUCTION:
             stored.add(node)
-        if node.op is p.CONTRACT:
-            stored.update(map(base_of, node.args))
-        elif node.op is p.GATHER:
-            stored.add(base_of(node.args[0]))
-    return stored
+        if node.op.kind is OpKind.LOOP and node.op is not STEP:
+            stored.add(node)
+        elif node.op is p.CONTRACT:
+            stored.update(map(_base_of, node.args))
+        elif node.op is p.GATHER and not _is_row(node):
+            stored.add(_base_of(node.args[0]))
+    return {node for node in stored if node.op is not STEP}
 
 
 def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
@@ -80,8 +97,8 @@ def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
     remats: dict[Node, _Remat] = {}
 
     def operand(arg: Node) -> _Remat:
-        base = base_of(arg)
-        if base not in stored and (not base.args or _recomputable(base, remats[base])):
+        base = _base_of(arg)
+        if base not in stored and (base not in remats or _recomputable(base, remats[base])):
             return remats.get(base, _Remat(0, frozenset()))
         if _size(arg) == 1 or _size(base) == 1:
             return _Remat(0, frozenset())
@@ -91,7 +108,7 @@ def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
 
     for node in filter(_computes, nodes):
         parts = [operand(arg) for arg in node.args]
-        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(base_of(arg)) > 1]
+        costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_base_of(arg)) > 1]
         cost = SHARED_COSTS.of(node.op) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
         remats[node] = _Remat(cost, frozenset().union(*(part.arrays for part in parts)))
     return remats

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from schuss.compiler.loopir.kernel import Buffer, Kernel
+from schuss.compiler.loopir.loops import Repeated, flattened_loops
 from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.compiler.lowering.fuse import fuse
-from schuss.compiler.lowering.inplace import update_in_place
+from schuss.compiler.lowering.inplace import resolved, update_in_place
 from schuss.compiler.lowering.lower import lower
 from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.program import Observer
@@ -46,11 +47,21 @@ def to_kernels(
         inputs.append(Buffer(node.shape, node.dtype, slot, strides, padded, state, size=size))
     kernels, updates, checks = lower(graph, inputs, stored)
     observe("lower", lambda: listed(kernels))
-    kernels = fuse(kernels, updates)
+    kernels = _fused(kernels, updates.values())
     observe("fuse", lambda: listed(kernels))
-    kernels = update_in_place(kernels, updates)
+    kernels = [each.rewritten(access=resolved) for each in flattened_loops(update_in_place(kernels, updates))]
     observe("inplace", lambda: listed(kernels))
     return Kernels(kernels, [buffer for buffer in inputs if buffer.strides is None], checks)
+
+
+def _fused(kernels: list[Kernel], kept: Iterable[Buffer]) -> list[Kernel]:
+    """A loop's body is a small program of its own, whose state is the carries."""
+
+    def finished(loop: Repeated) -> Repeated:
+        body = _fused(loop.body, [*loop.carries.values(), *loop.stacks])
+        return loop.with_body(update_in_place(body, loop.carries))
+
+    return fuse([finished(each) if isinstance(each, Repeated) else each for each in kernels], kept)
 
 
 def listed(items: Iterable[object]) -> str:

@@ -49,7 +49,7 @@ def split_reduction(kernel: Kernel, chunking: Chunking) -> SplitReduction:
         number = Index.sum([(Index.of(chunk), 1)], first)
         position = Index.sum([(number, chunking.length), (Index.of(step), 1)])
         free, reduced = (*chunking.outer, chunk, *kernel.free), (step, *chunking.inner)
-        loops = Kernel(free, reduced, stores, kernel.contraction)
+        loops = replace(kernel, free=free, reduced=reduced, stores=stores)
         own = loops.rewritten({chunks: number, chunking.axis: position})
         if not own.reduced:  # a single term was left over
             terms = {reduction: reduction.args[0] for reduction in own.reductions}
@@ -60,5 +60,5 @@ def split_reduction(kernel: Kernel, chunking: Chunking) -> SplitReduction:
     parts = [part(0, whole, chunking.length), *([part(whole, 1, rest)] if rest else [])]
     over = (*chunking.outer, chunks)
     totals = {r: expression(r.op, (load(at),), r.dtype, frozenset(over)) for r, at in partials.items()}
-    total = Kernel(kernel.free, kernel.reduced, tuple(kernel.outer_stores)).rewritten(exprs=totals)
+    total = replace(kernel, stores=tuple(kernel.outer_stores), contraction=False).rewritten(exprs=totals)
     return SplitReduction(parts, replace(total, reduced=over), [at.buffer for at in partials.values()], axes)

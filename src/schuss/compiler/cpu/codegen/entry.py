@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from operator import attrgetter
 
 from schuss.compiler.cpu.codegen.allreduce import emit_all_reduce
 from schuss.compiler.cpu.codegen.loops import emit_kernel
@@ -18,7 +19,8 @@ from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I32, I64, POINTER, IRFunction, IRModule, Value
-from schuss.compiler.loopir.kernel import Buffer
+from schuss.compiler.loopir.kernel import Buffer, LoopIndex
+from schuss.compiler.loopir.loops import by_inner_loop
 
 
 def emit_program(
@@ -62,12 +64,13 @@ def _outline(supersteps: list[Superstep], target: Target) -> list[list[Superstep
     """Divides the supersteps among functions, since LLVM's time grows faster than a function's length."""
     functions: list[list[Superstep]] = []
     calls = 0
-    for superstep in supersteps:
-        if not functions or superstep.guarded or calls > target.costs.max_outlined_calls:
-            functions.append([])
-            calls = 0
-        functions[-1].append(superstep)
-        calls += len(superstep.members)
+    for loop, run in by_inner_loop(supersteps, attrgetter("loop")):
+        for together in [run] if loop else [[superstep] for superstep in run]:
+            if not functions or together[0].guarded or calls > target.costs.max_outlined_calls:
+                functions.append([])
+                calls = 0
+            functions[-1] += together
+            calls += sum(len(superstep.members) for superstep in together)
     return functions
 
 
@@ -103,13 +106,30 @@ class _SuperstepEmitter:
         self.function = IRFunction(self.module, [POINTER, I64, POINTER])
         self.table, self.caller, self.pool = self.function.parameters
         self.arena = self.table.load(POINTER)
-        for superstep in supersteps:
-            self._emit_superstep(superstep)
+        self.serial = self.pool.equals(Value(self.function, POINTER, "null"))
+        self.steps: list[Value] = []  # of the loops around the code that is being emitted
+        self._emit_body(supersteps, None)
         return self.function
 
+    def _emit_body(self, supersteps: list[Superstep], within: LoopIndex | None) -> None:
+        for loop, run in by_inner_loop(supersteps, attrgetter("loop"), within):
+            if loop is None:
+                for superstep in run:
+                    self._emit_superstep(superstep)
+                continue
+            count = self.arena.offset(self.plan.shared[loop.count]).load(I64) if loop.count else loop.extent
+            with (
+                self.function.when(~count.equals(0)) if isinstance(count, Value) else nullcontext(),
+                self.function.loop(count) as turn,
+            ):
+                self.steps.append(count - 1 - turn.index if loop.reverse else turn.index)
+                self._emit_body(run, loop)
+                self.steps.pop()
+            if loop.count or not run[-1].synchronised:  # a loop of no steps has passed no barrier either
+                self._emit_barrier()
+
     def _emit_superstep(self, superstep: Superstep) -> None:
-        serial = self.pool.equals(Value(self.function, POINTER, "null"))
-        turns = serial.select(self.threads, self.caller.like(1)) if self.barrier else 1
+        turns = self.serial.select(self.threads, self.caller.like(1)) if self.barrier else 1
         with self.function.loop(turns) as turn:
             self.thread = self.caller + turn.index
             self.own_memory = self.arena.offset(self.thread * self.plan.own_size + self.plan.shared_size)
@@ -123,8 +143,12 @@ class _SuperstepEmitter:
                         emit_all_reduce(all_reduce, message, handles, self.arena)
                 else:
                     self._emit_partition(group.members[0])
+        if superstep.synchronised:
+            self._emit_barrier()
+
+    def _emit_barrier(self) -> None:
         if self.barrier:
-            with self.function.when(~serial):
+            with self.function.when(~self.serial):
                 call_indirect(self.function, self.barrier, self.pool, self.caller)
 
     @contextmanager
@@ -158,7 +182,9 @@ class _SuperstepEmitter:
                 repeated = strip and call.extents[0] == member.splits[0].size
                 first = strip.equals(0) if strip and repeated else self.function.constant(BOOL, 1)
                 context = self.arena, self.own_memory.offset(self.plan.own[scratch]), first
-                call_indirect(self.function, self.names[call.canonical], *starts, *pointers, *context)
+                call_indirect(
+                    self.function, self.names[call.canonical], *starts, *self.steps, *pointers, *context
+                )
 
     def _start(self, buffer: Buffer, starts: list[Value]) -> Value:
         if buffer.slot is not None:

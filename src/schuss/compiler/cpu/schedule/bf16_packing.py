@@ -8,6 +8,7 @@ The result is an ordinary contraction of 32-bit elements, so later passes need n
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,21 @@ import numpy as np
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.dependences import writes
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, expression, load
+from schuss.compiler.loopir.kernel import (
+    LOAD,
+    Access,
+    Axis,
+    Buffer,
+    Index,
+    Kernel,
+    LoopIndex,
+    Store,
+    expression,
+    load,
+)
+from schuss.compiler.loopir.loops import insert_before
 from schuss.compiler.loopir.view_indexing import Indices
+from schuss.compiler.lowering.invariants import Invariance
 from schuss.compiler.lowering.lower import build_kernel
 from schuss.compiler.passes.builders import replaced
 from schuss.ir import primitives as p
@@ -40,17 +54,21 @@ class _Footprint(NamedTuple):
 
 
 def pack_bfloat16(kernels: list[Kernel], target: Target) -> list[Kernel]:
-    """Each footprint is converted once, just before the first contraction that reads it."""
+    """Each footprint is converted once, just before the first contraction that reads it, or its loop."""
     result: list[Kernel] = []
-    converted: dict[Buffer, dict[_Footprint, Buffer]] = {}
+    converted: dict[Buffer, dict[tuple[_Footprint, LoopIndex | None], Buffer]] = {}
+    invariance = Invariance(kernels)
 
     def packed(access: Access, footprint: _Footprint, axis: Axis, half: Axis) -> Access:
-        known = converted.setdefault(footprint.buffer, {})
-        if footprint not in known:
+        known, key = converted.setdefault(footprint.buffer, {}), (footprint, kernel.loop)
+        if key not in known:
             length = ceil_div(footprint.shape[footprint.dimension], 2)
-            known[footprint] = Buffer(replaced(footprint.shape, footprint.dimension, length), PAIRS)
-            result.extend(_conversions(footprint, known[footprint]))
-        return Access(known[footprint], _in_pairs(access, footprint, axis, half))
+            known[key] = Buffer(replaced(footprint.shape, footprint.dimension, length), PAIRS)
+            if loop := invariance.outermost(footprint.buffer, kernel):
+                insert_before(loop, result, _conversions(footprint, known[key]))
+            else:
+                result.extend(replace(each, loop=kernel.loop) for each in _conversions(footprint, known[key]))
+        return Access(known[key], _in_pairs(access, footprint, axis, half))
 
     for kernel in kernels:
         if choice := _best_packing(kernel, target):

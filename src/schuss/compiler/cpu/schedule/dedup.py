@@ -15,7 +15,19 @@ from schuss.compiler.cpu.schedule.register_tile import lanes_of
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.access import address, by_stride, write_conflict
-from schuss.compiler.loopir.kernel import PARAMETER, Access, Axis, Buffer, Index, Indirect, Kernel, expression
+from schuss.compiler.loopir.kernel import (
+    PARAMETER,
+    Access,
+    Axis,
+    Buffer,
+    Index,
+    Indirect,
+    Kernel,
+    LoopIndex,
+    Term,
+    expression,
+)
+from schuss.compiler.loopir.loops import loops_of
 from schuss.ir.primitives import INT64, DType
 
 
@@ -37,10 +49,11 @@ def deduplicate(members: Members, target: Target) -> tuple[Calls, list[Canonical
         free, reduced = tuple(by_stride(whole, whole.free, member.vector)), whole.reduced
         own = {split.axis: extent for split, extent in zip(member.splits, extents, strict=True)}
         axes = {axis: nth_axis(n, own.get(axis, axis.extent)) for n, axis in enumerate(free + reduced)}
-        indices = {old: Index.of(new) for old, new in axes.items()}
-        for number, axis in enumerate(own):
-            start = Indirect(expression(PARAMETER, (), INT64, number), axis.extent)
-            indices[axis] = Index.sum([(indices[axis], 1), (Index.of(start), 1)])
+        indices: dict[Term, Index] = {old: Index.of(new) for old, new in axes.items()}
+        starts: list[Axis | LoopIndex] = [*own, *loops_of(whole)]
+        for number, term in enumerate(starts):
+            start = Indirect(expression(PARAMETER, (), INT64, number), term.extent)
+            indices[term] = Index.sum([(indices.get(term, Index()), 1), (Index.of(start), 1)])
 
         parameters: dict[tuple[Buffer, int], Buffer] = {}
 
@@ -59,7 +72,7 @@ def deduplicate(members: Members, target: Target) -> tuple[Calls, list[Canonical
             kernel.contraction,
             vector,
             serial=tuple(axes[axis] for axis in write_conflict(whole, member.vector).serial),
-            starts=len(own),
+            starts=len(starts),
             pointers=len(parameters),
             rows=tuple((new.access.buffer, _padded_row(old.access, target)) for old, new in stores),
             lanes=lanes_of(whole if vector in kernel.reduced else kernel, vector, target),
@@ -84,7 +97,7 @@ def _padded_row(access: Access, target: Target) -> int:
         return 0
     index, length = access.indices[dimension], buffer.shape[dimension]
     pitches = [stride for stride, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1 and stride > 1]
-    whole = len(index.terms) == 1 and not index.indirects and index.bounds == (0, length - 1)
+    whole = [type(term) for term, _ in index.terms] == [Axis] and index.bounds == (0, length - 1)
     return length if whole and all(pitch >= round_up(length, target.lanes) for pitch in pitches) else 0
 
 

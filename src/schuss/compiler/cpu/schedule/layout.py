@@ -61,7 +61,7 @@ def _candidates(kernel: Kernel, target: Target) -> Iterator[Candidate[Axis | Non
     vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
     for vector in vectors or [None]:
         cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial, {}).cycles
-        yield Candidate(vector, cycles, list(_preferences(kernel, vector, target)))
+        yield Candidate(vector, cycles, list(_preferences(kernel, vector, target))).times(kernel.repeats)
 
 
 def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterator[Preference]:

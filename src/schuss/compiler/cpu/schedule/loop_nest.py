@@ -17,7 +17,9 @@ class CanonicalKernel(NamedTuple):
     contraction: bool
     vector: Axis | None
     serial: tuple[Axis, ...]
-    starts: int  # the function's first parameters: where the partition starts along each split axis
+    starts: (
+        int  # the function's first parameters: the partition's starts, then the steps of the loops around it
+    )
     pointers: int  # and its next ones
     rows: tuple[tuple[Buffer, int], ...]  # the length of each buffer's rows, if their padding may be written
     # These two set the order of a sum, so they follow from the whole kernel, not from the partition.

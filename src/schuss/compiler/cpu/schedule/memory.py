@@ -10,6 +10,7 @@ from schuss.compiler.cpu.schedule.loop_nest import Nests
 from schuss.compiler.cpu.schedule.partition import Members
 from schuss.compiler.intmath import round_up
 from schuss.compiler.loopir.kernel import Buffer, Kernel
+from schuss.compiler.loopir.loops import lifetimes_over_loops
 from schuss.compiler.lowering.memory_plan import first_fit
 from schuss.ir.storage import CACHE_LINE
 
@@ -42,6 +43,7 @@ def plan_arena(supersteps: list[Superstep], calls: Calls, nests: Nests, checks: 
     for group in groups:  # what is packed may serve every strip, so it lives as long as the group
         packed = [buffer for member in group.members for buffer in scratch[member.kernel]]
         own_uses += [packed + temporaries([member], own=True) for member in group.members]
+    shared_uses = lifetimes_over_loops(shared_uses, [superstep.loop for superstep in supersteps])
     record = round_up(8 * (1 + 2 * checks), CACHE_LINE)
     return Arena(*first_fit(shared_uses, record, _room), *first_fit(own_uses, 0, _room), scratch)
 

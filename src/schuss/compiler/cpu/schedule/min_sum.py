@@ -32,6 +32,10 @@ class Candidate(NamedTuple, Generic[T]):
     cost: float
     preferences: list[Preference]
 
+    def times(self, repeats: int) -> "Candidate[T]":
+        preferences = [each._replace(penalty=each.penalty * repeats) for each in self.preferences]
+        return self if repeats == 1 else Candidate(self.choice, self.cost * repeats, preferences)
+
 
 def solve(kernels: Sequence[Sequence[Candidate[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
     labels: dict[Buffer, dict[Label, None]] = defaultdict(dict)

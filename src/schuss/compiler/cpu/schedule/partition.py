@@ -18,7 +18,7 @@ from schuss.compiler.cpu.schedule.register_tile import best_tile
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.access import address, write_conflict
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel, LoopIndex
 from schuss.ir.storage import CACHE_LINE
 
 
@@ -58,12 +58,13 @@ def partitioned(kernel: Kernel, vector: Axis | None, splits: Splits, target: Tar
 def partition_kernels(kernels: list[Vectorised], target: Target, most_threads: int) -> tuple[Members, int]:
     """Also returns how many threads are worth using. A barrier grows with the logarithm of their number."""
     members = [partitioned(*kernel, (), target) for kernel in kernels]
-    cycles, work = sum(member.cycles for member in members), target.costs.min_thread_work
+    cycles, work = sum(each.cycles * each.kernel.repeats for each in members), target.costs.min_thread_work
     threads = next(n for n in range(most_threads, 0, -1) if cycles >= n * math.log2(n) * work)
     largest = max((access.bytes for kernel, _ in kernels for access in kernel.accesses), default=0)
     # The axis that two threads would split is also the one along which one thread's tiles are fused.
     if threads > 1 or largest > target.l2_bytes / target.costs.strips_in_l2:
-        written = {store.access.buffer for kernel, _ in kernels for store in kernel.stores}
+        written = {(store.access.buffer, kernel.loop) for kernel, _ in kernels for store in kernel.stores}
+        written |= {(buffer, None) for buffer, _ in written}
         members, _ = solve([list(_candidates(each, written, max(2, threads), target)) for each in kernels])
     return members, threads
 
@@ -106,19 +107,24 @@ def _partitionings(kernel: Vectorised, threads: int) -> Iterator[Splits]:
 
 
 def _candidates(
-    kernel: Vectorised, written: set[Buffer], threads: int, target: Target
+    kernel: Vectorised, written: set[tuple[Buffer, LoopIndex | None]], threads: int, target: Target
 ) -> Iterator[Candidate[PartitionedKernel]]:
+    """`written` has each buffer that is written, with None and with every loop that does so."""
+    loop, repeats = kernel.kernel.loop, kernel.kernel.repeats
     for splits in dict.fromkeys(_partitionings(kernel, threads)):
         member, preferences, costs = partitioned(*kernel, splits, target), [], target.costs
-        for access in (access for access in member.kernel.accesses if access.buffer in written):
+        for access in (access for access in member.kernel.accesses if (access.buffer, None) in written):
             part = math.prod(size / axis.extent for axis, size in splits if axis in access.axes)
             penalty = access.bytes * part * (1 - 1 / threads) * costs.remote_byte
             # Updates come last and off the critical path: one barrier serves them all, and state's readers.
             if not access.buffer.state:
                 penalty = penalty / 2 if member.kernel.updates else penalty + costs.barrier
+            if (access.buffer, loop) not in written and not access.loop_indices:
+                penalty /= repeats  # only the first step fetches it
             label = owners(access, splits)
             preferences.append(Preference(access.buffer, () if label is None else [label], penalty))
-        yield Candidate(member, member.cycles + _false_sharing(member) * costs.false_sharing, preferences)
+        cycles = member.cycles + _false_sharing(member) * costs.false_sharing
+        yield Candidate(member, cycles, preferences).times(repeats)
 
 
 def _false_sharing(member: PartitionedKernel) -> float:

@@ -21,7 +21,10 @@ from schuss.compiler.lowering.split_k import Chunking, split_reduction
 def split_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
     """Also fixes the order of each sum's axes, before tile fusion changes any stride."""
     return [
-        Vectorised(replace(part, reduced=tuple(by_stride(part, part.reduced, vector))), vector)
+        Vectorised(
+            replace(part, reduced=tuple(by_stride(part, part.reduced, vector))),
+            vector,
+        )
         for kernel in kernels
         for part, vector in _chunked(*kernel, target)
     ]
@@ -38,7 +41,7 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
     wanted = min(max(shortest, long_enough), costs.max_chunk)
     if math.prod(steps.values()) <= costs.min_chunks * wanted:
-        return _short_cut(kernel, vector, max(costs.min_short_chunk, long_enough))
+        return None if kernel.loop else _short_cut(kernel, vector, max(costs.min_short_chunk, long_enough))
 
     outer, inner, taken = by_stride(kernel, kernel.reduced, vector), list[Axis](), 1
     # Overshoot to keep an axis whole: a chunk that is one image stays with the thread that made the image.

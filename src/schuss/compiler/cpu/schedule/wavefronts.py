@@ -9,6 +9,7 @@ A barrier is then needed only from one wavefront to the next.
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 
 from schuss.compiler.cpu.schedule.min_sum import Label
 from schuss.compiler.cpu.schedule.partition import Members, PartitionedKernel, owners
@@ -45,8 +46,29 @@ def _place(member: PartitionedKernel, log: AccessLog[_Latest], least: int) -> in
 
 
 def to_wavefronts(members: Members, in_order: bool) -> tuple[list[Members], int | None]:
+    """No kernel moves across the edge of a loop. Also returns the number of the first wavefront that is after
+    the last check and outside every loop.
+    """
+    wavefronts: list[Members] = []
+    guarded, pending = None, False
+    for loop, run in groupby(members, lambda member: member.kernel.loop):
+        own, checked = _straight_wavefronts(list(run), in_order)
+        if loop is None and (checked or pending):
+            guarded = len(wavefronts) + (checked or 0)
+        pending = loop is not None and (pending or checked is not None)
+        wavefronts += own if loop is None else filter(None, own)
+    return ([*wavefronts, []], len(wavefronts)) if pending else (wavefronts, guarded)
+
+
+def are_independent_steps(body: Members) -> bool:
+    """Whether a thread can run all the steps of a loop with no other thread's results."""
+    log = AccessLog(_Latest)
+    return not any(_place(member, log, 0) for member in body * 2)
+
+
+def _straight_wavefronts(members: Members, in_order: bool) -> tuple[list[Members], int | None]:
     """Each kernel runs as early as it can, or as late if it expands. Updates and all-reduces wait for earlier
-    checks, as all kernels do `in_order`. Also returns the number of the wavefront after the last check.
+    checks, as all kernels do `in_order`.
     """
     members, earlier, numbers, checked = _just_in_time(members), AccessLog(_Latest), [], 0
     for member in members:

@@ -7,7 +7,7 @@ from schuss.compiler.llvm.builder import I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
 from schuss.compiler.llvm.load_store import read, write
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Expr, Index, Store
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Expr, Index, Indirect, LoopIndex, Store
 
 
 @dataclass
@@ -19,6 +19,7 @@ class LaunchContext:
     failures: Value | None  # the record of failed checks, if the program has checks
     shared: Value
     thread: Value
+    steps: dict[LoopIndex, Value]
     known: dict[Expr, Value]  # where this block's strip lies
 
     def barrier(self) -> None:
@@ -62,7 +63,10 @@ class ThreadEmitter(ExprEmitter):
         narrow = max(map(abs, Index(index.terms).bounds)) < 1 << 31
         total = self.function.constant(self._context.thread.type if narrow else I64, 0)
         for term, factor in index.terms:
-            value = self._origin[term] if isinstance(term, Axis) else self.value(term.expr, point)
+            if isinstance(term, Indirect):
+                value = self.value(term.expr, point)
+            else:
+                value = self._origin[term] if isinstance(term, Axis) else self._context.steps[term]
             total += cast(value, total.type) * factor
         return cast(total, I64)
 

@@ -1,10 +1,13 @@
 """Writes each launch as one function, which every block enters and then turns to its own kernels."""
 
+from contextlib import ExitStack
+
 from schuss.compiler.cuda.codegen.block import BlockEmitter, digits
 from schuss.compiler.cuda.codegen.emitter import LaunchContext
 from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
-from schuss.compiler.llvm.builder import I32, POINTER, IRFunction, IRModule, Value
+from schuss.compiler.llvm.builder import I32, I64, POINTER, IRFunction, IRModule, Value
+from schuss.compiler.loopir.loops import loops_of
 
 ATTRIBUTES = (
     f'nounwind "nvvm.maxntid"="{BLOCK}" "nvvm.minctasm"="{RESIDENT}" '
@@ -13,17 +16,32 @@ ATTRIBUTES = (
 
 
 def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) -> tuple[str, int]:
-    """The function's name, and its number of blocks. It takes the record of failures, then the buffers."""
-    function = IRFunction(module, [POINTER] * (1 + len(launch.buffers)))
-    failures, *pointers = function.parameters
+    """The function's name, and its number of blocks. It takes the record of failures, the buffers, and the
+    steps of the loops around it.
+    """
+    loops = loops_of(launch.kernels[0])
+    function = IRFunction(module, [POINTER] * (1 + len(launch.buffers)) + [I64] * len(loops))
+    failures, *pointers = function.parameters[: 1 + len(launch.buffers)]
+    steps = dict(zip(loops, function.parameters[1 + len(launch.buffers) :], strict=True))
     thread, block = (function.intrinsic(f"nvvm.read.ptx.sreg.{name}.x", I32) for name in ("tid", "ctaid"))
     buffers = dict(zip(launch.buffers, pointers, strict=True))
     shared = _shared(function, launch)
-    context = LaunchContext(function, buffers, failures if has_checks else None, shared, thread, {})
+    context = LaunchContext(function, buffers, failures if has_checks else None, shared, thread, steps, {})
     if gpu.dependent_launch:
         function.effect("nvvm.griddepcontrol.wait")
         function.effect("nvvm.griddepcontrol.launch.dependents")
+    with ExitStack() as conditions:  # a recorded graph has a launch for every step, whatever the count
+        for loop in loops:
+            if loop.count:
+                conditions.enter_context(function.when(steps[loop] < buffers[loop.count].load(I64)))
+        blocks = _emit_kernels(context, launch, block)
+    name = module.define(function)
+    module.exported.add(name)
+    return name, blocks
 
+
+def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> int:
+    function = context.function
     if launch.vertical:
         with function.when(block < launch.strips):
             _emit_vertical(context, launch, block)
@@ -33,9 +51,7 @@ def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) ->
         with function.when((block >= first) & (block < first + plan.mapping.blocks)):
             BlockEmitter(context, kernel, plan.mapping, block - first, kernel).emit()
         first += plan.mapping.blocks
-    name = module.define(function)
-    module.exported.add(name)
-    return name, first
+    return first
 
 
 def _emit_vertical(context: LaunchContext, launch: Launch, number: Value) -> None:

@@ -72,7 +72,15 @@ class Driver:
             graph = Handle(self._call("cuStreamEndCapture", self._recorder), self._api.cuGraphDestroy)
         return Handle(self._call("cuGraphInstantiate", graph.value, 0), self._api.cuGraphExecDestroy)
 
-    def launch(self, module: Handle, name: str, blocks: int, pointers: Sequence[int], early: bool) -> None:
+    def launch(
+        self,
+        module: Handle,
+        name: str,
+        blocks: int,
+        pointers: Sequence[int],
+        numbers: Sequence[int],
+        early: bool,
+    ) -> None:
         """If `early`, it is set up while the launch before it runs, and its code then waits for that."""
         config = self._api.CUlaunchConfig()
         config.gridDimX, config.blockDimX, config.hStream = blocks, BLOCK, self._recorder
@@ -83,7 +91,10 @@ class Driver:
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
         function = self._call("cuModuleGetFunction", module.value, name.encode())
-        parameters = tuple(pointers), (ctypes.c_void_p,) * len(pointers)
+        parameters = (
+            (*pointers, *numbers),
+            (ctypes.c_void_p,) * len(pointers) + (ctypes.c_int64,) * len(numbers),
+        )
         self._call("cuLaunchKernelEx", config, function, parameters, 0)
 
     @locks.cached_property

@@ -91,13 +91,13 @@ class CudaProgram(Program):
 
         def work() -> None:
             follows_launch = False
-            for function, sizes, pointers in self._executable.calls * steps:
+            for function, sizes, pointers, indices in self._executable.calls * steps:
                 addresses = [table[slot] + offset for slot, offset in pointers]
                 if function is None:
                     multiply(Gemm(*sizes), addresses)
                 else:
                     early = follows_launch and self._driver.gpu.dependent_launch
-                    self._driver.launch(self._module, function, sizes[0], addresses, early)
+                    self._driver.launch(self._module, function, sizes[0], addresses, indices, early)
                 follows_launch = function is not None
 
         return self._driver.record(work)

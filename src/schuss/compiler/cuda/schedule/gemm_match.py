@@ -10,6 +10,7 @@ from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.executable import Gemm
 from schuss.compiler.cuda.schedule.normalize import canonical
 from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Index, Kernel, Store, extents, load
+from schuss.compiler.loopir.loops import loops_of
 
 
 def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
@@ -22,7 +23,10 @@ def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
     bare = canonical(replace(kernel, stores=(Store(result, total),)))
     if not as_gemm(bare, costs):
         return [kernel]
-    return [bare, canonical(Kernel(kernel.free, (), kernel.stores).rewritten(exprs={total: load(result)}))]
+    return [
+        bare,
+        canonical(replace(kernel, reduced=(), contraction=False).rewritten(exprs={total: load(result)})),
+    ]
 
 
 def as_gemm(kernel: Kernel, costs: CudaCostModel) -> tuple[Gemm, list[Access]] | None:
@@ -52,7 +56,9 @@ def as_gemm(kernel: Kernel, costs: CudaCostModel) -> tuple[Gemm, list[Access]] |
 
 
 def _is_large(kernel: Kernel, costs: CudaCostModel) -> bool:
-    return kernel.contraction and kernel.points >= costs.min_cublas_products
+    """And sure to run: cuBLAS cannot skip the steps past a loop's count."""
+    counted = any(loop.count for loop in loops_of(kernel))
+    return kernel.contraction and kernel.points >= costs.min_cublas_products and not counted
 
 
 def _form(access: Access, rows: Axis, columns: Axis) -> tuple[bool, int]:

@@ -14,7 +14,8 @@ from schuss.compiler.cuda.schedule.hazards import Hazard, find_hazards
 from schuss.compiler.cuda.schedule.mapping_search import PricedMapping, best_mapping
 from schuss.compiler.cuda.schedule.tile_fusion import Strip, footprint, strip_of
 from schuss.compiler.cuda.target import Gpu
-from schuss.compiler.loopir.kernel import Buffer, Kernel
+from schuss.compiler.loopir.kernel import Buffer, Kernel, LoopIndex
+from schuss.compiler.loopir.loops import loops_of
 
 _MOST_BUFFERS = 480  # a launch's parameters may take 4 KB
 
@@ -30,7 +31,12 @@ class Launch(NamedTuple):
 
     @property
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(access.buffer for kernel in self.kernels for access in kernel.accesses))
+        used = [access.buffer for kernel in self.kernels for access in kernel.accesses]
+        return list(dict.fromkeys(used + [loop.count for loop in loops_of(self.kernels[0]) if loop.count]))
+
+    @property
+    def loop(self) -> LoopIndex | None:
+        return self.kernels[0].loop
 
     def __str__(self) -> str:
         def line(kernel: Kernel, plan: PricedMapping) -> str:

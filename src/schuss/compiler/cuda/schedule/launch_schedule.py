@@ -4,6 +4,7 @@ a = f(x); b = g(a), row by row; c = h(z)    become one launch: a then b on each 
 """
 
 from collections import Counter
+from itertools import chain, groupby
 
 from schuss.compiler.cuda.schedule.launch_groups import Launch, LaunchPlanner
 from schuss.compiler.cuda.schedule.tile_fusion import strip_counts
@@ -14,13 +15,22 @@ from schuss.compiler.program import Observer
 
 
 def schedule(kernels: list[Kernel], gpu: Gpu, observe: Observer) -> list[Launch]:
-    planner = LaunchPlanner(kernels, gpu)
-    observe("mapping", lambda: listed(f"{k.loops}: {plan.mapping}" for k, plan in planner.plans.items()))
+    """No launch reaches across the edge of a loop."""
+    runs = [list(run) for _, run in groupby(kernels, lambda kernel: kernel.loop)]
+    planners = [LaunchPlanner(run, gpu) for run in runs]
+    plans = [entry for planner in planners for entry in planner.plans.items()]
+    observe("mapping", lambda: listed(f"{kernel.loops}: {plan.mapping}" for kernel, plan in plans))
+    grouped = [
+        _best_grouping(_most_urgent_first(run, planner), _strip_counts(run, gpu), planner)
+        for run, planner in zip(runs, planners, strict=True)
+    ]
+    observe("launch_groups", lambda: listed(chain.from_iterable(grouped)))
+    return list(chain.from_iterable(map(_hoisted, grouped, planners)))
+
+
+def _strip_counts(kernels: list[Kernel], gpu: Gpu) -> list[int]:
     votes = Counter(count for kernel in kernels for count in sorted(strip_counts(kernel, gpu.sm_count)))
-    counts = {1, *(count for count, _ in votes.most_common(gpu.costs.strip_counts_tried))}
-    launches = _best_grouping(_most_urgent_first(kernels, planner), sorted(counts), planner)
-    observe("launch_groups", lambda: listed(launches))
-    return _hoisted(launches, planner)
+    return sorted({1, *(count for count, _ in votes.most_common(gpu.costs.strip_counts_tried))})
 
 
 def _most_urgent_first(kernels: list[Kernel], planner: LaunchPlanner) -> list[Kernel]:

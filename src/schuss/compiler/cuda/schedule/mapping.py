@@ -22,7 +22,7 @@ class AccessPattern(NamedTuple):
 
     strides: Shape
     itemsize: int
-    grain: int  # its indirect indices move it by multiples of this
+    grain: int  # its indirect and loop indices move it by multiples of this
     stored: bool
 
     @staticmethod
@@ -32,7 +32,7 @@ class AccessPattern(NamedTuple):
             abs(index.factor(axis)) + sum(far * abs(f) for expr, f in index.indirects if axis in expr.axes)
             for axis in axes
         )
-        grain = math.gcd(*(factor for _, factor in index.indirects))
+        grain = math.gcd(*(factor for term, factor in index.terms if not isinstance(term, Axis)))
         return AccessPattern(tuple(strides), access.buffer.dtype.itemsize, grain, stored)
 
 

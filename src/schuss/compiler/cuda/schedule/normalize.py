@@ -10,7 +10,9 @@ from itertools import pairwise
 from schuss.compiler.cuda.cost_model import CudaCostModel
 from schuss.compiler.cuda.target import VECTOR_BYTES
 from schuss.compiler.loopir.access import address, by_stride
+from schuss.compiler.loopir.dependences import writes
 from schuss.compiler.loopir.kernel import Access, Buffer, Expr, Kernel, load
+from schuss.compiler.loopir.loops import loops_of
 from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.compiler.lowering.coalesce import coalesce
 
@@ -46,10 +48,14 @@ def _lay_out(buffer: Buffer) -> None:
 def _without_scalars(kernels: list[Kernel], most_exprs: int) -> list[Kernel]:
     """A cheap scalar is computed by those who read it, which is quicker than waiting for it."""
     known: dict[Expr, Expr] = {}
-    result = []
+    result, counts = [], {loop.count for kernel in kernels for loop in loops_of(kernel)}
     for kernel in kernels:
         kernel = kernel.rewritten(exprs=known) if any(expr in known for expr in kernel.exprs) else kernel
-        if len(kernel.exprs) <= most_exprs and _is_steady_scalar(kernel):
+        if (
+            len(kernel.exprs) <= most_exprs
+            and _is_steady_scalar(kernel)
+            and counts.isdisjoint(writes(kernel))
+        ):
             known[load(kernel.stores[0].access)] = kernel.stores[0].value
         else:
             result.append(kernel)
@@ -60,13 +66,14 @@ def _is_steady_scalar(kernel: Kernel) -> bool:
     """Whether it makes one temporary number, whose operands are still the same when its readers run."""
     buffer = kernel.stores[0].access.buffer
     alone = len(kernel.stores) == 1 and not (kernel.free or kernel.reduced or kernel.checks or buffer.shape)
-    return alone and buffer.slot is None and not any(access.buffer.state for access in kernel.loads)
+    steady = not any(access.buffer.overwritten for access in kernel.accesses)
+    return alone and steady and buffer.slot is None and kernel.loop is None
 
 
 def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
     """Loop fission: what a sum over rows stores for each row becomes a kernel of its own, in parallel."""
     stores = kernel.inner_stores
-    if not stores or any(store.access.buffer.state for store in stores):
+    if not stores or any(store.access.buffer.overwritten for store in stores):
         return [kernel]
     index = stores[0].access.indices[0]
     if max(kernel.free + kernel.reduced, key=lambda axis: abs(index.factor(axis))) in kernel.free:
@@ -75,4 +82,4 @@ def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
     if kernel.free:  # a lone number is found afresh, so that every block can find it for itself
         reloaded = {store.value: load(store.access) for store in stores if store.value.axes}
         total = total.rewritten(exprs=reloaded)
-    return [Kernel(kernel.free + kernel.reduced, (), tuple(stores)), total]
+    return [Kernel(kernel.free + kernel.reduced, (), tuple(stores), loop=kernel.loop), total]

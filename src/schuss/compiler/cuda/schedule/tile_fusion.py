@@ -26,7 +26,7 @@ class Strip(NamedTuple):
 def strip_of(kernel: Kernel, count: int) -> Strip | None:
     lengths = _lengths(kernel, count)
     if lengths is None:
-        repeatable = not any(s.access.buffer.state or kernel.conflicts(s) for s in kernel.stores)
+        repeatable = not any(s.access.buffer.overwritten or kernel.conflicts(s) for s in kernel.stores)
         return Strip(kernel, kernel, {}, {}) if repeatable else None
     digits, indices = {}, {}
     for number, (axis, length) in enumerate(lengths.items()):
