@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from schuss.ir.graph import Node, enclosing, step_of
 from schuss.ir.loops import CARRY, EXITS, LOOP
+from schuss.ir.primitives import CONSTANT
 
 
 @dataclass(eq=False)
@@ -19,6 +20,11 @@ class Loop:
     @property
     def count(self) -> Node:
         return self.step.args[0]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is known to run for its whole length."""
+        return self.count.op is CONSTANT and self.count.attrs["value"] == self.step.attrs["length"]
 
 
 def nested(nodes: Sequence[Node], step: Node | None = None) -> list[Node | Loop]:

@@ -125,8 +125,7 @@ class _Lowering:
 
     def _loop(self, loop: Loop) -> None:
         length, reverse = loop.step.attrs["length"], loop.step.attrs["reverse"]
-        whole = loop.count.op is p.CONSTANT and loop.count.attrs["value"] == length
-        count = None if whole else self.copy(loop.count, Buffer((), p.INT64))
+        count = None if loop.is_whole else self.copy(loop.count, Buffer((), p.INT64))
         index = self.loop_indices[loop.step] = LoopIndex(
             length, reverse, count, self.loop_indices.get(self.step)
         )

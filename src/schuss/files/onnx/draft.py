@@ -1,6 +1,7 @@
 """An ONNX graph under construction, in plain Python values that are easy to compare."""
 
 from collections.abc import Iterable
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,25 @@ class Step(NamedTuple):
     inputs: tuple[str, ...]
     output: str
     attrs: dict[str, Any]
+    more_outputs: tuple[str, ...] = ()
+
+    def reads(self) -> set[str]:
+        steps = self.attrs["body"].steps if "body" in self.attrs else ()
+        return set(self.inputs).union(*(step.reads() for step in steps))
+
+
+class Declared(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[()] | None = None  # only a scalar's is stated
+
+
+class Body(NamedTuple):
+    """The graph within a loop. It sees every name of the graphs around it."""
+
+    inputs: list[Declared]
+    steps: list[Step]
+    outputs: list[Declared]
 
 
 class Draft:
@@ -28,12 +48,16 @@ class Draft:
         self.steps: list[Step] = []
         self.constants: dict[str, Array] = {}
         self.names: dict[Node, str] = {}
+        self._numbers = count()
 
     def __getitem__(self, node: Node) -> str:
         return self.names[node]
 
+    def fresh(self, stem: str) -> str:
+        return f"/{stem}_{next(self._numbers)}"
+
     def add(self, op: str, *inputs: str, **attrs: Any) -> str:
-        self.steps.append(Step(op, inputs, f"/{op}_{len(self.steps)}", attrs))
+        self.steps.append(Step(op, inputs, self.fresh(op), attrs))
         return self.steps[-1].output
 
     def constant(self, value: ArrayLike, dtype: DType = INT64, name: str | None = None) -> str:
@@ -59,9 +83,15 @@ class Draft:
 
     def keep_only(self, outputs: Iterable[str]) -> None:
         """Drop the steps and constants that `outputs` do not depend on."""
-        needed = set(outputs)
-        for step in reversed(self.steps):
-            if step.output in needed:
-                needed.update(step.inputs)
-        self.steps = [step for step in self.steps if step.output in needed]
+        self.steps, needed = needed_for(outputs, self.steps)
         self.constants = {name: value for name, value in self.constants.items() if name in needed}
+
+
+def needed_for(outputs: Iterable[str], steps: list[Step]) -> tuple[list[Step], set[str]]:
+    """The steps that `outputs` depend on, and every name that those read."""
+    needed, kept = set(outputs), []
+    for step in reversed(steps):
+        if not needed.isdisjoint((step.output, *step.more_outputs)):
+            needed |= step.reads()
+            kept.append(step)
+    return kept[::-1], needed

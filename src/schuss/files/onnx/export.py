@@ -13,10 +13,11 @@ from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.jit import pytree
 from schuss.files.atomic import StrPath, atomic_write
-from schuss.files.onnx.draft import Draft, ExportError, Step
-from schuss.files.onnx.translate import translate
+from schuss.files.onnx.draft import Body, Draft, ExportError, Step
+from schuss.files.onnx.loops import translate_all
 from schuss.ir.arrays import to_host
 from schuss.ir.graph import Node, ancestors
+from schuss.ir.nesting import nested
 from schuss.ir.primitives import Array
 from schuss.nn import Module
 from schuss.nn.calling import check_model, in_mode
@@ -89,9 +90,7 @@ def _translation(model: Module, inputs: Sequence[Tensor], batch: int | None) -> 
     for storage, node in graph.states.items():
         name = f"model.{keys[storage]}" if storage in keys else None
         draft.names[node] = draft.constant(to_host(storage.array), node.dtype, name)
-    for node in ancestors(graph.nodes, graph.outputs):
-        if node not in draft.names:
-            draft.names[node] = translate(draft, node)
+    translate_all(draft, nested(ancestors(graph.nodes, graph.outputs)))
     draft.steps += [Step("Identity", (draft[node],), name, {}) for name, node in outputs.items()]
     draft.keep_only(outputs)
     return _Translation(draft, named_inputs, outputs)
@@ -144,8 +143,20 @@ def _model_proto(name: str, translations: Sequence[_Translation]) -> Any:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(nodes[0].dtype), shape)
 
     def operator(step: Step) -> Any:
-        attrs = {"to": helper.np_dtype_to_tensor_dtype(step.attrs["to"])} if step.op == "Cast" else step.attrs
-        return helper.make_node(step.op, step.inputs, [step.output], **attrs)
+        attrs = {name: attribute(step.output, value) for name, value in step.attrs.items()}
+        return helper.make_node(step.op, step.inputs, [step.output, *step.more_outputs], **attrs)
+
+    def attribute(owner: str, value: Any) -> Any:
+        if isinstance(value, Body):
+            inputs, outputs = (
+                [
+                    helper.make_tensor_value_info(key, attribute(key, dtype), shape)
+                    for key, dtype, shape in side
+                ]
+                for side in (value.inputs, value.outputs)
+            )
+            return helper.make_graph(list(map(operator, value.steps)), owner, inputs, outputs)
+        return helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
 
     draft, inputs, outputs = translations[0]
     graph = helper.make_graph(
