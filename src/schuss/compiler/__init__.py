@@ -18,4 +18,10 @@ def _cuda() -> type[Program]:
     return CudaProgram
 
 
-Program.back_ends.update(cpu=_cpu, cuda=_cuda)
+def _buckets() -> type[Program]:
+    from schuss.compiler.buckets.program import BucketedProgram
+
+    return BucketedProgram
+
+
+Program.back_ends.update(cpu=_cpu, cuda=_cuda, buckets=_buckets)

@@ -9,18 +9,24 @@ from schuss.ir import locks
 from schuss.ir.arrays import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array
+from schuss.ir.sizes import Binding
 
 # Is told each pass's name, and given a function that prints what the pass made.
 Observer = Callable[[str, Callable[[], str]], None]
 
 
 class Program:
-    """`Program(graph)` gives the subclass for `device`: by default the GPU, if any of the state is there."""
+    """`Program(graph)` gives the subclass for `device`: by default the GPU, if any of the state is there.
+
+    While symbolic sizes are bound, it gives one that runs at any values of them.
+    """
 
     # By device, a function that imports its subclass. `schuss.compiler`, which lies above both, fills it in.
     back_ends: ClassVar[dict[str, Callable[[], type["Program"]]]] = {}
 
     def __new__(cls, graph: Graph, device: str | None = None, precision: str = "float32") -> "Program":
+        if Binding.present().symbols is not None:
+            return super().__new__(cls.back_ends["buckets"]())
         reads_gpu = any(on_cuda(state.array) for state in graph.states)
         if device == "cpu" and reads_gpu:
             raise ValueError('A step on the CPU reads a tensor on the GPU. Use .cpu(), or device="cuda".')

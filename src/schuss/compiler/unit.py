@@ -37,7 +37,7 @@ class CompileUnit:
         self.graph, self.precision = graph, precision
         self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
         nodes = graph.live()
-        self._lifted = {node: n for n, node in enumerate(filter(_is_data, nodes))}
+        self._lifted = {node: n for n, node in enumerate(filter(is_data, nodes))}
         self.constants = np.array([node.attrs["value"] for node in self._lifted], _FLOAT64)
         numbers = {node: n for n, node in enumerate(nodes)}
         self.structure = (
@@ -75,5 +75,7 @@ class CompileUnit:
         return rewrite(self.graph, visit, [(self.constants.shape, _FLOAT64)])
 
 
-def _is_data(node: Node) -> bool:
-    return node.op is p.CONSTANT and node.dtype.kind == "f" and node.attrs["value"] not in _BUILT_IN
+def is_data(node: Node) -> bool:
+    if node.op is not p.CONSTANT or node.dtype.kind != "f":
+        return False
+    return type(value := node.attrs["value"]) is float and value not in _BUILT_IN

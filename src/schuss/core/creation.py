@@ -15,11 +15,21 @@ from schuss.core.dispatch import NUMBERS, apply, cast, clone, constant, detach, 
 from schuss.core.memory import devices
 from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
-from schuss.core.shapes import Dims, broadcast_tensors, expand, integers, stack, view, with_length
+from schuss.core.shapes import (
+    Dims,
+    broadcast_tensors,
+    expand,
+    has_negative,
+    integers,
+    stack,
+    view,
+    with_length,
+)
 from schuss.ir import primitives as p
 from schuss.ir.arrays import is_array
 from schuss.ir.host_memory import require_memory
 from schuss.ir.primitives import DType, Shape
+from schuss.ir.sizes import same
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -31,7 +41,7 @@ def dtype_or(dtype: DTypeLike | None, default: DType) -> DType:
 
 def shape_of(*size: Dims) -> Shape:
     shape = integers(*size)
-    if min(shape, default=0) < 0:
+    if has_negative(shape):
         raise ValueError(f"A shape cannot have a negative length, as {shape} does.")
     return shape
 
@@ -143,6 +153,11 @@ def _is_whole(dtype: DTypeLike | None) -> bool:
     return dtype_or(dtype, dtypes.float32).kind in "iu"
 
 
+def _count(start: Any, end: Any, step: Any) -> Any:
+    is_whole = all(isinstance(number, int) for number in (start, end, step))
+    return -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+
+
 def arange(
     start: float,
     end: float | None = None,
@@ -157,14 +172,13 @@ def arange(
     start, end, step = map(_number, (start, end, step))
     if _is_whole(dtype):
         if dtype != dtypes.int64 and step:  # only there does PyTorch count the elements before it cuts
-            end = int(start) + int(step) * math.ceil((end - start) / step)
-        start, end, step = int(start), int(end), int(step)
-    if step == 0 or (end - start) / step < 0:
+            end = math.trunc(start) + math.trunc(step) * _count(start, end, step)
+        start, end, step = map(math.trunc, (start, end, step))
+    if step == 0 or (end - start) * step < 0:
         raise ValueError(f"Steps of {step} do not lead from {start} to {end}.")
     whole = all(isinstance(number, int) for number in (start, end, step))
-    length = len(range(int(start), int(end), int(step))) if whole else math.ceil((end - start) / step)
-    values = apply(p.ARANGE, length=length, dtype=dtypes.int64)
-    if (start, step) != (0, 1):
+    values = apply(p.ARANGE, length=integers(_count(start, end, step))[0], dtype=dtypes.int64)
+    if not (same(start, 0) and same(step, 1)):
         values = (values if whole else cast(values, dtypes.float64)) * step + start
     return leaf(cast(values, dtype_or(dtype, dtypes.int64 if whole else dtypes.float32)), **options)
 
@@ -216,7 +230,7 @@ def triu(x: Tensor, diagonal: int = 0) -> Tensor:
 def diag(x: Tensor) -> Tensor:
     """The matrix with a vector on its diagonal, or the diagonal of a matrix."""
     if x.ndim == 1:
-        return where(eye(len(x), dtype=dtypes.boolean), x, False)
+        return where(eye(x.shape[0], dtype=dtypes.boolean), x, False)
     if x.ndim != 2:
         raise ValueError(f"`diag` takes a vector or a matrix, not shape {x.shape}.")
     return clone(x.flatten()[:: x.shape[1] + 1][: min(x.shape)])

@@ -18,10 +18,21 @@ from schuss.core.memory.buffers import TensorStorage
 from schuss.core.memory.inplace import copy_, put_
 from schuss.core.memory.selections import linked
 from schuss.core.modes import modes
-from schuss.core.shapes import axis_of, broadcast_tensors, expand, inverse, movedim, permute, sliced, view
+from schuss.core.shapes import (
+    Span,
+    axis_of,
+    broadcast_tensors,
+    expand,
+    inverse,
+    movedim,
+    permute,
+    sliced,
+    view,
+)
 from schuss.core.tracing import refusal
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Shape
+from schuss.ir.sizes import SymInt, quoted
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -44,7 +55,7 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _out_of_range(length: int) -> str:
-    return f"Index {{}} is out of range for a dimension of length {length}."
+    return f"Index {{}} is out of range for a dimension of length {quoted(length)}."
 
 
 def _in_range(index: Tensor, length: int) -> Tensor:
@@ -69,7 +80,7 @@ def _is_mask(item: Any) -> bool:
 
 def _parsed(item: Any) -> Any:
     """One part of a key as None, `...`, a slice, an integer or a tensor."""
-    if item is None or item is ... or type(item) in (slice, int):
+    if item is None or item is ... or type(item) in (slice, int, SymInt):
         return item
     if isinstance(item, np.ndarray) and not item.shape and item.dtype.kind in "iu" and item.dtype != "uint8":
         return operator.index(item)  # which is known in traced code too
@@ -105,7 +116,7 @@ def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     place = ellipses[0] if ellipses else len(items)
     items[place : place + 1] = [slice(None)] * spare
 
-    ranges: dict[int, range] = {}
+    spans: dict[int, Span] = {}
     indices: dict[int, Tensor] = {}
     shape: list[int] = []
     axis = 0
@@ -120,16 +131,16 @@ def _basic(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             shape += lengths or (1,)
             axis += len(lengths)
         else:
-            whole = range(x.storage.shape[axis])
+            length = x.storage.shape[axis]
             if isinstance(item, slice):
-                ranges[axis] = whole[item]
-                shape.append(len(ranges[axis]))
-            elif -len(whole) <= item < len(whole):
-                ranges[axis] = whole[item:][:1]
+                spans[axis] = Span.of(item, length)
+                shape.append(spans[axis].length)
+            elif -length <= item < length:
+                spans[axis] = Span(item + length if item < 0 else item, 1)
             else:
-                raise IndexError(_out_of_range(len(whole)).format(item))
+                raise IndexError(_out_of_range(length).format(item))
             axis += 1
-    part = view(sliced(x, ranges), shape)
+    part = view(sliced(x, spans), shape)
     for axis, index in reversed(indices.items()):
         if not index.ndim and not _is_mask(index):  # a traced integer
             part = _selected(part, axis, index.clone())

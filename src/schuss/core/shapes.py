@@ -7,12 +7,15 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schuss.core.dispatch import apply, clone, common_shape, ensure_tensor, promote
 from schuss.core.memory.buffers import TensorStorage, View
+from schuss.core.modes import modes
 from schuss.ir import primitives as p
+from schuss.ir import sizes as symbolic
 from schuss.ir.primitives import Region, Shape, Window
+from schuss.ir.sizes import any_symbolic, is_symbolic, same
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -24,7 +27,7 @@ def integers(*values: Any) -> Shape:
     """Accepts both `f(2, 3)` and `f((2, 3))`."""
     if len(values) == 1 and isinstance(values[0], (tuple, list, range)):
         values = tuple(values[0])
-    return tuple(map(operator.index, values))
+    return tuple(map(operator.index if modes.trace is None else symbolic.length, values))
 
 
 def axis_of(x: Tensor, dim: int, extra: int = 0) -> int:
@@ -46,11 +49,16 @@ def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
+def has_negative(shape: Shape) -> bool:
+    """`min` would compare symbolic lengths with the others, and the trace would hold only in that order."""
+    return any(length < 0 for length in shape) if modes.trace else min(shape, default=0) < 0
+
+
 def _resolved(x: Tensor, asked: Shape) -> Shape:
     size, shape = math.prod(x.storage.shape), asked
     if asked.count(-1) == 1 and (rest := -math.prod(asked)) > 0:
         shape = with_length(asked, asked.index(-1), size // rest)
-    if math.prod(shape) != size or min(shape, default=0) < 0:
+    if math.prod(shape) != size or has_negative(shape):
         raise ValueError(f"A tensor of shape {x.shape} cannot be reshaped to {asked}.")
     return shape
 
@@ -198,23 +206,55 @@ def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor
     return flatten(clone(spread), axis, axis + 1)
 
 
-def sliced(x: Tensor, ranges: dict[int, range]) -> Tensor:
-    """The view that keeps a range of positions along some of the axes."""
-    whole = [range(length) for length in x.storage.shape]
-    kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
-    if kept == whole:
+class Span(NamedTuple):
+    """Positions along an axis. Unlike a `range`, it can hold symbolic numbers."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    @staticmethod
+    def of(item: slice, length: int) -> Span:
+        """What a slice takes from an axis of that length."""
+        parts = item.start, item.stop, item.step
+        if modes.trace is None or not any_symbolic((length, *parts)):
+            taken = range(length)[item]
+            return Span(taken.start, len(taken), taken.step)
+        start, stop, step = (None if part is None else symbolic.length(part) for part in parts)
+        if (step := 1 if step is None else step) == 0:
+            raise ValueError("slice step cannot be zero")
+        low, high = (0, length) if step > 0 else (-1, length - 1)
+
+        def clipped(end: int | None, default: int) -> int:
+            if end is None:
+                return default
+            return max(end + length, low) if end < 0 else min(end, high)
+
+        first, last = (low, high) if step > 0 else (high, low)
+        start, stop = clipped(start, first), clipped(stop, last)
+        return Span(start, max((stop - start + step + (-1 if step > 0 else 1)) // step, 0), step)
+
+
+def sliced(x: Tensor, spans: dict[int, Span]) -> Tensor:
+    """The view that keeps a span of some of the axes."""
+    whole = x.storage.shape
+    starts, shape, steps = [0] * len(whole), list(whole), [1] * len(whole)
+    for axis, (start, length, step) in spans.items():
+        shape[axis] = length
+        if is_symbolic(length) or length > 0:
+            starts[axis], steps[axis] = start, step if is_symbolic(length) or length > 1 else 1
+    if all(same(shape[axis], whole[axis]) and same(steps[axis], 1) for axis in spans):
         return x
-    starts = tuple(r.start if r else 0 for r in kept)
-    steps = tuple(r.step if len(r) > 1 else 1 for r in kept)
-    return apply(p.SLICE, x, region=Region(starts, steps), shape=tuple(map(len, kept)))
+    return apply(p.SLICE, x, region=Region(tuple(starts), tuple(steps)), shape=tuple(shape))
 
 
 def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = axis_of(x, dim)
+    start, length = integers(start, length)
     first = start + x.shape[axis] if start < 0 else start
     if not 0 <= first <= first + length <= x.shape[axis]:
         raise IndexError(f"Dimension {dim} of shape {x.shape} has no {length} elements from {start} on.")
-    return sliced(x, {axis: range(first, first + length)})
+    return sliced(x, {axis: Span(first, length)})
 
 
 def select(x: Tensor, dim: int, index: int) -> Tensor:
@@ -222,7 +262,8 @@ def select(x: Tensor, dim: int, index: int) -> Tensor:
 
 
 def flip(x: Tensor, dims: Dims, *more: int) -> Tensor:
-    return clone(sliced(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(x, integers(dims, *more))}))
+    axes, shape = axes_of(x, integers(dims, *more)), x.storage.shape
+    return clone(sliced(x, {axis: Span(shape[axis] - 1, shape[axis], -1) for axis in axes}))
 
 
 def roll(x: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
@@ -240,7 +281,8 @@ def split(x: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor
     if not isinstance(sizes, Sequence):
         if sizes < 1:
             raise ValueError(f"Cannot split a tensor into pieces of size {sizes}.")
-        sizes = [min(sizes, length - start) for start in range(0, max(length, 1), sizes)]
+        whole = max(length - 1, 0) // sizes
+        sizes = [*[sizes] * whole, length - sizes * int(whole)]
     if sum(sizes) != length:
         raise ValueError(f"The sizes {sizes} do not add up to dimension {dim} of shape {x.shape}.")
     ends = itertools.accumulate(sizes)
@@ -250,7 +292,7 @@ def split(x: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks < 1:
         raise ValueError(f"Cannot split a tensor into {chunks} chunks.")
-    return split(x, max(math.ceil(x.shape[axis_of(x, dim)] / chunks), 1), dim)
+    return split(x, max((x.shape[axis_of(x, dim)] + chunks - 1) // chunks, 1), dim)
 
 
 def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
@@ -294,10 +336,10 @@ def vstack(tensors: Sequence[Tensor]) -> Tensor:
 
 def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
     """Surround with zeros. `widths` has one (before, after) pair for each axis."""
-    if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):
+    if len(widths) != x.ndim or any(map(has_negative, widths)):
         raise ValueError(f"Shape {x.shape} takes {x.ndim} pairs of widths of at least 0, not {widths}.")
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
-    if shape == x.shape:
+    if all(map(same, shape, x.shape)):
         return clone(x)
     region = Region(tuple(before for before, _ in widths), (1,) * x.ndim)
     return apply(p.PLACE, x, regions=(region,), shape=shape)
@@ -306,8 +348,8 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
 def _check_windows(shape: Shape, windows: Sequence[Window]) -> None:
     axes = [window.axis for window in windows]
     for window in windows:
-        valid = window.axis in range(len(shape)) and axes.count(window.axis) == 1 and min(window[1:]) >= 1
-        if not valid or window.positions(shape[window.axis]) < 1:
+        valid = window.axis in range(len(shape)) and axes.count(window.axis) == 1
+        if not valid or any(n < 1 for n in window[1:]) or window.positions(shape[window.axis]) < 1:
             raise ValueError(f"{window} does not fit shape {shape}.")
 
 

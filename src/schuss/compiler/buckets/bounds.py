@@ -1,0 +1,55 @@
+"""What one padded graph takes for granted about the sizes at which it runs."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from schuss.ir.sizes import Symbols, mapped, source_of
+
+_PERIOD = 8  # the longest of a remainder whose peak is found
+
+
+class Bounds:
+    """Answers for `sizes`, and notes the conditions under which its answers are right for other ones."""
+
+    def __init__(self, symbols: Symbols, sizes: Sequence[int], bucket: Sequence[int] = ()) -> None:
+        """Without a `bucket`, there is room for these sizes alone."""
+        self._symbols, self._sizes, self._bucket = symbols, sizes, bucket
+        self._capacities: dict[str, int] = {}
+        self._conditions: dict[str, None] = {}
+
+    def capacity(self, length: Any) -> int:
+        """The greatest value that a length takes near the bucket's corners."""
+        if length.source not in self._capacities:
+            formula, named = self._symbols.function(length.source), length.numbers()
+            values, choices = [1, formula(*self._sizes)], [[n] for n in self._sizes]
+            for number, high in enumerate(self._bucket):
+                if number in named:
+                    choices[number] = [high // 4, *range(max(high - _PERIOD, 0), high + 1)]
+            for point in itertools.product(*choices):
+                with contextlib.suppress(ArithmeticError):
+                    values.append(formula(*point))
+            self._capacities[length.source] = max(values)
+            self.assume("{} <= {}", length, max(values))
+        return self._capacities[length.source]
+
+    def assume(self, condition: str, *numbers: Any) -> bool:
+        """Whether the condition holds, with the numbers in its braces."""
+        source = condition.format(*map(source_of, numbers))
+        holds = bool(self._symbols.function(source)(*self._sizes))
+        self._conditions[source if holds else f"not {source}"] = None
+        return holds
+
+    def fixed(self, tree: Any) -> Any:
+        """Nested tuples, with the present value of each symbolic number."""
+
+        def value(number: Any) -> Any:
+            self.assume("{} == {}", number, present := self._symbols.function(number.source)(*self._sizes))
+            return present
+
+        return mapped(value, tree)
+
+    def test(self) -> Callable[..., bool]:
+        """Of all the conditions so far, as a function of the symbols."""
+        return self._symbols.function(" and ".join(self._conditions) or "True")

@@ -1,0 +1,103 @@
+"""A graph with symbolic sizes, ready to run at any that pass its guards."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from schuss.compiler.buckets.bounds import Bounds
+from schuss.compiler.buckets.ladder import Bucket, Ladder, estimate_work
+from schuss.compiler.buckets.padding import pad_graph
+from schuss.compiler.program import Program
+from schuss.compiler.unit import CompileUnit
+from schuss.ir import locks
+from schuss.ir.arrays import library
+from schuss.ir.graph import Graph
+from schuss.ir.lru import LruCache
+from schuss.ir.primitives import Array, Shape
+from schuss.ir.sizes import Binding, Symbols, is_symbolic, source_of
+
+_MOST_BUCKETS = 32  # whose programs, and so arenas, are kept
+
+
+class BucketedProgram(Program):
+    """Runs at the sizes that are bound at each call. A bucket is compiled when it is first needed."""
+
+    def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
+        symbols = Binding.present().symbols
+        assert symbols is not None
+        self._graph, self._symbols, self._options = graph, symbols, (device, precision)
+        self._buckets: LruCache[object, _Padded] = LruCache(_MOST_BUCKETS)
+        nodes = graph.live()
+        lengths = {n.source: n for node in (*graph.inputs, *nodes) for n in node.shape if is_symbolic(n)}
+        lengths |= {n.source: n for step in graph.ends if is_symbolic(n := step.attrs["length"])}
+        named = set().union(*(n.numbers() for n in lengths.values()))
+        counts = [number in named for number in range(len(symbols.values))]
+        self._ladder = Ladder(estimate_work(nodes, symbols), counts, symbols.pool.learns)
+
+    def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
+        sizes = Binding.present().values
+        padded = self._padded(bucket := self._ladder.choose(sizes), bucket, sizes)
+        if not padded.holds(*sizes):
+            padded = self._padded((bucket, sizes), bucket, sizes)
+        try:
+            return padded.run(sizes, arguments, repeat)
+        except IndexError as error:
+            raise IndexError(self._symbols.filled_in(str(error), sizes)) from None
+
+    def _padded(self, key: object, bucket: Bucket, sizes: Sequence[int]) -> "_Padded":
+        if (padded := self._buckets.get(key)) is None:
+            with locks.compiling:
+                bounds = Bounds(self._symbols, sizes, bucket)
+                padded = self._buckets.put(key, _Padded(self._graph, self._symbols, bounds, self._compile))
+        return padded
+
+    def _compile(self, graph: Graph) -> Program:
+        with Binding(None):
+            if not self._symbols.pinned:
+                return Program(graph, *self._options)
+            # Traces that have pinned other sizes often come to the same graph.
+            key = CompileUnit(graph).structure, *graph.states, self._options
+            shared: Program = self._symbols.pool.fetch(key, lambda: Program(graph, *self._options))
+            return shared
+
+
+class _Padded:
+    """The program of one bucket."""
+
+    def __init__(
+        self, graph: Graph, symbols: Symbols, bounds: Bounds, compile: Callable[[Graph], Program]
+    ) -> None:
+        built = pad_graph(graph, bounds)
+        states = set(built.graph.states.values())
+        self._rooms = [node.shape for node in built.graph.inputs[: len(graph.inputs)] if node not in states]
+        self._tables = symbols.function(_listed(map(_listed, built.tables.values())))
+        self._shapes = symbols.function(_listed(_listed(map(source_of, x.shape)) for x in graph.outputs))
+        self.holds, self._program = bounds.test(), compile(built.graph)
+
+    def run(self, sizes: Sequence[int], arguments: Sequence[Array], repeat: int) -> list[Array]:
+        whole, fractional = self._tables(*sizes)
+        tables = np.array(whole, np.int64), np.array(fractional, np.float64)
+        outputs = self._program(*map(_enlarged, arguments, self._rooms), *tables, repeat=repeat)
+        return list(map(_cut, outputs, self._shapes(*sizes)))
+
+
+def _listed(sources: Iterable[str]) -> str:
+    return f"({''.join(source + ', ' for source in sources)})"
+
+
+def _enlarged(array: Array, room: Shape) -> Array:
+    if array.shape == room:
+        return array
+    larger = _blank(array, room)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
+def _blank(like: Array, shape: Shape) -> Array:
+    """Any contents would do, but denormal numbers are slow on some processors."""
+    zeros: Array = library(like).zeros(shape, like.dtype)
+    return zeros
+
+
+def _cut(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else array[tuple(map(slice, shape))].copy()

@@ -1,0 +1,113 @@
+"""Calls that differ only in numbers: the lengths of their tensors, and their integer arguments.
+
+Those that have been seen to change become symbols, and those that change in step share one:
+
+    (1, 4, 9, 24), 9, (1, 10)   then   (1, 4, 10, 24), 10, (1, 11)   give   (1, 4, n, 24), n, (1, n + 1)
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from schuss.ir.lru import LruCache
+from schuss.ir.sizes import Symbols
+
+Numbers = tuple[int, ...]
+T = TypeVar("T")
+
+_MOST_EXACT = 3  # a batch, the last one, and that of validation, say
+_STEADY, _SHARE = 32, 8  # numbers earn a program of their own by so many calls, and one in so many of all
+_MOST_PROGRAMS = 32  # of traces that have pinned their sizes
+_MOST_TRACES = 512
+_MOST_REMEMBERED = 4096
+
+
+class Pattern(NamedTuple):
+    places: tuple[int, ...]  # of each symbol's value among the numbers
+    terms: tuple[tuple[int | None, int], ...]  # each number is a symbol, or none, plus a constant
+
+    @staticmethod
+    def of(numbers: Numbers, earlier: Sequence[Numbers]) -> "Pattern":
+        """Zeros and ones stay as they are, since most code treats them apart."""
+        changes = [tuple(other[place] - n for other in earlier) for place, n in enumerate(numbers)]
+        free = [place for place, n in enumerate(numbers) if n > 1 and any(changes[place])]
+        leaders: dict[Numbers, int] = {}
+        for place in sorted(free, key=lambda place: -numbers[place]):
+            leaders.setdefault(changes[place], place)
+        places = tuple(sorted(leaders.values()))
+        terms: list[tuple[int | None, int]] = [(None, n) for n in numbers]
+        for place in free:
+            leader = leaders[changes[place]]
+            terms[place] = places.index(leader), numbers[place] - numbers[leader]
+        return Pattern(places, tuple(terms))
+
+    def sizes(self, numbers: Numbers) -> Numbers:
+        return tuple([numbers[place] for place in self.places])
+
+    def numbers(self, sizes: Any) -> Numbers:
+        return tuple([n if symbol is None else sizes[symbol] + n for symbol, n in self.terms])
+
+
+class Pool(LruCache[object, Any]):
+    """The programs that a family's traces share. Unless it `learns`, sizes alone decide their padding."""
+
+    def __init__(self, learns: bool) -> None:
+        super().__init__(_MOST_PROGRAMS)
+        self.learns = learns
+
+
+class Member(NamedTuple, Generic[T]):
+    """A trace with symbolic sizes."""
+
+    pattern: Pattern
+    symbols: Symbols
+    variant: T
+
+
+class Family(Generic[T]):
+    """Counts decide how a call is served and times do not, so that runs repeat."""
+
+    def __init__(self) -> None:
+        self.exact: set[Numbers] = set()  # those that get a program of their own
+        self.pool = Pool(learns=True)
+        self._members: deque[Member[T]] = deque(maxlen=_MOST_TRACES)
+        self._traced: deque[Numbers] = deque(maxlen=_MOST_EXACT + 1)
+        self._fitting: LruCache[Numbers, list[tuple[Member[T], Numbers]]] = LruCache(_MOST_REMEMBERED)
+        self._counts: LruCache[Numbers, int] = LruCache(_MOST_REMEMBERED)
+        self._calls = 0
+
+    def is_exact(self, numbers: Numbers, has_repeated: bool) -> bool:
+        """Count a call. `has_repeated` says whether any program of the function has run twice."""
+        self._calls += 1
+        count = self._counts.put(numbers, self._counts.get(numbers, 0) + 1)
+        among_first = len(self._counts) <= (_MOST_EXACT if has_repeated and not self._members else 1)
+        if among_first or count >= max(_STEADY, self._calls // _SHARE):
+            self.exact.add(numbers)
+        return numbers in self.exact
+
+    def fitting(self, numbers: Numbers) -> list[tuple[Member[T], Numbers]]:
+        """The traces that stand for these numbers, each with the values of its symbols."""
+        if (found := self._fitting.get(numbers)) is None:
+            tried = ((member, member.pattern.sizes(numbers)) for member in self._members)
+            found = [
+                (member, sizes)
+                for member, sizes in tried
+                if min(sizes) > 0 and member.symbols.admit(sizes) and member.pattern.numbers(sizes) == numbers
+            ]
+            self._fitting.put(numbers, found)
+        return found
+
+    def generalise(self, numbers: Numbers) -> tuple[Pattern, Symbols] | None:
+        """What to trace these numbers with, if any of them can be a symbol."""
+        if numbers not in self._traced:
+            self._traced.append(numbers)
+        pattern = Pattern.of(numbers, [*self._traced, *self.exact])
+        return (pattern, Symbols(pattern.sizes(numbers), self.pool)) if pattern.places else None
+
+    def keep(self, member: Member[T]) -> None:
+        self._members.appendleft(member)
+        self._fitting.clear()
+
+    def is_rigid(self) -> bool:
+        """Whether each size needs other code, as it does if Python loops over it."""
+        return len(self.pool) >= _MOST_PROGRAMS
