@@ -60,3 +60,9 @@ def test_layers_start_with_glorot_weights_and_zero_biases():
 def test_a_bias_has_no_fans():
     with pytest.raises(ValueError, match="zeros_"):
         init.he_normal_(schuss.zeros(3))
+
+
+def test_dirac_and_sparse_weights():
+    ours, theirs = (lib.nn.init.dirac_(lib.ones(6, 2, 3, 4), groups=2) for lib in (schuss, torch))
+    assert ours.tolist() == theirs.tolist()
+    assert (nn.init.sparse_(schuss.ones(10, 3), 0.25) == 0).sum(0).tolist() == [3, 3, 3]

@@ -1,6 +1,10 @@
 """Activations. `inplace=True` overwrites the input as in PyTorch, but saves neither time nor memory."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+
+from numpy.typing import DTypeLike
 
 from schuss import core
 from schuss.core import Tensor
@@ -9,6 +13,13 @@ from schuss.nn.module import Module, Parameter
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_FLOOR = -_SELU_ALPHA * _SELU_SCALE
+
+
+def _applied(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
+    """In place, the formula reads a copy, which its gradient may need."""
+    return input.copy_(formula(input.clone())) if inplace else formula(input)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -16,15 +27,66 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    if inplace:
-        return input.copy_(leaky_relu(input.clone(), negative_slope))
-    return core.where(input > 0, input, input * negative_slope)
+    return _applied(lambda x: core.where(x > 0, x, x * negative_slope), input, inplace)
+
+
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """`leaky_relu` with a random slope for each element in training, and else with their mean."""
+    options.require(lower <= upper, "rrelu", "upper", f"at least lower = {lower}", upper)
+    slope = lower + (upper - lower) * (core.rand_like(input) if training else 0.5)
+    return _applied(lambda x: core.where(x > 0, x, x * slope), input, inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    if inplace:
-        return input.copy_(relu6(input.clone()))
-    return core.where(input >= 6, 6, core.relu(input))
+    return _applied(lambda x: core.where(x >= 6, 6, core.relu(x)), input, inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return _applied(lambda x: x.masked_fill(x <= threshold, value), input, inplace)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """`clamp`, but for having no gradient on the bounds."""
+    options.require(min_val <= max_val, "hardtanh", "max_val", f"at least min_val = {min_val}", max_val)
+    return _applied(
+        lambda x: x.masked_fill(x <= min_val, min_val).masked_fill(x >= max_val, max_val), input, inplace
+    )
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """A straight line from 0 at -3 to 1 at 3."""
+    return _applied(lambda x: relu6(x + 3) * (1 / 6), input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _applied(lambda x: x * hardsigmoid(x), input, inplace)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return core.where(input.abs() <= lambd, 0, input)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    options.positive("softshrink", "lambd", lambd, or_zero=True)
+    return core.where(input.abs() <= lambd, 0, input - input.sign() * lambd)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - core.tanh(input)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return input / (1 + input.abs())
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    if input.size(dim) % 2:
+        raise ValueError(f"The input has shape {input.shape}, whose axis {dim} has no two equal halves.")
+    values, gates = input.chunk(2, dim)
+    return values * core.sigmoid(gates)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
@@ -35,11 +97,26 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return core.where(input > 0, input, input * slope)
 
 
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    positive = x > 0
+    return core.where(positive, x, alpha * core.expm1(core.where(positive, 0, x)))
+
+
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    if inplace:
-        return input.copy_(elu(input.clone(), alpha))
-    positive = input > 0
-    return core.where(positive, input, alpha * core.expm1(core.where(positive, 0, input)))
+    return _applied(lambda x: _elu(x, alpha), input, inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`elu` with a slope of 1 on both sides of 0."""
+    options.require(alpha != 0, "celu", "alpha", "other than 0", alpha)
+    return _applied(
+        lambda x: core.where(x > 0, x, alpha * core.expm1(x.clamp(max=0) / alpha)), input, inplace
+    )
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu` scaled so that a standard normal input keeps its mean and variance."""
+    return _applied(lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), input, inplace)
 
 
 def _gated_slope(x: Tensor, gate: Tensor, logit_slope: Tensor | None = None) -> Tensor:
@@ -55,7 +132,7 @@ def _silu(x: Tensor) -> Tensor:
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    return input.copy_(_silu(input.clone())) if inplace else _silu(input)
+    return _applied(_silu, input, inplace)
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
@@ -92,9 +169,11 @@ def _softplus(x: Tensor) -> Tensor:
     return core.maximum(x, 0) + core.log1p(core.exp(-core.abs(x)))
 
 
-def softplus(input: Tensor, beta: float = 1.0) -> Tensor:
-    """`log(1 + exp(beta * x)) / beta`, without overflow."""
-    return _softplus(input) if beta == 1 else _softplus(input * beta) * (1 / beta)
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta` without overflow, or `x` where `beta * x` is above `threshold`."""
+    smooth = _softplus(input) if beta == 1 else _softplus(input * beta) * (1 / beta)
+    is_rounding = threshold >= 20  # there the two agree to 10⁻¹⁰
+    return smooth if is_rounding else core.where(input * beta > threshold, input, smooth)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
@@ -103,21 +182,41 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    return input.copy_(mish(input.clone())) if inplace else input * core.tanh(_softplus(input))
+    return _applied(lambda x: x * core.tanh(_softplus(x)), input, inplace)
 
 
-def softmax(input: Tensor, dim: int | None = None) -> Tensor:
-    return core.softmax(input, _class_axis(input, dim))
+relu_, leaky_relu_, rrelu_, threshold_, hardtanh_, elu_, celu_, selu_ = (
+    partial(function, inplace=True)
+    for function in (relu, leaky_relu, rrelu, threshold, hardtanh, elu, celu, selu)
+)
 
 
-def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
-    return core.log_softmax(input, _class_axis(input, dim))
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    return core.softmax(input if dtype is None else input.to(dtype), _class_axis(input, dim))
+
+
+def softmin(input: Tensor, dim: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    return softmax(-input, dim, dtype=dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    return core.log_softmax(input if dtype is None else input.to(dtype), _class_axis(input, dim))
 
 
 def _class_axis(input: Tensor, dim: int | None) -> int:
-    if dim is None and input.ndim > 2:
+    """PyTorch's guess for three axes is the first, which is nearly always the batch."""
+    if dim is None and input.ndim == 3:
         raise ValueError(f"The input has shape {input.shape}, so pass dim to say which axis sums to 1.")
-    return -1 if dim is None else dim
+    return int(input.ndim > 1) if dim is None else dim
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """A differentiable draw of a class. If `hard` it is one-hot, with the gradient of the soft draw."""
+    uniform = core.rand_like(logits).clamp(min=core.finfo(logits.dtype).eps / 4)
+    soft = core.softmax((logits - core.log(-core.log(uniform))) / tau, dim)
+    if not hard:
+        return soft
+    return core.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1) + (soft - soft.detach())
 
 
 class _AllowsInplace(Module):
@@ -169,7 +268,11 @@ class PReLU(Module):
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         super().__init__()
         self.num_parameters = options.count(self, "num_parameters", num_parameters)
+        self.init = init
         self.weight = Parameter(core.full(self.num_parameters, float(init)))
+
+    def reset_parameters(self) -> None:
+        self.weight.detach().fill_(self.init)
 
     def forward(self, input: Tensor) -> Tensor:
         return prelu(input, self.weight)
@@ -194,12 +297,112 @@ class GELU(Module):
 
 
 class Softplus(Module):
-    def __init__(self, beta: float = 1.0) -> None:
+    threshold = 20.0
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
-        self.beta = options.positive(self, "beta", beta)
+        self.beta, self.threshold = options.positive(self, "beta", beta), threshold
 
     def forward(self, input: Tensor) -> Tensor:
-        return softplus(input, self.beta)
+        return softplus(input, self.beta, self.threshold)
+
+
+class SELU(_AllowsInplace):
+    def forward(self, input: Tensor) -> Tensor:
+        return selu(input, self.inplace)
+
+
+class Hardsigmoid(_AllowsInplace):
+    def forward(self, input: Tensor) -> Tensor:
+        return hardsigmoid(input, self.inplace)
+
+
+class Hardswish(_AllowsInplace):
+    def forward(self, input: Tensor) -> Tensor:
+        return hardswish(input, self.inplace)
+
+
+class LogSigmoid(Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return logsigmoid(input)
+
+
+class Softsign(Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return softsign(input)
+
+
+class Tanhshrink(Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return tanhshrink(input)
+
+
+class CELU(_AllowsInplace):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return celu(input, self.alpha, self.inplace)
+
+
+class RReLU(_AllowsInplace):
+    def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.lower, self.upper = lower, upper
+
+    def forward(self, input: Tensor) -> Tensor:
+        return rrelu(input, self.lower, self.upper, self.training, self.inplace)
+
+
+class Hardtanh(_AllowsInplace):
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.min_val, self.max_val = min_val, max_val
+
+    def forward(self, input: Tensor) -> Tensor:
+        return hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class Threshold(_AllowsInplace):
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.threshold, self.value = threshold, value
+
+    def forward(self, input: Tensor) -> Tensor:
+        return threshold(input, self.threshold, self.value, self.inplace)
+
+
+class _Shrink(Module):
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
+        self.lambd = lambd
+
+
+class Hardshrink(_Shrink):
+    def forward(self, input: Tensor) -> Tensor:
+        return hardshrink(input, self.lambd)
+
+
+class Softshrink(_Shrink):
+    def forward(self, input: Tensor) -> Tensor:
+        return softshrink(input, self.lambd)
+
+
+class GLU(Module):
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return glu(input, self.dim)
+
+
+class Softmax2d(Module):
+    """Over the channels of each pixel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return softmax(input, -3)
 
 
 class _AlongAxis(Module):
@@ -216,3 +419,8 @@ class Softmax(_AlongAxis):
 class LogSoftmax(_AlongAxis):
     def forward(self, input: Tensor) -> Tensor:
         return log_softmax(input, self.dim)
+
+
+class Softmin(_AlongAxis):
+    def forward(self, input: Tensor) -> Tensor:
+        return softmin(input, self.dim)

@@ -49,7 +49,7 @@ def _convolve(
 
     if not input.is_floating_point():  # before the patches repeat each element
         input = input.to(weight.dtype)
-    group, places, taps = "g" if groups > 1 else "", "xy"[:axes], "ij"[:axes]
+    group, places, taps = "g" if groups > 1 else "", "xyz"[:axes], "ijk"[:axes]
     if group:
         input = input.unflatten(channel, (groups, weight.shape[1]))
         weight = weight.unflatten(0, (groups, len(weight) // groups))
@@ -64,7 +64,7 @@ def with_bias(output: Tensor, bias: Tensor | None, axes: int) -> Tensor:
     return output if bias is None else output + bias.reshape(output.shape[-axes - 1], *[1] * axes)
 
 
-conv1d, conv2d = partial(_convolve, 1), partial(_convolve, 2)
+conv1d, conv2d, conv3d = (partial(_convolve, axes) for axes in (1, 2, 3))
 
 
 class Filters(Module):
@@ -110,9 +110,13 @@ class _Conv(Filters):
         super().__init__(in_channels, out_channels, groups, bias, sliding)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Under PyTorch's name, since subclasses that mask or quantise the weight call it."""
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
         settings = self.stride, self.padding, self.dilation, self.groups
-        return _convolve(self._axes, input, self.weight, self.bias, *settings, mode=mode)
+        return _convolve(self._axes, input, weight, bias, *settings, mode=mode)
 
 
 class Conv1d(_Conv):
@@ -125,3 +129,9 @@ class Conv2d(_Conv):
     """From `(N, in_channels, H, W)` to `(N, out_channels, H', W')`."""
 
     _axes = 2
+
+
+class Conv3d(_Conv):
+    """From `(N, in_channels, D, H, W)` to `(N, out_channels, D', H', W')`."""
+
+    _axes = 3

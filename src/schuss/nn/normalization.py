@@ -16,6 +16,7 @@ from schuss.ir.primitives import Shape
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
 from schuss.nn.options import Sizes
+from schuss.nn.windows import Sliding
 
 T = TypeVar("T")
 
@@ -163,11 +164,15 @@ def batch_norm(
     if (estimate := _estimate.get()) is not None:
         momentum = (1 / (estimate.batches + 1)).to(variance.dtype)
         estimate.statistics.update(each for each in (running_mean, running_var) if each is not None)
-    with core.no_grad():
-        for running, new in ((running_mean, mean), (running_var, variance * (values / (values - 1)))):
-            if running is not None:
-                running.copy_(running * (1 - momentum) + new.flatten() * momentum)
+    for running, new in ((running_mean, mean), (running_var, variance.detach() * (values / (values - 1)))):
+        if running is not None:
+            _move_towards(running, new, momentum)
     return output
+
+
+def _move_towards(running: Tensor, new: Tensor, momentum: float | Tensor) -> None:
+    with core.no_grad():
+        running.copy_(running * (1 - momentum) + new.flatten() * momentum)
 
 
 def _last_axes(input: Tensor, normalized_shape: Sizes, *weights: Tensor | None) -> Shape:
@@ -220,14 +225,47 @@ def group_norm(
     return _affine(_standardize(grouped, tuple(range(2, grouped.ndim)), eps)[0].flatten(1, 2), weight, bias)
 
 
-def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-    """Scale the vectors along `dim` to a norm of 1."""
-    return input / core.maximum(input.norm(p, dim, keepdim=True), eps)
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Over each channel of each row. The running statistics move towards the mean of the rows'."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    input = _floats(input, weight, running_mean)
+    weight, bias, *_ = _per_channel(input, weight, bias, running_mean, running_var)
+    axes = tuple(range(2, input.ndim))
+    if (count := _count(input, axes)) < 2:
+        raise ValueError(f"The input has shape {input.shape}, but each channel needs at least two values.")
+    output, mean, variance = _standardize(input, axes, eps, weight, bias)
+    for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+        if running is not None:
+            _move_towards(running, _over_batch(new.detach()), momentum)
+    return output
 
 
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    x1, x2 = core.broadcast_tensors(x1, x2)
-    return (normalize(x1, 2, dim, eps) * normalize(x2, 2, dim, eps)).sum(dim)
+def _over_batch(rows: Tensor) -> Tensor:
+    shard = batch_shard.current()
+    return rows.mean(0) if shard is None else shard.mean(rows.mean(0))[0]
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """Divides by `(k + alpha * mean of the squares of size neighbouring channels) ** beta`."""
+    if input.ndim < 3:
+        raise ValueError(
+            f"The input has shape {input.shape}, but must be (N, C, ...) with three axes or more."
+        )
+    sliding = Sliding.of("local_response_norm", 1, size, 1, 1)
+    squares = sliding.patches((input * input).movedim(1, -1), [(size // 2, (size - 1) // 2)])
+    return input / (k + alpha * squares.mean(-1).movedim(-1, 1)) ** beta
 
 
 class _Norm(Module):
@@ -242,7 +280,9 @@ class _Norm(Module):
                 init.constant_(tensor, value)
 
 
-class _BatchNorm(_Norm):
+class _ChannelNorm(_Norm):
+    """A normalisation that can keep running statistics of each channel, for evaluation."""
+
     _layouts: tuple[str, ...]
     running_mean: Tensor
     running_var: Tensor
@@ -255,8 +295,10 @@ class _BatchNorm(_Norm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(options.count(self, "num_features", num_features), affine, bias=True)
+        super().__init__(options.count(self, "num_features", num_features), affine, bias)
         self.num_features, self.affine, self.track_running_stats = num_features, affine, track_running_stats
         self.eps = options.positive(self, "eps", eps, or_zero=True)
         self.momentum = None if momentum is None else options.share(self, "momentum", momentum)
@@ -279,6 +321,19 @@ class _BatchNorm(_Norm):
         super().reset_parameters()
         self.reset_running_stats()
 
+    def _check_layout(self, input: Tensor) -> None:
+        channel = {len(layout): layout.index("C") for layout in self._layouts}.get(input.ndim)
+        if channel is None or (input.shape[channel] != self.num_features and self._needs_its_channels):
+            layouts = " or ".join(f"({', '.join(layout)})" for layout in self._layouts)
+            layouts = layouts.replace("C", str(self.num_features))
+            raise ValueError(f"The input has shape {input.shape}, but must be {layouts}.")
+
+    @property
+    def _needs_its_channels(self) -> bool:
+        return self.affine or self.track_running_stats
+
+
+class _BatchNorm(_ChannelNorm):
     @property
     def _uses_batch(self) -> bool:
         return self.running_mean is None or (self.training and not (_holds_frozen.get() and self._is_frozen))
@@ -293,10 +348,7 @@ class _BatchNorm(_Norm):
         return 2 if self._uses_batch else 1
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim not in map(len, self._layouts) or input.shape[1] != self.num_features:
-            layouts = " or ".join(f"({', '.join(layout)})" for layout in self._layouts)
-            layouts = layouts.replace("C", str(self.num_features))
-            raise ValueError(f"The input has shape {input.shape}, but must be {layouts}.")
+        self._check_layout(input)
         training = self._uses_batch
         tracking = training and self.track_running_stats
         mean, variance = (self.running_mean, self.running_var) if tracking or not training else (None, None)
@@ -315,6 +367,65 @@ class BatchNorm1d(_BatchNorm):
 
 class BatchNorm2d(_BatchNorm):
     _layouts = ("NCHW",)
+
+
+class BatchNorm3d(_BatchNorm):
+    _layouts = ("NCDHW",)
+
+
+class SyncBatchNorm(_BatchNorm):
+    """Batch norm over any number of axes. In `fit`, every batch norm takes its statistics over all ranks."""
+
+    _layouts = ("NC", "NCL", "NCHW", "NCDHW")
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Module, process_group: None = None) -> Module:
+        return module
+
+
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_layout(input)
+        is_batch = input.ndim == len(self._layouts[0])
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        use_input = self.training or not self.track_running_stats
+        output = instance_norm(
+            input if is_batch else input[None], *tensors, use_input, self.momentum or 0.0, self.eps
+        )
+        return output if is_batch else output[0]
+
+
+class InstanceNorm1d(_InstanceNorm):
+    _layouts = ("NCL", "CL")
+
+
+class InstanceNorm2d(_InstanceNorm):
+    _layouts = ("NCHW", "CHW")
+
+
+class InstanceNorm3d(_InstanceNorm):
+    _layouts = ("NCDHW", "CDHW")
+
+
+class LocalResponseNorm(Module):
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta, self.k = options.count(self, "size", size), alpha, beta, k
+
+    def forward(self, input: Tensor) -> Tensor:
+        return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
 
 
 class LayerNorm(_Norm):
@@ -344,8 +455,10 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
-        super().__init__(options.count(self, "num_channels", num_channels), affine, bias=True)
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, bias: bool = True
+    ) -> None:
+        super().__init__(options.count(self, "num_channels", num_channels), affine, bias)
         self.num_groups = options.divisor(self, "num_groups", num_groups, num_channels)
         self.num_channels, self.affine = num_channels, affine
         self.eps = options.positive(self, "eps", eps, or_zero=True)

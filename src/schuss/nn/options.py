@@ -16,9 +16,11 @@ def require(condition: bool, owner: object, name: str, wanted: str, value: objec
         raise _refuse(owner, name, wanted, value)
 
 
-def count(owner: object, name: str, value: object, least: int = 1) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise _refuse(owner, name, f"a whole number of at least {least}", value)
+def count(owner: object, name: str, value: object, least: int | None = 1) -> int:
+    if not isinstance(value, Integral) or (least is not None and int(value) < least):
+        raise _refuse(
+            owner, name, "a whole number" + ("" if least is None else f" of at least {least}"), value
+        )
     return int(value)
 
 
@@ -28,9 +30,10 @@ def divisor(owner: object, name: str, value: int, *totals: int) -> int:
     return int(value)
 
 
-def sizes(owner: object, name: str, value: object, axes: int, least: int = 1) -> tuple[int, ...]:
+def sizes(owner: object, name: str, value: object, axes: int, least: int | None = 1) -> tuple[int, ...]:
     """One count for each axis, from as many or from one for all."""
     values = tuple(value) if isinstance(value, Sequence) else (value,) * axes
+    values = values * axes if len(values) == 1 else values
     require(len(values) == axes, owner, name, f"one number or a sequence of {axes}", value)
     return tuple(count(owner, name, each, least) for each in values)
 

@@ -1,8 +1,9 @@
-"""Pooling over the last one or two axes of `(N, C, ...)` or `(C, ...)`."""
+"""Pooling over the last one to three axes of `(N, C, ...)` or `(C, ...)`."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from schuss import core
 from schuss.core import Tensor
@@ -14,6 +15,8 @@ from schuss.nn.shapes import Widths, pad_last, positions
 from schuss.nn.windows import Sliding, check_layout
 
 OutputSize = int | Sequence[int | None]  # None keeps an axis as it is
+
+_NOWHERE = 2**62  # after every place
 
 
 def _to_first_maximum(g: Tensor, y: Tensor, patches: Tensor, taps: Shape) -> Tensor:
@@ -27,6 +30,16 @@ def _to_first_maximum(g: Tensor, y: Tensor, patches: Tensor, taps: Shape) -> Ten
 @core.custom_gradient(_to_first_maximum)
 def _largest(patches: Tensor, taps: Shape) -> Tensor:
     return patches.amax(taps)
+
+
+def _places(x: Tensor, axes: int) -> Tensor:
+    """Each element's index among the last axes, flattened."""
+    return core.arange(math.prod(x.shape[-axes:])).reshape(x.shape[-axes:]).expand(x.shape)
+
+
+def _place_of_largest(patches: Tensor, places: Tensor, taps: Shape) -> Tensor:
+    is_largest = (patches == patches.amax(taps, keepdim=True)) | patches.isnan()
+    return core.where(is_largest, places, _NOWHERE).amin(taps)
 
 
 def _tiles(x: Tensor, kernel: Shape) -> tuple[Tensor, Shape]:
@@ -79,12 +92,20 @@ class _Pool:
             return _tiles(pad_last(x, widths, value=value), self.sliding.kernel)
         return self.sliding.patches(x, widths, value=value), tuple(range(x.ndim, x.ndim + self.axes))
 
-    def maximum(self, input: Tensor) -> Tensor:
-        return _largest(*self._patches(_floats_only(input), self._widths(input), -math.inf))
+    def maximum(self, input: Tensor, return_indices: bool) -> Any:
+        widths = self._widths(_floats_only(input))
+        patches, taps = self._patches(input, widths, -math.inf)
+        if not return_indices:
+            return _largest(patches, taps)
+        places, _ = self._patches(_places(input, self.axes), widths, _NOWHERE)
+        return _largest(patches, taps), _place_of_largest(patches, places, taps)
 
-    def average(self, input: Tensor, count_include_pad: bool) -> Tensor:
+    def average(self, input: Tensor, count_include_pad: bool, divisor: int | None = None) -> Tensor:
         widths = self._widths(input)
         sums = core.sum(*self._patches(_floats_only(input), widths))
+        if divisor is not None:
+            options.require(divisor != 0, "Average pooling", "divisor_override", "other than 0", divisor)
+            return sums * (1 / divisor)
         counted = self.padding if count_include_pad else (0,) * self.axes
         uncounted = [(before - n, after - n) for (before, after), n in zip(widths, counted, strict=True)]
         if not any(map(any, uncounted)):
@@ -107,8 +128,10 @@ def _max_pool(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-) -> Tensor:
-    return _Pool(f"max_pool{axes}d", axes, kernel_size, stride, padding, dilation, ceil_mode).maximum(input)
+    return_indices: bool = False,
+) -> Any:
+    pool = _Pool(f"max_pool{axes}d", axes, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool.maximum(input, return_indices)
 
 
 def _avg_pool(
@@ -119,13 +142,54 @@ def _avg_pool(
     padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
     pool = _Pool(f"avg_pool{axes}d", axes, kernel_size, stride, padding, 1, ceil_mode)
-    return pool.average(input, count_include_pad)
+    return pool.average(input, count_include_pad, divisor_override)
 
 
-max_pool1d, max_pool2d = partial(_max_pool, 1), partial(_max_pool, 2)
-avg_pool1d, avg_pool2d = partial(_avg_pool, 1), partial(_avg_pool, 2)
+def _lp_pool(
+    axes: int,
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The `norm_type`-th root of each window's sum of powers."""
+    pool = _Pool(f"lp_pool{axes}d", axes, kernel_size, stride, 0, 1, ceil_mode)
+    if norm_type == math.inf:
+        return pool.maximum(input.abs(), return_indices=False)  # type: ignore[no-any-return]
+    sums = pool.average(input**norm_type, count_include_pad=True) * math.prod(pool.sliding.kernel)
+    return core.where(sums == 0, 0, core.where(sums == 0, 1, sums) ** (1 / norm_type))
+
+
+def _max_unpool(
+    axes: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with each element of `input` back at the place that max pooling took it from."""
+    check_layout(input, axes)
+    if indices.shape != input.shape:
+        raise ValueError(f"The input has shape {input.shape}, and the indices {indices.shape}.")
+    pool = _Pool(f"max_unpool{axes}d", axes, kernel_size, stride, padding, 1, ceil_mode=False)
+    covered = zip(pool.sliding.extent(input.shape[-axes:]), pool.padding, strict=True)
+    size = [length - 2 * width for length, width in covered] if output_size is None else output_size[-axes:]
+    total = math.prod(size)
+    places = core.checked(indices, 0, total, f"Index {{}} lies outside a result of size {tuple(size)}.")
+    empty = input.new_zeros(*input.shape[:-axes], total)
+    return empty.scatter(-1, places.flatten(-axes), input.flatten(-axes)).unflatten(-1, size)
+
+
+max_pool1d, max_pool2d, max_pool3d = (partial(_max_pool, axes) for axes in (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = (partial(_avg_pool, axes) for axes in (1, 2, 3))
+lp_pool1d, lp_pool2d, lp_pool3d = (partial(_lp_pool, axes) for axes in (1, 2, 3))
+max_unpool1d, max_unpool2d, max_unpool3d = (partial(_max_unpool, axes) for axes in (1, 2, 3))
 
 
 def _output_size(owner: object, output_size: OutputSize, lengths: Shape) -> Shape:
@@ -134,58 +198,65 @@ def _output_size(owner: object, output_size: OutputSize, lengths: Shape) -> Shap
     return options.sizes(owner, "output_size", output_size, len(lengths))
 
 
-def _pool_unevenly(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:
-    """Window `i` runs from `floor(i * length / count)` up to `ceil((i + 1) * length / count)`."""
+def _uneven_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
+    """Window `i` runs from `floor(i * length / count)` up to `ceil((i + 1) * length / count)`.
+
+    Gives `(..., count, taps)`, in which a short window repeats its last element, and which taps are its own.
+    """
     length = x.shape[axis]
     index = core.arange(count).unsqueeze(1)
     starts, ends = index * length // count, ((index + 1) * length + count - 1) // count
     taps = starts + core.arange(math.ceil(length / count) + 1)
     patches = core.take_rows(x.movedim(axis, 0), core.minimum(taps, ends - 1)).movedim((0, 1), (-2, -1))
-    if largest:
-        return _largest(patches, (x.ndim,)).movedim(-1, axis)
-    sums = core.where(taps < ends, patches, 0).sum(-1)
-    return (sums * (1 / (ends - starts).flatten().to(x.dtype))).movedim(-1, axis)
+    return patches, taps < ends
 
 
-def _adapt(axes: int, input: Tensor, output_size: OutputSize, largest: bool) -> Tensor:
+def _adapted(axes: int, input: Tensor, output_size: OutputSize) -> tuple[Shape, Shape | None]:
+    """The number of windows along each axis, and their size if it is the same for all."""
     check_layout(_floats_only(input), axes)
     lengths = input.shape[-axes:]
     counts = _output_size("adaptive pooling", output_size, lengths)
     kernel, leftovers = zip(*map(divmod, lengths, counts), strict=True)
-    if not any(leftovers):
-        return (_largest if largest else core.mean)(*_tiles(input, kernel))
-    for axis in range(-1, -axes - 1, -1):  # the last first, so that ties go to the first in reading order
-        input = _pool_unevenly(input, axis, counts[axis], largest)
+    return counts, None if any(leftovers) else kernel
+
+
+def adaptive_average(axes: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    counts, kernel = _adapted(axes, input, output_size)
+    if kernel is not None:
+        return core.mean(*_tiles(input, kernel))
+    for axis in range(-1, -axes - 1, -1):
+        patches, own = _uneven_windows(input, axis, counts[axis])
+        input = (core.where(own, patches, 0).sum(-1) * (1 / own.sum(-1).to(input.dtype))).movedim(-1, axis)
     return input
 
 
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    return _adapt(1, input, output_size, largest=False)
+def _adaptive_maximum(axes: int, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    counts, kernel = _adapted(axes, input, output_size)
+    if kernel is not None:
+        return _max_pool(axes, input, kernel, return_indices=return_indices)
+    places, taps = _places(input, axes) if return_indices else None, (input.ndim,)
+    for axis in range(-1, -axes - 1, -1):  # the last first, so that ties go to the first in reading order
+        patches, _ = _uneven_windows(input, axis, counts[axis])
+        input = _largest(patches, taps).movedim(-1, axis)
+        if places is not None:
+            places = _place_of_largest(patches, _uneven_windows(places, axis, counts[axis])[0], taps)
+            places = places.movedim(-1, axis)
+    return input if places is None else (input, places)
 
 
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    return _adapt(2, input, output_size, largest=False)
-
-
-def adaptive_max_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    return _adapt(1, input, output_size, largest=True)
-
-
-def adaptive_max_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    return _adapt(2, input, output_size, largest=True)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
+    partial(adaptive_average, axes) for axes in (1, 2, 3)
+)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
+    partial(_adaptive_maximum, axes) for axes in (1, 2, 3)
+)
 
 
 class _FixedPool(Module):
     _axes: int
 
     def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        dilation: Sizes = 1,
-        *,
-        ceil_mode: bool = False,
+        self, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
     ) -> None:
         super().__init__()
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
@@ -201,11 +272,27 @@ class _FixedPool(Module):
 class _MaxPool(_FixedPool):
     """The gradient goes to the first of a window's largest elements."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._pool().maximum(input)
+    return_indices = False
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
+        self.return_indices = return_indices
+
+    def forward(self, input: Tensor) -> Any:
+        return self._pool().maximum(input, self.return_indices)
 
 
 class _AvgPool(_FixedPool):
+    divisor_override: int | None = None
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -213,27 +300,61 @@ class _AvgPool(_FixedPool):
         padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode)
-        self.count_include_pad = count_include_pad
+        super().__init__(kernel_size, stride, padding, 1, ceil_mode)
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._pool().average(input, self.count_include_pad)
+        return self._pool().average(input, self.count_include_pad, self.divisor_override)
+
+
+class _LPPool(_FixedPool):
+    def __init__(
+        self, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
+    ) -> None:
+        super().__init__(kernel_size, stride, 0, 1, ceil_mode)
+        self.norm_type = norm_type
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _lp_pool(self._axes, input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
+
+
+class _MaxUnpool(_FixedPool):
+    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
+        super().__init__(kernel_size, stride, padding, 1, ceil_mode=False)
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return _max_unpool(
+            self._axes, input, indices, self.kernel_size, self.stride, self.padding, output_size
+        )
 
 
 class _AdaptivePool(Module):
     """Chooses its windows so as to give `output_size`, whatever the size of the input."""
 
     _axes: int
-    _largest: bool
 
     def __init__(self, output_size: OutputSize) -> None:
         super().__init__()
         _output_size(self, output_size, (1,) * self._axes)
         self.output_size = output_size
 
+
+class _AdaptiveAvgPool(_AdaptivePool):
     def forward(self, input: Tensor) -> Tensor:
-        return _adapt(self._axes, input, self.output_size, self._largest)
+        return adaptive_average(self._axes, input, self.output_size)
+
+
+class _AdaptiveMaxPool(_AdaptivePool):
+    return_indices = False
+
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        super().__init__(output_size)
+        self.return_indices = return_indices
+
+    def forward(self, input: Tensor) -> Any:
+        return _adaptive_maximum(self._axes, input, self.output_size, self.return_indices)
 
 
 class MaxPool1d(_MaxPool):
@@ -244,6 +365,10 @@ class MaxPool2d(_MaxPool):
     _axes = 2
 
 
+class MaxPool3d(_MaxPool):
+    _axes = 3
+
+
 class AvgPool1d(_AvgPool):
     _axes = 1
 
@@ -252,17 +377,53 @@ class AvgPool2d(_AvgPool):
     _axes = 2
 
 
-class AdaptiveAvgPool1d(_AdaptivePool):
-    _axes, _largest = 1, False
+class AvgPool3d(_AvgPool):
+    _axes = 3
 
 
-class AdaptiveAvgPool2d(_AdaptivePool):
-    _axes, _largest = 2, False
+class LPPool1d(_LPPool):
+    _axes = 1
 
 
-class AdaptiveMaxPool1d(_AdaptivePool):
-    _axes, _largest = 1, True
+class LPPool2d(_LPPool):
+    _axes = 2
 
 
-class AdaptiveMaxPool2d(_AdaptivePool):
-    _axes, _largest = 2, True
+class LPPool3d(_LPPool):
+    _axes = 3
+
+
+class MaxUnpool1d(_MaxUnpool):
+    _axes = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    _axes = 2
+
+
+class MaxUnpool3d(_MaxUnpool):
+    _axes = 3
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    _axes = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    _axes = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    _axes = 3
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    _axes = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    _axes = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    _axes = 3

@@ -72,13 +72,13 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     widths = list(zip(pad[-2::-2], pad[::-2], strict=True))
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode == "circular":  # PyTorch wraps round what is left, but mirrors and repeats what was there
-        output = pad_last(_cropped(input, widths), added, mode)
+        output = pad_last(cropped(input, widths), added, mode)
     else:
-        output = _cropped(pad_last(input, added, mode, value or 0), widths)
+        output = cropped(pad_last(input, added, mode, value or 0), widths)
     return output if max(pad, default=0) > 0 else output.clone()
 
 
-def _cropped(x: Tensor, widths: Widths) -> Tensor:
+def cropped(x: Tensor, widths: Widths) -> Tensor:
     for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
         if cut := max(-before, 0) + max(-after, 0):
             x = x.narrow(axis, max(-before, 0), x.shape[axis] - cut)

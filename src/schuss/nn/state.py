@@ -34,12 +34,18 @@ class StateMismatchError(RuntimeError, ValueError):
     """A strict load found keys or shapes that do not match, and changed nothing."""
 
 
-def load_state(own: Mapping[str, Tensor], state: Mapping[str, Tensor | Array], strict: bool) -> LoadReport:
+def editable(state: Mapping[str, Tensor | Array]) -> dict[str, Tensor | Array]:
     if not isinstance(state, Mapping):
         raise TypeError(
             f"load_state_dict takes a mapping from keys to tensors, not a {type(state).__name__}. "
             "Read a file with schuss.load(path) first."
         )
+    return dict(state)
+
+
+def load_state(
+    own: Mapping[str, Tensor], state: Mapping[str, Tensor | Array], strict: bool, assign: bool = False
+) -> LoadReport:
     # Copies, since `state` may hold the model's own tensors under other keys.
     given = {key: core.tensor(state[key], dtype=own[key].dtype) for key in own if key in state}
     # A tied weight needs only one of its keys, and many published files leave out batch norm's counter.
@@ -56,6 +62,10 @@ def load_state(own: Mapping[str, Tensor], state: Mapping[str, Tensor | Array], s
         )
     with core.no_grad():
         for key, new in given.items():
-            if key not in report.mismatched_keys:
+            if key in report.mismatched_keys:
+                continue
+            if assign:
+                own[key].data = core.as_tensor(state[key])
+            else:
                 own[key].copy_(new)
     return report

@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.primitives import Shape
 from schuss.nn import options
 from schuss.nn.convolution import Filters, with_bias
 from schuss.nn.module import Module
 from schuss.nn.options import Sizes
+from schuss.nn.pooling import adaptive_average
 from schuss.nn.shapes import Widths, pad
 from schuss.nn.windows import Sliding, check_layout
 
 Factors = float | Sequence[float]
 
 # Each with the numbers of axes that it can resize.
-_MODES = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
+_BLENDING_MODES = {"linear": (1,), "bilinear": (2,), "bicubic": (2,), "trilinear": (3,)}
+_MODES = {**dict.fromkeys(("nearest", "nearest-exact", "area"), (1, 2, 3)), **_BLENDING_MODES}
 _SMALL_IMAGE = 128  # the height and width of the result together
 
 
@@ -54,7 +57,7 @@ def _convolve_transposed(
     sliding = Sliding.of(owner, axes, weight.shape[2:], stride, dilation)
     trims = _trims(owner, sliding, padding, output_padding)
 
-    group, places, taps = "g" if groups > 1 else "", "xy"[:axes], "ij"[:axes]
+    group, places, taps = "g" if groups > 1 else "", "xyz"[:axes], "ijk"[:axes]
     if group:
         input, weight = input.unflatten(channel, (groups, -1)), weight.unflatten(0, (groups, -1))
     formula = f"...{group}c{places},{group}co{taps}->...{group}o{places}{taps}"
@@ -68,7 +71,9 @@ def _convolve_transposed(
     return with_bias(output, bias, axes)
 
 
-conv_transpose1d, conv_transpose2d = partial(_convolve_transposed, 1), partial(_convolve_transposed, 2)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (
+    partial(_convolve_transposed, axes) for axes in (1, 2, 3)
+)
 
 
 class _ConvTranspose(Filters):
@@ -87,15 +92,29 @@ class _ConvTranspose(Filters):
         groups: int = 1,
         bias: bool = True,
         dilation: Sizes = 1,
+        padding_mode: str = "zeros",
     ) -> None:
         sliding = Sliding.of(self, self._axes, kernel_size, stride, dilation)
-        _trims(self, sliding, padding, output_padding)
-        self.padding, self.output_padding = padding, output_padding
+        trims = _trims(self, sliding, padding, output_padding)
+        self.padding = tuple(-before for before, _ in trims)
+        self.output_padding = tuple(after - before for before, after in trims)
+        self.padding_mode = options.choice(self, "padding_mode", padding_mode, ("zeros",))
         super().__init__(in_channels, out_channels, groups, bias, sliding)
 
-    def forward(self, input: Tensor) -> Tensor:
-        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size` chooses among the sizes that a strided convolution would bring to that of `input`."""
+        extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
+        settings = self.stride, self.padding, extra, self.groups, self.dilation
         return _convolve_transposed(self._axes, input, self.weight, self.bias, *settings)
+
+    def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> Shape:
+        axes, sliding = self._axes, Sliding(self.kernel_size, self.stride, self.dilation)
+        cut = options.sizes(self, "padding", self.padding, axes, least=0)
+        sizes = zip(output_size[-axes:], sliding.extent(input.shape[-axes:]), cut, strict=True)
+        extra = tuple(wanted - (full - 2 * less) for wanted, full, less in sizes)
+        if not all(0 <= more < step for more, step in zip(extra, self.stride, strict=True)):
+            raise ValueError(f"An input of shape {input.shape} cannot give a size of {tuple(output_size)}.")
+        return extra
 
 
 class ConvTranspose1d(_ConvTranspose):
@@ -106,18 +125,22 @@ class ConvTranspose2d(_ConvTranspose):
     _axes = 2
 
 
+class ConvTranspose3d(_ConvTranspose):
+    _axes = 3
+
+
 def _check_resizing(
     owner: object, size: Sizes | None, scale_factor: Factors | None, mode: str, align_corners: bool | None
 ) -> None:
     options.choice(owner, "mode", mode, _MODES)
     has_one = (size is None) != (scale_factor is None)
     options.require(has_one, owner, "size", "given if and only if scale_factor is not", size)
-    if mode == "nearest":
-        options.require(align_corners is None, owner, "align_corners", "None with 'nearest'", align_corners)
+    if mode not in _BLENDING_MODES:
+        options.require(align_corners is None, owner, "align_corners", f"None with {mode!r}", align_corners)
 
 
 def _picked(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    return core.take_rows(x.movedim(axis, 0), places.clamp(max=x.shape[axis] - 1)).movedim(0, axis)
+    return core.take_rows(x.movedim(axis, 0), places.clamp(0, x.shape[axis] - 1)).movedim(0, axis)
 
 
 def _nearest(x: Tensor, axis: int, count: int, step: float, is_small_image: bool) -> Tensor:
@@ -132,17 +155,41 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, is_small_image: bool
     return _picked(x, axis, (core.arange(count).to(precision) * step).float().long())
 
 
-def _blended(x: Tensor, axis: int, count: int, step: float, align_corners: bool) -> Tensor:
-    if count == x.shape[axis]:
+def _nearest_centre(x: Tensor, axis: int, count: int, step: float) -> Tensor:
+    return _picked(x, axis, ((core.arange(count) + 0.5).double() * float(np.float32(step))).float().long())
+
+
+def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
+    """Keys's kernel, for distances of at least 0."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)
+    return core.where(distance <= 1, near, core.where(distance < 2, far, 0))
+
+
+def cubic_taps(share: Tensor) -> list[tuple[int, Tensor]]:
+    """The four neighbours of a place, as offsets from the one below it, with their weights."""
+    return [(-1, _cubic(share + 1)), (0, _cubic(share)), (1, _cubic(1 - share)), (2, _cubic(2 - share))]
+
+
+def _blended(x: Tensor, axis: int, count: int, step: float, align_corners: bool, cubic: bool) -> Tensor:
+    if count == x.shape[axis] and not cubic:
         return x.clone()
     index = core.arange(count).double()
-    if align_corners:
-        place = index * ((x.shape[axis] - 1) / max(count - 1, 1))
-    else:
-        place = ((index + 0.5) * step - 0.5).clamp(min=0)
-    below = place.long()
+    place = index * step if align_corners else (index + 0.5) * step - 0.5
+    place = place if cubic else place.clamp(min=0)
+    below = place.floor().long()
     share = (place - below).to(x.dtype).reshape(count, *[1] * (x.ndim - 1 - axis))
+    if cubic:
+        return reduce(core.add, (_picked(x, axis, below + tap) * weight for tap, weight in cubic_taps(share)))
     return _picked(x, axis, below).lerp(_picked(x, axis, below + 1), share)
+
+
+def _filtered(x: Tensor, axis: int, count: int, step: float, cubic: bool) -> Tensor:
+    """Pillow's resizing: the kernel widens by the factor of shrinking, so that every element counts."""
+    centres = (core.arange(count).double() + 0.5) * step
+    distances = (core.arange(x.shape[axis]).double().unsqueeze(1) + 0.5 - centres).abs() / max(step, 1)
+    weights = _cubic(distances, -0.5) if cubic else core.relu(1 - distances)
+    return (x.movedim(axis, -1) @ (weights / weights.sum(0)).to(x.dtype)).movedim(-1, axis)
 
 
 def interpolate(
@@ -151,45 +198,81 @@ def interpolate(
     scale_factor: Factors | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
     """`(N, C, ...)` with its last axes brought to `size`, or to their lengths times `scale_factor`."""
     _check_resizing("interpolate", size, scale_factor, mode, align_corners)
+    fits = not antialias or mode in ("bilinear", "bicubic")
+    options.require(fits, "interpolate", "mode", "'bilinear' or 'bicubic' with antialias", mode)
     lengths = input.shape[2:]
     if len(lengths) not in _MODES[mode] or 0 in lengths:
         wanted = " or ".join(map(str, _MODES[mode]))
         raise ValueError(f"The input has shape {input.shape}, but {mode!r} needs {wanted} axes after (N, C).")
-    if mode != "nearest" and not input.is_floating_point():
+    if not mode.startswith("nearest") and not input.is_floating_point():
         raise TypeError(f"{mode!r} takes floats, not {input.dtype}. Convert the input with .float().")
     if scale_factor is None:
         counts = options.sizes("interpolate", "size", size, len(lengths))
-        steps = [length / count for count, length in zip(counts, lengths, strict=True)]
     else:
         given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(lengths)
         factors = list(map(float, given))
         counts = tuple(math.floor(length * factor) for length, factor in zip(lengths, factors, strict=False))
         if len(factors) != len(lengths) or min(counts) < 1:
             raise ValueError(f"A scale_factor of {scale_factor} does not fit a size of {lengths}.")
+    if mode == "area":
+        return adaptive_average(len(lengths), input, counts)
+    if align_corners:
+        steps = [
+            (length - 1) / (count - 1) if count > 1 else 0
+            for count, length in zip(counts, lengths, strict=True)
+        ]
+    elif scale_factor is None or recompute_scale_factor:
+        steps = [length / count for count, length in zip(counts, lengths, strict=True)]
+    else:
         steps = [1 / factor for factor in factors]
     is_small_image = len(counts) == 2 and sum(counts) <= _SMALL_IMAGE
     for axis, (count, step) in enumerate(zip(counts, steps, strict=True), 2):
         if mode == "nearest":
             input = _nearest(input, axis, count, step, is_small_image)
+        elif mode == "nearest-exact":
+            input = _nearest_centre(input, axis, count, step)
+        elif antialias:
+            input = _filtered(input, axis, count, step, mode == "bicubic")
         else:
-            input = _blended(input, axis, count, step, bool(align_corners))
+            input = _blended(input, axis, count, step, bool(align_corners), mode == "bicubic")
     return input
 
 
+upsample, upsample_nearest = interpolate, partial(interpolate, mode="nearest")
+upsample_bilinear = partial(interpolate, mode="bilinear", align_corners=True)
+
+
 class Upsample(Module):
+    recompute_scale_factor: bool | None = None
+
     def __init__(
         self,
         size: Sizes | None = None,
         scale_factor: Factors | None = None,
         mode: str = "nearest",
         align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
     ) -> None:
         super().__init__()
         _check_resizing(self, size, scale_factor, mode, align_corners)
         self.size, self.scale_factor, self.mode, self.align_corners = size, scale_factor, mode, align_corners
+        self.recompute_scale_factor = recompute_scale_factor
 
     def forward(self, input: Tensor) -> Tensor:
-        return interpolate(input, self.size, self.scale_factor, self.mode, self.align_corners)
+        settings = self.mode, self.align_corners, self.recompute_scale_factor
+        return interpolate(input, self.size, self.scale_factor, *settings)
+
+
+class UpsamplingNearest2d(Upsample):
+    def __init__(self, size: Sizes | None = None, scale_factor: Factors | None = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    def __init__(self, size: Sizes | None = None, scale_factor: Factors | None = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", align_corners=True)

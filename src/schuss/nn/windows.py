@@ -12,7 +12,7 @@ from schuss.nn.shapes import Widths, pad_last
 
 def check_layout(input: Tensor, axes: int) -> None:
     if input.ndim not in (axes + 1, axes + 2):
-        layout = "C, L" if axes == 1 else "C, H, W"
+        layout = ("C, L", "C, H, W", "C, D, H, W")[axes - 1]
         raise ValueError(f"The input has shape {input.shape}, but must be (N, {layout}) or ({layout}).")
 
 
@@ -50,10 +50,19 @@ class Sliding:
 
     def overlaid(self, patches: Tensor) -> Tensor:
         """The transpose of `patches`, without padding: where windows overlap, they are added."""
-        ndim, axes = patches.ndim - len(self.kernel), len(self.kernel)
-        steps = zip(patches.shape[ndim - axes : ndim], self.stride, self.span, strict=True)
-        lengths = [(count - 1) * step + span for count, step, span in steps]
-        return core.fold(patches, self._windows(ndim), (*patches.shape[: ndim - axes], *lengths))
+        axes = len(self.kernel)
+        return self.folded(patches, self.extent(patches.shape[-2 * axes : -axes]))
+
+    def folded(self, patches: Tensor, lengths: Shape) -> Tensor:
+        """`overlaid`, onto axes that may be longer than the windows reach."""
+        leading = patches.shape[: -2 * len(lengths)]
+        return core.fold(patches, self._windows(len(leading) + len(lengths)), (*leading, *lengths))
+
+    def extent(self, counts: Shape) -> Shape:
+        """The lengths that so many windows cover."""
+        return tuple(
+            (n - 1) * step + span for n, step, span in zip(counts, self.stride, self.span, strict=True)
+        )
 
     def _windows(self, ndim: int) -> list[Window]:
         axes = range(ndim - len(self.kernel), ndim)

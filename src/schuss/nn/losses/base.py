@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, ClassVar, TypeVar
+from functools import partial, wraps
+from typing import Any, ClassVar, TypeVar, cast
 
 from schuss import core
 from schuss.core import Tensor
@@ -13,15 +13,33 @@ from schuss.nn import options
 from schuss.nn.module import Module
 
 LossFunction = Callable[..., Tensor]
-F = TypeVar("F", bound=LossFunction)
+F = TypeVar("F", bound=Callable[..., Any])
 
 _REDUCTIONS = ("mean", "sum", "none")
 _BUILT_IN: list[LossFunction] = []
 _empty_is_zero = ContextVar("empty_is_zero", default=False)
 
 
+def _modernized(keywords: dict[str, Any]) -> dict[str, Any]:
+    """With the `reduction` that PyTorch's older `size_average` and `reduce` stand for."""
+    rest = dict(keywords)
+    average, reduce = rest.pop("size_average", None), rest.pop("reduce", None)
+    if average is not None or reduce is not None:
+        rest["reduction"] = "none" if reduce is False else "sum" if average is False else "mean"
+    return rest
+
+
+def takes_legacy_reduction(function: F) -> F:
+    @wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **_modernized(keywords))
+
+    return cast(F, call)
+
+
 def loss_function(function: F) -> F:
     """Marks a function of `(input, target, *, reduction)` whose terms `per_row` may ask for."""
+    function = takes_legacy_reduction(function)
     _BUILT_IN.append(function)
     return function
 
@@ -74,10 +92,16 @@ class Loss(Module):
     """Calls `function` with the options that it was given, which are also its attributes."""
 
     function: ClassVar[LossFunction]
+    _reductions: ClassVar[tuple[str, ...]] = _REDUCTIONS
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("schuss.nn."):
+            cls.__init__ = takes_legacy_reduction(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()
-        self.reduction = options.choice(self, "reduction", reduction, _REDUCTIONS)
+        self.reduction = options.choice(self, "reduction", reduction, self._reductions)
         self._options: tuple[str, ...] = ("reduction",)
 
     def _keep(self, **values: Any) -> None:
@@ -95,12 +119,19 @@ class Loss(Module):
         return type(self).function(input, target, **self._keywords())
 
 
+class GeneralLoss(Loss):
+    """A loss of any tensors. `fit` treats it as a user's own, and so asks for no terms of single rows."""
+
+    def forward(self, *inputs: Any, **named: Any) -> Tensor:
+        return type(self).function(*inputs, **named, **self._keywords())
+
+
 def builtin(loss: object) -> "partial[Tensor] | None":
     """The built-in function and keywords behind a function, a `partial` or a loss module, or None."""
     if isinstance(loss, Loss) and type(loss).forward is Loss.forward and not loss._hooks:
         return partial(type(loss).function, **loss._keywords())
     if isinstance(loss, partial) and not loss.args and (inner := builtin(loss.func)):
-        return partial(inner, **loss.keywords)
+        return partial(inner, **_modernized(loss.keywords))
     return next((partial(function) for function in _BUILT_IN if function is loss), None)
 
 
