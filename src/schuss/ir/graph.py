@@ -8,6 +8,7 @@ from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE
 from schuss.ir.loops import CARRY, EXITS, LOOP, STEP
 from schuss.ir.primitives import DType, OpKind, Primitive, Shape
+from schuss.ir.sizes import is_symbolic, source_of
 from schuss.ir.storage import Storage
 
 # The length of the first axis of an argument that is only gathered from, so that one program serves
@@ -61,8 +62,8 @@ class Graph:
         return self.states[storage]
 
     def constant(self, value: float, dtype: DType) -> Node:
-        value = dtype.type(value).item()
-        key = (p.CONSTANT, repr(value), dtype)  # as text, since 0.0 == -0.0 and nan != nan
+        value = value if is_symbolic(value) else dtype.type(value).item()
+        key = (p.CONSTANT, source_of(value), dtype)  # as text, since 0.0 == -0.0 and nan != nan
         return self._known.get(key) or self._add(key, p.CONSTANT, (), {"value": value, "dtype": dtype})
 
     def apply(self, op: Primitive, *args: Node, **attrs: Any) -> Node:

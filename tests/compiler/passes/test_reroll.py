@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -65,7 +66,11 @@ def random_loop(seed):
 
     class State:
         def __init__(self, history):
-            self.history, self.columns, self.buffer = history, x.unbind(1), schuss.zeros(ROWS, steps, WIDTH).double()
+            self.history, self.columns, self.buffer = (
+                history,
+                x.unbind(1),
+                schuss.zeros(ROWS, steps, WIDTH).double(),
+            )
 
     def loss():
         total, history = 0, [x[:, 0], schuss.zeros(ROWS, WIDTH).double()]
@@ -97,7 +102,8 @@ def test_rolling_changes_no_value(seed, monkeypatch):
     monkeypatch.setattr(reroll, "_LEAST_OPERATIONS", 0)
     monkeypatch.setattr(reroll, "_LEAST_STEPS", 3)
     graph, inputs = traced(*random_loop(seed))
-    for ours, theirs in zip(*(sum(interpret(each, inputs), []) for each in (reroll.reroll(graph), graph)), strict=True):
+    rolled, flat = (chain(*interpret(each, inputs)) for each in (reroll.reroll(graph), graph))
+    for ours, theirs in zip(rolled, flat, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-12, atol=1e-12, strict=True)
 
 

@@ -2,8 +2,8 @@
 
     h1 = tanh(h0 + x[0]); h2 = tanh(h1 + x[1]); ...    →    for t: h = tanh(h + x[t])
 
-What is read after the loop becomes a row of a stack. So the backward pass reads moving slices, and rolls up in
-its turn. Iterations that differ from the rest, as the first and the last often do, stay as they are.
+What is read after the loop becomes a row of a stack. So the backward pass reads moving slices, and rolls up
+too. Iterations that differ from the rest, as the first and the last often do, stay as they are.
 """
 
 import math
@@ -50,7 +50,7 @@ def _signature(node: Node) -> Hashable:
 
 
 def _longest(attempt: Callable[[int], T], most: int) -> tuple[int, T] | None:
-    """The most iterations that `attempt` takes, and its result. A short trial comes first, as it fails fast."""
+    """The most iterations that `attempt` takes, and its result. A short trial goes first, to fail fast."""
     least, count = _LEAST_STEPS, most
     if most < least:
         return None
@@ -106,7 +106,9 @@ class _Copier:
         start = self.done
 
         def attempt(count: int) -> tuple[LoopBuilder, dict[Node, Node], list[list[Node]]]:
-            iterations = [self.operations[at : at + period] for at in range(start, start + count * period, period)]
+            iterations = [
+                self.operations[at : at + period] for at in range(start, start + count * period, period)
+            ]
             loop = LoopBuilder(self.graph, iterations, self.copy)
             return loop, loop.carries(), iterations
 
@@ -118,7 +120,11 @@ class _Copier:
             {turn: node for turn, node in enumerate(alike) if self.last_uses.get(node, 0) >= after}
             for alike in zip(*iterations, strict=True)
         ]
-        if any(_is_wasteful(new, len(rows), count) for new, rows in zip(loop.body, wanted, strict=True) if rows and list(rows) != [count - 1]):
+        if any(
+            _is_wasteful(new, len(rows), count)
+            for new, rows in zip(loop.body, wanted, strict=True)
+            if rows and list(rows) != [count - 1]
+        ):
             return False
         self._export(loop, carries, wanted)
         self.done = after
@@ -153,12 +159,18 @@ class _Copier:
     def _block(self, parts: list[Part], count: int) -> Part:
         nodes, regions = zip(*parts[:count], strict=True)
         (axis, distance), shape, graph = even_motion(regions), nodes[0].shape, self.graph
-        if distance != shape[axis] or regions[0].steps[axis] != 1 or any(self.copy(node).step for node in nodes):
+        if (
+            distance != shape[axis]
+            or regions[0].steps[axis] != 1
+            or any(self.copy(node).step for node in nodes)
+        ):
             raise Irregular(0)
         loop = LoopBuilder(graph, [()] * count, self.copy)
         rows = graph.apply(STACK, graph.close(loop.step, {}), loop.node_of(nodes))
         order = (*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
-        block = graph.reshape(graph.apply(p.PERMUTE, rows, order=order), replaced(shape, axis, count * distance))
+        block = graph.reshape(
+            graph.apply(p.PERMUTE, rows, order=order), replaced(shape, axis, count * distance)
+        )
         return block, regions[0]
 
 

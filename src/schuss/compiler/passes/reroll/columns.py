@@ -1,13 +1,12 @@
 """An operand, seen across all the iterations of a loop, is a *column* of nodes. Each becomes one node:
 
-    w, w, w, ...             w itself
-    h0, h1, h2, ...          a carry, if each is the last iteration's result
-    x[0], x[1], x[2], ...    a row of a view of x
-    3, 5, 7, ...             3 + 2 * step
+w, w, w, ...             w itself
+h0, h1, h2, ...          a carry, if each is the last iteration's result
+x[0], x[1], x[2], ...    a row of a view of x
+3, 5, 7, ...             3 + 2 * step
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-
 from itertools import pairwise
 
 from schuss.compiler.passes.builders import placed, region_of, replaced
@@ -51,7 +50,9 @@ def aliased(node: Node) -> Node:
 class LoopBuilder:
     """Makes a loop in `graph` from `iterations`, which list the operations of each in an older graph."""
 
-    def __init__(self, graph: Graph, iterations: Sequence[Sequence[Node]], copy: Callable[[Node], Node]) -> None:
+    def __init__(
+        self, graph: Graph, iterations: Sequence[Sequence[Node]], copy: Callable[[Node], Node]
+    ) -> None:
         self.graph, self.copy, self.count = graph, copy, len(iterations)
         self.step = graph.loop(None, self.count)
         self.turns = {node: turn for turn, nodes in enumerate(iterations) for node in nodes}
@@ -72,7 +73,9 @@ class LoopBuilder:
         if column not in self._known:
             turns = [self.turns.get(aliased(node)) for node in column]
             outside = all(turn is None for turn in turns)
-            self._known[column] = self._outer(tuple(map(self.copy, column))) if outside else self._inner(column, turns)
+            self._known[column] = (
+                self._outer(tuple(map(self.copy, column))) if outside else self._inner(column, turns)
+            )
         return self._known[column]
 
     def _inner(self, column: Column, turns: list[int | None]) -> Node:
@@ -124,15 +127,17 @@ class LoopBuilder:
         span = abs(distance) * (self.count - 1) + length
         rows = graph.apply(p.SLICE, source, region=swept, shape=replaced(shape, axis, span))
         rows = graph.apply(p.UNFOLD, rows, windows=(Window(axis, length, abs(distance)),))
-        rows = graph.apply(p.PERMUTE, rows, order=(axis, *replaced(tuple(range(len(shape))), axis, len(shape))))
+        rows = graph.apply(
+            p.PERMUTE, rows, order=(axis, *replaced(tuple(range(len(shape))), axis, len(shape)))
+        )
         if distance < 0:
             backward = region_of(rows.shape, {0: range(self.count)[::-1]})
             rows = graph.apply(p.SLICE, rows, region=backward, shape=rows.shape)
         return graph.apply(p.GATHER, rows, self.step)
 
     def _line(self, column: Column) -> Node | None:
-        values = [node.attrs.get("value") for node in column]
-        if None in values or len({b - a for a, b in pairwise(values)}) > 1:
+        values = [node.attrs["value"] for node in column if node.op is p.CONSTANT]
+        if len(values) < len(column) or len({b - a for a, b in pairwise(values)}) > 1:
             return None
         start, slope = (self.graph.constant(value, INT64) for value in (values[0], values[1] - values[0]))
         return self.graph.apply(p.ADD, start, self.graph.apply(p.MUL, slope, self.step))
@@ -145,7 +150,9 @@ class LoopBuilder:
 
 def even_motion(regions: Sequence[Region]) -> tuple[int, int]:
     """The one axis along which they move, and how far each is from the last."""
-    moves = [tuple(b - a for a, b in zip(old.starts, new.starts, strict=True)) for old, new in pairwise(regions)]
+    moves = [
+        tuple(b - a for a, b in zip(old.starts, new.starts, strict=True)) for old, new in pairwise(regions)
+    ]
     require_alike([moves[0], *moves])
     require_alike(region.steps for region in regions)
     axes = [axis for axis, distance in enumerate(moves[0]) if distance]
@@ -159,4 +166,10 @@ def _form(node: Node) -> Hashable:
     if not is_alias(node):
         return None
     source = node.args[0]
-    return node.op, node.shape, source.shape, source.dtype, *(() if node.op is p.SLICE else node.attrs.items())
+    return (
+        node.op,
+        node.shape,
+        source.shape,
+        source.dtype,
+        *(() if node.op is p.SLICE else node.attrs.items()),
+    )

@@ -13,7 +13,7 @@ class Repetition(NamedTuple):
 
 
 def repetitions(items: Sequence[Hashable], least_count: int, longest_period: int) -> list[Repetition]:
-    """In order and apart. Where they would overlap, the one that says most in the fewest items has its way."""
+    """In order and apart. Where two would overlap, the one that repeats more items has its way."""
     numbers: dict[Hashable, int] = {}
     codes = np.array([numbers.setdefault(item, len(numbers)) for item in items], np.int32)
     periods = range(1, min(longest_period, len(codes) // least_count) + 1)
