@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 import numpy as np
 
 from schuss.core import dtypes
-from schuss.core.base import CustomOp, Operand, TapeNode, TensorBase, grad_edge, wrap
+from schuss.core.base import CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge, wrap
 from schuss.core.memory.buffers import LazyView, TensorStorage, view_of
 from schuss.core.modes import modes
 from schuss.ir import primitives as p
@@ -28,7 +28,21 @@ NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 COPY = Primitive("copy", OpKind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
 
 _VIEW = OpKind.VIEW
+_NEED_NO_VALUES = frozenset((COPY, p.CAST, p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST))
 _array_of = operator.attrgetter("array")
+
+
+class _LastingNode(TapeNode):
+    """Copies, casts or views a leaf. It is never freed, so the result serves every backward pass."""
+
+    __slots__ = ()
+
+    def release(self, reason: str) -> None:
+        pass
+
+
+def _is_lasting(edge: GradEdge | None) -> bool:
+    return type(edge) is _LastingNode or not isinstance(edge, TapeNode)
 
 
 def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
@@ -64,7 +78,8 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
         parents = list(map(grad_edge, operands))
         for parent in parents:
             if parent is not None:
-                result._grad_fn = TapeNode(op, attrs, storages, parents, storage)
+                lasts = op in _NEED_NO_VALUES and trace is None and _is_lasting(parent)
+                result._grad_fn = (_LastingNode if lasts else TapeNode)(op, attrs, storages, parents, storage)
                 break
         if storage.root is not None:
             result._viewed, result._viewed_version = operands[0], storage.root.writes
@@ -124,7 +139,8 @@ def _recorded(result: Tensor, op: CustomOp, args: Sequence[Any], kwargs: dict[st
         return result
     if is_input:  # a write to the result would bypass the input's history
         storage = clone(wrap(storage)).storage
-    return wrap(storage, TapeNode(op, kwargs, operands, parents, storage))
+    lasts = op.name == "moved" and modes.trace is None and _is_lasting(parents[0])
+    return wrap(storage, (_LastingNode if lasts else TapeNode)(op, kwargs, operands, parents, storage))
 
 
 def clone(x: Tensor) -> Tensor:

@@ -528,10 +528,8 @@ def test_changes_that_would_be_lost_are_refused():
         schuss.compile(lambda x, found: found.append(x))(X, [])
 
 
-def test_a_backward_pass_cannot_cross_the_boundary():
+def test_a_backward_pass_cannot_lead_out_of_the_function():
     w = ones(3, requires_grad=True)
-    with pytest.raises(RuntimeError, match="Compile the whole step"):
-        (schuss.compile(lambda x: x * w)(X) + w).sum().backward()
     with pytest.raises(RuntimeError, match="computed outside"):
         schuss.compile(lambda h: h.sum().backward())(w * 2)
 
@@ -600,11 +598,11 @@ def test_printing_happens_every_time_and_is_warned_about_once(capsys):
 @pytest.mark.filterwarnings("ignore::schuss.SlowCompileWarning")
 def test_old_programs_are_dropped(interpreted):
     f = schuss.compile(lambda w: w * 2)
-    first = ones(1, requires_grad=True)
+    first = nn.Parameter(ones(1))
     f(first)
     first = weakref.ref(first)
     for _ in range(100):
-        f(ones(1, requires_grad=True))
+        f(nn.Parameter(ones(1)))
     gc.collect()
     assert first() is None
 

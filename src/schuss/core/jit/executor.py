@@ -1,37 +1,47 @@
 """One traced call of a compiled function: its program, and the effects that a run must repeat."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from schuss.compiler import Program
 from schuss.compiler.cpu.runtime.program import CpuProgram
-from schuss.core.base import DISCARDED, ErrorNode, wrap
-from schuss.core.dispatch import placed
+from schuss.core.base import DISCARDED, ErrorNode, GradEdge, TapeNode, grad_edge, wrap
+from schuss.core.dispatch import COPY, placed
 from schuss.core.jit import pytree
 from schuss.core.jit.guards.backstop import Computation
 from schuss.core.jit.guards.checks import PLAIN, all_alike, fingerprint
+from schuss.core.jit.guards.variables import Variable
+from schuss.core.jit.pullback import Pullback, Replay, traced_tape
 from schuss.core.jit.versioned import clock
 from schuss.core.memory.buffers import TensorStorage, TraceError
-from schuss.core.modes import no_grad
+from schuss.core.modes import GradMode
 from schuss.core.tensors import Tensor
-from schuss.core.tracing import NOT_DIFFERENTIABLE, Trace, refuse_overlap
+from schuss.core.tracing import Trace, refuse_overlap
 from schuss.ir.arrays import is_array, on_cuda
 from schuss.ir.graph import Node
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage
 
+Kept = Callable[[Trace], list[Variable]]  # finds where a call that has returned has left tensors
+
 _CUT_OFF = (
     "The backward pass reached an argument of the compiled function that was computed outside it. "
     "Compute it inside, or pass it with `detach()`."
+)
+_FREED = (
+    "The compiled function that made this tensor has freed its graph, in a backward pass of its own. "
+    "Pass `retain_graph=True` to that one, or `detach()` the tensor."
 )
 
 
 class CallTrace(Trace):
     """A trace in which gradients left by earlier calls are arguments, since each call brings new ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: Kept = lambda _: []) -> None:
         super().__init__()
+        self.kept, self.since = kept, ErrorNode(_CUT_OFF).serial
+        self.histories: dict[GradEdge, int] = {}  # of the arguments that have one, each with its place
         self.placeholders: list[tuple[Tensor, Node]] = []
         self.earlier: dict[Tensor, Tensor | None] = {}
         self.assigned: dict[Tensor, Node] = {}
@@ -42,6 +52,7 @@ class CallTrace(Trace):
         self.placeholders.append((traced, self.read(traced.storage)))
         if x.requires_grad:
             traced._grad_fn = ErrorNode(_CUT_OFF)
+            self.histories[traced._grad_fn] = len(self.placeholders) - 1
         return traced
 
     def earlier_grad(self, tensor: Tensor) -> Tensor | None:
@@ -68,7 +79,6 @@ class CallTrace(Trace):
 
 class _Output(NamedTuple):
     place: int
-    requires_grad: bool
 
 
 class Executor:
@@ -83,20 +93,33 @@ class Executor:
         self._nodes: list[Node] = []
         self._devices: list[str] = []  # where each output belongs
         self._moved: list[tuple[Tensor, int]] = []
+        self.kept = trace.kept(trace)
+        if self.kept:
+            result = result, [variable.get() for variable in self.kept]
         leaves, self._structure = pytree.flatten(result)
-        self._leaves = [  # a parameter is returned as itself, since its gradient is its own
-            _Output(self._output(trace.read(x.storage), x.device), x.requires_grad)
-            if isinstance(x, Tensor) and not x._trainable
-            else x
-            for x in leaves
-        ]
-        self._overwritten = [
-            (place, self._output(node, x.device))
-            for place, (x, given) in enumerate(trace.placeholders)
-            if (node := trace.read(x.storage)) is not given
-        ]
+        outputs: dict[Tensor, int] = {}
+        for x in leaves:  # a parameter is returned as itself, since its gradient is its own
+            if isinstance(x, Tensor) and not x._trainable and x not in outputs:
+                outputs[x] = self._output(trace.read(x.storage), x.device)
+        with_history = {place: x for x, place in outputs.items() if x.requires_grad}
+        self._overwritten, self._changed = [], []
+        for place, (x, given) in enumerate(trace.placeholders):
+            if (node := trace.read(x.storage)) is not given:
+                self._overwritten.append((place, self._output(node, x.device)))
+                self._changed.append(given)
+                if x._grad_fn is not None and not x._grad_fn.error:
+                    with_history[len(self._nodes) - 1] = x
         places = {x: place for place, (x, _) in enumerate(trace.placeholders[:arguments])}
         self._made_trainable = [place for x, place in places.items() if x._trainable]
+        self._differentiate(trace, with_history, {x: place for x, place in places.items() if x._trainable})
+        if self.pullback is not None and self.pullback.needs_python:
+            # The results escape with their tape, so that the backward pass is an eager one.
+            trace.unrepeatable = "runs hooks or other Python in a backward pass that starts outside it"
+            outputs = {x: place for x, place in outputs.items() if not x.requires_grad}
+        self._leaves = [_Output(outputs[x]) if isinstance(x, Tensor) and x in outputs else x for x in leaves]
+        for variable in self.kept:
+            variable.set(())
+        self._tape, trace.tape = trace.tape, []
         self._changed_grads = [
             (
                 places.get(x, weakref.ref(x)),
@@ -116,10 +139,30 @@ class Executor:
         trace.earlier.clear()
         trace.grads.clear()
 
+    def _differentiate(self, trace: CallTrace, outputs: dict[int, Tensor], leaves: dict[Any, int]) -> None:
+        """Prepare for a backward pass from outside, through those results whose tape is still whole."""
+        whole = {
+            place: x
+            for place, x in outputs.items()
+            if not any(node.error for node in traced_tape([x], trace.since, trace.histories))
+        }
+        self._dead_ends = [place for place in outputs if place not in whole]
+        self.pullback: Pullback | None = None
+        if whole:
+            tape = traced_tape(list(whole.values()), trace.since, trace.histories)
+            self.pullback = Pullback(trace, tape, whole, trace.histories | leaves)
+
+    def _release_tape(self) -> None:
+        while self._tape:
+            self._tape.pop().release(_FREED)
+
     def _output(self, node: Node, device: str) -> int:
         self._devices.append(device)
         self._nodes.append(node)
         return len(self._nodes) - 1
+
+    def written_arguments(self) -> list[int]:
+        return [place for place, _ in self._overwritten]
 
     def unrepeatable(self) -> str | None:
         """Why running the program again would not do all that the function does."""
@@ -132,17 +175,22 @@ class Executor:
             return "writes to a NumPy array"
         if any(x.storage.shared for x in self._trace.assigned):
             return "assigns to `.data` of a tensor whose old values may still be in use"
+        self._release_tape()
         self._trace.forget_garbage()
         return "keeps a tensor that it has computed" if self._trace.escaped() else None
 
-    def link(self, repeatable: bool) -> Self:
-        """Settle what the graph returns, and compile it.
+    def link(self, repeatable: bool, training: bool = False) -> Self:
+        """Settle what the graph returns, and compile it. With `training`, a backward pass is expected.
 
         `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
         is the same for as long as nothing else stands for it.
         """
         trace = self._trace
         assert trace is not None
+        if repeatable:
+            self._release_tape()
+        self._tape.clear()  # what the user's objects hold of it escapes, and becomes an eager tape
+        self._histories = {} if repeatable else trace.histories
         self._discarded = trace.discarded
         self._assigned = [x.storage for x in trace.assigned]
         updated = {*trace.written, *self._assigned}
@@ -151,7 +199,8 @@ class Executor:
                 trace.write(tensor.storage, value)
             else:
                 self._moved.append((tensor, self._output(value, tensor.device)))
-        self._escaped = [(storage, self._output(storage.node, storage.device)) for storage in trace.escaped()]
+        escaped = [x for x in trace.escaped() if not (self.pullback and self.pullback.owns(x.node))]
+        self._escaped = [(storage, self._output(storage.node, storage.device)) for storage in escaped]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []
         self._stored: list[tuple[Tensor | int, int]] = []
@@ -169,15 +218,17 @@ class Executor:
         graph.outputs = self._nodes
         self._states, self._written = list(graph.states), list(trace.written)
         self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
-        self._program = Program(graph, "cuda" if self._on_cuda else "cpu")
+        back_end = "cuda" if self._on_cuda else "cpu"
+        if self.pullback is None:
+            self._program = Program(graph, back_end)
+        else:
+            self.pullback.link(graph, self._changed, back_end, training)
         self._owners: tuple[int, set[int], set[int]] = (
             -1,
             set(),
             set(),
         )  # of what is written, and of all state
-        self._hands_over = any(
-            (self._stored, self._overwritten, self._made_trainable, self._escaped, self._moved)
-        )
+        self._hands_over = any((self._stored, self._overwritten, self._escaped, self._moved))
         self._trace = None
         return self
 
@@ -200,9 +251,11 @@ class Executor:
         """The program, if a call is no more than running it on the host and wrapping its one output."""
         effects = self._hands_over or self._written or self._unstored or self._needs or self._discarded
         is_one = self._structure is None and type(self._leaves[0]) is _Output
-        return self._program if isinstance(self._program, CpuProgram) and is_one and not effects else None
+        if effects or self.pullback or self._made_trainable or not is_one:
+            return None
+        return self._program if isinstance(self._program, CpuProgram) else None
 
-    def __call__(self, arguments: list[Tensor]) -> Any:
+    def __call__(self, arguments: list[Tensor], replay: Replay | None = None) -> Any:
         if self._needs:
             arguments += [x._grad for x, present in self._needs if present]
         if self._owners[0] != Storage.moves:
@@ -218,38 +271,53 @@ class Executor:
             arrays.append(array if array.flags.c_contiguous else array.copy())
         if self._overwritten:
             self._refuse_shared_arguments(_arrays(x.storage for x in arguments))
-        outputs = self._program(*arrays)
-        if self._on_cuda:
-            outputs = list(map(placed, outputs, self._devices))
+        pullback = self.pullback
+        outputs = (self._program if pullback is None else pullback.forward)(*arrays)
+        results = []
+        for array, device in zip(outputs, self._devices, strict=False):
+            results.append(wrap(TensorStorage(placed(array, device) if self._on_cuda else array)))
+        for place in self._made_trainable:
+            arguments[place].requires_grad_()
+        if pullback is not None:
+            pullback.record(arguments, results, arrays + outputs, replay)
+        for place in self._dead_ends:
+            results[place]._grad_fn = ErrorNode(_FREED)
 
         for storage in self._written:
             storage.writes += 1
         for x, gradient in self._unstored:
             x._grad = gradient
         if self._hands_over:
-            self._hand_over(arguments, outputs)
+            self._hand_over(arguments, results)
         if self._structure is None:
-            return _result(self._leaves[0], outputs)
-        return pytree.unflatten(self._structure, [_result(leaf, outputs) for leaf in self._leaves])
+            return results[leaf.place] if type(leaf := self._leaves[0]) is _Output else leaf
+        leaves = [results[leaf.place] if type(leaf) is _Output else leaf for leaf in self._leaves]
+        result = pytree.unflatten(self._structure, leaves)
+        if self.kept:
+            result, values = result
+            for variable, value in zip(self.kept, values, strict=True):
+                variable.set(value)
+            clock.ticks += 1
+        return result
 
-    def _hand_over(self, arguments: list[Tensor], outputs: list[Array]) -> None:
+    def _hand_over(self, arguments: list[Tensor], results: list[Tensor]) -> None:
         for tracer, output in self._escaped:
-            tracer.fill(outputs[output])
+            tracer.fill(results[output].storage.array)
+        for node, place in self._histories.items() if self._escaped else ():
+            _continue_with(node, arguments[place])
         for place, output in self._overwritten:
-            storage, values = arguments[place].storage, outputs[output]
-            if type(storage) is TensorStorage and not (storage.borrowed or self._on_cuda):
-                storage.array[...] = values  # as for every accumulated gradient, so `copy_` is too slow
+            storage, value = arguments[place].storage, results[output]
+            has_history = value._grad_fn is not None
+            if type(storage) is TensorStorage and not (storage.borrowed or self._on_cuda or has_history):
+                storage.array[...] = value.storage.array  # as for every accumulated gradient: `copy_` is slow
                 storage.writes += 1
             else:
-                no_grad()(arguments[place].copy_)(wrap(TensorStorage(values)))
+                GradMode(has_history)(arguments[place].copy_)(value)
         for x, output in self._moved:
-            x.storage = TensorStorage(outputs[output])
+            x.storage = results[output].storage
             clock.ticks += 1
-        for place in self._made_trainable:
-            arguments[place].requires_grad_()
         for owner, output in self._stored:
-            x = arguments[owner] if isinstance(owner, int) else owner
-            x._grad = wrap(TensorStorage(outputs[output]))
+            (arguments[owner] if isinstance(owner, int) else owner)._grad = results[output]
 
     def _refuse_alias(self, array: Array) -> None:
         """An argument may not show what the program writes to. Who owns its memory mostly settles that."""
@@ -265,11 +333,11 @@ class Executor:
             refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])
 
 
-def _result(leaf: Any, outputs: list[Array]) -> Any:
-    if type(leaf) is not _Output:
-        return leaf
-    grad_fn = ErrorNode(NOT_DIFFERENTIABLE) if leaf.requires_grad else None
-    return wrap(TensorStorage(outputs[leaf.place]), grad_fn)
+def _continue_with(node: Any, argument: Tensor) -> None:
+    """Lead an escaped tape on from the node at which it was cut off, into the argument's own history."""
+    serial = node.serial
+    TapeNode.__init__(node, COPY, {}, [argument.storage], [grad_edge(argument)], argument.storage)
+    node.serial = serial
 
 
 def _owner(array: Array) -> Any:

@@ -13,9 +13,15 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return leaves, _collect(tree, leaves)
 
 
+def is_sequence(tree: Any) -> bool:
+    return (
+        (kind := type(tree)) is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make"))
+    )
+
+
 def _collect(tree: Any, leaves: list[Any]) -> Structure:
     kind = type(tree)
-    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+    if is_sequence(tree):
         return kind, None, tuple([_collect(child, leaves) for child in tree])
     if kind is dict or kind is OrderedDict:
         return kind, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])

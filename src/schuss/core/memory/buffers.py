@@ -24,6 +24,7 @@ class TensorStorage(Storage):
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another storage's
     updated = False  # whether a program may write to it, which `writes` does not always count
+    fresh = False  # whether it is a gradient that only the backward pass holds, which `.grad` may take
     shared = False  # whether a second tensor or an array may stand for the same elements
 
     def __init__(self, array: Array) -> None:
@@ -118,7 +119,10 @@ class Overwritten(TensorStorage):
 
     @property
     def array(self) -> Array:  # type: ignore[override]
-        raise RuntimeError(
+        raise self.error()
+
+    def error(self) -> RuntimeError:
+        return RuntimeError(
             f"The gradient of `{self.operation}` needs a tensor of shape {self.shape} that has since been "
             "changed in place. Write `x = x + y` for `x += y`, or change a `clone()`."
         )

@@ -6,6 +6,7 @@ What no guard can cover makes the trace *opaque*. `backstop` is for what nothing
 """
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from schuss.core.jit.guards import checks
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _PATIENCE, _SECOND_CHANCE = 10, 16
+
+_observing: ContextVar["Ledger"] = ContextVar("observing")
 
 
 class Guards:
@@ -59,14 +62,24 @@ def observed(run: Callable[[], R], roots: Mapping[str, Any]) -> tuple[R, Guards]
     """
     from schuss.core.jit.guards import ledger, reads, shadow  # here, to keep `import schuss` quick
 
-    found = ledger.Ledger()
+    token = _observing.set(found := ledger.Ledger())
     try:
         with shadow.Observer(reads.Reads(found), roots):
             result = run()
     except BaseException:
         Guards(found, roots).undo()
         raise
+    finally:
+        _observing.reset(token)
     return result, Guards(found, roots)
+
+
+def claim_outputs(accepts: Callable[[Any, Any], bool]) -> list[Variable]:
+    """Within `observed`: the variables that were written and not read before, if `accepts(old, new)`.
+
+    They lose their guards, so it is for the caller to write them again.
+    """
+    return _observing.get().claim_outputs(accepts)
 
 
 def worth_observing(failures: int) -> bool:

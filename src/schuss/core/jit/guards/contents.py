@@ -104,10 +104,11 @@ class ContentGuards:
         if lineage.foreign and callable(value):
             self._ledger.guard_type(value)
         if issubclass(type(value), TensorBase):
-            for name in ("storage", "_trainable"):
+            for name in ("storage", "_trainable", "_hooks"):
                 label, expected = self._ledger.name(value), getattr(value, name)
                 self._ledger.guard(label, "{}." + name, value, expected=expected, clocked=True)
             self._use_part(value._viewed, value)
+            self._use_part(value._hooks or None, value)
         elif lineage.own and namespace is not None:
             self._use_own(value, lineage, namespace)
 
@@ -131,8 +132,7 @@ class ContentGuards:
         members = Watched | TensorBase
         read = [name for name, item in namespace.items() if name in names or isinstance(item, members)]
         for name in namespace.keys() - read:
-            label, expected = f"{ledger.name(value)}.{name}", type(namespace[name])
-            ledger.guard(label, "type({}[{}])", namespace, name, expected=expected, clocked=is_watched(value))
+            ledger.guard_entry_type(namespace, name, f"{ledger.name(value)}.{name}", is_watched(value))
         self._use_attributes(value, read)
         for base in lineage.foreign:
             for name, member in list(vars(base).items()):

@@ -108,6 +108,10 @@ class Ledger:
         name, clocked = f"the class of {self.name(value)}", is_watched(value)
         self.guard(name, "type({})", value, expected=type(value), clocked=clocked)
 
+    def guard_entry_type(self, namespace: dict[str, Any], name: str, label: str, clocked: bool) -> None:
+        guard = Guard(label, "type({}[{}])", (namespace, name), type(namespace[name]), clocked)
+        self.guards.setdefault(_type_key(namespace, name), guard)
+
     def entry(
         self, holder: Any, key: Any, name: str, writes: bool | None = None, clocked: bool = False
     ) -> Any:
@@ -204,6 +208,17 @@ class Ledger:
         holder = self.originals[key][0].holder
         return key in self._touched and key not in self.outputs and type(holder) not in WATCHED_CONTAINERS
 
+    def claim_outputs(self, accepts: Callable[[Any, Any], bool]) -> list[Variable]:
+        claimed = []
+        for key, variable in list(self.outputs.items()):
+            _, old = self.originals.get(key) or self.originals[_key(variable)]
+            if accepts(old, variable.get()):
+                claimed.append(self.outputs.pop(key))
+                self.guards.pop(key, None)
+                if isinstance(variable, Entry):
+                    self.guards.pop(_type_key(*variable), None)
+        return claimed
+
     # Code
 
     def expects_any(self) -> bool:
@@ -236,6 +251,10 @@ class Ledger:
 
 def _key(variable: Variable) -> object:
     return (variable.name if isinstance(variable, Attribute) else type(variable)), id(variable.holder)
+
+
+def _type_key(holder: Any, key: Any) -> object:
+    return type, id(holder), identity(key)
 
 
 def is_watched(value: Any) -> bool:

@@ -212,6 +212,10 @@ class Reads:
         if (function is getattr or function is hasattr) and arguments[1:] and type(arguments[1]) is str:
             value = self._named(*arguments)
             return value if function is getattr else UNKNOWN
+        if function is setattr and len(arguments) == 3 and type(arguments[1]) is str:
+            self.attribute(first, arguments[1], writes=True)
+            self.use(arguments[2])
+            return UNKNOWN
         if len(arguments) == 1 and ledger.lasts(first) and (measure := _measure(function, first)):
             ledger.guard_summary(first, measure)
             return UNKNOWN
@@ -250,6 +254,8 @@ def _measure(function: Any, value: Any) -> Any:
     """For a call that depends only on a size: `len`, or making a tensor that reads an array in place."""
     if function is len and (type(value) in natives.CONTAINERS or is_array(value)):
         return len
+    if type(function) is FunctionType and not is_foreign_function(function):
+        function = getattr(function, "__wrapped__", function)  # exported with its other spellings
     in_place = any(function is each for each in _READ_IN_PLACE) and is_array(value) and is_shareable(value)
     return layout if in_place else None
 
