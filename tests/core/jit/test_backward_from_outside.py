@@ -1,6 +1,7 @@
 """A compiled function with `backward()` outside it, held against the same function run eagerly."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -267,3 +268,85 @@ def test_it_is_still_a_module():
 def test_it_is_a_decorator_with_options():
     assert schuss.compile(mode="reduce-overhead")(lambda x: x + 1).traces == 0
     assert schuss.compile(disable=True)(abs) is abs
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.mask = nn.Linear(3, 3), schuss.ones(3, 3).tril()
+        self.penalty = None
+
+    def forward(self, x):
+        self.masked = self.layer.weight * self.mask
+        self.maps = [F.linear(x, self.masked).softmax(-1)]
+        self.layer.bias.data *= self.mask[1]
+        y = self.layer(self.maps[0])
+        self.penalty = y.square().mean()
+        return y
+
+
+def test_kept_tensors_are_assigned_by_each_call_and_have_their_history():
+    def scenario(wrap):
+        model, found = wrap(Keeper()), []
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        for _ in range(12):
+            optimizer.zero_grad()
+            (model(schuss.randn(5, 3)).sum() + model.penalty).backward()
+            optimizer.step()
+            found += model.masked, model.maps[0], model.penalty
+        assert getattr(model, "traces", 0) <= 2
+        return found + list(model.parameters())
+
+    agree(scenario)
+
+
+def test_kept_tensors_in_a_whole_step_and_under_the_backstop(monkeypatch):
+    def scenario(wrap):
+        model, found = Keeper(), []
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        for _ in range(12):
+            step(schuss.randn(5, 3))
+            found += model.masked, model.maps[0]
+        assert getattr(step, "traces", 0) <= 3
+        return found
+
+    monkeypatch.setattr("schuss.core.jit.guards.backstop.Backstop.is_due", lambda self: True)
+    agree(scenario)
+
+
+def test_kept_tensors_under_fit():
+    schuss.manual_seed(0)
+    model, x = Keeper(), schuss.randn(4, 3)
+    twin = copy.deepcopy(model)
+    options = {"loss": F.mse_loss, "batch_size": 4, "shuffle": False, "progress": False}
+    schuss.fit(model, x, x, optimizer=optim.SGD(model.parameters(), 0.1), epochs=80, **options)
+    optimizer = optim.SGD(twin.parameters(), 0.1)
+    for _ in range(80):
+        optimizer.zero_grad()
+        F.mse_loss(twin(x), x).backward()
+        optimizer.step()
+    np.testing.assert_allclose(model.maps[0].detach(), twin.maps[0].detach(), atol=1e-4)
+
+
+def test_a_kept_tensor_that_the_library_has_read_is_still_an_input():
+    def scenario(wrap):
+        layer = nn.Linear(3, 3, bias=False)
+        layer.bias = schuss.zeros(3)
+
+        @wrap
+        def f(x):
+            y = layer(x)
+            layer.bias = y.mean(0).detach()
+            return y
+
+        with warnings.catch_warnings(action="ignore"):
+            return [f(schuss.randn(5, 3)) for _ in range(4)]
+
+    agree(scenario)

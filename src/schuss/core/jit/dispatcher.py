@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from schuss.core.base import grad_edge
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
-from schuss.core.jit.executor import CallTrace, Executor
+from schuss.core.jit.executor import CallTrace, Executor, Kept
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, warn_of_stale_trace
 from schuss.core.jit.guards.checks import identity
+from schuss.core.jit.kept import kept_variables
 from schuss.core.jit.versioned import Bookkeeping
 from schuss.core.memory.buffers import TraceError
 from schuss.core.modes import modes
@@ -129,7 +130,8 @@ class Dispatcher(Bookkeeping):
         leaves = pytree.flatten((args, kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
         began = time.perf_counter()
-        executor, guards = observed(lambda: self.record(args, kwargs), {self.name: self.function, **others})
+        roots = {self.name: self.function, **others}
+        executor, guards = observed(lambda: self.record(args, kwargs, kept_variables), roots)
         backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, executor)
         try:
             executor.link(repeatable=effect is None)
@@ -150,7 +152,7 @@ class Dispatcher(Bookkeeping):
 
     def trace_again(self, variant: Variant, args: Any, kwargs: Any) -> Executor:
         """The backstop. This trace stands for the call, so the call is right whatever it finds."""
-        began, executor = time.perf_counter(), self.record(args, kwargs)
+        began, executor = time.perf_counter(), self.record(args, kwargs, lambda _: variant.executor.kept)
         if not executor.link(repeatable=executor.unrepeatable() is None).agrees_with(variant.executor):
             self.traces, self.trusted = self.traces + 1, False
             self.variants.clear()
@@ -158,10 +160,10 @@ class Dispatcher(Bookkeeping):
         variant.backstop.traced(began)
         return executor
 
-    def record(self, args: Any, kwargs: Any) -> Executor:
+    def record(self, args: Any, kwargs: Any, kept: Kept = lambda _: []) -> Executor:
         leaves, structure = pytree.flatten((args, kwargs))
         given = [ensure_tensor(leaf) if _is_data(leaf) else None for leaf in leaves]
-        with CallTrace() as trace:
+        with CallTrace(kept) as trace:
             leaves = [
                 old if x is None else trace.placeholder(x) for old, x in zip(leaves, given, strict=True)
             ]

@@ -20,7 +20,8 @@ from schuss.core.tensors import Tensor
 from schuss.core.tracing import Trace, refuse_overlap
 from schuss.ir.arrays import is_array, on_cuda
 from schuss.ir.graph import Node
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, Shape
+from schuss.ir.sizes import Formula, is_symbolic
 from schuss.ir.storage import Storage
 
 Kept = Callable[[Trace], list[Variable]]  # finds where a call that has returned has left tensors
@@ -47,8 +48,8 @@ class CallTrace(Trace):
         self.assigned: dict[Tensor, Node] = {}
         self.arrays: dict[TensorStorage, object] = {}
 
-    def placeholder(self, x: Tensor) -> Tensor:
-        traced = self.argument(x.shape, x.dtype, x.device)
+    def placeholder(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+        traced = self.argument(shape or x.shape, x.dtype, x.device)
         self.placeholders.append((traced, self.read(traced.storage)))
         if x.requires_grad:
             traced._grad_fn = ErrorNode(_CUT_OFF)
@@ -116,7 +117,7 @@ class Executor:
             # The results escape with their tape, so that the backward pass is an eager one.
             trace.unrepeatable = "runs hooks or other Python in a backward pass that starts outside it"
             outputs = {x: place for x, place in outputs.items() if not x.requires_grad}
-        self._leaves = [_Output(outputs[x]) if isinstance(x, Tensor) and x in outputs else x for x in leaves]
+        self._leaves = [_stand_in(leaf, outputs) for leaf in leaves]
         for variable in self.kept:
             variable.set(())
         self._tape, trace.tape = trace.tape, []
@@ -290,9 +291,8 @@ class Executor:
         if self._hands_over:
             self._hand_over(arguments, results)
         if self._structure is None:
-            return results[leaf.place] if type(leaf := self._leaves[0]) is _Output else leaf
-        leaves = [results[leaf.place] if type(leaf) is _Output else leaf for leaf in self._leaves]
-        result = pytree.unflatten(self._structure, leaves)
+            return _result(self._leaves[0], results)
+        result = pytree.unflatten(self._structure, [_result(leaf, results) for leaf in self._leaves])
         if self.kept:
             result, values = result
             for variable, value in zip(self.kept, values, strict=True):
@@ -331,6 +331,18 @@ class Executor:
             return
         for place, _ in self._overwritten:
             refuse_overlap(arrays[place], [*arrays[:place], *arrays[place + 1 :], *_arrays(self._states)])
+
+
+def _stand_in(leaf: Any, outputs: dict[Tensor, int]) -> Any:
+    if isinstance(leaf, Tensor) and leaf in outputs:
+        return _Output(outputs[leaf])
+    return Formula(leaf.source) if is_symbolic(leaf) else leaf
+
+
+def _result(leaf: Any, results: list[Tensor]) -> Any:
+    if type(leaf) is _Output:
+        return results[leaf.place]
+    return leaf.value() if type(leaf) is Formula else leaf
 
 
 def _continue_with(node: Any, argument: Tensor) -> None:

@@ -11,13 +11,16 @@ from schuss.core.jit.guards.checks import PLAIN
 from schuss.core.jit.guards.variables import Variable
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import Trace, is_traced
+from schuss.ir.sizes import is_symbolic
 
 
 def kept_variables(trace: Trace) -> list[Variable]:
     """Those of the call that is being observed, which then need no guards."""
 
     def is_result(old: Any, new: Any) -> bool:
-        tensors = [leaf for leaf in pytree.flatten(new)[0] if not isinstance(leaf, PLAIN)]
+        tensors = [
+            leaf for leaf in pytree.flatten(new)[0] if not (isinstance(leaf, PLAIN) or is_symbolic(leaf))
+        ]
         if not tensors or not all(isinstance(x, Tensor) and is_traced(x.storage) for x in tensors):
             return False
         # schuss's own code is not observed, so only the graph shows whether it has read the old tensors.

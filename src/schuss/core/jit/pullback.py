@@ -16,6 +16,7 @@ from schuss.core.tensors import Tensor
 from schuss.core.tracing import Trace
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Array
+from schuss.ir.sizes import Binding
 
 _ONCE_ONLY = (
     "`create_graph=True` cannot pass through a compiled function from outside. Compile the code that takes "
@@ -35,6 +36,7 @@ class Call(NamedTuple):
     arrays: list[Array]  # the arguments, the results, and the residuals if it has saved them
     storages: list[TensorStorage]  # the arguments, the results and the state
     versions: list[int]
+    binding: Binding
     replay: Replay | None
 
 
@@ -97,6 +99,7 @@ class Pullback:
         kept = [n for n, each in enumerate(self._sources) if isinstance(each, int) or each() is not None]
         sources, self._shapes = [self._sources[n] for n in kept], [self._shapes[n] for n in kept]
         self._edges = [each if isinstance(each, int) else each() for each in sources]
+        self._from_arguments = [(n, each) for n, each in enumerate(sources) if isinstance(each, int)]
         self._split = Split(graph, self._boundary, self._seeds, [self._gradients[n] for n in kept], changed)
         self._device, self._results, self._changed = device, graph.outputs, changed
         self._states: list[Any] = list(graph.states)
@@ -132,11 +135,12 @@ class Pullback:
                 results[place]._grad_fn = ErrorNode(self.failure or _NEEDS_PYTHON)
             return
         storages = [x.storage for x in arguments + results] + self._states
-        call = Call(arrays, storages, [(each.root or each).writes for each in storages], replay)
-        parents: list[Any] = [
-            grad_edge(arguments[edge]) if type(edge) is int else edge for edge in self._edges
-        ]
-        joint = joint_node("compiled", self._rule, [*self._shapes, call], [*parents, None])
+        call = Call(arrays, storages, [(x.root or x).writes for x in storages], Binding.present(), replay)
+        operands: list[Any] = [*self._shapes, call]
+        parents: list[Any] = [*self._edges, None]
+        for number, place in self._from_arguments:
+            operands[number], parents[number] = storages[place], grad_edge(arguments[place])
+        joint = joint_node("compiled", self._rule, operands, parents)
         for place in self.places:
             results[place]._grad_fn = result_node(joint, place, results[place].storage)
 
@@ -144,6 +148,10 @@ class Pullback:
         call: Any = joint.saved[-1]
         if modes.grad or modes.trace is not None:
             return self._replayed(call, joint, gradients)
+        with call.binding:
+            return self._run(call, gradients, wanted)
+
+    def _run(self, call: Call, gradients: dict[int, Tensor], wanted: list[bool]) -> list[Tensor | None]:
         if not self._saving:
             self._start_saving()
         arrays, count = call.arrays, len(self._split.arguments)

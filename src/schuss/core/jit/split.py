@@ -14,6 +14,7 @@ from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node, ancestors, step_of
 from schuss.ir.loops import EXITS, LOOP
 from schuss.ir.primitives import OpKind
+from schuss.ir.sizes import Binding
 
 
 class Split:
@@ -101,7 +102,8 @@ class Split:
         """What the backward pass computes or reads in place, and what it is handed."""
         from schuss.compiler.lowering.materialize import materialized
 
-        nodes, stored = self._joint.live(), materialized(self._joint)
+        with Binding(None):  # a choice that suits the traced sizes is right at any
+            nodes, stored = self._joint.live(), materialized(self._joint)
         repeatable: set[Node] = set()  # from what is in memory anyway
         in_memory = {node for node in stored if node.op is not p.INPUT} | self._given
         for node in nodes:
