@@ -13,7 +13,8 @@ __getattr__ = namespaces.fallback(__name__)
 LinAlgError = solving.LinAlgError
 cholesky, cholesky_ex = solving.cholesky, solving.cholesky_ex
 solve, solve_triangular, inv = solving.solve, solving.solve_triangular, solving.inverse
-det, slogdet, matrix_power = solving.det, solving.slogdet, solving.matrix_power
+det, slogdet = solving.det, solving.slogdet
+matrix_exp, matrix_power = solving.matrix_exp, solving.matrix_power
 eigh, eigvalsh, svd, svdvals, qr = (
     spectra.eigh,
     spectra.eigvalsh,

@@ -255,9 +255,47 @@ y = y.detach(); y[k[2]][1:].mul_(2)
 row = y[k[0]]; y += p; y = row * 2
 row = y[k[0]][1:]; y[k[3]].add_(v); y = row * 2
 y = c * 1; y[k[2], :, [1, 2]] = p[:, :2]
+y.diagonal(1).mul_(v[:3])
+y.T.diagonal(-1).add_(v[:3])
+y.fill_diagonal_(2)
+y.unsqueeze_(0).transpose_(0, 2).squeeze_(2).t_().mul_(p)
+z = y[1:]; z.unsqueeze_(0).mul_(v)
+y.detach_().mul_(p)
+y = y.detach().resize_(2, 4).resize_as_(v).add(1)
+y.masked_fill_(value=2, mask=m).mul_(other=p).clip_(max=1)
+y.add_(2, p).sub_(3, v).addcmul_(0.5, p, a).addcdiv_(-2, a, p)
+y = i.clone(); y <<= 2; y >>= 1
 """
 
-EXPRESSIONS = (ELEMENTWISE + REDUCTIONS + PRODUCTS + SHAPES + INDEXING).split("\n")
+SPELLINGS = """
+a.sum(axis=1, keepdims=True)
+lib.cat([a, p], axis=1)
+lib.mean(input=a, axis=0)
+lib.max(input=a, other=p)
+lib.where(condition=m, input=a, other=p)
+lib.addcmul(a, tensor2=p, tensor1=v, value=2)
+lib.gather(index=k[None] % 3, dim=0, input=a)
+lib.softmax(input=a, axis=0)
+lib.atan2(other=p, input=a)
+lib.mm(a, mat2=p.T)
+lib.zeros(size=(2, 3), layout=lib.strided, pin_memory=False)
+lib.zeros_like(a, memory_format=lib.preserve_format)
+a.reshape(shape=(2, 6)).permute(dims=(1, 0)).repeat(repeats=(1, 2))
+a.scatter(dim=1, index=abs(i) % 4, value=3)
+a.split(split_size=3, dim=1)
+a.swapaxes(axis0=0, axis1=1).arccosh().nan_to_num().detach()
+a.new_zeros(size=(2,), dtype=lib.long), a.new_ones(2), a.new_full((2,), 3), i.new_tensor([1.5])
+a.new(2, 3).zero_(), i.new([1, 2]), a.new(), a.new(v.size()).fill_(1)
+a.to("cpu", lib.float32, False, True), a.to(lib.float64, copy=True).zero_(), a
+lib.add(a.detach(), 1, out=lib.zeros(3, 4)), lib.arange(3, out=i.new())
+lib.max(a.detach(), 1, out=(a.new_zeros(3), i.new()))
+(i << 2) + (abs(i) >> k % 3) + (1 << k % 3)
+reversed(a)
+a.repeat_interleave(k[:3] % 3, 0, output_size=4)
+lib.bincount(k % 3, v.detach(), minlength=3)
+"""
+
+EXPRESSIONS = (ELEMENTWISE + REDUCTIONS + PRODUCTS + SHAPES + INDEXING + SPELLINGS).split("\n")
 CASES = [f"y = {line}" for line in EXPRESSIONS if line]
 CASES += [f"y = a * 1; {line}" for line in WRITES.split("\n") if line]
 SHAPED_BY_VALUES = ("y = a[m", "c[:, m]", "nonzero", "p[m]")
@@ -302,6 +340,7 @@ def in_library(lib, case):
     return {name: lib.tensor(array) for name, array in operands(case).items()}
 
 
+@pytest.mark.filterwarnings("ignore:This overload")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", CASES)
 def test_eager_agrees_with_pytorch(case):

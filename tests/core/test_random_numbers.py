@@ -119,3 +119,29 @@ def test_impossible_settings_are_refused(draw):
     for lib, error in ((torch, RuntimeError), (schuss, ValueError)):
         with pytest.raises(error):
             eval(draw, {"lib": lib})
+
+
+@pytest.mark.parametrize(
+    ("fill", "law"),
+    [
+        (lambda x: x.exponential_(2), stats.expon(scale=0.5)),
+        (lambda x: x.log_normal_(0.5, 0.3), stats.lognorm(0.3, scale=np.exp(0.5))),
+        (lambda x: x.cauchy_(1, 2), stats.cauchy(1, 2)),
+        (lambda x: x.geometric_(0.3), stats.geom(0.3)),
+        (lambda x: x.random_(7), stats.randint(0, 7)),
+        (lambda x: x.random_(), stats.randint(0, 2**24)),
+        (lambda x: schuss.randint_like(x, -3, 4), stats.randint(-3, 4)),
+        (lambda x: schuss.tensor([schuss.random.current().next_float() for _ in range(len(x))]), stats.uniform()),
+    ],
+)
+def test_the_other_draws_follow_their_laws(fill, law):
+    schuss.manual_seed(0)
+    values, points = fill(schuss.zeros(10_000)).numpy(), law.ppf(np.linspace(0.02, 0.98, 25))
+    np.testing.assert_allclose((values[:, None] <= points).mean(0), law.cdf(points), atol=0.02)
+
+
+def test_a_generator_knows_its_seed():
+    generator = schuss.Generator("cpu")
+    seed = generator.seed()
+    assert schuss.equal(schuss.rand(3, generator=generator), schuss.rand(3, generator=schuss.Generator(seed)))
+    assert generator.manual_seed(5).initial_seed() == 5

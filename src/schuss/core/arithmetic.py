@@ -146,6 +146,7 @@ def pow(x: Operand, exponent: Operand) -> Tensor:
 def _whole_power(x: Tensor, exponent: Tensor) -> Tensor:
     """By squaring. A power past 63 fits an integer only for 0 and ±1, where its parity is all that counts."""
     exponent = cast(exponent, dtypes.int64)
+    insist((exponent < 64) | (abs(x) <= 1), "A power of an integer is too large for 64 bits.")
     bits = where((exponent >= 0) & (exponent < 64), exponent, 62 + (exponent & 1))
     result, factor = as_type(1, x.dtype), x
     for bit in range(6):
@@ -162,7 +163,7 @@ def _multiplied(x: Tensor, power: int) -> Tensor:
 
 @custom_gradient(lambda g, y, x: (g + g) * x)
 def square(x: Tensor) -> Tensor:
-    return mul(x, x)
+    return mul(x, x) if ensure_tensor(x).dtype.kind != "b" else as_type(x, dtypes.int64)
 
 
 def neg(x: Operand) -> Tensor:
@@ -176,7 +177,8 @@ def abs(x: Operand) -> Tensor:
 
 @custom_gradient(lambda g, y, x: g * 0)
 def sign(x: Tensor) -> Tensor:
-    (x,) = _numeric("sign", x)
+    if (x := ensure_tensor(x)).dtype.kind == "b":
+        return clone(x)
     return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 

@@ -82,12 +82,20 @@ class Generator:
         self.state.copy_(state)
         return self
 
+    def next_float(self) -> float:
+        """Uniform on [0, 1), for a choice that is made in Python."""
+        return int(modes.quietly(_scrambled, np.uint64(self.state.add_(_GOLDEN_STEP).item())) >> 11) * 2.0**-53
+
     def _next_key(self) -> tuple[Tensor, Tensor]:
         key = self.state.add_(_GOLDEN_STEP)
-        key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
-        key = (key ^ (key >> 27)) * 0x94D049BB133111EB
-        key = key ^ (key >> 31)
+        key = _scrambled(key)
         return cast(key, dtypes.uint32), cast(key >> 32, dtypes.uint32)
+
+
+def _scrambled(key: Any) -> Any:
+    key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
+    key = (key ^ (key >> 27)) * 0x94D049BB133111EB
+    return key ^ (key >> 31)
 
 
 def _first_state(seed: int) -> int:

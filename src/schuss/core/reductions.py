@@ -128,12 +128,17 @@ def _count_true(x: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
     return x if dim in ((), []) else sum(x, dim, keepdim)
 
 
+def _verdict(holds: Tensor, x: Operand) -> Tensor:
+    """PyTorch's older masks, of bytes, give bytes."""
+    return cast(holds, dtypes.uint8) if ensure_tensor(x).dtype == dtypes.uint8 else holds
+
+
 def any(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
-    return _count_true(truth(x), dim, keepdim) > 0
+    return _verdict(_count_true(truth(x), dim, keepdim) > 0, x)
 
 
 def all(x: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
-    return _count_true(~truth(x), dim, keepdim) == 0
+    return _verdict(_count_true(~truth(x), dim, keepdim) == 0, x)
 
 
 def equal(x: Tensor, y: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import copy
 import math
 import operator
@@ -93,7 +92,7 @@ class Tensor(Methods):
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
     def __init__(
-        self, data: Any = (), *sizes: builtins.int, requires_grad: builtins.bool | None = None
+        self, data: Any = (), *sizes: int, requires_grad: bool | None = None
     ) -> None:
         if sizes or isinstance(data, Size) or _is_length(data):
             data = creation.zeros(data, *sizes)
@@ -103,16 +102,16 @@ class Tensor(Methods):
             vars(self).update(vars(dispatch.apply(p.RESHAPE, data, shape=data.shape)))
         else:
             self.storage = data.detach().storage
-            self.requires_grad = builtins.bool(requires_grad)
+            self.requires_grad = bool(requires_grad)
 
     # Autograd
 
     @property
-    def requires_grad(self) -> builtins.bool:
+    def requires_grad(self) -> bool:
         return grad_edge(self) is not None
 
     @requires_grad.setter
-    def requires_grad(self, required: builtins.bool) -> None:
+    def requires_grad(self, required: bool) -> None:
         if required == self.requires_grad:
             return
         if not self.is_leaf:
@@ -121,10 +120,10 @@ class Tensor(Methods):
             )
         if not self.is_floating_point():
             raise TypeError(f"Only a tensor of floats can require a gradient, not one of {self.dtype}.")
-        self._trainable = builtins.bool(required)
+        self._trainable = bool(required)
         clock.ticks += 1
 
-    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
         return self
 
@@ -135,7 +134,7 @@ class Tensor(Methods):
         return source if isinstance(source, TapeNode) else None
 
     @property
-    def is_leaf(self) -> builtins.bool:
+    def is_leaf(self) -> bool:
         return self.grad_fn is None
 
     @property
@@ -195,8 +194,10 @@ class Tensor(Methods):
             self._grad = self._grad.to(self)
         return self
 
-    def to(self, *args: Any, copy: builtins.bool = False, **kwargs: Any) -> Tensor:
+    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
         """This tensor on a device, in a type, or both, or with those of another tensor."""
+        if flags := [each for each in args if type(each) is bool]:  # `non_blocking` and `copy`, by position
+            args, copy = args[: -len(flags)], copy or flags[1:] == [True]
         device, dtype = devices.destination(*args, **kwargs)
         result = dispatch.move(
             dispatch.cast(self, creation.dtype_or(dtype, self.dtype)), device or self.device
@@ -205,7 +206,7 @@ class Tensor(Methods):
 
     type_as = to
 
-    def type(self, dtype: DTypeLike | None = None, non_blocking: builtins.bool = False) -> Any:
+    def type(self, dtype: DTypeLike | None = None, non_blocking: bool = False) -> Any:
         """PyTorch's name for this kind of tensor, such as "torch.FloatTensor". Given one, converts to it."""
         if dtype is None:
             return dtypes.type_name(self.device, self.dtype)
@@ -214,27 +215,27 @@ class Tensor(Methods):
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self, device: builtins.int | str | None = None, non_blocking: builtins.bool = False) -> Tensor:
+    def cuda(self, device: int | str | None = None, non_blocking: bool = False) -> Tensor:
         return self.to("cuda" if device is None else device)
 
     @property
-    def is_cpu(self) -> builtins.bool:
+    def is_cpu(self) -> bool:
         return self.device == "cpu"
 
     @property
-    def is_cuda(self) -> builtins.bool:
+    def is_cuda(self) -> bool:
         return self.device == "cuda"
 
-    def is_floating_point(self) -> builtins.bool:
+    def is_floating_point(self) -> bool:
         return self.dtype.kind == "f"
 
-    def element_size(self) -> builtins.int:
+    def element_size(self) -> int:
         return self.dtype.itemsize
 
     itemsize = property(element_size)
 
     @property
-    def nbytes(self) -> builtins.int:
+    def nbytes(self) -> int:
         return self.numel() * self.dtype.itemsize
 
     # Values, which traced code cannot see
@@ -249,13 +250,13 @@ class Tensor(Methods):
             raise ValueError(f"{action} needs one element, but the shape is {self.shape}.")
         return self._values(action, *advice).item()
 
-    def numpy(self, *, force: builtins.bool = False) -> Array:
+    def numpy(self, *, force: bool = False) -> Array:
         """The elements, in memory that is shared with this tensor. With `force`, a GPU's are copied."""
         if self.is_cuda and not force and modes.trace is None:
             raise TypeError("NumPy cannot share the memory of a tensor on the GPU. Call `.cpu()` first.")
         return self.detach()._values("Turning a tensor into a NumPy array").view()
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: builtins.bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def tolist(self) -> Any:
@@ -264,17 +265,17 @@ class Tensor(Methods):
     def item(self) -> Any:
         return self._single("`item()`")
 
-    def __bool__(self) -> builtins.bool:
+    def __bool__(self) -> bool:
         advice = "Choose with `where(condition, a, b)`, or branch outside the compiled function."
-        return builtins.bool(self._single("Branching on a tensor's value", advice))
+        return bool(self._single("Branching on a tensor's value", advice))
 
-    def __float__(self) -> builtins.float:
-        return builtins.float(self._single("Turning a tensor into a float"))
+    def __float__(self) -> float:
+        return float(self._single("Turning a tensor into a float"))
 
-    def __int__(self) -> builtins.int:
-        return builtins.int(self._single("Turning a tensor into an integer"))
+    def __int__(self) -> int:
+        return int(self._single("Turning a tensor into an integer"))
 
-    def __index__(self) -> builtins.int:
+    def __index__(self) -> int:
         advice = "For a slice that moves, index with `start + arange(length)`."
         return operator.index(self._single("Using a tensor as a Python index", advice))
 
@@ -303,7 +304,7 @@ class Tensor(Methods):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, storage=creation.tensor(state["storage"]).storage)
 
-    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A leaf on the same device. As in PyTorch, only a parameter leaves its gradient and views behind."""
         if modes.trace is not None:
             raise refusal("Deep-copying a tensor", "Use `clone()`.")
@@ -318,18 +319,18 @@ class Tensor(Methods):
 
     # Shape
 
-    def size(self, dim: builtins.int | None = None) -> Any:
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.storage.shape[shapes.axis_of(self, dim)]
 
-    def dim(self) -> builtins.int:
+    def dim(self) -> int:
         return self.ndim
 
-    def numel(self) -> builtins.int:
+    def numel(self) -> int:
         return math.prod(self.storage.shape)
 
     ndimension, nelement = dim, numel
 
-    def __len__(self) -> builtins.int:
+    def __len__(self) -> int:
         if not self.storage.shape:
             raise TypeError("A tensor without dimensions has no length, and cannot be iterated over.")
         return self.storage.shape[0]
@@ -340,8 +341,8 @@ class Tensor(Methods):
     def __reversed__(self) -> Tensor:
         return self.flip(0)
 
-    def __contains__(self, value: Operand) -> builtins.bool:
-        return builtins.bool((self == value).any())
+    def __contains__(self, value: Operand) -> bool:
+        return bool((self == value).any())
 
     @property
     def T(self) -> Tensor:
@@ -415,26 +416,6 @@ class Tensor(Methods):
     __iand__ = in_place(arithmetic.bitwise_and)
     __ior__ = in_place(arithmetic.bitwise_or)
     __ixor__ = in_place(arithmetic.bitwise_xor)
-
-    # Conversions come last, since their names hide Python's own types.
-
-    def float(self) -> Tensor:
-        return dispatch.cast(self, dtypes.float32)
-
-    def double(self) -> Tensor:
-        return dispatch.cast(self, dtypes.float64)
-
-    def long(self) -> Tensor:
-        return dispatch.cast(self, dtypes.int64)
-
-    def int(self) -> Tensor:
-        return dispatch.cast(self, dtypes.int32)
-
-    def byte(self) -> Tensor:
-        return dispatch.cast(self, dtypes.uint8)
-
-    def bool(self) -> Tensor:
-        return dispatch.cast(self, dtypes.boolean)
 
 
 TensorBase.public = Tensor

@@ -92,7 +92,7 @@ def sum_to_size(x: Tensor, *size: Dims) -> Tensor:
         raise ValueError(f"Shape {shape} does not broadcast to {x.shape}.")
     own = (1,) * (x.ndim - len(shape)) + shape
     axes = [axis for axis, length in enumerate(own) if length != x.shape[axis]]
-    return view(x.sum(axes) if axes else x, shape)
+    return view(x.sum(axes) if axes or not shape else x, shape)
 
 
 def _at_least(ndim: int, tensors: Sequence[Any]) -> Any:

@@ -12,14 +12,31 @@ from numpy.typing import DTypeLike
 from schuss.core import dtypes
 from schuss.core.base import Operand, Size
 from schuss.core.creation import Leaf, arange, dtype_or, full, leaf, linspace, tensor, zeros
-from schuss.core.dispatch import cast
+from schuss.core.dispatch import cast, from_numpy, promote
+from schuss.ir.primitives import DType
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
-__all__ = ["hamming_window", "hann_window", "logspace", "scalar_tensor", "tril_indices", "triu_indices"]
+__all__ = [
+    "frombuffer", "hamming_window", "hann_window", "logspace", "promote_types", "result_type",
+    "scalar_tensor", "tril_indices", "triu_indices",
+]  # fmt: skip
 
 P = ParamSpec("P")
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    return dtypes.promoted(frozenset((dtypes.as_dtype(each), 2) for each in (type1, type2)))
+
+
+def result_type(x: Operand, other: Operand) -> DType:
+    return promote(x, other)[0].dtype
+
+
+def frombuffer(buffer: Any, *, dtype: DTypeLike, count: int = -1, offset: int = 0) -> Tensor:
+    """A vector that shares the memory of the bytes."""
+    return from_numpy(np.frombuffer(buffer, dtype, count, offset))
 
 
 def scalar_tensor(s: Operand, *, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
@@ -36,8 +53,9 @@ def logspace(
     **options: Unpack[Leaf],
 ) -> Tensor:
     """`base` to the power of `linspace`."""
-    powers = base ** linspace(start, end, steps, dtype=dtypes.float64)
-    return leaf(cast(powers, dtype_or(dtype, dtypes.float32)), **options)
+    dtype = dtype_or(dtype, dtypes.float32)
+    first, last = ((float if dtype.kind == "f" else int)(exponent) for exponent in (start, end))
+    return leaf(cast(base ** linspace(first, last, steps, dtype=dtypes.float64), dtype), **options)
 
 
 def tril_indices(

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from schuss.core.arithmetic import add, mul, where
 from schuss.core.base import Operand, TensorBase
 from schuss.core.creation import positions
-from schuss.core.dispatch import NUMBERS, clone, promote
+from schuss.core.dispatch import NUMBERS, clone, common_shape, promote
 from schuss.core.ops.arranging import atleast_2d, diagonal
 from schuss.core.products import contract, einsum, matmul, outer
-from schuss.core.shapes import axes_of, broadcast_tensors, cat, expand, integers, movedim, pad, stack, view
+from schuss.core.shapes import axes_of, broadcast_tensors, cat, expand, integers, movedim, pad, stack, view, with_length
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -29,6 +29,8 @@ def mv(x: Tensor, vec: Tensor) -> Tensor:
 
 def _added(x: Tensor, product: Tensor, beta: Operand, alpha: Operand) -> Tensor:
     """beta·x + alpha·product. With a `beta` of 0, not even a NaN of `x` counts."""
+    if product.dtype.kind != "f":
+        beta, alpha = (int(factor) if isinstance(factor, float) else factor for factor in (beta, alpha))
     if isinstance(beta, NUMBERS) and beta in (0, 1):
         return add(expand(x if beta else where(False, x, False), product.shape), product, alpha=alpha)
     return add(expand(mul(x, beta), product.shape), product, alpha=alpha)
@@ -61,8 +63,10 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     dims = dims.tolist() if isinstance(dims, TensorBase.public) else dims
     own, others = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     partners = dict(zip(axes_of(b, others), axes_of(a, own), strict=True))
-    if any(b.shape[axis] != a.shape[partner] for axis, partner in partners.items()):
-        raise ValueError(f"Shapes {a.shape} and {b.shape} do not agree along the dimensions {dims}.")
+    for axis, partner in partners.items():
+        lengths = common_shape((a.shape[partner],), (b.shape[axis],))
+        a = expand(a, with_length(a.shape, partner, *lengths))
+        b = expand(b, with_length(b.shape, axis, *lengths))
     left, right = tuple(range(a.ndim)), tuple(partners.get(axis, a.ndim + axis) for axis in range(b.ndim))
     return contract(
         a, left, b, right, tuple(label for label in left + right if label not in partners.values())

@@ -10,6 +10,7 @@ from schuss.core import (
     arithmetic,
     creation,
     dispatch,
+    dtypes,
     indexing,
     products,
     random,
@@ -45,6 +46,14 @@ def _with_in_place(function: F) -> tuple[F, F]:
     method = inplace.in_place(function)
     method.__wrapped__ = function  # type: ignore[attr-defined]  # which has the signature
     return function, method  # type: ignore[return-value]
+
+
+def _conversion(dtype: p.DType) -> Callable[[Tensor], Tensor]:
+    def method(x: Tensor) -> Tensor:
+        return dispatch.cast(x, dtype)
+
+    method.__doc__ = f"This tensor as {dtype}."
+    return method
 
 
 class Methods(TensorBase):
@@ -140,6 +149,7 @@ class Methods(TensorBase):
     ldexp = elementwise.ldexp
     logaddexp = elementwise.logaddexp
     logaddexp2 = elementwise.logaddexp2
+    positive = elementwise.positive
     signbit = elementwise.signbit
 
     digamma, digamma_ = _with_in_place(special.digamma)
@@ -227,6 +237,7 @@ class Methods(TensorBase):
     det = solving.det
     inverse = solving.inverse
     logdet = solving.logdet
+    matrix_exp = solving.matrix_exp
     matrix_power = solving.matrix_power
     slogdet = solving.slogdet
     cholesky = solving.cholesky
@@ -313,6 +324,13 @@ class Methods(TensorBase):
     t_ = writing.reshaping(arranging.t)
     transpose_ = writing.reshaping(shapes.transpose)
     unsqueeze_ = writing.reshaping(shapes.unsqueeze)
+
+    bool = _conversion(dtypes.boolean)
+    byte = _conversion(dtypes.uint8)
+    double = _conversion(dtypes.float64)
+    float = _conversion(dtypes.float32)
+    int = _conversion(dtypes.int32)
+    long = _conversion(dtypes.int64)
 
 
 for _name, _method in with_spellings(vars(Methods), __name__, "Methods.").items():

@@ -70,7 +70,7 @@ def _polygamma(given: Tensor, n: int) -> Tensor:
     series = (factorial(n) / 2 + polynomial(1 / (far * far), weights) / far) / far ** (n + 1)
     value = series + (float(factorial(n - 1)) / far**n if n else -log(far))
     for k in range(shift):
-        value = value + float(factorial(n)) / (near + k) ** (n + 1)
+        value = value + float(factorial(n)) / (near + k if k else near) ** (n + 1)  # −0.0 keeps its sign
     reflected = -value - math.pi ** (n + 1) * polynomial(1 / _angle(x).tan(), _cotangent_derivative(n))
     at_poles = (-1) ** (n + 1) * math.inf if n else math.nan
     reflected = where(_angle(x) == 0, at_poles, reflected)

@@ -28,6 +28,8 @@ _OPERANDS = (
     *("input", "tensor", "tensor1", "tensor2", "other", "mat2", "vec2", "src", "value", "probs"),
     *("size", "shape", "dims", "repeats", "split_size", "split_sizes"),
 )
+# PyTorch's older `x.add_(alpha, y)`: the keyword that comes first, and the number of operands after it.
+_FACTOR_FIRST = {"add": ("alpha", 1), "sub": ("alpha", 1), "addcmul": ("value", 2), "addcdiv": ("value", 2)}
 _HINTS = frozenset({"memory_format", "non_blocking", "pin_memory"})  # which change no result
 _FOREIGN = _HINTS.union(_NUMPY_KEYWORDS, _OPERANDS, ["layout", "out"])
 
@@ -46,12 +48,23 @@ def spelled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _with_factor_first(function: Callable[..., Any], keyword: str, operands: int) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == operands + 2:
+            return function(args[0], *args[2:], **{keyword: args[1]}, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
 def with_spellings(members: Mapping[str, Any], module: str, prefix: str = "") -> dict[str, Any]:
     """The public functions among `members`, with every spelling, and the synonyms of their names."""
     found = {}
     for name, member in members.items():
         if isinstance(member, FunctionType) and not name.startswith("_"):
-            found[name] = call = spelled(member)
+            older = _FACTOR_FIRST.get(name.removesuffix("_"))
+            found[name] = call = spelled(_with_factor_first(member, *older) if older else member)
             call.__module__, call.__qualname__ = module, prefix + name  # where pickle looks for it
     pairs = [(other + end, name + end) for other, name in SYNONYMS.items() for end in ("", "_")]
     return found | {other: found[name] for other, name in pairs if name in found}

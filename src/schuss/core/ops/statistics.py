@@ -10,8 +10,9 @@ from numpy.typing import DTypeLike
 
 from schuss.core.arithmetic import ceil, floating, floor, isnan, lerp, maximum, round, sqrt, where
 from schuss.core.base import Operand
-from schuss.core.creation import as_tensor, positions
+from schuss.core.creation import as_tensor, ones, positions
 from schuss.core.dispatch import cast, clone, custom_gradient, insist
+from schuss.core.dtypes import int64
 from schuss.core.ops.arranging import atleast_2d, diagonal, take_along_dim
 from schuss.core.ops.routines import eagerly
 from schuss.core.ops.running import running_maximum
@@ -80,8 +81,8 @@ def cov(
     if x.ndim > 2:
         raise ValueError(f"`cov` takes a vector or a matrix, not shape {x.shape}.")
     rows = floating(atleast_2d(x))
-    weights = rows.new_ones(rows.shape[1]) if fweights is None else cast(fweights, rows.dtype)
-    weights = weights if aweights is None else weights * aweights
+    weights = ones(rows.shape[1], dtype=int64, device=x.device) if fweights is None else fweights
+    weights = cast(weights, rows.dtype) if aweights is None else weights * aweights
     total = weights.sum()
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
     centred = rows - (rows * weights).sum(1, keepdim=True) / total

@@ -58,7 +58,7 @@ def matrix_norm(
         raise ValueError(f"The order of a matrix norm is 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}.")
     else:
         sizes = svdvals(matrices) if abs(ord) == 2 else abs(matrices).sum(-2 if abs(ord) == 1 else -1)
-        result = reductions.norm(sizes, math.copysign(math.inf, ord), -1)
+        result = sizes.amax(-1) if ord > 0 else sizes.amin(-1)
     return reductions.kept(result, a.shape, axes) if keepdim else result
 
 

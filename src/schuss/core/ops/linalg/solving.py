@@ -22,7 +22,11 @@ from schuss.ir.primitives import Array
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
-__all__ = ["cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_power", "slogdet"]
+__all__ = [
+    "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "matrix_power", "slogdet",
+]  # fmt: skip
+
+_TAYLOR_TERMS, _MOST_HALVINGS = 18, 20
 
 
 class LinAlgError(RuntimeError):
@@ -176,7 +180,17 @@ def cholesky(x: Tensor, *, upper: bool = False) -> Tensor:
 
 def cholesky_solve(x: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     """The solution of AX = x, given the Cholesky factor of A."""
-    factor, b = _system(input2.mT if upper else input2, x, "cholesky_solve")
+    return _solved_by_factor(*_system(input2.mT if upper else input2, x, "cholesky_solve"))
+
+
+def _factor_solution_rule(g: Tensor, x: Tensor, factor: Tensor, b: Tensor) -> Any:
+    """As in PyTorch, the triangle that is not read gets the gradient that it would have in LLᵀ."""
+    pulled = _solved_by_factor(factor, g)
+    return lambda: -(pulled @ x.mT + x @ pulled.mT) @ factor, pulled
+
+
+@custom_gradient(_factor_solution_rule)
+def _solved_by_factor(factor: Tensor, b: Tensor) -> Tensor:
     return _substituted(factor.mT, _substituted(factor, b, False), True)
 
 
@@ -289,3 +303,20 @@ def matrix_power(x: Tensor, n: int) -> Tensor:
         return clone(x) if n else where(False, x, identity_like(x))
     half = matrix_power(x, n // 2)
     return half @ half @ x if n % 2 else half @ half
+
+
+def matrix_exp(x: Tensor) -> Tensor:
+    """Taylor's series of a matrix that has been halved until it is small, squared as many times."""
+    given = square_matrix(x, "matrix_exp")
+    a, identity = cast(given, dtypes.float64), identity_like(given)
+    size = abs(a.detach()).sum((-2, -1), keepdim=True)
+    halvings = where((size > 1) & size.isfinite(), size.log2().ceil(), 0)
+    small, result = a / 2**halvings, identity
+    for k in range(_TAYLOR_TERMS, 0, -1):
+        result = identity + small @ result / k
+    if modes.trace is not None:
+        insist(halvings <= _MOST_HALVINGS, "`matrix_exp` got a matrix that is too large to compile.")
+    for turn in range(_MOST_HALVINGS if modes.trace else int(max(halvings.flatten().tolist(), default=0))):
+        factor = where(turn < halvings, result, identity)
+        result = result @ factor
+    return cast(result, given.dtype)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from schuss.core.arithmetic import floating, maximum, where
+from schuss.core.autograd import Function
 from schuss.core.base import Operand
-from schuss.core.creation import tril, zeros
+from schuss.core.creation import tril
 from schuss.core.dispatch import as_type, custom_gradient
 from schuss.core.modes import modes
 from schuss.core.ops.linalg.solving import LinAlgError, identity_like, solve_triangular, square_matrix
@@ -52,28 +53,28 @@ class LeastSquares(NamedTuple):
     singular_values: Tensor
 
 
+class _Factorization(Function):
+    @staticmethod
+    def forward(context: Any, a: Tensor, name: str, rule: Callable[..., Tensor], options: Any) -> Any:
+        try:
+            arrays = modes.quietly(getattr(np.linalg, name), values_of(a, f"`linalg.{name}`"), **options)
+        except np.linalg.LinAlgError as error:
+            raise LinAlgError(f"`{name}` failed: {error}.") from None
+        context.rule, results = rule, tuple(beside(a, array) for array in arrays)
+        context.save_for_backward(*results)
+        return results
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return context.rule(gradients, context.saved_tensors), None, None, None
+
+
 def _factored(name: str, a: Tensor, rule: Callable[..., Tensor], **options: Any) -> Sequence[Tensor]:
     """The results of NumPy's function. `rule(gradients, results)` gives the gradient of `a`."""
     if a.ndim < 2:
         raise ValueError(f"`{name}` takes matrices, but the shape is {a.shape}.")
-    a = floating(a)
-    try:
-        arrays = modes.quietly(getattr(np.linalg, name), values_of(a, f"`linalg.{name}`"), **options)
-    except np.linalg.LinAlgError as error:
-        raise LinAlgError(f"`{name}` failed: {error}.") from None
-    results = [beside(a, array) for array in arrays]
-    if not (modes.grad and a.requires_grad):
-        return results
-
-    def unpacked(flat: Tensor) -> list[Tensor]:
-        parts = flat.split([array.size for array in arrays])
-        return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
-
-    @custom_gradient(lambda g, y, a: rule(unpacked(g), unpacked(y)))  # which takes one result
-    def factorization(a: Tensor) -> Tensor:
-        return cat([result.flatten() for result in results])
-
-    return unpacked(factorization(a))
+    results: Sequence[Tensor] = _Factorization.apply(floating(a), name, rule, options)
+    return results
 
 
 def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
@@ -204,10 +205,18 @@ def pinverse(x: Tensor, rcond: float = 1e-15) -> Tensor:
     return pinv(x, rcond)
 
 
-def lstsq(A: Tensor, B: Tensor, rcond: float | None = None) -> LeastSquares:
-    """The smallest X that minimises ‖AX − B‖. As in PyTorch by default, two of the results are empty."""
+def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
+    """The smallest X that minimises ‖AX − B‖. `driver` only says which other results PyTorch leaves empty."""
+    if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
+        raise ValueError(f"`driver` is 'gels', 'gelsy', 'gelsd' or 'gelss', not {driver!r}.")
     is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
-    solution = pinv(A, rcond) @ (B.unsqueeze(-1) if is_vector else B)
-    nothing = zeros(0, dtype=solution.dtype, device=A.device)
-    rank = matrix_rank(A, rtol=rcond)
-    return LeastSquares(solution.squeeze(-1) if is_vector else solution, nothing, rank, nothing)
+    b, (rows, columns) = B.unsqueeze(-1) if is_vector else B, A.shape[-2:]
+    solution, values = pinv(A, rcond) @ b, svdvals(A.detach())
+    rank, nothing = _significant(A, values, None, rcond).sum(-1), values.new_zeros(0)
+    has_residuals = driver not in (None, "gelsy") and rows > columns and (rank == columns).all()
+    return LeastSquares(
+        solution.squeeze(-1) if is_vector else solution,
+        (A @ solution - b).square().sum(-2) if has_residuals else nothing,
+        nothing.long() if driver == "gels" else rank,
+        values if driver in ("gelsd", "gelss") else nothing,
+    )
