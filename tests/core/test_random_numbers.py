@@ -131,7 +131,10 @@ def test_impossible_settings_are_refused(draw):
         (lambda x: x.random_(7), stats.randint(0, 7)),
         (lambda x: x.random_(), stats.randint(0, 2**24)),
         (lambda x: schuss.randint_like(x, -3, 4), stats.randint(-3, 4)),
-        (lambda x: schuss.tensor([schuss.random.current().next_float() for _ in range(len(x))]), stats.uniform()),
+        (
+            lambda x: schuss.tensor([schuss.random.current().next_float() for _ in range(len(x))]),
+            stats.uniform(),
+        ),
     ],
 )
 def test_the_other_draws_follow_their_laws(fill, law):

@@ -84,7 +84,9 @@ class Generator:
 
     def next_float(self) -> float:
         """Uniform on [0, 1), for a choice that is made in Python."""
-        return int(modes.quietly(_scrambled, np.uint64(self.state.add_(_GOLDEN_STEP).item())) >> 11) * 2.0**-53
+        return (
+            int(modes.quietly(_scrambled, np.uint64(self.state.add_(_GOLDEN_STEP).item())) >> 11) * 2.0**-53
+        )
 
     def _next_key(self) -> tuple[Tensor, Tensor]:
         key = self.state.add_(_GOLDEN_STEP)

@@ -91,9 +91,7 @@ class Tensor(Methods):
 
     __array_priority__ = 1000  # so that `array * tensor` is a tensor
 
-    def __init__(
-        self, data: Any = (), *sizes: int, requires_grad: bool | None = None
-    ) -> None:
+    def __init__(self, data: Any = (), *sizes: int, requires_grad: bool | None = None) -> None:
         if sizes or isinstance(data, Size) or _is_length(data):
             data = creation.zeros(data, *sizes)
         elif not isinstance(data, Tensor):

@@ -75,7 +75,7 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
     *batch, rows, columns = block.shape
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = offset if offset > 0 else -offset * columns
-    return view(block, *batch, rows * columns)[..., start :: columns + 1][..., :length]
+    return view(block, *batch, rows * columns)[..., start : start + length * (columns + 1) : columns + 1]
 
 
 def windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:

@@ -12,7 +12,18 @@ from schuss.core.creation import positions
 from schuss.core.dispatch import NUMBERS, clone, common_shape, promote
 from schuss.core.ops.arranging import atleast_2d, diagonal
 from schuss.core.products import contract, einsum, matmul, outer
-from schuss.core.shapes import axes_of, broadcast_tensors, cat, expand, integers, movedim, pad, stack, view, with_length
+from schuss.core.shapes import (
+    axes_of,
+    broadcast_tensors,
+    cat,
+    expand,
+    integers,
+    movedim,
+    pad,
+    stack,
+    view,
+    with_length,
+)
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor

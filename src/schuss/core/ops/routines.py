@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
 
+from schuss.core.arithmetic import floating
 from schuss.core.base import TensorBase, raw_array, wrap
 from schuss.core.dispatch import custom_gradient, placed, promote
 from schuss.core.memory.buffers import TensorStorage
@@ -53,7 +54,7 @@ def real_function(
 
         @functools.wraps(formula)
         def call(*operands: Any) -> Tensor:
-            return function(*promote(*operands, floating=True))
+            return function(*promote(*operands, floating=True) if operands[1:] else map(floating, operands))
 
         return call  # type: ignore[return-value]
 

@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike
 from schuss.core import dtypes
 from schuss.core.arithmetic import floating, isnan, maximum, minimum, mul, where
 from schuss.core.creation import positions, zeros_like
-from schuss.core.dispatch import cast, clone
+from schuss.core.dispatch import cast, clone, custom_gradient
 from schuss.core.indexing import gather
+from schuss.core.modes import modes
 from schuss.core.ops.elementwise import logaddexp
 from schuss.core.ops.routines import eagerly
 from schuss.core.reductions import Selection, widened
@@ -35,10 +36,21 @@ def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -
     return x if reach > 1 else clone(x)
 
 
+def _running_product(x: Tensor, axis: int) -> Tensor:
+    return _running(mul, x, axis)
+
+
+# Quicker than the scan's own gradient, but only for factors that can be divided out.
+_product_of_nonzeros = custom_gradient(lambda g, y, x, axis: (g * y).flip(axis).cumsum(axis).flip(axis) / x)(
+    eagerly(np.cumprod)(_running_product)
+)
+
+
 def cumprod(x: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     x = widened(x, dtype)
     wide = cast(x, dtypes.float64) if x.dtype.kind == "f" else x  # a part may overflow where no prefix does
-    return cast(_running(mul, wide, dim), x.dtype)
+    is_quick = x.ndim and modes.trace is None and (not wide.requires_grad or wide.all())
+    return cast((_product_of_nonzeros if is_quick else _running_product)(wide, axis_of(x, dim)), x.dtype)
 
 
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
@@ -59,9 +71,10 @@ def _records(running: Callable[[Tensor, int], Tensor], x: Tensor, dim: int) -> S
     axis, values = axis_of(x, dim), x.detach()
     if not x.ndim:
         return Selection(clone(x), zeros_like(x, dtype=dtypes.int64))
-    is_record = (values == running(values, axis)) | isnan(values)
+    records = running(values, axis)
+    is_record = (values == records) | isnan(values)
     index = running_maximum(where(is_record, positions(x.shape, axis), 0), axis)
-    return Selection(gather(x, axis, index), index)
+    return Selection(gather(x, axis, index) if x.requires_grad else records, index)
 
 
 def cummax(x: Tensor, dim: int) -> Selection:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from schuss.core.arithmetic import erf, exp, floating, isinf, log, log1p, sqrt, where
 from schuss.core.base import Operand
@@ -11,6 +11,7 @@ from schuss.core.dispatch import cast, custom_gradient, promote
 from schuss.core.dtypes import float32, float64
 from schuss.core.ops.elementwise import copysign, polynomial, times_logarithm, xlogy
 from schuss.core.ops.routines import real_function, scipy_special
+from schuss.ir.primitives import Array
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -47,7 +48,12 @@ def lgamma(x: Tensor) -> Tensor:
     return where(isinf(x), math.inf, _lgamma(x))
 
 
-@real_function(scipy_special("digamma"), lambda g, y, x: g * polygamma(1, x))
+def _psi(x: Array) -> Any:
+    """SciPy's is twenty times slower around the negative roots."""
+    return NotImplemented if (x < 0).any() else scipy_special("digamma")(x)
+
+
+@real_function(_psi, lambda g, y, x: g * polygamma(1, x))
 def digamma(x: Tensor, /) -> Tensor:
     """The derivative of `lgamma`."""
     return _polygamma(x, 0)
@@ -163,7 +169,7 @@ def xlog1py(x: Operand, other: Operand) -> Tensor:
     return times_logarithm(x, other, 1)
 
 
-@real_function(scipy_special("entr"), lambda g, y, x: -g * (log(x) + 1))
+@real_function(scipy_special("entr"), lambda g, y, x: -g * x.log() - g)
 def entr(x: Tensor, /) -> Tensor:
     """−x·log(x)"""
     return where(x < 0, -math.inf, -xlogy(x, x))

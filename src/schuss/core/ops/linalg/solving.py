@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from schuss.core import dtypes
-from schuss.core.arithmetic import log, sqrt, where
+from schuss.core.arithmetic import floating, log, sqrt, where
 from schuss.core.creation import arange, eye, tril, triu
 from schuss.core.dispatch import cast, clone, common_shape, custom_gradient, insist, promote
 from schuss.core.indexing import gather
@@ -46,7 +46,7 @@ class SignedLogarithm(NamedTuple):
 def square_matrix(a: Tensor, name: str) -> Tensor:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"`{name}` takes square matrices, but the shape is {a.shape}.")
-    return promote(a, floating=True)[0]
+    return floating(a)
 
 
 def identity_like(a: Tensor) -> Tensor:
@@ -143,15 +143,20 @@ def solve_triangular(
 # Cholesky
 
 
-def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor) -> Tensor:
+def _potrf(a: Array, checks: bool) -> Any:
+    factor = _or_formula(np.linalg.cholesky)(a)
+    return factor if factor is NotImplemented or not np.isnan(factor).any() else NotImplemented
+
+
+def _cholesky_rule(g: Tensor, factor: Tensor, a: Tensor, checks: bool) -> Tensor:
     inner = tril(factor.mT @ g)
     inner = (inner + tril(inner, -1).mT) * 0.5
     return _substituted(factor.mT, _substituted(factor.mT, inner, True).mT, True)
 
 
 @custom_gradient(_cholesky_rule)
-@eagerly(_or_formula(np.linalg.cholesky))
-def _cholesky(a: Tensor) -> Tensor:
+@eagerly(_potrf)
+def _cholesky(a: Tensor, checks: bool) -> Tensor:
     """From the lower triangle. The diagonal is NaN from where a matrix turns out not positive definite."""
 
     def step(rest: Tensor, j: Any) -> tuple[Tensor, Any]:
@@ -159,23 +164,27 @@ def _cholesky(a: Tensor) -> Tensor:
         column = column / sqrt(column[..., j, None])
         return rest - column.unsqueeze(-1) * column.unsqueeze(-2), (column,)
 
-    return tril(_sweep(step, a, a.shape[-1])[0].mT) if a.shape[-1] else clone(a)
+    factor = tril(_sweep(step, a, a.shape[-1])[0].mT) if a.shape[-1] else clone(a)
+    if checks:
+        _require(diagonal(factor, 0, -2, -1) > 0, "`cholesky` got a matrix that is not positive definite.")
+    return factor
+
+
+def _factor(x: Tensor, upper: bool, checks: bool) -> Tensor:
+    a = square_matrix(x, "cholesky")
+    return _cholesky(a.mT, checks).mT if upper else _cholesky(a, checks)
+
+
+def cholesky(x: Tensor, upper: bool = False) -> Tensor:
+    """The lower triangular L with LLᵀ = x, or Lᵀ if `upper`."""
+    return _factor(x, upper, checks=True)
 
 
 def cholesky_ex(x: Tensor, *, upper: bool = False, check_errors: bool = False) -> Factorization:
     """`cholesky`, and the order of the first minor that is not positive definite, or else 0."""
-    a = square_matrix(x, "cholesky")
-    factor = _cholesky(a.mT if upper else a)
+    factor = _factor(x, upper, check_errors)
     is_positive = diagonal(factor.detach(), 0, -2, -1) > 0
-    if check_errors:
-        _require(is_positive, "`cholesky` got a matrix that is not positive definite.")
-    info = where(is_positive.all(-1), 0, is_positive.sum(-1) + 1)
-    return Factorization(factor.mT if upper else factor, cast(info, dtypes.int32))
-
-
-def cholesky(x: Tensor, *, upper: bool = False) -> Tensor:
-    """The lower triangular L with LLᵀ = x, or Lᵀ if `upper`."""
-    return cholesky_ex(x, upper=upper, check_errors=True).L
+    return Factorization(factor, cast(where(is_positive.all(-1), 0, is_positive.sum(-1) + 1), dtypes.int32))
 
 
 def cholesky_solve(x: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
