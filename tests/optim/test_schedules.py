@@ -6,7 +6,7 @@ import schuss
 from schuss import optim
 from schuss.optim import lr_scheduler
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:The epoch parameter")
 
 
 def optimizer_of(lib, kind="Adam", **options):
@@ -18,7 +18,38 @@ def settings(optimizer):
     return [(group["lr"], group["betas"][0]) for group in optimizer.param_groups]
 
 
+def written_for_pytorch(module):
+    class WarmUp(module._LRScheduler):
+        def __init__(self, optimizer, length, then=None, last_epoch=-1):
+            self.length, self.then, self.shape = length, then, lambda share: share**2
+            super().__init__(optimizer, last_epoch)
+
+        def get_lr(self):
+            if self.last_epoch < self.length:
+                return [base * self.shape(self._step_count / self.length) for base in self.base_lrs]
+            self.then.step()
+            return [group["lr"] for group in self.optimizer.param_groups]
+
+    class Floored(module.StepLR):
+        def get_lr(self):
+            return [max(rate, 0.004) for rate in super().get_lr()]
+
+    return WarmUp, Floored
+
+
 IN_PYTORCH = {
+    "constant": lambda m, o: [m.ConstantLR(o, 0.5, 4)],
+    "polynomial": lambda m, o: [m.PolynomialLR(o, 20, 0.9)],
+    "multiplicative": lambda m, o: [m.MultiplicativeLR(o, lambda k: 1 - 0.5 / k)],
+    "restarts": lambda m, o: [m.CosineAnnealingWarmRestarts(o, 7, eta_min=0.001)],
+    "growing restarts": lambda m, o: [m.CosineAnnealingWarmRestarts(o, 2, 3)],
+    "cyclic": lambda m, o: [m.CyclicLR(o, [0.01, 0], 0.5, 4, 3, "triangular2")],
+    "fading cyclic": lambda m, o: [m.CyclicLR(o, 0.01, [0.5, 1], 4, mode="exp_range", gamma=0.9)],
+    "scaled cyclic": lambda m, o: [m.CyclicLR(o, 0.01, 1, 4, scale_fn=lambda k: 1 / k, cycle_momentum=False)],
+    "three phases": lambda m, o: [m.OneCycleLR(o, 1.0, 30, three_phase=True)],
+    "chain": lambda m, o: [m.ChainedScheduler([m.ConstantLR(o, 0.1, 3), m.ExponentialLR(o, 0.9)])],
+    "a subclass": lambda m, o: [written_for_pytorch(m)[0](o, 5, m.ExponentialLR(o, 0.9))],
+    "a subclass of a schedule": lambda m, o: [written_for_pytorch(m)[1](o, 3, 0.5)],
     "step": lambda m, o: [m.StepLR(o, 4, 0.5)],
     "milestones": lambda m, o: [m.MultiStepLR(o, [3, 11], 0.3)],
     "exponential": lambda m, o: [m.ExponentialLR(o, 0.9)],
@@ -44,6 +75,9 @@ KINDS = [
     lambda m, o: m.LambdaLR(o, lambda k: min(k / 4, 1)),
     lambda m, o: m.SequentialLR(o, [KINDS[7](m, o), KINDS[4](m, o), KINDS[1](m, o)], [4, 9]),
     lambda m, o: m.OneCycleLR(o, 0.3, 60),
+    lambda m, o: m.ConstantLR(o, 0.5, 3),
+    lambda m, o: m.PolynomialLR(o, 5, 2),
+    lambda m, o: m.CosineAnnealingWarmRestarts(o, 3, 2),
 ]
 
 
@@ -117,6 +151,66 @@ def test_follows_pytorch(name):
                 schedule.step()
             records[-1].append(settings(optimizer))
     np.testing.assert_allclose(*records, rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("name", IN_PYTORCH)
+def test_a_saved_state_carries_on_and_a_table_looks_ahead(name, tmp_path):
+    first, second = (IN_PYTORCH[name](lr_scheduler, optimizer_of(schuss))[-1] for _ in range(2))
+    first.advance(4)
+    schuss.save(first.state_dict(), tmp_path / "state")
+    second.load_state_dict(schuss.load(tmp_path / "state"))
+    planned = second.table(np.arange(1, 9))[:, :2]
+    for schedule in (first, second):
+        np.testing.assert_allclose([schedule.step() or schedule.get_last_lr() for _ in range(8)], planned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("StepLR", (3, 0.5)),
+        ("MultiStepLR", ([3, 8],)),
+        ("ExponentialLR", (0.9,)),
+        ("LinearLR", (0.1, 1, 7)),
+        ("ConstantLR", (0.5, 6)),
+        ("PolynomialLR", (9, 2)),
+        ("CosineAnnealingLR", (9,)),
+        ("CosineAnnealingWarmRestarts", (4, 2)),
+        ("LambdaLR", (lambda k: 1 / (1 + k),)),
+        ("OneCycleLR", (1.0, 20)),
+    ],
+)
+def test_resuming_and_jumping_follow_pytorch(kind, arguments):
+    def run(lib):
+        optimizer, made = optimizer_of(lib), getattr(lib.optim.lr_scheduler, kind)
+        made(optimizer, *arguments).step()
+        schedule = made(optimizer, *arguments, last_epoch=2)
+        jumps = [None, None, None, 1.5 if kind.endswith("Restarts") else 1, None, 8, None]
+        return [schedule.get_last_lr()] + [schedule.step(to) or schedule.get_last_lr() for to in jumps]
+
+    np.testing.assert_allclose(run(schuss), run(torch), rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("name", ["one cycle", "cosine", "step", "cyclic"])
+def test_pytorchs_own_state_carries_on(name):
+    theirs, ours = (IN_PYTORCH[name](lib.optim.lr_scheduler, optimizer_of(lib))[0] for lib in (torch, schuss))
+    for _ in range(5):
+        theirs.step()
+    ours.load_state_dict(theirs.state_dict())
+    np.testing.assert_allclose(ours.step() or ours.get_last_lr(), theirs.step() or theirs.get_last_lr())
+
+
+@pytest.mark.parametrize("interval", ["epoch", "step"])
+def test_fit_drives_a_schedule_that_has_no_closed_form(interval):
+    def trained(kind, factor):
+        schuss.manual_seed(0)
+        model, x = schuss.nn.Linear(1, 1), np.arange(8, dtype=np.float32)[:, None] / 8
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        options = {"optimizer": optimizer, "schedule": kind(optimizer, factor, interval=interval)}
+        schuss.fit(model, x, -x, loss=schuss.nn.MSELoss(), epochs=3, batch_size=2, progress=False, **options)
+        return model.weight.item(), optimizer.param_groups[0]["lr"]
+
+    expected = trained(lr_scheduler.ExponentialLR, 0.8)
+    assert trained(lr_scheduler.MultiplicativeLR, lambda count: 0.8) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "max", "cooldown": 2, "min_lr": 0.005}])

@@ -22,7 +22,7 @@ class WarmUpLinearDecay(LRScheduler):
 
     def __init__(self, optimizer: Optimizer, steps: int) -> None:
         self._steps = steps
-        super().__init__(optimizer, "step")
+        super().__init__(optimizer, interval="step")
 
     def rates(self, counts: Array, bases: Array) -> Array:
         factors = np.interp((counts + 0.5) / self._steps, [0, _WARM_UP, 1], [0, 1, 0])
