@@ -6,13 +6,14 @@ import typing as _typing
 from schuss import compat, core, namespaces
 from schuss.compiler import get_num_threads, set_num_threads
 from schuss.core import *  # noqa: F403
+from schuss.core.base import Device
 from schuss.core.distributed import abort_hook as _aborting  # noqa: F401
 
 compat.install()
 
 if _typing.TYPE_CHECKING:
     from schuss import nn, optim, transforms, utils
-    from schuss.compat import cuda  # type: ignore[assignment, unused-ignore]
+    from schuss.compat import cuda
     from schuss.files import export_onnx, load, save
     from schuss.nn.summary import summary
     from schuss.train import DivergenceError, History, layer_report, to_dot
@@ -21,6 +22,8 @@ if _typing.TYPE_CHECKING:
     from schuss.train.predict import predict
 else:
     autograd, cuda = map(_importlib.import_module, ("schuss.autograd", "schuss.cuda"))
+
+device = Device  # type: ignore[assignment]
 
 # Everything above the tensors loads on first use, which keeps `import schuss` quick.
 _HOMES = {
@@ -31,10 +34,10 @@ _HOMES = {
 }
 _fallback = namespaces.fallback(__name__)
 
-__all__ = ["cuda", "device", "get_num_threads", "nn", "optim", "set_num_threads", "transforms", "utils"]
+__all__ = ["cuda", "get_num_threads", "nn", "optim", "set_num_threads", "transforms", "utils"]
 __all__ += ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "summary", "to_dot"]
 __all__ += ["export_onnx", "load", "save"]
-__all__ += core.__all__
+__all__ += vars(core)["__all__"]
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -53,6 +53,9 @@ def outcome(lib, program):
         "from torch.nn.parameter import Parameter; Parameter is nn.Parameter",
         "from torch.utils.checkpoint import checkpoint; checkpoint(torch.mul, x, x, use_reentrant=False)",
         "from torch.distributed import init_process_group, is_initialized; is_initialized()",
+        "d = torch.device('cuda:1'); d.type, d.index, str(d), isinstance(x.device, torch.device)",
+        "m = nn.DataParallel(nn.BatchNorm1d(3)); list(m.state_dict()), tuple(m(x).shape)",
+        "torch.cosine_similarity(x, x.flip(1)).round(decimals=4)",
         "torch.jit.script(nn.ReLU())(x - 2)",
     ],
 )
@@ -85,8 +88,8 @@ def test_what_would_change_a_result_raises_with_the_cure(program, cure):
 
 
 @without_gpu
-def test_a_missing_gpu_cannot_be_used():
-    named = "cuda"
+def test_a_gpu_can_be_named_and_not_used():
+    named = schuss.device("cuda")
     for use in (lambda: schuss.ones(1).to(named), lambda: schuss.cuda.FloatTensor(1)):
         with pytest.raises(schuss.DeviceError):
             use()

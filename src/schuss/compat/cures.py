@@ -33,6 +33,7 @@ _CURES = {
     r"(distributed|nn\.parallel)\..*|nn\.SyncBatchNorm": RANKS,
     r"(cuda\.)?amp\..*": PRECISION,
     r"cuda\..*": "schuss manages the GPU's streams and memory. `cuda.synchronize()` waits for it.",
+    r"transforms\.[A-Z].*": "torchvision's own works on PIL pictures, so put that before `ToTensor`.",
     r"nn\.Lazy.*": "Use the layer of the same name without `Lazy`, and give it the size of its input.",
     r"optim\.[A-Z].*": "Use `AdamW` or `SGD`, or subclass `Optimizer` and write `update` in tensor code.",
 }

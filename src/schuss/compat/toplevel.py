@@ -12,6 +12,7 @@ from schuss.compat.cures import PRECISION, ignored, unsupported
 from schuss.core import Tensor
 from schuss.core.base import Device, Size
 from schuss.ir.primitives import DType
+from schuss.nn.functional import cosine_similarity
 
 __all__ = [
     "GradScaler",
@@ -24,6 +25,7 @@ __all__ = [
     "complex64",
     "complex128",
     "contiguous_format",
+    "cosine_similarity",
     "dtype",
     "float16",
     "get_default_device",

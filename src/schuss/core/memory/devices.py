@@ -1,32 +1,13 @@
 """The names of the places where tensors live: "cpu" and "cuda"."""
 
-from types import SimpleNamespace
-
 from numpy.typing import DTypeLike
 
 from schuss.core.base import DEVICES, Device, TensorBase
 from schuss.core.dtypes import NAMED_TYPES, as_dtype
-from schuss.ir.arrays import DeviceError, cupy
+from schuss.ir.arrays import cupy
 from schuss.ir.primitives import DType
 
 _DEVICE_NAMES = ("cpu", "cuda", "0", "gpu", "meta", "mps", "xpu")
-
-
-def _is_available() -> bool:
-    """Whether CuPy, NVIDIA's driver and a GPU are all there."""
-    try:
-        cupy()
-    except DeviceError:
-        return False
-    return True
-
-
-def _synchronize() -> None:
-    """Wait for the eager operations so far, which the GPU runs behind Python's back."""
-    cupy().cuda.runtime.deviceSynchronize()
-
-
-cuda = SimpleNamespace(is_available=_is_available, synchronize=_synchronize)
 
 
 def device(name: object = None) -> Device:
