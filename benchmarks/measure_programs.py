@@ -62,7 +62,7 @@ def child(runner: str, spec: str, cores: int) -> None:
 
     def timed(epochs: int) -> float:
         start = time.perf_counter()
-        if not all([math.isfinite(epoch()) for _ in range(epochs)]):
+        if not all(math.isfinite(epoch()) for _ in range(epochs)):
             raise SystemExit(f"{runner} on {spec}: the loss is not finite")
         return (time.perf_counter() - start) / epochs
 
