@@ -14,6 +14,9 @@ class SharedCostModel(NamedTuple):
     # conv_grad
     max_padding_waste: float = 1.3  # times the arithmetic that a convolution replaces
     max_convolutions: int = 16  # that one strided gradient may become
+    # hoist: the rows of a value that leaves a loop fit either bound
+    max_hoisted_elements: int = 1 << 22
+    max_hoisted_growth: int = 4  # times those of the largest value that the loop reads or stacks anyway
     # materialize
     max_recomputed: int = 5  # the price of an element that several kernels compute for themselves
     max_recomputed_scalar: int = 30  # paid once in each kernel, and it may spare the threads a barrier

@@ -22,11 +22,12 @@ from schuss.core.activations import relu as relu
 from schuss.core.activations import sigmoid as sigmoid
 from schuss.core.activations import softmax as softmax
 from schuss.core.arithmetic import *
-from schuss.core.autograd.functional import check_grads as check_grads
-from schuss.core.autograd.functional import grad as grad
-from schuss.core.autograd.functional import hvp as hvp
-from schuss.core.autograd.functional import jacobian as jacobian
-from schuss.core.autograd.functional import value_and_grad as value_and_grad
+from schuss.core.autograd.transforms import check_grads as check_grads
+from schuss.core.autograd.transforms import grad as grad
+from schuss.core.autograd.transforms import hessian as hessian
+from schuss.core.autograd.transforms import hvp as hvp
+from schuss.core.autograd.transforms import jacobian as jacobian
+from schuss.core.autograd.transforms import value_and_grad as value_and_grad
 from schuss.core.compiled import compile as compile
 from schuss.core.creation import arange as arange
 from schuss.core.creation import as_tensor as as_tensor
@@ -60,6 +61,8 @@ from schuss.core.indexing import take_rows as take_rows
 from schuss.core.jit.dispatcher import SlowCompileWarning as SlowCompileWarning
 from schuss.core.jit.guards.backstop import StaleTraceWarning as StaleTraceWarning
 from schuss.core.jit.versioned import Watched as Watched
+from schuss.core.loops.scan import scan as scan
+from schuss.core.loops.vmap import vmap as vmap
 from schuss.core.memory.buffers import TraceError as TraceError
 from schuss.core.memory.devices import device as device
 from schuss.core.modes import enable_grad as enable_grad

@@ -90,6 +90,8 @@ class Generator:
 
     def _next_key(self) -> tuple[Tensor, Tensor]:
         key = self.state.add_(_GOLDEN_STEP)
+        if modes.trace is not None:
+            key = modes.trace.for_this_sample(key)
         key = _scrambled(key)
         return cast(key, dtypes.uint32), cast(key >> 32, dtypes.uint32)
 

@@ -29,6 +29,40 @@ NOT_DIFFERENTIABLE = (
     "Compile the whole step, with `backward()` or `grad` inside it."
 )
 
+LEAKED = (
+    "This tensor was made within the function of `scan` or `vmap`, which is traced once for all its steps, "
+    "and has left it by a side effect. Return it instead, in the carry or as a result."
+)
+
+
+class Sealed(Tracer):
+    """A tracer of a scope that has ended. It stood for a value at each `step`, and so has none by itself."""
+
+    step: Node
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        raise TraceError(LEAKED)
+
+
+class Scope:
+    """The body of a loop, as the trace sees it. `core/loops` has the rest."""
+
+    name: str
+    step: Node
+
+    def __init__(self) -> None:
+        self.writes: dict[
+            TensorStorage, Node
+        ] = {}  # to tensors from outside: what they held, then would hold
+
+    def recall(self, tracer: Sealed) -> Node | None:
+        """The tracer's value at this step, if this scope differentiates the one that made it."""
+        raise NotImplementedError
+
+    def for_this_sample(self, key: Tensor) -> Tensor:
+        return key
+
 
 class Trace:
     """Within `with Trace() as trace:`, this thread's tensor operations add nodes to `trace.graph`.
@@ -37,8 +71,11 @@ class Trace:
     contents and its `.grad` stay as they were.
     """
 
+    purpose = "compiled"
+
     def __init__(self) -> None:
         self.graph = Graph()
+        self.scopes: list[Scope] = []  # the open ones, outermost first
         self.uses_cuda = False  # whether an argument or a result is on the GPU
         self.tape: list[TapeNode] = []
         self.written: dict[TensorStorage, Node] = {}
@@ -90,6 +127,37 @@ class Trace:
             self.written, self._rebound, self._carried = written, rebound, self._carried[:carried]
             raise
 
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        """Afterwards the block's tracers are sealed, and its writes to others are in `scope.writes`."""
+        first, grads, scope.writes = len(self.made), dict(self.grads), {}
+        self.scopes.append(scope)
+        try:
+            yield
+        finally:
+            self.scopes.pop()
+            own = {tracer for ref in self.made[first:] if (tracer := ref()) is not None}
+            before = {root: node for root, node in scope.writes.items() if root not in own}
+            scope.writes = {root: self.read(root) for root in before}
+            for root, node in before.items():
+                self._write(root, node)
+            for tracer in own:
+                tracer.__class__, tracer.step = Sealed, scope.step  # type: ignore[attr-defined]
+            del self.made[first:]  # a sealed tracer is never given a value
+            grads, self.grads = self.grads, grads
+        for x, gradient in grads.items():
+            if gradient is not self.grads.get(x, x._grad) and (x.storage.root or x.storage) not in own:
+                raise refusal(
+                    f"Leaving `.grad` changed at the end of the function of `{scope.name}`",
+                    "Call `zero_grad()` last there, or use `schuss.grad`.",
+                )
+
+    def for_this_sample(self, key: Tensor) -> Tensor:
+        """The key of a random draw, which `vmap` may change from sample to sample."""
+        for scope in self.scopes:
+            key = scope.for_this_sample(key)
+        return key
+
     def tracer(self, node: Node, device: str = "cpu") -> Tracer:
         tracer = Tracer(self.graph, node, device)
         self.uses_cuda |= device == "cuda"
@@ -127,9 +195,20 @@ class Trace:
             for view in storage.chain():
                 node = self.graph.apply(view.op, node, **view.attrs)
             return node
+        if type(storage) is Sealed:
+            if (recalled := self.scopes[-1].recall(storage) if self.scopes else None) is None:
+                raise TraceError(LEAKED)
+            return recalled
         return self.written.get(storage) or self.graph.state(storage)
 
     def write(self, root: TensorStorage, node: Node) -> None:
+        if type(root) is Sealed:
+            raise TraceError(LEAKED)
+        if self.scopes and root not in self.scopes[-1].writes:
+            self.scopes[-1].writes[root] = self.read(root)
+        self._write(root, node)
+
+    def _write(self, root: TensorStorage, node: Node) -> None:
         if type(root) is Tracer and root.graph is self.graph:
             root.node = node
         else:
@@ -192,6 +271,8 @@ def is_traced(storage: TensorStorage) -> bool:
 
 
 def _check_replacement(old: TensorStorage, new: TensorStorage, action: str) -> None:
+    if modes.trace is not None and modes.trace.scopes:
+        raise refusal(f"{action} within `{modes.trace.scopes[-1].name}`", "Write to the tensor with `copy_`.")
     if old.root is not None or (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         raise refusal(
             f"{action} in place of a view, or of a value of another shape, type or device,",
@@ -229,7 +310,8 @@ def refusal(action: str, advice: str) -> TraceError:
     stack = traceback.extract_stack()
     users = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, libraries))]
     frame = (users or stack)[-1]
+    purpose = (modes.trace or Trace).purpose
     return TraceError(
-        f"{action} cannot be compiled: the code is traced once, before any tensor has a value. {advice}\n"
+        f"{action} cannot be {purpose}: the code is traced once, before any tensor has a value. {advice}\n"
         f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
     )

@@ -11,6 +11,7 @@ from schuss.compiler.lowering.fuse import fuse
 from schuss.compiler.lowering.inplace import resolved, update_in_place
 from schuss.compiler.lowering.lower import lower
 from schuss.compiler.lowering.materialize import materialized
+from schuss.compiler.passes.hoist import hoist
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit, Layout
 from schuss.ir.graph import Graph
@@ -34,7 +35,7 @@ def to_kernels(
     """`others` are the back end's further rewrites of the graph, under their names for `explain`."""
     graph = unit.generalised()
     observe("trace", graph.__str__)
-    for name, rewrite in {"simplify": simplify, **others}.items():
+    for name, rewrite in {"hoist": hoist, "simplify": simplify, **others}.items():
         graph = rewrite(graph)
         observe(name, graph.__str__)
     stored = materialized(graph)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from schuss.core.autograd.hooks import accumulated, hooked
 from schuss.core.autograd.joint import JointOp, ResultGradient
 from schuss.core.autograd.rules import RULES, SliceGradient
 from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
@@ -132,6 +133,8 @@ def propagate(
     for node in reversed(tape):
         if node in sums:
             g = sums.pop(node).total()
+            if node._hooks:
+                g = hooked(node, g)
             yield node, g
             if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
                 continue
@@ -166,6 +169,11 @@ def propagate(
         yield leaf, gradient.total()
 
 
+def _after_leaf_hooks(source: GradEdge, g: Tensor) -> Tensor:
+    """Not in `propagate`, which also walks parts of a tape, whose leaves have more to come."""
+    return hooked(source, g) if source._hooks and not isinstance(source, TapeNode) else g
+
+
 def _is_discarded(x: Tensor) -> bool:
     return x._grad is DISCARDED if modes.trace is None else modes.trace.finds_discarded(x)
 
@@ -194,6 +202,7 @@ def backward(
     retain = create_graph if retain_graph is None else retain_graph
     with GradMode(create_graph):
         for source, g in propagate([_seed(output, gradient)], tape_of([output]), None, retain):
+            g = _after_leaf_hooks(source, g)
             owner = (source.retained and source.retained()) if isinstance(source, TapeNode) else source
             # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
             if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
@@ -203,6 +212,8 @@ def backward(
                     owner.grad = earlier + g
                 else:
                     earlier.add_(g)
+                if owner._hooks:
+                    accumulated(owner)
 
 
 def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
@@ -241,7 +252,7 @@ def grad(
     with GradMode(create_graph):
         starts = [_seed(output, seed) for output, seed in zip(outputs, seeds, strict=True)]
         flow = propagate(starts, tape_of(outputs, since), wanted, retain)
-        found = {source: clone(g) for source, g in flow if source in wanted}
+        found = {source: clone(_after_leaf_hooks(source, g)) for source, g in flow if source in wanted}
     if len(found) < len(wanted) and not allow_unused:
         raise RuntimeError(
             "The outputs do not depend on one of `inputs`. Pass `allow_unused=True` to get None."

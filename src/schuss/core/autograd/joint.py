@@ -39,6 +39,12 @@ def joint_node(
     return TapeNode(JointOp(name, rule), {}, operands, parents, _NO_VALUE)
 
 
+def joint_of(node: TapeNode) -> TapeNode | None:
+    """The joint node, if this is the history of one of its results."""
+    parent = node.parents[0] if node.parents else None
+    return parent if isinstance(parent, TapeNode) and type(parent.op) is JointOp else None
+
+
 def result_node(joint: TapeNode, key: Hashable, result: TensorStorage) -> TapeNode:
     """The history of one result. More may be asked for at any time, also under a key that has one."""
     op = CustomOp(joint.op.name, lambda g, *_: [ResultGradient(key, g)])
