@@ -36,3 +36,19 @@ SHARED_COSTS = SharedCostModel(
     | dict.fromkeys((p.ERF, p.SIN, p.COS), 24)
     | dict.fromkeys((p.POW, p.FLOOR_DIV, p.FMOD), 64)
 )
+
+
+class BlockingCosts(NamedTuple):
+    """Each back end has its own. Sizes are in elements, and prices are operations for one element."""
+
+    min_region: int  # a smaller value is stored, which is faster than computing it twice
+    block: int  # what one step of a sweep aims to compute of the largest value
+    problems: int  # independent ones that each step keeps, for threads to share
+    min_growth: float = 6  # of a seed over its operands: more than that of a transformer's hidden layer
+    cheap_recomputation: float = 40  # for each element. At n times this, `min_region` is n times as large
+    max_recomputation: float = 2  # times the work of storing the region
+    max_traffic: float = 3  # what each step reads and writes again, in blocks
+    max_cached: float = 4  # the same unit: a step that computes more works from far memory
+    near: float = 2  # for moving an element that is in the cache
+    far: float = 20  # and one that is not
+    passes: int = 4  # that a sweep makes over its largest value

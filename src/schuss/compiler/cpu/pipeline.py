@@ -1,5 +1,7 @@
 """The passes for a CPU, in order, each with the name by which `Program.explain` prints its result."""
 
+from functools import partial
+
 from schuss.compiler.cpu.codegen.entry import emit_program
 from schuss.compiler.cpu.codegen.parallel_compile import compile_in_parallel
 from schuss.compiler.cpu.executable import CpuExecutable
@@ -17,6 +19,7 @@ from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
 from schuss.compiler.lowering.invariants import copy_invariant_operands
 from schuss.compiler.lowering.pipeline import listed, to_kernels
+from schuss.compiler.passes.blocking import block_regions
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.passes.winograd import apply_winograd
 from schuss.compiler.program import Observer
@@ -33,7 +36,10 @@ def compile_unit(
         # Its sums cancel, for which bfloat16 has too few digits.
         return graph if bfloat16 else apply_winograd(graph, costs.winograd_start, costs.winograd_element)
 
-    kernels, movable, checks = to_kernels(unit, unit.layouts(), simplify, observe, winograd=winograd)
+    blocking = partial(block_regions, costs=costs.blocking)
+    kernels, movable, checks = to_kernels(
+        unit, unit.layouts(), simplify, observe, blocking=blocking, winograd=winograd
+    )
     kernels = copy_invariant_operands(kernels)
     observe("invariants", lambda: listed(kernels))
     kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels

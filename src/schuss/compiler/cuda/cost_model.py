@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+from schuss.compiler.cost_model import BlockingCosts
+
 
 class CudaCostModel(NamedTuple):
     """Prices and limits, by the pass that reads them. Times are nanoseconds, estimated for an H100."""
 
     launch: float = 1300
+    blocking: BlockingCosts = BlockingCosts(min_region=1 << 28, block=1 << 26, problems=1)
     # normalize and gemm_match
     max_inlined_scalar: int = 8  # expressions in a scalar that each of its readers computes for itself
     min_cublas_products: int = 1 << 28  # multiply-adds

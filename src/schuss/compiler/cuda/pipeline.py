@@ -1,6 +1,7 @@
 """The passes for a GPU, in order."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import itemgetter
 
 from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_launch
@@ -19,6 +20,7 @@ from schuss.compiler.loopir.kernel import Access, Buffer, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop, lifetimes_over_loops
 from schuss.compiler.lowering.memory_plan import first_fit
 from schuss.compiler.lowering.pipeline import listed, to_kernels
+from schuss.compiler.passes.blocking import block_regions
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit
@@ -30,8 +32,10 @@ _Call = Callable[[_Steps], CudaCall]
 
 
 def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
-    dense, rewrites = [None] * len(unit.graph.inputs), {"deterministic_scatter": deterministic_scatter}
-    kernels, _, checks = to_kernels(unit, dense, simplify, observe, **rewrites)
+    dense, blocking = [None] * len(unit.graph.inputs), partial(block_regions, costs=gpu.costs.blocking)
+    kernels, _, checks = to_kernels(
+        unit, dense, simplify, observe, blocking=blocking, deterministic_scatter=deterministic_scatter
+    )
     if any(kernel.all_reduce for kernel in kernels):
         raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
     kernels = normalize(kernels, gpu.costs)

@@ -73,14 +73,16 @@ class _Labelled:
         return reduced(self._counted(terms), reduction, self._counted(weights))
 
 
-def _softmax_less_label(g: Tensor, y: Tensor, _: Tensor, mask: Tensor, exps: Tensor, total: Tensor) -> Tensor:
+def _softmax_less_label(
+    g: Tensor, y: Tensor, scores: Tensor, mask: Tensor, top: Tensor, exps: Tensor, total: Tensor
+) -> Tensor:
     return exps * (g / total).unsqueeze(-1) - core.where(mask, g.unsqueeze(-1), 0)
 
 
 @core.custom_gradient(_softmax_less_label)
-def _surprise(logits: Tensor, mask: Tensor, exps: Tensor, total: Tensor) -> Tensor:
-    """`exps` and `total` are functions of `logits`, passed in so that the gradient can use them again."""
-    return core.log(total) - _picked(logits, mask)
+def _surprise(scores: Tensor, mask: Tensor, top: Tensor, exps: Tensor, total: Tensor) -> Tensor:
+    """The last three are functions of `scores`, passed in so that the gradient can use them again."""
+    return core.log(total) - (_picked(scores, mask) - top)
 
 
 @loss_function
@@ -99,9 +101,9 @@ def cross_entropy(
     if target.shape == input.shape and input.ndim and (target.dtype.kind == "f" or input.shape[-1] > 1):
         return reduced(_soft_cross_entropy(input, target, weight, smoothing), reduction)
     rows = _Labelled(input, target, weight, ignore_index)
-    logits = rows.scores - rows.scores.detach().amax(-1, keepdim=True)
-    exps = core.exp(logits)
-    terms = rows.weighted(_surprise(logits, rows.mask, exps, exps.sum(-1)))
+    top = rows.scores.detach().amax(-1)
+    exps = core.exp(rows.scores - top.unsqueeze(-1))
+    terms = rows.weighted(_surprise(rows.scores, rows.mask, top, exps, exps.sum(-1)))
     if smoothing:
         logs = core.log_softmax(rows.scores, -1)
         uniform = (logs if weight is None else _times(logs, _class_weights(weight, logs))).mean(-1)
