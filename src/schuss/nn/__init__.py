@@ -119,7 +119,7 @@ from schuss.nn.pooling import (
     MaxUnpool2d,
     MaxUnpool3d,
 )
-from schuss.nn.recurrent import GRU, LSTM, RNN
+from schuss.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell, RNNCellBase
 from schuss.nn.shapes import Flatten, Identity, Unflatten
 from schuss.nn.similarity import Bilinear, CosineSimilarity, PairwiseDistance
 from schuss.nn.state import LoadReport, StateMismatchError
@@ -189,6 +189,7 @@ __all__ = [
     "FeatureAlphaDropout",
     "Flatten",
     "Fold",
+    "GRUCell",
     "GaussianNLLLoss",
     "GroupNorm",
     "Hardshrink",
@@ -206,6 +207,7 @@ __all__ = [
     "LPPool1d",
     "LPPool2d",
     "LPPool3d",
+    "LSTMCell",
     "LayerNorm",
     "LazyBatchNorm1d",
     "LazyBatchNorm2d",
@@ -250,6 +252,9 @@ __all__ = [
     "PoissonNLLLoss",
     "QuantileLoss",
     "RMSNorm",
+    "RNNBase",
+    "RNNCell",
+    "RNNCellBase",
     "RReLU",
     "ReLU",
     "ReLU6",

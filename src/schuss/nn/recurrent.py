@@ -1,25 +1,179 @@
-"""Recurrent layers. Time is a Python loop, so a compiled step grows with the length of the sequence."""
+"""Recurrent layers and their cells. A layer is a `scan` of its cell's rule, and compiles as one step."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import init, options
 from schuss.nn.dropout import dropout as drop
 from schuss.nn.linear import linear
 from schuss.nn.module import Module, Parameter
+from schuss.nn.utils.rnn import Lengths, PackedSequence, pack_padded_sequence, within_lengths
 
 State = tuple[Tensor, ...]  # the hidden values come first
 
 
-class _Recurrent(Module):
-    """From `(L, N, input_size)` to `(L, N, directions * hidden_size)`, and the state after the last step.
+class _Weights(NamedTuple):
+    """Of one layer in one direction, under the names with which their keys begin."""
 
-    Each part of a state is `(num_layers * directions, N, hidden_size)`. The batch axis is optional.
-    """
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+    weight_hr: Tensor | None
+
+
+# The next state, from what the input and the hidden values each add to the gates.
+Rule = Callable[[Tensor, Tensor, State], State]
+
+
+def _tanh(incoming: Tensor, recurring: Tensor, state: State) -> State:
+    return ((incoming + recurring).tanh(),)
+
+
+def _relu(incoming: Tensor, recurring: Tensor, state: State) -> State:
+    return ((incoming + recurring).relu(),)
+
+
+def _lstm(incoming: Tensor, recurring: Tensor, state: State) -> State:
+    input_gate, forget_gate, candidate, output_gate = (incoming + recurring).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def _gru(incoming: Tensor, recurring: Tensor, state: State) -> State:
+    (reset, update, candidate), recalled = incoming.chunk(3, -1), recurring.chunk(3, -1)
+    candidate = (candidate + (reset + recalled[0]).sigmoid() * recalled[2]).tanh()
+    return (candidate.lerp(state[0], (update + recalled[1]).sigmoid()),)
+
+
+_NONLINEARITIES = {"tanh": _tanh, "relu": _relu}
+
+
+def _advance(rule: Rule, incoming: Tensor, state: State, weights: _Weights) -> State:
+    hidden, *others = rule(incoming, linear(state[0], weights.weight_hh, weights.bias_hh), state)
+    return hidden if weights.weight_hr is None else linear(hidden, weights.weight_hr), *others
+
+
+@accelerated
+def _cell(rule: Rule, x: Tensor, state: State, weights: _Weights) -> State:
+    return _advance(rule, linear(x, weights.weight_ih, weights.bias_ih), state, weights)
+
+
+@accelerated
+def _sweep(
+    rule: Rule, x: Tensor, start: State, weights: _Weights, lengths: Tensor | None, reverse: bool
+) -> tuple[State, Tensor]:
+    """The last state, and the hidden values of every step. Past its length, a row's state stands still."""
+
+    def step(state: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        incoming, valid = row
+        new = _advance(rule, incoming, state, weights)
+        if valid is not None:
+            new = tuple(core.where(valid, *pair) for pair in zip(new, state, strict=True))
+        return new, new[0]
+
+    valid = None if lengths is None else within_lengths(lengths, x.shape[0], 1).to(x.device)
+    rows = linear(x, weights.weight_ih, weights.bias_ih), valid
+    end, outputs = core.scan(step, start, rows, reverse=reverse)
+    return end, outputs if valid is None else core.where(valid, outputs, 0)
+
+
+class _Gated(Module):
+    """What cells and layers share. `_gates` counts the blocks of rows in a weight."""
 
     _gates: ClassVar[int]
     _parts: ClassVar[int] = 1  # of the state
+    proj_size = 0
+    nonlinearity: str
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
+        super().__init__()
+        self.input_size = options.count(self, "input_size", input_size)
+        self.hidden_size = options.count(self, "hidden_size", hidden_size)
+        self.bias = bias
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+
+    def _rule(self) -> Rule:
+        return _NONLINEARITIES[self.nonlinearity] if self._gates == 1 else {3: _gru, 4: _lstm}[self._gates]
+
+    def _add_weights(self, suffix: str, width: int) -> None:
+        rows, outputs = self._gates * self.hidden_size, self.proj_size or self.hidden_size
+        biases = [(rows,) if self.bias else None] * 2
+        shapes = (
+            (rows, width),
+            (rows, outputs),
+            *biases,
+            (outputs, self.hidden_size) if self.proj_size else None,
+        )
+        for name, shape in zip(_Weights._fields, shapes, strict=True):
+            if shape is not None:
+                setattr(self, name + suffix, Parameter(core.zeros(shape)))
+
+    def _weights(self, suffix: str) -> _Weights:
+        return _Weights._make(getattr(self, name + suffix, None) for name in _Weights._fields)
+
+    def _start(self, x: Tensor, given: Tensor | State | None, leading: tuple[int, ...]) -> State:
+        """In the type that the steps give it."""
+        widths = (self.proj_size or self.hidden_size, self.hidden_size)[: self._parts]
+        shapes = [(*leading, width) for width in widths]
+        state = (
+            (given,)
+            if isinstance(given, Tensor)
+            else tuple(map(x.new_zeros, shapes) if given is None else given)
+        )
+        if (found := [part.shape for part in state]) != shapes:
+            raise ValueError(f"The state has shapes {found}, but this input needs {shapes}.")
+        is_double = core.float64 in [each.dtype for each in (x, *state, next(self.parameters(), x))]
+        return tuple(part.to(x.device, core.float64 if is_double else core.float32) for part in state)
+
+
+class RNNCellBase(_Gated):
+    """One step: from `(N, input_size)` and a state to the next state. The batch axis is optional."""
+
+    bias_ih = bias_hh = None
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self._add_weights("", input_size)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor, hx: Tensor | State | None = None) -> Any:
+        if input.ndim not in (1, 2) or input.shape[-1] != self.input_size:
+            raise ValueError(f"The input has shape {input.shape}, but must be (N, {self.input_size}).")
+        state = _cell(self._rule(), input, self._start(input, hx, input.shape[:-1]), self._weights(""))
+        return state if self._parts > 1 else state[0]
+
+
+class RNNCell(RNNCellBase):
+    _gates = 1
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh"
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self.nonlinearity = options.choice(self, "nonlinearity", nonlinearity, _NONLINEARITIES)
+
+
+class LSTMCell(RNNCellBase):
+    _gates, _parts = 4, 2
+
+
+class GRUCell(RNNCellBase):
+    _gates = 3
+
+
+class RNNBase(_Gated):
+    """From `(L, N, input_size)` to `(L, N, directions * hidden_size)`, and the state after the last step.
+
+    Each part of a state is `(num_layers * directions, N, hidden_size)`. The batch axis is optional. With a
+    packed input, or `lengths`, each sequence ends at its own length, and its outputs past that are zero.
+    """
 
     def __init__(
         self,
@@ -30,78 +184,79 @@ class _Recurrent(Module):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        proj_size: int = 0,
     ) -> None:
-        super().__init__()
-        self.input_size = options.count(self, "input_size", input_size)
-        self.hidden_size = options.count(self, "hidden_size", hidden_size)
+        super().__init__(input_size, hidden_size, bias)
         self.num_layers = options.count(self, "num_layers", num_layers)
         self.dropout = options.share(self, "dropout", dropout)
-        self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
-        rows = self._gates * self.hidden_size
+        self.batch_first, self.bidirectional = batch_first, bidirectional
+        if proj_size:
+            fits = self._parts > 1 and 0 < proj_size < hidden_size
+            options.require(fits, self, "proj_size", "0, or in an LSTM below hidden_size", proj_size)
+            self.proj_size = proj_size
         for layer in range(num_layers):
-            names = self._names(layer)
-            widths = {"ih": len(names) * hidden_size if layer else input_size, "hh": hidden_size}
-            for name in names:
-                for side, width in widths.items():
-                    setattr(self, f"weight_{side}_{name}", Parameter(core.zeros(rows, width)))
-                for side in widths if bias else ():
-                    setattr(self, f"bias_{side}_{name}", Parameter(core.zeros(rows)))
+            suffixes = self._suffixes(layer)
+            for suffix in suffixes:
+                self._add_weights(suffix, len(suffixes) * (proj_size or hidden_size) if layer else input_size)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        for parameter in self.parameters():
-            init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
+        return [[weight for weight in self._weights(suffix) if weight is not None] for suffix in suffixes]
 
-    def forward(self, input: Tensor, hx: Tensor | State | None = None) -> tuple[Tensor, Any]:
+    def flatten_parameters(self) -> None:
+        """Has nothing to do, since the compiler lays the weights out."""
+
+    def forward(
+        self, input: Tensor | PackedSequence, hx: Tensor | State | None = None, lengths: Lengths | None = None
+    ) -> tuple[Any, Any]:
+        if isinstance(input, PackedSequence):
+            options.require(lengths is None, self, "lengths", "None for a packed input", lengths)
+            self._check(input.padded, time=0)
+            output, end = self._layers(input.padded, hx, input.lengths)
+            return input.holding(output), end
         time = int(self.batch_first and input.ndim == 3)
+        self._check(input, time)
+        if lengths is None:
+            output, end = self._layers(input.movedim(time, 0), hx, None)
+        else:
+            packed = pack_padded_sequence(input, lengths, self.batch_first, enforce_sorted=False)
+            output, end = self._layers(packed.padded, hx, packed.lengths)
+        return output.movedim(0, time), end
+
+    def _check(self, input: Tensor, time: int) -> None:
         if input.ndim not in (2, 3) or input.shape[-1] != self.input_size or not input.shape[time]:
             layout = "N, L" if self.batch_first else "L, N"
             raise ValueError(
                 f"The input has shape {input.shape}, but must be ({layout}, {self.input_size}) "
                 f"or (L, {self.input_size}), with L at least 1."
             )
-        x = input.movedim(time, 0)
-        starts = zip(*(part.unbind(0) for part in self._start(x, hx)), strict=True)
+
+    def _layers(self, x: Tensor, hx: Tensor | State | None, lengths: Tensor | None) -> tuple[Tensor, Any]:
+        if lengths is not None and x.ndim != 3:
+            raise ValueError(f"Sequences with lengths need three axes, but the shape is {x.shape}.")
+        count = self.num_layers * (1 + self.bidirectional)
+        starts = zip(*(part.unbind(0) for part in self._start(x, hx, (count, *x.shape[1:-1]))), strict=True)
         ends: list[State] = []
         for layer in range(self.num_layers):
             x = drop(x, self.dropout, self.training) if layer else x
-            sweeps = [self._sweep(x, next(starts), name) for name in self._names(layer)]
-            outputs, states = zip(*sweeps, strict=True)
+            sweeps = [
+                _sweep(self._rule(), x, next(starts), self._weights(suffix), lengths, bool(reverse))
+                for reverse, suffix in enumerate(self._suffixes(layer))
+            ]
+            states, outputs = zip(*sweeps, strict=True)
             x = core.cat(outputs, -1) if self.bidirectional else outputs[0]
             ends += states
         end = tuple(map(core.stack, zip(*ends, strict=True)))
-        return x.movedim(0, time), end if self._parts > 1 else end[0]
+        return x, end if self._parts > 1 else end[0]
 
-    def _names(self, layer: int) -> list[str]:
+    def _suffixes(self, layer: int) -> list[str]:
         """How the keys end, for each direction."""
-        return [f"l{layer}", f"l{layer}_reverse"][: 1 + self.bidirectional]
-
-    def _start(self, x: Tensor, given: Tensor | State | None) -> State:
-        shape = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size)
-        if given is None:
-            return (x.new_zeros(shape),) * self._parts
-        state = (given,) if isinstance(given, Tensor) else tuple(given)
-        if (shapes := [part.shape for part in state]) != [shape] * self._parts:
-            raise ValueError(f"The state has shapes {shapes}, but this input needs {[shape] * self._parts}.")
-        return state
-
-    def _sweep(self, x: Tensor, state: State, name: str) -> tuple[Tensor, State]:
-        def mapped(values: Tensor, side: str) -> Tensor:
-            bias = getattr(self, f"bias_{side}_{name}") if self.bias else None
-            return linear(values, getattr(self, f"weight_{side}_{name}"), bias)
-
-        direction, outputs = -1 if name.endswith("reverse") else 1, []
-        for incoming in mapped(x, "ih").unbind(0)[::direction]:  # one product serves all the steps
-            state = self._step(incoming, mapped(state[0], "hh"), state)
-            outputs.append(state[0])
-        return core.stack(outputs[::direction]), state
-
-    def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
-        """The next state, from what the input and the hidden values each add to the gates."""
-        raise NotImplementedError
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
 
-class RNN(_Recurrent):
+class RNN(RNNBase):
     """`h ← tanh(W x + U h + b)`, or the same with ReLU."""
 
     _gates = 1
@@ -118,30 +273,19 @@ class RNN(_Recurrent):
         bidirectional: bool = False,
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
-        self.nonlinearity = options.choice(self, "nonlinearity", nonlinearity, ("tanh", "relu"))
-
-    def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
-        total = incoming + recurring
-        return (total.tanh() if self.nonlinearity == "tanh" else total.relu(),)
+        self.nonlinearity = options.choice(self, "nonlinearity", nonlinearity, _NONLINEARITIES)
 
 
-class LSTM(_Recurrent):
-    """Long short-term memory. Its state is the pair of the hidden values and the cells."""
+class LSTM(RNNBase):
+    """Long short-term memory. Its state is the pair of the hidden values and the cells.
+
+    With `proj_size`, a linear map takes the hidden values down to that width.
+    """
 
     _gates, _parts = 4, 2
 
-    def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
-        input_gate, forget_gate, candidate, output_gate = (incoming + recurring).chunk(4, -1)
-        cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
-        return output_gate.sigmoid() * cell.tanh(), cell
 
-
-class GRU(_Recurrent):
+class GRU(RNNBase):
     """Gated recurrent units. The reset gate acts after the product with the hidden values."""
 
     _gates = 3
-
-    def _step(self, incoming: Tensor, recurring: Tensor, state: State) -> State:
-        (reset, update, candidate), recalled = incoming.chunk(3, -1), recurring.chunk(3, -1)
-        candidate = (candidate + (reset + recalled[0]).sigmoid() * recalled[2]).tanh()
-        return (candidate.lerp(state[0], (update + recalled[1]).sigmoid()),)

@@ -22,7 +22,8 @@ def is_sequence(tree: Any) -> bool:
 def _collect(tree: Any, leaves: list[Any]) -> Structure:
     kind = type(tree)
     if is_sequence(tree):
-        return kind, None, tuple([_collect(child, leaves) for child in tree])
+        children = tree if kind is list else tuple.__iter__(tree)  # what `_make` takes, whatever it shows
+        return kind, None, tuple([_collect(child, leaves) for child in children])
     if kind is dict or kind is OrderedDict:
         return kind, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
     leaves.append(tree)

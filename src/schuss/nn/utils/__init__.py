@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from schuss import namespaces
-from schuss.nn.utils import parametrizations, parametrize
+from schuss.nn.utils import parametrizations, parametrize, rnn
 from schuss.nn.utils.clipping import (
     clip_grad_norm,
     clip_grad_norm_,
@@ -25,6 +25,7 @@ __all__ = [
     "parametrize",
     "remove_spectral_norm",
     "remove_weight_norm",
+    "rnn",
     "spectral_norm",
     "vector_to_parameters",
     "weight_norm",
