@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+import schuss
+
 # A new Python has neither for its first months.
 OPTIONAL_ORACLES = "torch", "onnxruntime"
 
@@ -39,6 +41,12 @@ def private_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SCHUSS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def numpy_reference():
+    """Eager code is what compiled code is held against, so it stays on NumPy however often it runs."""
+    schuss.set_eager_compilation(False)
 
 
 @pytest.fixture

@@ -61,6 +61,8 @@ from schuss.core.indexing import take_rows as take_rows
 from schuss.core.jit.dispatcher import SlowCompileWarning as SlowCompileWarning
 from schuss.core.jit.guards.backstop import StaleTraceWarning as StaleTraceWarning
 from schuss.core.jit.versioned import Watched as Watched
+from schuss.core.jit.warmup import get_eager_compilation as get_eager_compilation
+from schuss.core.jit.warmup import set_eager_compilation as set_eager_compilation
 from schuss.core.loops.scan import scan as scan
 from schuss.core.loops.vmap import vmap as vmap
 from schuss.core.memory.buffers import TraceError as TraceError

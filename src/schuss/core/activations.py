@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING
 
 from schuss.core.arithmetic import exp, floating, isinf, log, maximum, reciprocal, where
 from schuss.core.dispatch import custom_gradient, detach
+from schuss.core.jit.warmup import accelerated
 from schuss.core.shapes import Dims
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
 
+@accelerated
 @custom_gradient(lambda g, y, x: where(y > 0, g, 0))
 def relu(x: Tensor) -> Tensor:
     return maximum(x, 0)
 
 
+@accelerated
 @custom_gradient(lambda g, y, x: g * (y * (1 - y)))
 def sigmoid(x: Tensor) -> Tensor:
     return reciprocal(1 + exp(-floating(x)))
@@ -27,12 +30,14 @@ def _below_maximum(x: Tensor, dim: int) -> Tensor:
     return x - x.amax(dim, keepdim=True)
 
 
+@accelerated
 @custom_gradient(lambda g, y, x, dim: y * (g - (g * y).sum(dim, keepdim=True)))
 def softmax(x: Tensor, dim: int) -> Tensor:
     weights = exp(_below_maximum(x, dim))
     return weights * reciprocal(weights.sum(dim, keepdim=True))
 
 
+@accelerated
 @custom_gradient(lambda g, y, x, dim: g - exp(y) * g.sum(dim, keepdim=True))
 def log_softmax(x: Tensor, dim: int) -> Tensor:
     shifted = _below_maximum(x, dim)

@@ -144,4 +144,4 @@ def compile(function: Any = None, *, disable: bool = False, **options: Any) -> A
         raise TypeError(f"`compile` takes a function or a module, not {type(function).__name__}.")
     if disable:
         return function
-    return CompiledContainer(function) if isinstance(function, Sized) else Compiled(function)
+    return (CompiledContainer if isinstance(function, Sized) else Compiled)(function)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schuss.core.base import Operand
 from schuss.core.dispatch import apply, promote
+from schuss.core.jit.warmup import accelerated
 from schuss.core.shapes import movedim, permute, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
@@ -68,6 +69,7 @@ def _factors(*operands: Operand) -> Sequence[Tensor]:
     return tensors
 
 
+@accelerated
 def matmul(a: Operand, b: Operand) -> Tensor:
     """The product over the last axis of `a`. Vectors and batches follow PyTorch's rules."""
     a, b = _factors(a, b)

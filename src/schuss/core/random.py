@@ -24,6 +24,7 @@ from schuss.core.base import Operand, wrap
 from schuss.core.creation import Leaf, as_tensor, dtype_or, leaf, require_room, shape_of
 from schuss.core.dispatch import NUMBERS, apply, as_type, cast, constant, ensure_tensor, insist, move, promote
 from schuss.core.distributed import batch_shard
+from schuss.core.jit import warmup
 from schuss.core.memory import devices
 from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
@@ -129,6 +130,7 @@ def using(generator: Generator) -> Iterator[Generator]:
 
 
 def manual_seed(seed: int) -> Generator:
+    warmup.restart()
     return current().manual_seed(seed)
 
 

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import options
 from schuss.nn.module import Module, Parameter
 
@@ -26,6 +27,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return input.relu_() if inplace else core.relu(input)
 
 
+@accelerated
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return _applied(lambda x: core.where(x > 0, x, x * negative_slope), input, inplace)
 
@@ -60,6 +62,7 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return _applied(lambda x: relu6(x + 3) * (1 / 6), input, inplace)
 
 
+@accelerated
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _applied(lambda x: x * hardsigmoid(x), input, inplace)
 
@@ -89,6 +92,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return values * core.sigmoid(gates)
 
 
+@accelerated
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one in all, or one for each channel along axis 1."""
     if weight.shape not in ((), (1,), input.shape[1:2]):
@@ -102,6 +106,7 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
     return core.where(positive, x, alpha * core.expm1(core.where(positive, 0, x)))
 
 
+@accelerated
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _applied(lambda x: _elu(x, alpha), input, inplace)
 
@@ -114,6 +119,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     )
 
 
+@accelerated
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu` scaled so that a standard normal input keeps its mean and variance."""
     return _applied(lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), input, inplace)
@@ -125,6 +131,7 @@ def _gated_slope(x: Tensor, gate: Tensor, logit_slope: Tensor | None = None) -> 
     return gate + (growth if logit_slope is None else growth * logit_slope)
 
 
+@accelerated
 @core.custom_gradient(lambda g, y, x: g * _gated_slope(x, core.sigmoid(x)))
 def _silu(x: Tensor) -> Tensor:
     return x * core.sigmoid(x)
@@ -159,6 +166,7 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 _GELUS = {"none": _gelu, "tanh": _tanh_gelu}
 
 
+@accelerated
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, exactly or in its `"tanh"` approximation."""
     return _GELUS[options.choice("gelu", "approximate", approximate, _GELUS)](input)
@@ -169,6 +177,7 @@ def _softplus(x: Tensor) -> Tensor:
     return core.maximum(x, 0) + core.log1p(core.exp(-core.abs(x)))
 
 
+@accelerated
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta` without overflow, or `x` where `beta * x` is above `threshold`."""
     smooth = _softplus(input) if beta == 1 else _softplus(input * beta) * (1 / beta)
@@ -180,6 +189,7 @@ def logsigmoid(input: Tensor) -> Tensor:
     return -_softplus(-input)
 
 
+@accelerated
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return _applied(lambda x: x * core.tanh(_softplus(x)), input, inplace)

@@ -6,6 +6,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import DType, Shape
 from schuss.nn import init, options
 from schuss.nn.dropout import dropout
@@ -40,6 +41,7 @@ def _broadcast(*shapes: Shape) -> Shape | None:
         return None
 
 
+@accelerated
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -98,6 +100,7 @@ def _mix(
     return core.where(fully_masked, 0, mixed), core.where(fully_masked, 0, weights)
 
 
+@accelerated
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

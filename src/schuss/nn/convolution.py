@@ -4,6 +4,7 @@ from functools import partial
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
 from schuss.nn.options import Sizes
@@ -21,6 +22,7 @@ def _widths(owner: object, padding: Sizes | str, sliding: Sliding) -> Widths:
     return [((span - 1) // 2, span // 2) for span in sliding.span]
 
 
+@accelerated
 def _convolve(
     axes: int,
     input: Tensor,

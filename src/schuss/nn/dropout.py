@@ -2,6 +2,7 @@
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import Shape
 from schuss.nn import options
 from schuss.nn.activations import SELU_FLOOR
@@ -9,6 +10,7 @@ from schuss.nn.module import Module
 from schuss.nn.windows import check_layout
 
 
+@accelerated
 def _drop(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
     if options.share("dropout", "p", p) == 0 or not training:
         return input

@@ -4,10 +4,12 @@ from typing import Self
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
 
 
+@accelerated
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, from `(..., in)` to `(..., out)`."""
     if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:

@@ -12,6 +12,7 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor
 from schuss.core.distributed import batch_shard
+from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import Shape
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
@@ -135,6 +136,7 @@ def _per_channel(input: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
     return [None if vector is None else vector.reshape(shape) for vector in vectors]
 
 
+@accelerated
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -188,6 +190,7 @@ def _shape(owner: object, normalized_shape: Sizes) -> Shape:
     return options.sizes(owner, "normalized_shape", normalized_shape, axes)
 
 
+@accelerated
 def layer_norm(
     input: Tensor,
     normalized_shape: Sizes,
@@ -200,6 +203,7 @@ def layer_norm(
     return _affine(_standardize(_floats(input, weight), axes, eps)[0], weight, bias)
 
 
+@accelerated
 def rms_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -210,6 +214,7 @@ def rms_norm(
     return _affine(input * core.rsqrt(square + eps), weight, None)
 
 
+@accelerated
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -225,6 +230,7 @@ def group_norm(
     return _affine(_standardize(grouped, tuple(range(2, grouped.ndim)), eps)[0].flatten(1, 2), weight, bias)
 
 
+@accelerated
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,

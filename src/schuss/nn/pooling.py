@@ -7,6 +7,7 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import Shape
 from schuss.nn import options
 from schuss.nn.module import Module
@@ -120,6 +121,7 @@ def _floats_only(input: Tensor) -> Tensor:
     return input
 
 
+@accelerated
 def _max_pool(
     axes: int,
     input: Tensor,
@@ -134,6 +136,7 @@ def _max_pool(
     return pool.maximum(input, return_indices)
 
 
+@accelerated
 def _avg_pool(
     axes: int,
     input: Tensor,
@@ -220,6 +223,7 @@ def _adapted(axes: int, input: Tensor, output_size: OutputSize) -> tuple[Shape, 
     return counts, None if any(leftovers) else kernel
 
 
+@accelerated
 def adaptive_average(axes: int, input: Tensor, output_size: OutputSize) -> Tensor:
     counts, kernel = _adapted(axes, input, output_size)
     if kernel is not None:
@@ -230,6 +234,7 @@ def adaptive_average(axes: int, input: Tensor, output_size: OutputSize) -> Tenso
     return input
 
 
+@accelerated
 def _adaptive_maximum(axes: int, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     counts, kernel = _adapted(axes, input, output_size)
     if kernel is not None:
@@ -261,12 +266,7 @@ class _FixedPool(Module):
         super().__init__()
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
-        self._pool()
-
-    def _pool(self) -> _Pool:
-        return _Pool(
-            self, self._axes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        )
+        _Pool(self, self._axes, kernel_size, stride, padding, dilation, ceil_mode)  # which checks them
 
 
 class _MaxPool(_FixedPool):
@@ -287,7 +287,8 @@ class _MaxPool(_FixedPool):
         self.return_indices = return_indices
 
     def forward(self, input: Tensor) -> Any:
-        return self._pool().maximum(input, self.return_indices)
+        window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        return _max_pool(self._axes, input, *window, self.return_indices)
 
 
 class _AvgPool(_FixedPool):
@@ -306,7 +307,8 @@ class _AvgPool(_FixedPool):
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._pool().average(input, self.count_include_pad, self.divisor_override)
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return _avg_pool(self._axes, input, *window, self.count_include_pad, self.divisor_override)
 
 
 class _LPPool(_FixedPool):

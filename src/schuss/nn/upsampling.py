@@ -8,6 +8,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import Shape
 from schuss.nn import options
 from schuss.nn.convolution import Filters, with_bias
@@ -34,6 +35,7 @@ def _trims(owner: object, sliding: Sliding, padding: Sizes, output_padding: Size
     return [(-less, more - less) for less, more in zip(cut, extra, strict=True)]
 
 
+@accelerated
 def _convolve_transposed(
     axes: int,
     input: Tensor,
@@ -192,6 +194,7 @@ def _filtered(x: Tensor, axis: int, count: int, step: float, cubic: bool) -> Ten
     return (x.movedim(axis, -1) @ (weights / weights.sum(0)).to(x.dtype)).movedim(-1, axis)
 
 
+@accelerated
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,

@@ -6,9 +6,11 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.jit.guards.classes import is_own
 from schuss.core.jit.versioned import Bookkeeping, WatchedDict, WatchedList
 from schuss.optim.group import ParamGroup
 from schuss.optim.parts import Slope, square_norm
+from schuss.optim.stepper import Stepper
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Rate = float | str  # or "auto"
@@ -30,7 +32,7 @@ class Optimizer(core.Watched):
     The settings `weight_decay`, `decoupled_weight_decay` and `maximize` are applied here.
     """
 
-    fused = False  # whether `step` is compiled even in an eager loop
+    fused = False  # whether an eager loop compiles `step` at once, and not when it has become hot
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
@@ -85,12 +87,12 @@ class Optimizer(core.Watched):
                 'lr="auto" is chosen by schuss.fit, which can try rates out. '
                 "In a loop of your own, give a number."
             )
-        if not self.fused or tracing.active():
+        if tracing.active():
             self._step()
-        elif (compiled := self.cache.entries.get(Optimizer)) is not None:
-            compiled()
-        else:
-            self.cache.entries.setdefault(Optimizer, core.compile(self._step))()
+            return loss
+        if Optimizer not in self.cache.entries:  # a user's own `update` may do anything
+            self.cache.entries[Optimizer] = Stepper(may_compile=is_own(type(self).update.__module__))
+        self.cache.entries[Optimizer].run(self._step, self.parameters(), self.fused)
         return loss
 
     def _step(self) -> None:

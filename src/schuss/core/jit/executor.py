@@ -1,5 +1,6 @@
 """One traced call of a compiled function: its program, and the effects that a run must repeat."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ from schuss.core.jit.guards.checks import PLAIN, all_alike, fingerprint
 from schuss.core.jit.guards.variables import Variable
 from schuss.core.jit.pullback import Pullback, Replay, traced_tape
 from schuss.core.jit.versioned import clock
-from schuss.core.memory.buffers import TensorStorage, TraceError
+from schuss.core.memory.buffers import Pinned, TensorStorage, TraceError
 from schuss.core.modes import GradMode
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import Trace, refuse_overlap
@@ -42,6 +43,7 @@ class CallTrace(Trace):
     def __init__(self, kept: Kept = lambda _: []) -> None:
         super().__init__()
         self.kept, self.since = kept, ErrorNode(_CUT_OFF).serial
+        self.keeps_layouts = False  # of the state that it writes, since other programs do the heavy work
         self.histories: dict[GradEdge, int] = {}  # of the arguments that have one, each with its place
         self.placeholders: list[tuple[Tensor, Node]] = []
         self.earlier: dict[Tensor, Tensor | None] = {}
@@ -219,6 +221,9 @@ class Executor:
         graph.outputs = self._nodes
         self._states, self._written = list(graph.states), list(trace.written)
         self._on_cuda = trace.uses_cuda or any(on_cuda(state.array) for state in self._states)
+        if trace.keeps_layouts:
+            graph = copy.copy(graph)
+            graph.states = {Pinned(storage): node for storage, node in graph.states.items()}
         back_end = "cuda" if self._on_cuda else "cpu"
         if self.pullback is None:
             self._program = Program(graph, back_end)

@@ -24,9 +24,9 @@ class CompiledOperation:
         leaves, self._structure = pytree.flatten((args, kwargs))
         self._function, self._generator = function, current()
         self._leaves = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        tensors = _tensors(leaves)
         with CallTrace() as trace:
-            executor = Executor(trace, self._apply([trace.placeholder(x) for x in tensors]), len(tensors))
+            executor = Executor(trace, self._fresh([trace.placeholder(x) for x in tensors]), len(tensors))
         self._written = executor.written_arguments()
         if executor.unrepeatable() or any(tensors[place].requires_grad for place in self._written):
             raise TraceError
@@ -58,6 +58,13 @@ class CompiledOperation:
         args, kwargs = pytree.unflatten(self._structure, leaves)
         return self._function(*args, **kwargs)
 
+    def _fresh(self, tensors: Sequence[Tensor]) -> Any:
+        """A program's results are new, so a function that gives back an argument, or a view, has none."""
+        result, given = self._apply(tensors), {x.storage for x in tensors}
+        if any((x.storage.root or x.storage) in given for x in _tensors(result)):
+            raise TraceError
+        return result
+
     def _replay(
         self, before: list[tuple[TensorStorage, Array]], arguments: list[Tensor], seeds: dict[int, Tensor]
     ) -> list[Tensor | None]:
@@ -66,11 +73,15 @@ class CompiledOperation:
         with _restored(before), using(self._generator), enable_grad():
             # Copies, since one argument may be a function of another.
             arguments = [clone(x) if x.requires_grad else x for x in arguments]
-            results = [x for x in pytree.flatten(self._apply(arguments))[0] if isinstance(x, Tensor)]
-        results, variables = list(dict.fromkeys(results)), [x for x in arguments if x.requires_grad]
+            results = list(dict.fromkeys(_tensors(self._apply(arguments))))
+        variables = [x for x in arguments if x.requires_grad]
         outputs = [results[place] for place in seeds]
         found = iter(grad(outputs, variables, list(seeds.values()), True, modes.grad, allow_unused=True))
         return [next(found) if x.requires_grad else None for x in arguments]
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
 @contextmanager

@@ -76,10 +76,10 @@ class Tally(Bookkeeping):
     def is_hot(self) -> bool:
         return self._work >= _WORTH_COMPILING and self._seedings == _settings.seedings and _settings.enabled
 
-    def add(self, elements: int, reluctance: int = 1) -> None:
+    def add(self, elements: int, calls: int = 1, reluctance: int = 1) -> None:
         if self._seedings != _settings.seedings:
             self._work, self._seedings = 0, _settings.seedings
-        self._work += min(_WORK_OF_A_CALL + elements, _WORTH_COMPILING // _FEWEST_CALLS) // reluctance
+        self._work += min(calls * _WORK_OF_A_CALL + elements, _WORTH_COMPILING // _FEWEST_CALLS) // reluctance
 
 
 class Site(Tally):
@@ -126,7 +126,7 @@ class Operation(Bookkeeping):
         if site.elements < 0:
             tensors = [*data, *(x for x in pytree.flatten(result)[0] if isinstance(x, TensorBase))]
             site.elements = sum(math.prod(x.storage.shape) for x in tensors)
-        site.add(site.elements, 1 if len(self.sites) <= _FEW_SHAPES else _RELUCTANCE)
+        site.add(site.elements, reluctance=1 if len(self.sites) <= _FEW_SHAPES else _RELUCTANCE)
         return result
 
 

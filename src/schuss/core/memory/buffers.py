@@ -39,6 +39,18 @@ class TensorStorage(Storage):
         return (self.root or self).writes
 
 
+class Pinned(Storage):
+    """Stands for a storage in a program that is to write to it where it lies, and not move it."""
+
+    movable = False
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._storage, name)
+
+
 class View(TensorStorage):
     """What a view primitive shows of `base`, as a NumPy view of its array."""
 

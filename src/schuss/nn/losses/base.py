@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from schuss import core
 from schuss.core import Tensor
 from schuss.core.distributed import batch_shard
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import options
 from schuss.nn.module import Module
 
@@ -39,7 +40,7 @@ def takes_legacy_reduction(function: F) -> F:
 
 def loss_function(function: F) -> F:
     """Marks a function of `(input, target, *, reduction)` whose terms `per_row` may ask for."""
-    function = takes_legacy_reduction(function)
+    function = takes_legacy_reduction(accelerated(function))
     _BUILT_IN.append(function)
     return function
 
