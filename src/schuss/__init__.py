@@ -21,7 +21,7 @@ if _typing.TYPE_CHECKING:
     from schuss.train.fit import fit
     from schuss.train.predict import predict
 else:
-    autograd, cuda = map(_importlib.import_module, ("schuss.autograd", "schuss.cuda"))
+    autograd, cuda, random = (_importlib.import_module(f"schuss.{n}") for n in ("autograd", "cuda", "random"))
 
 device = Device  # type: ignore[assignment]
 

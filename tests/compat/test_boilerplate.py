@@ -56,6 +56,10 @@ def outcome(lib, program):
         "d = torch.device('cuda:1'); d.type, d.index, str(d), isinstance(x.device, torch.device)",
         "m = nn.DataParallel(nn.BatchNorm1d(3)); list(m.state_dict()), tuple(m(x).shape)",
         "torch.cosine_similarity(x, x.flip(1)).round(decimals=4)",
+        "a = [x, x[0] + 1]; torch._foreach_addcmul_(a, a, torch._foreach_mul(a, [2, 3]), 0.5); a[1]",
+        "torch._foreach_add_([x], [x + 1], alpha=2); torch._foreach_lerp_([x], [x * 0], 0.5); x",
+        "torch.manual_seed(7); torch.initial_seed(), torch.seed() == torch.initial_seed()",
+        "a = torch.random.fork_rng()(torch.rand)(2); a.equal(torch.rand(2))",
         "torch.jit.script(nn.ReLU())(x - 2)",
     ],
 )

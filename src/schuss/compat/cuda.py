@@ -14,6 +14,10 @@ __all__ = [
     "is_bf16_supported",
     "manual_seed",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "memory_allocated",
+    "memory_reserved",
     "reset_peak_memory_stats",
     "set_device",
     "synchronize",
@@ -57,6 +61,18 @@ def set_device(device: int | str) -> None:
 
 def get_device_name(device: object = None) -> str:
     return str(cupy().cuda.runtime.getDeviceProperties(0)["name"].decode())
+
+
+def memory_allocated(device: object = None) -> int:
+    return cupy().get_default_memory_pool().used_bytes() if is_available() else 0
+
+
+def memory_reserved(device: object = None) -> int:
+    """The pool keeps what is freed, so this also bounds the most that was ever in use."""
+    return cupy().get_default_memory_pool().total_bytes() if is_available() else 0
+
+
+max_memory_allocated = max_memory_reserved = memory_reserved
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

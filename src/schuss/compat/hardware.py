@@ -1,6 +1,7 @@
 """What scripts ask about accelerators, and the switches of libraries that schuss does not use."""
 
 from contextlib import nullcontext
+from enum import Enum
 from types import SimpleNamespace
 
 from schuss.compat import cuda
@@ -31,6 +32,10 @@ accelerator = SimpleNamespace(
 )
 absent = SimpleNamespace(
     is_available=_no, is_built=_no, device_count=int, enabled=False, manual_seed=ignored, empty_cache=ignored
+)
+attention = SimpleNamespace(
+    sdpa_kernel=_no_effect,
+    SDPBackend=Enum("SDPBackend", "MATH FLASH_ATTENTION EFFICIENT_ATTENTION CUDNN_ATTENTION"),
 )
 cudnn = SimpleNamespace(
     is_available=_no,

@@ -4,11 +4,22 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from schuss.compat.parallel import DataParallel
+from schuss.core.autograd.hooks import HookHandle as RemovableHandle
 from schuss.nn.convolution import Filters as _ConvNd
 from schuss.nn.losses.base import Loss as _Loss
-from schuss.nn.normalization import _BatchNorm
+from schuss.nn.normalization import _BatchNorm, _InstanceNorm
 
-__all__ = ["DataParallel", "_BatchNorm", "_ConvNd", "_Loss", "_pair", "_single", "_triple"]
+__all__ = [
+    "DataParallel",
+    "RemovableHandle",
+    "_BatchNorm",
+    "_ConvNd",
+    "_InstanceNorm",
+    "_Loss",
+    "_pair",
+    "_single",
+    "_triple",
+]
 
 
 def _repeated(count: int) -> Callable[[Any], tuple[Any, ...]]:

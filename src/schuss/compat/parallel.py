@@ -1,5 +1,6 @@
 """PyTorch's ways to use several devices. With one they do nothing, and with several processes they raise."""
 
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,6 +40,7 @@ class DistributedDataParallel(nn.Module):
 distributed = SimpleNamespace(
     is_available=lambda: False,
     is_initialized=lambda: False,
+    ReduceOp=Enum("ReduceOp", "SUM AVG PRODUCT MIN MAX"),
     **{name: refusing(f"`distributed.{name}`", RANKS) for name in _NEED_A_GROUP.split()},
 )
 multiprocessing = SimpleNamespace(

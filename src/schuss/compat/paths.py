@@ -33,10 +33,11 @@ _SOURCES = {
     r"backends\.cudnn": "schuss.compat.hardware:cudnn",
     r"backends\.(mkl|mkldnn|mps|openmp)|mps|xpu": "schuss.compat.hardware:absent",
     "cuda": "schuss.compat.cuda",
-    r"cuda\.amp": "schuss.compat.amp:for_cuda",
+    r"cuda\.amp(\.(autocast_mode|grad_scaler))?": "schuss.compat.amp:for_cuda",
     "distributed": "schuss.compat.parallel:distributed",
     rf"distributions\.({_DISTRIBUTION_FILES})": "schuss.distributions",
     "_dynamo": "schuss.compat.tools:dynamo",
+    "fx": "schuss.compat.tools:fx",
     "jit": "schuss.compat.tools:jit",
     "multiprocessing": "schuss.compat.parallel:multiprocessing multiprocessing",
     rf"nn\.parameter|nn\.modules(\.({_LAYER_FILES}))?": "schuss.compat.layers schuss.nn",
@@ -46,13 +47,18 @@ _SOURCES = {
     "random": "schuss.core.random schuss.compat.toplevel",
     r"utils\.checkpoint": "schuss.compat.tools:checkpointing",
     r"utils\.data\.(dataloader|dataset|distributed|sampler)": "schuss.utils.data",
+    r"utils\.hooks": "schuss.compat.layers",
     r"utils\.tensorboard(\.writer)?": "schuss.compat.tensorboard",
     "version": "schuss.compat.hardware:version",
 }
 # Scripts import these without using them. Each name in them raises.
-_EMPTY = r"export|fft|fx|hub|onnx|quantization|sparse|testing|utils\.(cpp_extension|model_zoo)"
+_EMPTY = r"export|fft|hub|onnx|quantization|sparse|testing|utils\.(cpp_extension|model_zoo)"
 # Real modules that get further names from here.
-_ADDITIONS = {"schuss": "schuss.compat.toplevel", "schuss.nn": "schuss.compat.layers"}
+_ADDITIONS = {
+    "schuss": "schuss.compat.toplevel",
+    "schuss.nn": "schuss.compat.layers",
+    "schuss.nn.attention": "schuss.compat.hardware:attention",
+}
 
 _ABSENT = object()
 

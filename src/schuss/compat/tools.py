@@ -38,8 +38,21 @@ def _checkpoint_sequential(functions: Sequence[Any], segments: int, input: Any, 
 
 checkpointing = SimpleNamespace(checkpoint=_checkpoint, checkpoint_sequential=_checkpoint_sequential)
 dynamo = SimpleNamespace(config=SimpleNamespace(), reset=ignored, disable=_unchanged)
+fx = SimpleNamespace(wrap=lambda function: function)
 jit = SimpleNamespace(
-    **dict.fromkeys(("export", "ignore", "script", "script_method", "trace", "unused"), _unchanged),
+    **dict.fromkeys(
+        (
+            "_overload_method",
+            "_script_if_tracing",
+            "export",
+            "ignore",
+            "script",
+            "script_method",
+            "trace",
+            "unused",
+        ),
+        _unchanged,
+    ),
     ScriptModule=nn.Module,
     annotate=lambda annotation, value: value,
     is_scripting=lambda: False,

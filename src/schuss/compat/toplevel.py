@@ -1,12 +1,13 @@
 """The boilerplate that scripts find directly in `torch`."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import ml_dtypes
 import numpy as np
 
 from schuss import core
-from schuss.compat import legacy
+from schuss.compat import foreach, legacy
 from schuss.compat.amp import GradScaler, autocast
 from schuss.compat.cures import PRECISION, ignored, unsupported
 from schuss.core import Tensor
@@ -17,6 +18,7 @@ from schuss.nn.functional import cosine_similarity
 __all__ = [
     "GradScaler",
     "Size",
+    "_assert",
     "autocast",
     "bfloat16",
     "cdouble",
@@ -28,6 +30,7 @@ __all__ = [
     "cosine_similarity",
     "dtype",
     "float16",
+    "fork_rng",
     "get_default_device",
     "get_default_dtype",
     "get_rng_state",
@@ -35,6 +38,7 @@ __all__ = [
     "int8",
     "int16",
     "is_autocast_enabled",
+    "is_complex",
     "preserve_format",
     "seed",
     "set_default_device",
@@ -50,9 +54,9 @@ __all__ = [
     "use_deterministic_algorithms",
 ]
 
-_TENSOR_TYPES = legacy.tensor_types("cpu")
-globals().update(_TENSOR_TYPES)
-__all__ += list(_TENSOR_TYPES)
+_FAMILIES = legacy.tensor_types("cpu") | foreach.FUNCTIONS
+globals().update(_FAMILIES)
+__all__ += list(_FAMILIES)
 
 dtype = np.dtype
 # These can be named and compared. Making a tensor of one raises.
@@ -107,7 +111,26 @@ def set_rng_state(new_state: Tensor) -> None:
     core.random.current().set_state(new_state)
 
 
+@contextmanager
+def fork_rng(devices: object = None, enabled: bool = True) -> Iterator[None]:
+    """Draws within the block leave the generator as it was."""
+    state = get_rng_state()
+    try:
+        yield
+    finally:
+        if enabled:
+            set_rng_state(state)
+
+
 def seed() -> int:
     """Start the generator from the operating system's entropy, and give the seed."""
-    core.manual_seed(number := int.from_bytes(os.urandom(8)))
-    return number
+    return core.random.current().seed()
+
+
+def is_complex(input: Tensor) -> bool:
+    return False
+
+
+def _assert(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)

@@ -1,7 +1,8 @@
 """The schedule that watches a score."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from schuss.optim.lr_scheduler.base import (
     Schedule,
@@ -12,7 +13,7 @@ from schuss.optim.optimizer import Optimizer
 class ReduceLROnPlateau(Schedule):
     """Multiplies the rate by `factor` once a score has failed to improve for more than `patience` epochs."""
 
-    _lasting = ("best", "num_bad_epochs", "cooldown_counter")
+    _lasting = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
     def __init__(
         self,
@@ -37,13 +38,14 @@ class ReduceLROnPlateau(Schedule):
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self._min_lr, self.min_lrs = min_lr, self._per_group("min_lr", min_lr)
         self.best = math.inf if mode == "min" else -math.inf
-        self.num_bad_epochs = self.cooldown_counter = 0
+        self.num_bad_epochs = self.cooldown_counter = self.last_epoch = 0
 
     def step(self, metrics: float, epoch: int | None = None) -> None:
         self._refuse_tracing()
         if self.groups != self.optimizer.param_groups:
             self.groups = list(self.optimizer.param_groups)
             self.min_lrs = self._per_group("min_lr", self._min_lr)
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1
         if self._improves(score := float(metrics)):
             self.best, self.num_bad_epochs = score, 0
@@ -55,6 +57,9 @@ class ReduceLROnPlateau(Schedule):
                 if rate - (lowered := max(rate * self.factor, least)) > self.eps:
                     group.set_number("lr", lowered)
         self._last_lr = self._present_rates()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict({"last_epoch": 0, **state_dict})  # which the first checkpoints lack
 
     def _improves(self, score: float) -> bool:
         relative = self.threshold_mode == "rel" and math.isfinite(self.best)
