@@ -83,7 +83,6 @@ def test_boilerplate_gives_pytorchs_result(program):
         ("torch.fft.rfft(x)", "numpy.fft"),
         ("from torch import onnx; onnx.export", "export_onnx"),
         ("from torch import view_as_real; 0", "imaginary"),
-        ("x.to_sparse()", "dense"),
     ],
 )
 def test_what_would_change_a_result_raises_with_the_cure(program, cure):

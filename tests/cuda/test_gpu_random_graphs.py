@@ -8,6 +8,7 @@ import pytest
 from interpreter import interpret
 from random_graphs import RandomGraph
 from random_loops import RandomLoops
+from random_rows import RandomRows, RandomRowsInLoops, rewrite_at_any_size
 
 from schuss.compiler import Program
 from schuss.compiler.cuda.schedule import estimate, mapping_search
@@ -55,3 +56,10 @@ def test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed, draw=Ran
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
 def test_loops_agree_with_numpy(gpu, whims, seed):
     test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed, RandomLoops)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_writes_to_rows_agree_with_numpy(gpu, whims, seed, monkeypatch):
+    rewrite_at_any_size(monkeypatch)
+    draw = RandomRows if seed % 4 else RandomRowsInLoops
+    test_the_gpu_agrees_with_numpy_over_several_steps(gpu, whims, seed, draw)

@@ -67,6 +67,10 @@ IN_PYTORCH = [
     ("AdamW", {"lr": 0.02}),
     ("AdamW", {"lr": 0.02, "fused": True}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "fused": True}),
+    ("Adagrad", {"lr": 0.1, "lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1, "foreach": False}),
+    ("Adamax", {"lr": 0.02, "weight_decay": 0.1}),
+    ("RAdam", {"lr": 0.02, "weight_decay": 0.1, "decoupled_weight_decay": True}),
 ]
 
 
@@ -76,6 +80,13 @@ def test_follows_pytorch(name, options):
         return getattr(module, name)(weights, **options)
 
     np.testing.assert_allclose(run(schuss, make), run(torch, make), rtol=1e-9)
+
+
+def test_nadam_follows_pytorch_but_for_its_float32_scalars():
+    def make(module, weights):
+        return module.NAdam(weights, 0.02, weight_decay=0.1, momentum_decay=0.05)
+
+    np.testing.assert_allclose(run(schuss, make, compiled=True), run(torch, make), rtol=1e-5)
 
 
 @pytest.mark.parametrize("search", [None, "strong_wolfe"])

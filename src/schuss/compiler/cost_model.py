@@ -17,7 +17,11 @@ class SharedCostModel(NamedTuple):
     # hoist: the rows of a value that leaves a loop fit either bound
     max_hoisted_elements: int = 1 << 22
     max_hoisted_growth: int = 4  # times those of the largest value that the loop reads or stacks anyway
+    # sparse_updates
+    min_sparse_elements: int = 1 << 14  # a pass over a smaller array costs less than the further kernels
+    min_rows_per_index: int = 4  # and so does one over an array with fewer rows than this for each index
     # materialize
+    min_regathered: int = 1 << 18  # elements of rows that repeat, from which on each reader gathers them anew
     max_recomputed: int = 5  # the price of an element that several kernels compute for themselves
     max_recomputed_scalar: int = 30  # paid once in each kernel, and it may spare the threads a barrier
     max_copies: int = 6  # of one computation

@@ -55,7 +55,6 @@ from schuss.core.indexing import checked as checked
 from schuss.core.indexing import gather as gather
 from schuss.core.indexing import index_select as index_select
 from schuss.core.indexing import nonzero as nonzero
-from schuss.core.indexing import scatter as scatter
 from schuss.core.indexing import scatter_add as scatter_add
 from schuss.core.indexing import take_rows as take_rows
 from schuss.core.jit.dispatcher import SlowCompileWarning as SlowCompileWarning
@@ -81,6 +80,8 @@ from schuss.core.ops.linalg.spectra import *
 from schuss.core.ops.making import *
 from schuss.core.ops.matrices import *
 from schuss.core.ops.running import *
+from schuss.core.ops.scattering import *
+from schuss.core.ops.sparse import *
 from schuss.core.ops.special import *
 from schuss.core.ops.statistics import *
 from schuss.core.products import dot as dot

@@ -78,6 +78,7 @@ class TensorBase:
     public: ClassVar[type[Tensor]]  # set by `tensors.py`, which imports the operations that need it
 
     storage: TensorStorage
+    is_sparse = False  # see ops/sparse.py
     _trainable: bool = False  # whether this is a leaf that requires a gradient
     _grad_fn: TapeNode | None = None
     _grad: Any = None

@@ -13,22 +13,13 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand, TensorBase, wrap
 from schuss.core.creation import as_tensor, positions
-from schuss.core.dispatch import NUMBERS, apply, as_type, cast, ensure_tensor
+from schuss.core.dispatch import NUMBERS, apply, cast, ensure_tensor
 from schuss.core.memory.buffers import TensorStorage
 from schuss.core.memory.inplace import copy_, put_
+from schuss.core.memory.places import Places, expanded_axes, misfit
 from schuss.core.memory.selections import linked
 from schuss.core.modes import modes
-from schuss.core.shapes import (
-    Span,
-    axis_of,
-    broadcast_tensors,
-    expand,
-    inverse,
-    movedim,
-    permute,
-    sliced,
-    view,
-)
+from schuss.core.shapes import Span, axis_of, expand, movedim, sliced, view, with_length
 from schuss.core.tracing import refusal
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Region, Shape
@@ -155,8 +146,8 @@ def _selected(x: Tensor, axis: int, index: Tensor) -> Tensor:
     return linked(x, lambda: gathering().read(), lambda value: copy_(x, gathering().written(value)))
 
 
-class _Gathering:
-    """Indexing with tensors. Their axes come first in `source`, which is what GATHER and SCATTER want."""
+class _Gathering(Places):
+    """Indexing with tensors and masks, whose result has its axes in NumPy's order."""
 
     def __init__(self, x: Tensor, given: dict[int, Tensor]) -> None:
         indices: dict[int, Tensor] = {}
@@ -165,11 +156,8 @@ class _Gathering:
                 indices.update(enumerate(nonzero(view(index, index.shape or 1), as_tuple=True), axis))
             else:
                 indices[axis] = _in_range(index, x.storage.shape[axis])
+        super().__init__(x, indices)
         axes = list(indices)
-        self.order = axes + [axis for axis in range(x.ndim) if axis not in indices]
-        self.source = permute(x, self.order)
-        self.rest = self.source.storage.shape[len(axes) :]
-        self.indices = broadcast_tensors(*indices.values())
         # Where the indices' axes are in the user's result: in place if the indexed axes are adjacent.
         start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
         self.leading = range(self.indices[0].ndim)
@@ -179,23 +167,10 @@ class _Gathering:
         gathered = apply(p.GATHER, self.source, *self.indices)
         return movedim(gathered, self.leading, self.shown) if self.shown.start else gathered
 
-    def aligned(self, value: Tensor) -> Tensor:
-        """A value for what `read` gives, with its axes in the order of `source`."""
-        rest, start = self.rest, self.shown.start
-        value = _fitted(value, rest[:start] + self.indices[0].shape + rest[start:])
-        return movedim(value, self.shown, self.leading)
-
-    def written(self, value: Tensor, add: bool = False) -> Tensor:
-        """The indexed tensor, with `value` in place of what `read` gives or added to it."""
-        placed = apply(p.SCATTER, self.aligned(value), *self.indices, shape=self.source.shape, add=add)
-        if add:
-            return permute(self.source + placed, inverse(self.order))
-        marks = expand(ensure_tensor(1), self.indices[0].shape)
-        lengths = self.source.shape[: len(self.indices)]
-        hit = apply(p.SCATTER, marks, *self.indices, shape=lengths, add=False) > 0
-        return permute(
-            where(view(hit, lengths + (1,) * len(self.rest)), placed, self.source), inverse(self.order)
-        )
+    def aligned(self, values: Operand) -> Tensor:
+        rest, start = self.shape[len(self.leading) :], self.shown.start
+        values = _fitted(ensure_tensor(values), rest[:start] + self.indices[0].shape + rest[start:])
+        return movedim(values, self.shown, self.leading)
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
@@ -217,50 +192,63 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return _Gathering(part, indices).read() if indices else part
 
 
-def setitem(x: Tensor, key: Any, value: Any) -> None:
+def setitem(x: Tensor, key: Any, value: Any, add: bool = False) -> None:
     part, indices = _basic(x, key)
     value = as_tensor(value, x.dtype)
     if not indices:
-        copy_(part, _fitted(value, part.shape))
+        copy_(part, part + value if add else _fitted(value, part.shape))
         return
     (axis, first), *others = indices.items()
-    if not others and _is_mask(first) and value.numel() == 1:
+    if not others and _is_mask(first) and value.numel() == 1 and not add:
         mask = view(first, first.shape + (1,) * (part.ndim - axis - first.ndim))
         copy_(part, where(mask, view(value, ()), part))
         return
     target = _Gathering(part, indices)
-    if not put_(target.source, target.indices, target.aligned(value)):
-        copy_(part, target.written(value))
+    if not put_(target.source, target.indices, target.aligned(value), add):
+        copy_(part, target.written(value, add))
+
+
+def rows(x: Tensor, dim: int, index: Tensor, source: Operand = 0) -> Places:
+    """The slices along `dim` that `index` names. A `source` for them is a number, or fits exactly."""
+    axis, shape = axis_of(x, dim), x.storage.shape or (1,)
+    if np.shape(source) not in ((), wanted := with_length(shape, axis, index.numel())):
+        raise misfit(wanted, np.shape(source))
+    return Places(x, {axis: _in_range(index.flatten(), shape[axis])})
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _Gathering(x, {axis_of(x, dim): _integers(index).flatten()}).read()
+    selected = rows(x, dim, index).read()
+    return selected if x.ndim else view(selected, ())
 
 
-def _along(x: Tensor, dim: int, index: Tensor) -> _Gathering:
-    """Each element of `index` names a position along `dim`, and stands at its own along the other axes."""
-    along, index = axis_of(x, dim), _integers(index)
-    longer = [axis for axis, (a, b) in enumerate(zip(index.shape, x.shape, strict=False)) if a > b]
-    if index.ndim != x.ndim or not x.ndim or set(longer) - {along}:
+def along(x: Tensor, dim: int, index: Tensor) -> Places:
+    """Each element of `index` names a position along `dim`, and stands at its own along the other axes.
+
+    An axis along which it was merely expanded needs no index: there it names whole rows.
+    """
+    axis, shape, index = axis_of(x, dim), x.storage.shape or (1,), index if index.ndim else view(index, 1)
+    if not index.numel() and index.ndim != len(shape):
+        index = view(index, (0,) * len(shape))
+    longer = [a for a, (own, most) in enumerate(zip(index.shape, shape, strict=False)) if own > most]
+    if index.ndim != len(shape) or set(longer) - {axis}:
         raise ValueError(f"Indices of shape {index.shape} do not fit dimension {dim} of shape {x.shape}.")
-    return _Gathering(x, {a: index if a == along else positions(index.shape, a) for a in range(x.ndim)})
+    whole = [a for a in expanded_axes(index) if a != axis and 0 < index.shape[a] == shape[a]]
+    axes = [a for a in range(len(shape)) if a not in whole]
+    index = view(sliced(index, dict.fromkeys(whole, Span(0, 1))), [index.shape[a] for a in axes])
+    index = _in_range(index, shape[axis])
+    return Places(x, {a: index if a == axis else positions(index.shape, n) for n, a in enumerate(axes)})
 
 
 def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """For `dim=1`, `result[i, j] = x[i, index[i, j]]`."""
-    return _along(x, dim, index).read()
-
-
-def _source(x: Tensor, index: Tensor, source: Operand) -> Tensor:
-    source = as_type(source, x.dtype)
-    return source[tuple(map(slice, index.shape))] if source.ndim else source
+    return view(along(x, dim, index).read(), index.shape)
 
 
 def scatter(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     """A copy of `x` in which, for `dim=1`, `result[i, index[i, j]] = src[i, j]`."""
-    return _along(x, dim, index).written(_source(x, index, src))
+    return along(x, dim, index).written(src)
 
 
 def scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     """Like `scatter`, but adds."""
-    return _along(x, dim, index).written(_source(x, index, src), add=True)
+    return along(x, dim, index).written(src, add=True)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from schuss.core.base import Operand
+from schuss.core.base import Operand, TensorBase
 from schuss.core.dispatch import apply, promote
 from schuss.core.jit.warmup import accelerated
 from schuss.core.shapes import movedim, permute, view
@@ -72,6 +72,9 @@ def _factors(*operands: Operand) -> Sequence[Tensor]:
 @accelerated
 def matmul(a: Operand, b: Operand) -> Tensor:
     """The product over the last axis of `a`. Vectors and batches follow PyTorch's rules."""
+    for x in (a, b):
+        if isinstance(x, TensorBase) and x.is_sparse and (product := x._product(a, b)) is not None:  # type: ignore[attr-defined]
+            return product  # type: ignore[no-any-return]
     a, b = _factors(a, b)
     left, right, out, lengths = _matrix_labels(a.storage.shape, b.storage.shape)
     return contract(*_drop_broadcast(a, left, lengths), *_drop_broadcast(b, right, lengths), out)

@@ -5,7 +5,7 @@ Operands that are all on the GPU run the same code, since NumPy hands its functi
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from schuss.ir.arrays import Array as Array
-from schuss.ir.arrays import library, on_cuda, to_host
+from schuss.ir.arrays import beside, library, on_cuda, to_host
+from schuss.ir.sizes import broadcast_shapes
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
@@ -26,6 +27,7 @@ INT64 = np.dtype(np.int64)
 _BRANCHLESS = 1024  # the size of a mask from which `where` is faster in bit operations
 # Rounding errors grow with the number of terms that are added one after another. These bound that number.
 _SHORT_SUM, _FAN_IN, _SHORT_PRODUCT = 512, 16, 4096
+_MANY_TERMS = 1 << 14  # from which on a scatter is faster as a sparse product
 
 
 class Shaped(Protocol):
@@ -102,7 +104,7 @@ def _given_shape(x: Shaped, *_: Shaped, shape: Shape, **__: object) -> Spec:
 def _elementwise(name: str, run: Callable[..., Any], result: DType | None = None) -> Primitive:
     def infer(*operands: Shaped, dtype: DType | None = result, **_: object) -> Spec:
         shapes = {operand.shape for operand in operands}
-        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*[x.shape for x in operands])
         return shape, operands[-1].dtype if dtype is None else dtype
 
     return Primitive(name, OpKind.ELEMENTWISE, run, infer)
@@ -340,20 +342,54 @@ def _accumulator(x: Array, rows: Array) -> DType:
     """The type in which to add the elements of `x` to their rows."""
     if on_cuda(x):  # which cannot add every type of integer atomically. Sums that wrap around serve for all.
         return x.dtype if x.dtype.kind == "f" else np.dtype(np.uint64)
-    is_crowded = (
-        x.dtype.kind == "f" and rows.size > _SHORT_SUM and np.bincount(rows.ravel()).max() > _SHORT_SUM
-    )
-    return np.dtype(np.float64) if is_crowded else x.dtype
+    count = rows.size - _SHORT_SUM  # if a row is that crowded, it fills a run of the sorted ones
+    if x.dtype.kind != "f" or count <= 0:
+        return x.dtype
+    ordered = np.sort(rows, None)
+    return np.dtype(np.float64) if (ordered[:count] == ordered[-count:]).any() else x.dtype
+
+
+def _add_rows(x: Array, rows: Array, length: int) -> Array:
+    """As a sparse product, which adds in the same order as `np.add.at`, but whole rows at a time."""
+    from scipy.sparse import csc_array
+
+    count = rows.size
+    ones = csc_array((np.ones(count, x.dtype), rows.ravel(), np.arange(count + 1)), (length, count))
+    total: Array = ones @ x.reshape(count, -1)
+    return total
 
 
 def _scatter(x: Array, *indices: Array, shape: Shape, add: bool) -> Array:
-    dtype = _accumulator(x, indices[0]) if add else x.dtype
+    dtype, lengths = _accumulator(x, indices[0]) if add else x.dtype, shape[: len(indices)]
+    if add and x.size >= _MANY_TERMS and dtype.kind == "f" and not on_cuda(x):
+        total = _add_rows(
+            x.astype(dtype, copy=False), np.ravel_multi_index(indices, lengths), math.prod(lengths)
+        )
+        return total.reshape(shape).astype(x.dtype, copy=False)
     result: Array = library(x).zeros(shape, dtype)
     if add:
         library(x).add.at(result, indices, x.astype(dtype, copy=False))
     else:
         put(result, indices, x)
     return result.astype(x.dtype, copy=False)
+
+
+def distinct(indices: Sequence[Array], shape: Shape) -> tuple[list[Array], Array]:
+    """The places that `indices` name, in order and each once; and for each index, its number among them."""
+    lengths = shape[: len(indices)]
+    keys, numbers = np.unique(np.ravel_multi_index(list(map(to_host, indices)), lengths), return_inverse=True)
+    places = [beside(place, indices[0]) for place in np.unravel_index(keys, lengths)]
+    return places, beside(numbers.reshape(indices[0].shape), indices[0])
+
+
+def _scatter_onto(base: Array, x: Array, *indices: Array, axes: Shape, combine: Primitive | None) -> Array:
+    result, (x, *places) = to_host(base).copy(), map(to_host, (x, *indices))
+    target = np.moveaxis(result, axes, range(len(axes)))
+    if combine is None:
+        target[*places] = x
+    else:
+        combine.run.at(target, tuple(places), x)  # type: ignore[attr-defined]
+    return beside(result, base)
 
 
 # Zeros of `shape`, with each operand written to its own region: padding, joining, and SLICE's transpose.
@@ -366,6 +402,12 @@ COL2IM = Primitive("col2im", OpKind.MOVEMENT, _col2im, _given_shape)
 GATHER = Primitive("gather", OpKind.MOVEMENT, lambda x, *indices: x[indices], _gathered)
 # GATHER's transpose. Where an index repeats, the values are added if `add`; otherwise the last one stays.
 SCATTER = Primitive("scatter", OpKind.MOVEMENT, _scatter, _given_shape)
+# `scatter_onto(base, x, *indices)`: `base`, with `x` combined into the places that the indices name along
+# `axes`. `x` has the indices' axes and then the rest of `base`'s. `combine` is MAXIMUM, MINIMUM or MUL. Only
+# the compiler has other axes than the first, and None, which overwrites with any one of a place's values.
+SCATTER_ONTO = Primitive(
+    "scatter_onto", OpKind.MOVEMENT, _scatter_onto, lambda base, *_, **__: (base.shape, base.dtype)
+)
 
 
 # Sources

@@ -38,6 +38,7 @@ from schuss.nn.attention import MultiheadAttention
 from schuss.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Residual, Sequential
 from schuss.nn.convolution import Conv1d, Conv2d, Conv3d
 from schuss.nn.dropout import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, FeatureAlphaDropout
+from schuss.nn.embedding import Embedding, EmbeddingBag
 from schuss.nn.lazy import (
     LazyBatchNorm1d,
     LazyBatchNorm2d,
@@ -51,7 +52,7 @@ from schuss.nn.lazy import (
     LazyLinear,
     UninitializedParameter,
 )
-from schuss.nn.linear import Embedding, Linear
+from schuss.nn.linear import Linear
 from schuss.nn.losses.classification import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, NLLLoss
 from schuss.nn.losses.likelihoods import GaussianNLLLoss, KLDivLoss
 from schuss.nn.losses.margins import (
@@ -186,6 +187,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Embedding",
+    "EmbeddingBag",
     "FeatureAlphaDropout",
     "Flatten",
     "Fold",

@@ -43,8 +43,9 @@ from schuss.nn.activations import (
 from schuss.nn.attention import scaled_dot_product_attention
 from schuss.nn.convolution import conv1d, conv2d, conv3d
 from schuss.nn.dropout import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
+from schuss.nn.embedding import embedding, embedding_bag
 from schuss.nn.grids import affine_grid, grid_sample
-from schuss.nn.linear import embedding, linear
+from schuss.nn.linear import linear
 from schuss.nn.losses.classification import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -147,6 +148,7 @@ __all__ = [
     "elu",
     "elu_",
     "embedding",
+    "embedding_bag",
     "feature_alpha_dropout",
     "fold",
     "gaussian_nll_loss",

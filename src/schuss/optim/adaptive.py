@@ -1,12 +1,13 @@
 """Methods that divide the step by the recent size of the gradient."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from schuss import core
 from schuss.core import Tensor
 from schuss.optim.group import ParamGroup
 from schuss.optim.optimizer import Optimizer, Params, Rate
-from schuss.optim.parts import MovingAverage, Slope, by_position, square_norm
+from schuss.optim.parts import Hints, MovingAverage, Slope, by_position, check_hints, square_norm
 
 
 class _Adaptive(Optimizer):
@@ -40,7 +41,9 @@ class RMSprop(_Adaptive):
         normwise: bool = False,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
+        check_hints(self, hints)
         settings = {"lr": lr, "alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**settings, **decay, "normwise": normwise, "maximize": maximize})
@@ -81,7 +84,9 @@ class Adam(_Adaptive):
         maximize: bool = False,
         fused: bool = False,
         decoupled_weight_decay: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
+        check_hints(self, hints)
         settings = {"lr": lr, "betas": betas, "eps": eps, "amsgrad": amsgrad}
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**settings, **decay, "normwise": normwise, "maximize": maximize})
@@ -91,7 +96,7 @@ class Adam(_Adaptive):
         if not group["normwise"]:
             adam_update(self, group, slopes)
             return
-        first, second, steps = *_moments(group), self.count_step(group, slopes)
+        first, second, steps = *moments(group), self.count_step(group, slopes)
         square = self._mean_square_norm(group, second, everyone) / second.filled(steps.max())
         scale = (square + group.numbers["eps"]).rsqrt()
         rates = by_position(group.numbers["lr"] / first.filled(steps) * scale)
@@ -114,7 +119,9 @@ class AdamW(Adam):
         normwise: bool = False,
         maximize: bool = False,
         fused: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
+        check_hints(self, hints)
         options = {"normwise": normwise, "maximize": maximize, "fused": fused, "decoupled_weight_decay": True}
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
@@ -123,7 +130,7 @@ def adam_update(
     optimizer: Optimizer, group: ParamGroup, slopes: Sequence[Slope], raw_eps: bool = False
 ) -> None:
     """With `raw_eps`, `ε` is added to `√s` before its correction, as in scikit-learn."""
-    first, second = _moments(group)
+    first, second = moments(group)
     steps = optimizer.count_step(group, slopes).clamp(min=1)  # one that never stepped must not divide by 0
     # The corrections go into the scalars, which leaves each weight one root and one division.
     root = second.filled(steps).sqrt()
@@ -139,5 +146,5 @@ def adam_update(
         weight.sub_(mean / (square.sqrt() + floors[position]) * rates[position])
 
 
-def _moments(group: ParamGroup) -> tuple[MovingAverage, MovingAverage]:
+def moments(group: ParamGroup) -> tuple[MovingAverage, MovingAverage]:
     return MovingAverage(group.numbers["beta1"]), MovingAverage(group.numbers["beta2"])

@@ -1,11 +1,13 @@
 """Methods whose step is a weighted sum of gradients."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from schuss import core
+from schuss.core import Tensor
 from schuss.optim.group import ParamGroup
 from schuss.optim.optimizer import Optimizer, Params, Rate
-from schuss.optim.parts import MovingAverage, Slope, by_position
+from schuss.optim.parts import Hints, MovingAverage, Slope, by_position, check_hints, moved_rows
 
 
 class SGD(Optimizer):
@@ -23,7 +25,9 @@ class SGD(Optimizer):
         maximize: bool = False,
         fused: bool = False,
         decoupled_weight_decay: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
+        check_hints(self, hints)
         settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**settings, **decay, "maximize": maximize})
@@ -40,12 +44,15 @@ class SGD(Optimizer):
             damped = self.count_step(group, slopes) > 1
             shares = by_position(1 - core.where(damped, group.numbers["dampening"], 0))
         for position, weight, gradient in slopes:
-            direction = gradient
             if "momentum" in group.switched_on:
                 velocity = self.slot(weight, "momentum_buffer").mul_(momentum)
                 velocity.add_(gradient if shares is None else gradient * shares[position])
-                direction = gradient + velocity * momentum if group["nesterov"] else velocity
-            weight.sub_(direction * rate)
+                weight.sub_((gradient + velocity * momentum if group["nesterov"] else velocity) * rate)
+            elif type(gradient) is Tensor:
+                weight.sub_(gradient * rate)
+            else:
+                with moved_rows(gradient, weight) as (g, w):
+                    w.sub_(g * rate)
 
 
 class _Inertial(Optimizer):

@@ -11,8 +11,8 @@ from schuss.core.jit.versioned import WatchedDict
 
 # The settings that are data rather than code. Each is at least 0, and less than its limit here.
 _LIMITS = {
-    **dict.fromkeys(("lr", "eps", "weight_decay"), math.inf),
-    **dict.fromkeys(("momentum", "dampening", "alpha", "beta", "beta1", "beta2"), 1.0),
+    **dict.fromkeys(("lr", "eps", "weight_decay", "lr_decay", "momentum_decay"), math.inf),
+    **dict.fromkeys(("momentum", "dampening", "alpha", "beta", "beta1", "beta2", "rho"), 1.0),
 }
 _BETAS = ("beta1", "beta2")
 # While one of these is zero, its part of the update is left out of the code.

@@ -1,12 +1,15 @@
 """What the optimisers are made of."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.memory.places import reached
+from schuss.core.ops.sparse import SparseTensor
 from schuss.ir.primitives import Array
 
 
@@ -16,6 +19,54 @@ class Slope(NamedTuple):
     position: int  # in its group
     weight: Tensor
     gradient: Tensor
+
+
+class Hints(TypedDict, total=False):
+    """PyTorch's choices among its implementations, which change no result."""
+
+    foreach: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+def check_hints(owner: object, hints: Hints) -> None:
+    if unknown := hints.keys() - Hints.__optional_keys__:
+        raise TypeError(f"{type(owner).__name__} has no option {min(unknown)!r}.")
+    if hints.get("differentiable"):
+        raise ValueError("A step has no gradient. To differentiate one, write it out with `autograd.grad`.")
+
+
+@contextmanager
+def touched_rows(gradient: Tensor, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Gives `gradient` and `tensors` for the block to update, and keeps that in the gradient's rows only.
+
+    Those of a dense gradient are the rows that are not all zero.
+    """
+    sparse = gradient if isinstance(gradient, SparseTensor) and gradient.is_sparse else None
+    if sparse is not None and not tracing.active():
+        rows, values = sparse.coalesce().entries()
+        parts = [x[rows] for x in tensors]
+        yield values, *parts
+        for x, part in zip(tensors, parts, strict=True):
+            x[rows] = part
+        return
+    if sparse is not None:
+        touched = reached(sparse.entries()[0], gradient.shape)
+    else:
+        touched = (
+            (gradient != 0).any(range(1, gradient.ndim), keepdim=True) if gradient.ndim > 1 else gradient != 0
+        )
+    copies = [x.clone() for x in tensors]  # the compiler works out the touched rows only
+    yield gradient, *copies
+    for x, copy in zip(tensors, copies, strict=True):
+        x.copy_(core.where(touched, copy, x))
+
+
+def moved_rows(gradient: Tensor, *tensors: Tensor) -> AbstractContextManager[Sequence[Tensor]]:
+    """`touched_rows`, for an update that leaves a row alone where the gradient is zero."""
+    if type(gradient) is Tensor or tracing.active():
+        return nullcontext((gradient, *tensors))
+    return touched_rows(gradient, *tensors)
 
 
 class MovingAverage:

@@ -9,6 +9,7 @@ from cpu_targets import FIRST, SEEDS, compiled, targets
 from interpreter import interpret
 from random_graphs import RandomGraph
 from random_loops import RandomLoops
+from random_rows import RandomRows, RandomRowsInLoops, rewrite_at_any_size
 
 import schuss
 from schuss.compiler.cpu.runtime import settings
@@ -36,6 +37,13 @@ def test_loops_agree_with_numpy(seed):
     test_compiled_agrees_with_numpy_over_several_steps(seed, RandomLoops)
 
 
+@pytest.mark.parametrize("seed", range(FIRST // 3, SEEDS // 3))
+def test_writes_to_rows_agree_with_numpy(seed, set_costs, monkeypatch):
+    rewrite_at_any_size(monkeypatch)
+    set_costs(min_segment_width=2, min_segment_elements=1, max_plain_terms=1 + seed % 7)
+    test_compiled_agrees_with_numpy_over_several_steps(seed, RandomRows if seed % 3 else RandomRowsInLoops)
+
+
 @pytest.mark.parametrize("seed", range(0, 100, 9))
 @pytest.mark.usefixtures("on_neon")
 def test_neon_agrees_with_numpy(seed):
@@ -51,7 +59,7 @@ def test_rare_graphs(seed):
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):
         monkeypatch.setattr(ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, together))
-        draw = RandomGraph if seed % 3 else RandomLoops
+        draw = (RandomLoops, RandomGraph, RandomGraph, RandomRows)[seed % 4]
         case = draw(seed, operations=20, dtypes=["f4", "f8"], specials=False, fractions=True)
         results = compiled(case, seed, threads)(*case.arguments, repeat=2)
         return [array.tobytes() for array in results + case.contents()]

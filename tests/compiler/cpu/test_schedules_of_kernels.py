@@ -163,7 +163,7 @@ def test_every_pass_can_be_printed(traced):
 
 
 def test_an_embeddings_gradient_is_scattered_outside_the_product_before_it(traced):
-    model = nn.Sequential(nn.Embedding(100, 10), nn.Flatten(), nn.Linear(370, 27))
+    model = nn.Sequential(nn.Embedding(100, 5), nn.Flatten(), nn.Linear(185, 27))
 
     def gradient(codes):
         return schuss.autograd.grad(model(codes).square().sum(), model[0].weight)[0]

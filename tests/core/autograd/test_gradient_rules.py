@@ -68,6 +68,9 @@ CASES = {
     p.COL2IM: folded,
     p.GATHER: lambda lib, a, b: a[[2, 2, 0]],
     p.SCATTER: assigned,
+    p.SCATTER_ONTO: lambda lib, a, b: a.scatter_reduce(
+        0, lib.tensor([[2], [0], [2]]).expand(3, 4), b, "prod"
+    ),
 }
 CUSTOM = ["relu", "sigmoid", "square", "norm", "std"]
 INTEGER_OR_BOOLEAN = {p.FLOOR_DIV, p.LESS, p.LESS_EQUAL, p.EQUAL, p.AND, p.OR, p.XOR, p.SHIFT_RIGHT, p.CHECK}

@@ -15,6 +15,10 @@ class CpuCostModel(NamedTuple):
     bf16_start: float = 10_000  # for each contraction
     bf16_element: float = 8  # for each element that is converted
     bf16_min_sum: int = 16  # a shorter sum stays float32: storing its result takes most of its time
+    # segments
+    min_segment_width: int = 8  # elements in a row
+    min_segment_elements: int = 4096  # in all the terms, or in the result
+    max_plain_terms: int = 512  # that are added one after another in float32
     # layout: the cycles that an element costs where it is not contiguous along the vector axis.
     transposed: float = 0.4  # if it is read through a transpose
     gathered: float = 1.2  # if it is read lane by lane
@@ -73,6 +77,7 @@ class CpuCostModel(NamedTuple):
     gather_row_bytes: int = 512  # the most that is prefetched of each row of a gather
     gather_bytes_ahead: int = 1024  # how far ahead that is
     gather_rows_ahead: int = 8  # and at most, in rows
+    segment_terms_ahead: int = 8  # how far ahead the rows of a segment's terms are prefetched
     # entry and parallel_compile: the time that LLVM takes.
     max_inlined_cycles: float = 2000  # a program this short is bound by latency, so its kernels are inlined
     max_optimised_calls: int = 64  # optimising the caller of more takes longer than compiling its kernels

@@ -20,6 +20,7 @@ from schuss.compiler.llvm import jit
 from schuss.compiler.lowering.invariants import copy_invariant_operands
 from schuss.compiler.lowering.pipeline import listed, to_kernels
 from schuss.compiler.passes.blocking import block_regions
+from schuss.compiler.passes.segments import sum_by_segments
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.passes.winograd import apply_winograd
 from schuss.compiler.program import Observer
@@ -36,9 +37,14 @@ def compile_unit(
         # Its sums cancel, for which bfloat16 has too few digits.
         return graph if bfloat16 else apply_winograd(graph, costs.winograd_start, costs.winograd_element)
 
+    def segments(graph: Graph) -> Graph:
+        return sum_by_segments(
+            graph, costs.min_segment_width, costs.min_segment_elements, costs.max_plain_terms
+        )
+
     blocking = partial(block_regions, costs=costs.blocking)
     kernels, movable, checks = to_kernels(
-        unit, unit.layouts(), simplify, observe, blocking=blocking, winograd=winograd
+        unit, unit.layouts(), simplify, observe, blocking=blocking, segments=segments, winograd=winograd
     )
     kernels = copy_invariant_operands(kernels)
     observe("invariants", lambda: listed(kernels))

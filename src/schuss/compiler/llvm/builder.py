@@ -337,11 +337,15 @@ class IRFunction:
 
     @contextmanager
     def rarely(self, condition: Value, values: Sequence[Value]) -> Iterator[list[Value]]:
-        """Like `when`, out of the way. Assign to the list's items within, and read them afterwards."""
+        """Like `replacing`, out of the way."""
+        with self.replacing(condition, values, ', !prof !{!"branch_weights", i32 0, i32 1}') as results:
+            yield results
+
+    @contextmanager
+    def replacing(self, condition: Value, values: Sequence[Value], hint: str = "") -> Iterator[list[Value]]:
+        """Like `when`. Assign to the list's items within, and read them afterwards."""
         before, then, after = self.block, self.fresh("then"), self.fresh("after")
-        self.write(
-            f'br {condition}, label %{then}, label %{after}, !prof !{{!"branch_weights", i32 0, i32 1}}'
-        )
+        self.write(f"br {condition}, label %{then}, label %{after}{hint}")
         self.start(then)
         results = list(values)
         yield results

@@ -59,7 +59,7 @@ def write_conflict(kernel: Kernel, vector: Axis | None) -> WriteConflict:
             axes = sorted((term for term, _ in index.terms if isinstance(term, Axis)), key=worth_tiling)
             least, greatest = index.bounds
             crowded = math.prod(axis.extent for axis in axes) > greatest - least + 1
-            if len(axes) > 1 and (store.add or crowded):
+            if len(axes) > 1 and (store.combine or crowded):
                 serial.update(axes[:-1])
                 sliding.add(axes[-1])
     return WriteConflict(*([a for a in kernel.free if a in axes] for axes in (serial, sliding - serial)))

@@ -146,6 +146,8 @@ class Buffer:
     padded: bool = False  # rows end on whole vectors, and a load may run past the last element
     state: bool = False  # an input that the program updates
     carried: bool = False  # a temporary that a loop updates
+    reused: bool = False  # a temporary in which a later array, that differs in parts, takes its place
+    copy_of: "Buffer | None" = None  # one kernel copies that into it, and a second overwrites some parts
     written_regions: Hashable = None  # set if kernels write only some regions: the rest must stay zero
     in_parts: bool = False  # the kernels that fill it write different elements
     # The buffer in whose memory it lies, and the function from its own indices to that buffer's.
@@ -155,7 +157,7 @@ class Buffer:
 
     @property
     def overwritten(self) -> bool:
-        return self.state or self.carried
+        return self.state or self.carried or self.reused
 
     @property
     def innermost(self) -> int | None:
@@ -269,7 +271,7 @@ def _visit(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
 class Store(NamedTuple):
     access: Access
     value: Expr
-    add: bool = False  # to what is there
+    combine: Primitive | None = None  # with what is there, as ADD does
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,7 +325,17 @@ class Kernel:
 
     @property
     def points(self) -> int:
-        return math.prod(extents(self.free + self.reduced))
+        return math.prod(extents(self.free + self.reduced)) // math.prod(extents(self.segment_axes)) or 1
+
+    @property
+    def segment(self) -> tuple[Expr, ...]:
+        """The start and the end, if each result sums only its own part of the one reduced axis."""
+        return self.reductions[0].args[1:] if self.reductions else ()
+
+    @property
+    def segment_axes(self) -> list[Axis]:
+        """Those along which the segment changes. Neither vectors nor tiles can run along them."""
+        return [axis for axis in self.free if any(axis in bound.axes for bound in self.segment)]
 
     @property
     def repeats(self) -> int:
@@ -332,7 +344,7 @@ class Kernel:
 
     def conflicts(self, store: Store) -> bool:
         """Whether several points may write one element."""
-        return store.add or bool(store.access.indirects) or not store.access.axes.issuperset(self.free)
+        return bool(store.combine or store.access.indirects) or not store.access.axes.issuperset(self.free)
 
     def rewritten(
         self,
@@ -372,7 +384,9 @@ class Kernel:
                 unchanged = args == old.args and payload is old.payload
                 new = old if unchanged else expression(old.op, args, old.dtype, payload)
             done[old] = exprs.get(old, new)
-        stores = tuple(Store(new_access(store.access), done[store.value], store.add) for store in self.stores)
+        stores = tuple(
+            Store(new_access(store.access), done[store.value], store.combine) for store in self.stores
+        )
         return replace(self, free=renamed(self.free), reduced=reduced, stores=stores)
 
     @property
@@ -382,5 +396,6 @@ class Kernel:
         return f"{around}for {free or 'once'}" + (f" reduce {reduced}" if reduced else "")
 
     def __str__(self) -> str:
-        stores = [f"{access} {'+=' if add else '='} e{value.number}" for access, value, add in self.stores]
+        signs = {None: "=", p.ADD: "+="}
+        stores = [f"{at} {signs.get(op, f'{op}=')} e{value.number}" for at, value, op in self.stores]
         return "\n    ".join([f"{self.loops}:", *map(repr, self.exprs), *stores])

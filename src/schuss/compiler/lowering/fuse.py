@@ -50,6 +50,12 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
         return None
     if first.checks or second.checks or len(first.exprs) + len(second.exprs) > SHARED_COSTS.max_expressions:
         return None
+    if (
+        second.segment
+        or (first.segment and second.reduced)
+        or any(b.copy_of for b in writes(second, own=True))
+    ):
+        return None
     # A scatter takes its points one at a time, which would leave a contraction no tiles or threads.
     scatters = any(store.access.indirects for store in second.stores)
     if second.contraction or (first.contraction and (second.reduced or scatters)):
@@ -132,7 +138,12 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
 def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kernel]:
     needed, result = set(kept), []
     for kernel in reversed(kernels):
-        stores = tuple(s for s in kernel.stores if kernel.checks or _matters(s.access.buffer, needed))
+        counters = [
+            s for s in kernel.stores if s.combine and s.access in kernel.loads
+        ]  # that it reads itself
+        stores = tuple(
+            s for s in kernel.stores if kernel.checks or s in counters or _matters(s.access.buffer, needed)
+        )
         if stores:
             pruned = replace(kernel, stores=stores)
             whole = isinstance(kernel, Repeated) or (kernel.reduced and not pruned.reductions)

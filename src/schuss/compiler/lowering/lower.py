@@ -5,7 +5,7 @@ s = sum(exp(permute(x)), axis 1); return s    becomes    for i reduce j: s[i] = 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
@@ -38,7 +38,8 @@ from schuss.compiler.loopir.view_indexing import (
     through_view,
     through_windows,
 )
-from schuss.compiler.passes.builders import parts_of
+from schuss.compiler.passes.builders import constant_of, parts_of
+from schuss.compiler.passes.forms import FETCH_ADD, PLACE_ONTO, SEGMENT_SUM, UNDEFINED
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
 from schuss.ir.graph import Graph, Node
@@ -46,7 +47,7 @@ from schuss.ir.loops import FINAL, STACK, STEP
 from schuss.ir.nesting import Loop, nested
 from schuss.ir.primitives import OpKind, Primitive, Shape
 
-Body = Callable[[Indices, Indices], Store]  # from the indices of the free and the reduced loops
+Body = Callable[[Indices, Indices], Store | list[Store]]  # from the indices of the free and the reduced loops
 
 
 class Lowered(NamedTuple):
@@ -72,7 +73,7 @@ def build_kernel(free: Shape, reduced: Shape, body: Body, contraction: bool = Fa
     while True:
         indices = tuple(flattened(tuple(map(Index.of, axes)), extents(axes)) for axes in loops)
         try:
-            store = body(indices[: len(free)], indices[len(free) :])
+            stores = body(indices[: len(free)], indices[len(free) :])
         except NeedsSplit as split:
             axes = next(axes for axes in loops if split.axis in axes)
             at = axes.index(split.axis)
@@ -80,7 +81,8 @@ def build_kernel(free: Shape, reduced: Shape, body: Body, contraction: bool = Fa
         else:
             outer, inner = loops[: len(free)], loops[len(free) :]
             groups = [tuple(axis for axes in group for axis in axes) for group in (outer, inner)]
-            return Kernel(groups[0], groups[1], (store,), contraction and bool(groups[1]))
+            own = (stores,) if isinstance(stores, Store) else tuple(stores)
+            return Kernel(groups[0], groups[1], own, contraction and bool(groups[1]))
 
 
 class _Lowering:
@@ -112,6 +114,12 @@ class _Lowering:
             self._place(node, buffer)
         elif node.op in (p.COL2IM, p.SCATTER):
             self._accumulate(node, buffer)
+        elif node.op in (p.SCATTER_ONTO, PLACE_ONTO):
+            self._patch(node, buffer)
+        elif node.op is FETCH_ADD:
+            self._fetch_add(node, buffer)
+        elif node.op is SEGMENT_SUM:
+            self._segment_sum(node, buffer)
         elif node.op is ALL_REDUCE:
             self._all_reduce(node, buffer)
         elif node.op is p.CONTRACT:
@@ -172,7 +180,7 @@ class _Lowering:
         if node.op is STEP:
             return iota(Index.of(self.loop_indices[node]), node.dtype)
         if node.op is p.GATHER:
-            return self.value(node.args[0], self._indirect(node, node.args[0].shape, at))
+            return self.value(node.args[0], self._indirect(node.args[1:], node.args[0].shape, at))
         if node.op.kind is OpKind.VIEW:
             try:
                 source = through_view(node, at)
@@ -189,10 +197,10 @@ class _Lowering:
         with self._within(node.step):
             return self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
 
-    def _indirect(self, node: Node, shape: Shape, at: Indices) -> Indices:
+    def _indirect(self, indices: Sequence[Node], shape: Shape, at: Indices) -> Indices:
         """The index into the array of `shape` that a gather reads or a scatter writes."""
-        rank = len(node.args[1].shape)
-        exprs = [self.value(arg, at[:rank]) for arg in node.args[1:]]
+        rank = len(indices[0].shape)
+        exprs = [self.value(index, at[:rank]) for index in indices]
         leading = [
             expr.payload if expr.op is IOTA else Index.of(Indirect(expr, length))
             for expr, length in zip(exprs, shape, strict=False)
@@ -214,7 +222,7 @@ class _Lowering:
             and own.slot is None
             and not own.alias_of
             and has_kernel
-            and part.op not in (p.PLACE, ALL_REDUCE)
+            and part.op not in (p.PLACE, p.SCATTER_ONTO, PLACE_ONTO, ALL_REDUCE)
         ):
             own.alias_of = (buffer, where)  # its kernel writes it here in the first place
             buffer.in_parts &= part.op not in (p.COL2IM, p.SCATTER)  # these write zeros first
@@ -244,12 +252,56 @@ class _Lowering:
             if node.op is p.COL2IM:
                 where = through_windows(node.attrs["windows"], at)
             else:
-                where = self._indirect(node, node.shape, at)
-            return Store(Access(buffer, where), self.value(node.args[0], at), node.attrs.get("add", True))
+                where = self._indirect(node.args[1:], node.shape, at)
+            combine = p.ADD if node.attrs.get("add", True) else None
+            return Store(Access(buffer, where), self.value(node.args[0], at), combine)
 
         zero = expression(p.CONSTANT, (), node.dtype, 0)
         self._add(node.shape, (), lambda at, _: Store(Access(buffer, at), zero))
         self._add(node.args[0].shape, (), body)
+
+    def _patch(self, node: Node, buffer: Buffer) -> None:
+        """A copy of the base, which `inplace` drops if it can, and a write to a part of that."""
+        (base, x, *indices), combine, values = node.args, node.attrs.get("combine"), None
+        if base in self.stored and not combine:
+            buffer.copy_of = self.buffers[base]
+            if constant_of(x) is None:  # it may read the base, so all of it is found before the first write
+                values = self.copy(x, Buffer(x.shape, x.dtype))
+        if base.op is not UNDEFINED:
+            self.copy(base, buffer)
+
+        def place(at: Indices) -> Indices:
+            if node.op is PLACE_ONTO:
+                return within(node.attrs["region"], at)
+            order = [*node.attrs["axes"], *(a for a in range(len(node.shape)) if a not in node.attrs["axes"])]
+            leading = self._indirect(indices, tuple(node.shape[axis] for axis in order), at)
+            return tuple(leading[order.index(axis)] for axis in range(len(order)))
+
+        def body(at: Indices, _: Indices) -> Store:
+            value = load(Access(values, at)) if values else self.value(x, at)
+            return Store(Access(buffer, place(at)), value, combine)
+
+        self._add(x.shape, (), body)
+
+    def _fetch_add(self, node: Node, buffer: Buffer) -> None:
+        initial, x, index = node.args
+        counters = self.copy(initial, Buffer(initial.shape, initial.dtype))
+
+        def body(at: Indices, _: Indices) -> list[Store]:
+            counter = Access(counters, self._indirect([index], initial.shape, at))
+            return [Store(Access(buffer, at), load(counter)), Store(counter, self.value(x, at), p.ADD)]
+
+        self._add(node.shape, (), body)
+
+    def _segment_sum(self, node: Node, buffer: Buffer) -> None:
+        x, starts, ends, *order = node.args
+
+        def body(at: Indices, over: Indices) -> Store:
+            term = self.value(x, self._indirect(order, x.shape, over + at[1:]))
+            operands = term, self.value(starts, at[:1]), self.value(ends, at[:1])
+            return Store(Access(buffer, at), expression(p.SUM, operands, node.dtype, over[0].axes))
+
+        self._add(node.shape, order[0].shape, body)
 
     def _reduce(self, node: Node, buffer: Buffer) -> None:
         (source,), axes = node.args, node.attrs["axes"]

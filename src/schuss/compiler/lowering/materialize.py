@@ -81,7 +81,8 @@ def _repeats(node: Node, arg: Node) -> bool:
 def _forced(nodes: list[Node]) -> set[Node]:
     stored = set()
     for node in nodes:
-        if node.op in (p.INPUT, p.CHECK, p.PLACE, p.COL2IM, p.SCATTER) or node.op.kind is OpKind.REDUCTION:
+        moves = node.op.kind is OpKind.MOVEMENT and node.op is not p.GATHER
+        if moves or node.op in (p.INPUT, p.CHECK) or node.op.kind is OpKind.REDUCTION:
             stored.add(node)
         if node.op.kind is OpKind.LOOP and node.op is not STEP:
             stored.add(node)
@@ -109,9 +110,16 @@ def _remats(nodes: list[Node], stored: set[Node]) -> dict[Node, _Remat]:
     for node in filter(_computes, nodes):
         parts = [operand(arg) for arg in node.args]
         costs = [part.cost for part, arg in zip(parts, node.args, strict=True) if _size(_base_of(arg)) > 1]
-        cost = SHARED_COSTS.of(node.op) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
+        cost = _price(node) + sum(costs if _size(node) > 1 else [part.cost for part in parts])
         remats[node] = _Remat(cost, frozenset().union(*(part.arrays for part in parts)))
     return remats
+
+
+def _price(node: Node) -> int:
+    """Many rows of a smaller table, as for a graph's edges, come sooner from there than from a copy."""
+    takes_rows = node.op is p.GATHER and len(node.args[0].shape) >= len(node.args)
+    is_cheap = takes_rows and _size(node) >= max(SHARED_COSTS.min_regathered, 2 * _size(node.args[0]))
+    return 1 if is_cheap else SHARED_COSTS.of(node.op)
 
 
 def _recomputable(node: Node, remat: _Remat) -> bool:

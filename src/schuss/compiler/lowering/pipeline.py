@@ -12,6 +12,9 @@ from schuss.compiler.lowering.inplace import resolved, update_in_place
 from schuss.compiler.lowering.lower import lower
 from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.passes.hoist import hoist
+from schuss.compiler.passes.reroll import reroll
+from schuss.compiler.passes.slice_writes import write_slices_in_place
+from schuss.compiler.passes.sparse_updates import update_rows_in_place
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit, Layout
 from schuss.ir.graph import Graph
@@ -35,7 +38,18 @@ def to_kernels(
     """`others` are the back end's further rewrites of the graph, under their names for `explain`."""
     graph = unit.generalised()
     observe("trace", graph.__str__)
-    for name, rewrite in {"hoist": hoist, "simplify": simplify, **others}.items():
+
+    def rerolled(graph: Graph) -> Graph:
+        return graph if (rolled := reroll(graph)) is graph else simplify(hoist(rolled))
+
+    shared = {
+        "hoist": hoist,
+        "simplify": simplify,
+        "slice_writes": write_slices_in_place,
+        "reroll": rerolled,
+        "sparse_updates": update_rows_in_place,
+    }
+    for name, rewrite in (shared | others).items():
         graph = rewrite(graph)
         observe(name, graph.__str__)
     stored = materialized(graph)

@@ -1,7 +1,11 @@
 """Views and padding along given axes, for the passes that rewrite a graph."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import TypeVar
+
+import numpy as np
 
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
@@ -18,6 +22,38 @@ def base_of(node: Node) -> Node:
     while node.op.kind is p.OpKind.VIEW:
         node = node.args[0]
     return node
+
+
+def constant_of(node: Node) -> float | None:
+    """The value of all its elements, if the compiler knows it."""
+    node = base_of(node)
+    return node.attrs["value"] if node.op is p.CONSTANT else None
+
+
+def permuted(graph: Graph, node: Node, order: Shape) -> Node:
+    if node.op is p.PERMUTE:
+        node, order = node.args[0], tuple(node.attrs["order"][axis] for axis in order)
+    return node if order == tuple(range(len(order))) else graph.apply(p.PERMUTE, node, order=order)
+
+
+def joined(graph: Graph, nodes: Sequence[Node]) -> Node:
+    """All their elements in one vector."""
+    flat = [graph.reshape(node, (math.prod(node.shape),)) for node in nodes]
+    *starts, length = accumulate((part.shape[0] for part in flat), initial=0)
+    parts = [(part, Region((start,), (1,))) for part, start in zip(flat, starts, strict=True)]
+    return placed(graph, parts, (length,)) if flat[1:] else flat[0]
+
+
+def widened_scatter(graph: Graph, scatter: Node) -> Node:
+    """The same SCATTER or SCATTER_ONTO, working in 64 bits."""
+    wide, count = (
+        np.dtype(np.float64) if scatter.dtype.kind == "f" else p.INT64,
+        1 + (scatter.op is p.SCATTER_ONTO),
+    )
+    values = [graph.apply(p.CAST, x, dtype=wide) for x in scatter.args[:count]]
+    return graph.apply(
+        p.CAST, graph.apply(scatter.op, *values, *scatter.args[count:], **scatter.attrs), dtype=scatter.dtype
+    )
 
 
 def region_of(shape: Shape, picks: Mapping[int, range]) -> Region:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from schuss.compiler.passes.builders import base_of, parts_of, placed
+from schuss.compiler.passes.builders import constant_of, parts_of, permuted, placed
 from schuss.compiler.passes.conv_grad import col2im_to_conv, cropped_col2im_to_conv
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
@@ -45,16 +45,13 @@ def _filled(graph: Graph, value: float, like: Node) -> Node:
     return graph.broadcast(graph.constant(value, like.dtype), like.shape)
 
 
-def _is_constant(node: Node, value: float) -> bool:
-    node = base_of(node)
-    return node.op is p.CONSTANT and node.attrs["value"] == value
-
-
 def _drop_empty_arrays(graph: Graph, node: Node) -> Node | None:
     if 0 in node.shape:
         return _filled(graph, 0, node)
     if node.op.kind is OpKind.LOOP or all(0 not in arg.shape for arg in node.args):
         return None
+    if node.op is p.SCATTER_ONTO:
+        return node.args[0]
     if node.op is p.PLACE:
         parts = [(part, at) for part, at in parts_of(node) if 0 not in part.shape]
         return placed(graph, parts, node.shape) if parts else _filled(graph, 0, node)
@@ -62,9 +59,9 @@ def _drop_empty_arrays(graph: Graph, node: Node) -> Node | None:
 
 
 def _drop_identities(graph: Graph, node: Node) -> Node | None:
-    if node.op is p.MUL and _is_constant(node.args[0], 1):
+    if node.op is p.MUL and constant_of(node.args[0]) == 1:
         return node.args[1]
-    if node.op in (p.MUL, p.DIV) and _is_constant(node.args[1], 1):
+    if node.op in (p.MUL, p.DIV) and constant_of(node.args[1]) == 1:
         return node.args[0]
     if node.op is p.CAST and node.args[0].dtype == node.dtype:
         return node.args[0]
@@ -78,6 +75,10 @@ def _join_reshapes(graph: Graph, node: Node) -> Node | None:
         return None
     source = node.args[0]
     return graph.reshape(source.args[0] if source.op is p.RESHAPE else source, node.shape)
+
+
+def _join_permutes(graph: Graph, node: Node) -> Node | None:
+    return permuted(graph, node.args[0], node.attrs["order"]) if node.op is p.PERMUTE else None
 
 
 def _compute_before_broadcasting(graph: Graph, node: Node) -> Node | None:
@@ -114,6 +115,7 @@ _PASSES: tuple[tuple[Rule, ...], ...] = (
         _drop_empty_arrays,
         _drop_identities,
         _join_reshapes,
+        _join_permutes,
         _compute_before_broadcasting,
         _join_placements,
         cropped_col2im_to_conv,

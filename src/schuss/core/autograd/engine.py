@@ -17,6 +17,7 @@ from schuss.core.autograd.rules import RULES, SliceGradient
 from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
 from schuss.core.creation import zeros_like
 from schuss.core.dispatch import apply, as_type, cast, clone, ensure_tensor, move
+from schuss.core.memory.inplace import WRITE
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped
 from schuss.ir import primitives as p
@@ -46,18 +47,22 @@ def tape_of(outputs: Iterable[Tensor], since: int = 0) -> list[TapeNode]:
 class _Sum:
     """The gradient that has reached one tensor so far."""
 
-    __slots__ = ("dense", "shape", "slices")
+    __slots__ = ("dense", "owned", "shape", "slices")
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.dense: Tensor | None = None
+        self.owned = False  # whether nothing else holds `dense`, so that it may be changed in place
         self.slices: list[SliceGradient] = []
 
     def add(self, part: Tensor) -> None:
         self.dense = part if self.dense is None else self.dense + part
 
     def total(self) -> Tensor:
-        if self.slices:
+        if self.owned and self.dense is not None:
+            for values, region in self.slices:
+                apply(p.SLICE, self.dense, region=region, shape=values.shape).add_(values)
+        elif self.slices:
             for group in [self.slices] if _apart(self.slices) else [[each] for each in self.slices]:
                 parts, regions = zip(*group, strict=True)
                 self.add(apply(p.PLACE, *parts, regions=regions, shape=self.shape))
@@ -132,12 +137,14 @@ def propagate(
         sums.setdefault(source, _Sum(seed.storage.shape)).add(seed)
     for node in reversed(tape):
         if node in sums:
-            g = sums.pop(node).total()
+            g = (received := sums.pop(node)).total()
             if node._hooks:
                 g = hooked(node, g)
             yield node, g
             if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
                 continue
+            if node.op is WRITE:
+                g = g if received.owned and not node._hooks and node not in (wanted or ()) else clone(g)
             output, *inputs = node.values()
             rule = node.op.rule if isinstance(node.op, CustomOp) else RULES[node.op]
             parts = rule(g, output, *inputs, **node.attrs)
@@ -163,6 +170,7 @@ def propagate(
                 sums[parent].slices.append(part)
             else:
                 sums[parent].add(_fitted(part, x, node))
+                sums[parent].owned |= node.op is WRITE and not modes.grad
         if not retain_graph:
             node.release(_FREED)
     for leaf, gradient in sums.items():
@@ -207,7 +215,7 @@ def backward(
             # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
             if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
                 if (earlier := owner.grad) is None:
-                    owner.grad = clone(g)
+                    owner.grad = g.clone()
                 elif create_graph or owner is not source:
                     owner.grad = earlier + g
                 else:
@@ -252,7 +260,7 @@ def grad(
     with GradMode(create_graph):
         starts = [_seed(output, seed) for output, seed in zip(outputs, seeds, strict=True)]
         flow = propagate(starts, tape_of(outputs, since), wanted, retain)
-        found = {source: clone(_after_leaf_hooks(source, g)) for source, g in flow if source in wanted}
+        found = {source: _after_leaf_hooks(source, g).clone() for source, g in flow if source in wanted}
     if len(found) < len(wanted) and not allow_unused:
         raise RuntimeError(
             "The outputs do not depend on one of `inputs`. Pass `allow_unused=True` to get None."

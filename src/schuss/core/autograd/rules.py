@@ -53,8 +53,11 @@ def _product(g: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Tensor:
     factors, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
     other_zeros = is_zero.sum(axes, keepdim=True) - is_zero
     lone_zero = zeros.sum(axes, keepdim=True) - zeros  # 0, but with a derivative
-    vanishing = where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
-    return kept(g * factors.prod(axes), x.shape, axes) / factors * vanishing
+    return kept(g * factors.prod(axes), x.shape, axes) / factors * _vanishing(other_zeros, lone_zero)
+
+
+def _vanishing(other_zeros: Tensor, lone_zero: Tensor) -> Tensor:
+    return where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
 
 
 def _contraction(g: Tensor, y: Tensor, a: Tensor, b: Tensor, left: Shape, right: Shape, out: Shape) -> Any:
@@ -86,6 +89,32 @@ def _scattering(g: Tensor, y: Tensor, x: Tensor, *indices: Tensor, shape: Shape,
     last = apply(p.SCATTER, turns, *indices, shape=shape[: len(indices)], add=False)
     stayed = apply(p.GATHER, last, *indices) == turns
     return where(view(stayed, stayed.shape + (1,) * (x.ndim - stayed.ndim)), gradient, 0)
+
+
+def _combining(
+    g: Tensor, y: Tensor, base: Tensor, x: Tensor, *at: Tensor, axes: Shape, combine: Primitive
+) -> Any:
+    """`_extreme` and `_product`, over each element of `base` and all the values that meet it."""
+
+    def totals(own: Tensor, terms: Tensor) -> Tensor:
+        return own.to(g.dtype) + apply(p.SCATTER, terms.to(g.dtype), *at, shape=base.storage.shape, add=True)
+
+    def spread(results: Tensor) -> Tensor:
+        return apply(p.GATHER, results, *at)
+
+    if combine is not p.MUL:
+        stayed, won = (base == y) | isnan(base), (x == spread(y)) | isnan(x)
+        share = g / totals(stayed, won)
+        return where(stayed, share, 0), where(won, spread(share), 0)
+
+    def others(own: Tensor, product: Tensor, count: Tensor, zeros: Tensor) -> Tensor:
+        other_zeros, lone_zero = count - (own == 0).to(g.dtype), zeros - where(own == 0, own, 0)
+        return product / where(own == 0, 1, own) * _vanishing(other_zeros, lone_zero)
+
+    factors, zeros = [where(v == 0, 1, v) for v in (base, x)], [where(v == 0, v, 0) for v in (base, x)]
+    product = g * apply(p.SCATTER_ONTO, *factors, *at, axes=axes, combine=combine)
+    results = product, totals(base == 0, x == 0), totals(*zeros)
+    return others(base, *results), others(x, *map(spread, results))
 
 
 RULES: dict[Primitive, Callable[..., Any]] = {
@@ -127,4 +156,5 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     p.COL2IM: lambda g, y, x, windows, shape: unfold(g, windows),
     p.GATHER: lambda g, y, x, *indices: apply(p.SCATTER, g, *indices, shape=x.shape, add=True),
     p.SCATTER: _scattering,
+    p.SCATTER_ONTO: _combining,
 }

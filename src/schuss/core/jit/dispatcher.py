@@ -37,7 +37,7 @@ class SlowCompileWarning(UserWarning):
 
 def _is_data(leaf: Any) -> bool:
     """Whether an argument is fed to the program. A parameter is not: its gradient and updates are its own."""
-    return not leaf._trainable if isinstance(leaf, Tensor) else is_array(leaf)
+    return not (leaf._trainable or leaf.is_sparse) if isinstance(leaf, Tensor) else is_array(leaf)
 
 
 def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> None:

@@ -26,6 +26,8 @@ def _collect(tree: Any, leaves: list[Any]) -> Structure:
         return kind, None, tuple([_collect(child, leaves) for child in children])
     if kind is dict or kind is OrderedDict:
         return kind, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
+    if hasattr(kind, "_from_parts") and tree.is_sparse:
+        return kind, tuple(tree.shape), (_collect(tree.entries(), leaves),)
     leaves.append(tree)
     return None
 
@@ -39,6 +41,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, parts = structure
     children = [_build(part, leaves) for part in parts]
+    if hasattr(kind, "_from_parts"):
+        return kind._from_parts(*children[0], keys)
     if keys is not None:
         return kind(zip(keys, children, strict=True))
     return getattr(kind, "_make", kind)(children)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
-from schuss.core.base import Operand, TensorBase, grad_edge, wrap
+from schuss.core.base import CustomOp, Operand, TapeNode, TensorBase, grad_edge, wrap
 from schuss.core.dispatch import apply, as_type, clone, ensure_tensor, move
 from schuss.core.memory.buffers import LazyView, TensorStorage, View
 from schuss.core.memory.selections import pass_on_write
@@ -16,6 +16,7 @@ from schuss.core.shapes import expand, inverse, permute, view
 from schuss.core.tracing import is_traced
 from schuss.ir import primitives as p
 from schuss.ir.arrays import assign, beside
+from schuss.ir.primitives import Primitive
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -41,33 +42,58 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
 
 
 def _write_with_history(x: Tensor, value: Tensor) -> None:
-    whole, value = x, clone(move(value, x.storage.device))
+    whole, views, value = x, list[View](), clone(move(value, x.storage.device))
     while whole._viewed is not None and not whole._trainable:
         assert isinstance(whole.storage, View)
-        value = _embedded(whole._viewed, whole.storage, value)
+        views.insert(0, whole.storage)
         whole = whole._viewed
     if whole._trainable:
         raise RuntimeError(
             "A leaf tensor that requires a gradient cannot be changed in place while gradients are "
             "recorded. Do it under `with schuss.no_grad():`."
         )
-    _write(whole.storage, value)
-    if whole._grad_fn is not None and value._grad_fn is not None:
-        value._grad_fn.retained, whole._grad_fn.retained = whole._grad_fn.retained, None
-    whole._grad_fn = value._grad_fn
+    node, parents = value._grad_fn, [grad_edge(whole), grad_edge(value)]
+    _write(x.storage, value)
+    if views:
+        path = [(view.op, view.attrs) for view in views]
+        node = TapeNode(WRITE, {"path": path}, [whole.storage, x.storage], parents, whole.storage)
+    if whole._grad_fn is not None and node is not None:
+        node.retained, whole._grad_fn.retained = whole._grad_fn.retained, None
+    whole._grad_fn = node
 
 
-def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor) -> bool:
-    """`x[indices] = value` without touching the other elements, if it is eager and has no gradient."""
+def _write_gradient(g: Tensor, *_: Tensor, path: list[tuple[Primitive, dict[str, Any]]]) -> Any:
+    part = g
+    for op, attrs in path:
+        part = apply(op, part, **attrs)
+    of_value = clone(part)
+    copy_(part, 0)
+    return g, of_value
+
+
+# A write to a part of a tensor. So that it costs only that part, its rule changes the gradient that it gets.
+WRITE = CustomOp("write", _write_gradient)
+
+
+def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor, add: bool = False) -> bool:
+    """`x[indices] = value` without touching the other elements, if it is eager and has no gradient.
+
+    With `add` it adds them, if they are few beside `x`.
+    """
     storage = x.storage
     if (
         modes.trace is not None
         or type(storage) is LazyView
         or (modes.grad and (x.requires_grad or value.requires_grad))
+        or (add and 2 * value.numel() >= x.numel())
     ):
         return False
     _check_writable(storage)
     values, *places = (beside(each.storage.array, storage.array) for each in (value, *indices))
+    if add:
+        places, numbers = p.distinct(places, storage.shape)
+        old = storage.array[*places]
+        values = modes.quietly(lambda: old + p.SCATTER.run(values, numbers, shape=old.shape, add=True))
     p.put(storage.array, tuple(places), values)
     (storage.root or storage).writes += 1
     return True

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from schuss.core.base import wrap
-from schuss.core.memory.buffers import TensorStorage
+from schuss.core.memory.buffers import TensorStorage, Tracer
 from schuss.core.modes import modes
 from schuss.core.tracing import Trace
 
@@ -50,7 +50,7 @@ def pass_on_write(trace: Trace, root: TensorStorage) -> None:
         return
     stale = {root}
     for storage, selection in list(selections.items()):  # each comes after its source
-        if selection.source in stale:
+        if selection.source in stale and type(storage) is Tracer:  # not one of a finished loop
             stale.add(storage)
             fresh = selection.read()
             trace.write(storage, trace.read(fresh.storage))

@@ -27,6 +27,7 @@ from schuss.core.ops import (
     making,
     matrices,
     running,
+    scattering,
     special,
     statistics,
     writing,
@@ -297,8 +298,15 @@ class Methods(TensorBase):
     unfold = arranging.windows
     where = arranging.kept_where
 
-    scatter, scatter_ = _with_in_place(indexing.scatter)
+    scatter, scatter_ = _with_in_place(scattering.scatter)
     scatter_add, scatter_add_ = _with_in_place(indexing.scatter_add)
+    scatter_reduce, scatter_reduce_ = _with_in_place(scattering.scatter_reduce)
+    index_reduce, index_reduce_ = _with_in_place(scattering.index_reduce)
+    index_add, index_add_ = scattering.index_add, scattering.index_add_
+    index_copy, index_copy_ = scattering.index_copy, scattering.index_copy_
+    index_fill, index_fill_ = scattering.index_fill, scattering.index_fill_
+    index_put, index_put_ = scattering.index_put, scattering.index_put_
+    to_dense = dispatch.clone
     gather = indexing.gather
     index_select = indexing.index_select
     nonzero = indexing.nonzero

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from schuss.files.onnx import formulas, patterns
-from schuss.files.onnx.draft import Draft, ExportError
+from schuss.files.onnx.draft import Draft, ExportError, Step
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
 from schuss.ir.primitives import BOOL, DType, OpKind, Primitive, Region, Shape, Window
@@ -191,6 +191,34 @@ def _written(draft: Draft, node: Node) -> str:
     return _converted(draft, draft.reshape(result, node.shape), working, node.dtype)
 
 
+def _combined(draft: Draft, node: Node) -> str:
+    """Opset 17 scatters no extremes, so those are sorted until the one that should stay comes last."""
+    (base, x, *indices), size, working = node.args, math.prod(node.shape), _working_type(node.dtype)
+    numbers, total = draft.arange(size), size + math.prod(x.shape)
+    targets = draft.reshape(_gather(draft, draft.reshape(numbers, node.shape), indices), [total - size])
+    own, terms = (
+        draft.reshape(_converted(draft, draft[each], node.dtype, working), [math.prod(each.shape)])
+        for each in (base, x)
+    )
+    if node.attrs["combine"] is p.MUL:
+        result = draft.add("ScatterElements", own, targets, terms, reduction="mul")
+    else:
+        terms, targets = (
+            draft.add("Concat", own, terms, axis=0),
+            draft.add("Concat", numbers, targets, axis=0),
+        )
+        ordered, order, descending = (
+            draft.fresh("TopK"),
+            draft.fresh("TopK"),
+            node.attrs["combine"] is p.MINIMUM,
+        )
+        draft.steps.append(
+            Step("TopK", (terms, draft.constant([total])), ordered, {"largest": int(descending)}, (order,))
+        )
+        result = draft.add("ScatterElements", own, draft.add("Gather", targets, order), ordered)
+    return _converted(draft, draft.reshape(result, node.shape), working, node.dtype)
+
+
 def _place(draft: Draft, node: Node) -> str:
     if widths := patterns.margins(node):
         return draft.add("Pad", draft[node.args[0]], draft.constant(np.transpose(widths).ravel()))
@@ -213,4 +241,5 @@ _RULES: dict[Primitive, Rule] = {
     p.PLACE: _place,
     p.COL2IM: _written,
     p.SCATTER: _written,
+    p.SCATTER_ONTO: _combined,
 }

@@ -14,7 +14,6 @@ from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
 from schuss.compiler.llvm.load_store import read, write
 from schuss.compiler.loopir.kernel import Access, Axis, Expr, Index, Store
-from schuss.ir import primitives as p
 from schuss.ir.storage import CACHE_LINE
 
 
@@ -100,12 +99,20 @@ class TileEmitter(ExprEmitter):
             else:
                 pieces = [value if roomy else resized(value, point.width)]
             for pointer, piece in zip(pointers, pieces, strict=True):
-                piece = OPERATIONS[p.ADD](read(pointer, piece.type), piece) if store.add else piece
+                if store.combine:
+                    piece = OPERATIONS[store.combine](read(pointer, piece.type), piece)
                 write(pointer, piece)
 
     def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
         index, size = access.indices[0], access.buffer.dtype.itemsize
         self._prefetch(access, self.box.pointers[access], [point.distance(index) * size for point in tile])
+
+    def prefetch_rows(self, access: Access, tile: Sequence[Point]) -> None:
+        """Like `prefetch`, for an access whose row is looked up."""
+        (start,), index = self._addresses(access, Point({})), access.indices[0]
+        self._prefetch(
+            access, start, [point.distance(index) * access.buffer.dtype.itemsize for point in tile]
+        )
 
     def prefetch_run(self, access: Access, size: int) -> None:
         """Prefetches `size` bytes, from the box's first point on."""

@@ -11,7 +11,7 @@ from schuss.compiler.cpu.schedule.tile_search import even_sizes
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule
 from schuss.compiler.llvm.expr_emitter import Point
-from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Access, Axis, Expr, Index
+from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Access, Axis, Expr, Index, load
 
 
 def emit_kernel(
@@ -43,8 +43,11 @@ def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:
     """Compute once whatever is the same at every point, and move the box's pointers by it."""
     invariants, pointers = emitter.context.invariants, emitter.box.pointers
     parameters = emitter.function.parameters
+    counters = {load(store.access) for store in emitter.nest.kernel.stores if store.combine}
     for expr in exprs:
-        if expr.axes or expr.reduced or expr in invariants:
+        if expr.axes or expr.reduced or expr in invariants or expr in counters:
+            continue
+        if not all(arg in invariants for arg in expr.args):
             continue
         value = parameters[expr.payload] if expr.op is PARAMETER else emitter.value(expr, Point({}))
         invariants[expr] = value

@@ -6,11 +6,12 @@ from schuss.compiler.cpu.codegen.bfloat16 import add_dot
 from schuss.compiler.cpu.codegen.emitter import TileEmitter
 from schuss.compiler.cpu.schedule.bf16_packing import DOT
 from schuss.compiler.llvm.builder import Type, Value
-from schuss.compiler.llvm.elementwise import STEPS, identity
+from schuss.compiler.llvm.elementwise import STEPS, cast, identity
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
 from schuss.ir import primitives as p
 
+F64 = Type("f", 64)
 Results = dict[Expr, Value]  # of one point's reductions
 
 
@@ -25,7 +26,12 @@ def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
 
     # One sum for each accumulator, each point of the tile and each reduction, nested in that order.
     each = reductions * len(tile)
-    sums = _loops(emitter, tile, list(nest.unrolled), [*map(first, each)] * nest.accumulators)
+    sums = [*map(first, each)] * nest.accumulators
+    sums = (
+        _segment(emitter, tile, sums)
+        if nest.kernel.segment
+        else _loops(emitter, tile, list(nest.unrolled), sums)
+    )
     totals = (reduce(STEPS[r.op], sums[at :: len(each)]) for at, r in enumerate(each))
     return [{reduction: next(totals) for reduction in reductions} for _ in tile]
 
@@ -44,6 +50,37 @@ def _loops(emitter: TileEmitter, tile: list[Point], axes: list[Axis], sums: list
     if rest:
         sums = _loops(emitter.moved(axis, count * size, rest), tile, inner, sums)
     return sums
+
+
+def _segment(emitter: TileEmitter, tile: list[Point], zeros: list[Value]) -> list[Value]:
+    """A loop whose bounds are data. It may be very long, so the sums of its blocks are added in float64."""
+    function, block = emitter.function, emitter.context.costs.max_plain_terms
+    start, end = (emitter.value(bound, Point({})) for bound in emitter.nest.kernel.segment)
+
+    def block_from(first: Value) -> list[Value]:
+        with function.loop((end - first < block).select(end - first, block), zeros) as loop:
+            loop.carried = _term(emitter, tile, first + loop.index, list(loop.carried))
+        return loop.carried
+
+    with function.replacing(start < end, zeros) as sums:
+        with function.rarely(end - start > block, block_from(start)) as totals:
+            with function.loop((end - start - 1) // block, [cast(x, F64) for x in totals]) as loop:
+                parts = block_from(start + (loop.index + 1) * block)
+                loop.carried = [x + cast(part, F64) for x, part in zip(loop.carried, parts, strict=True)]
+            totals[:] = [cast(x, zeros[0].type) for x in loop.carried]
+        sums[:] = totals
+    return sums
+
+
+def _term(emitter: TileEmitter, tile: list[Point], position: Value, sums: list[Value]) -> list[Value]:
+    """The next segments follow this one, so their rows are on the way while its end is mispredicted."""
+    nest, (axis,) = emitter.nest, emitter.nest.kernel.reduced
+    later = position + emitter.context.costs.segment_terms_ahead
+    ahead = emitter.moved(axis, (later < axis.extent).select(later, position), 1)
+    for access in nest.kernel.loads:
+        if axis in access.axes and access.indices[0].factor(nest.vector) == 1:
+            ahead.prefetch_rows(access, tile)
+    return _steps(emitter.moved(axis, position, 1), tile, sums)
 
 
 def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[Value]:
@@ -69,7 +106,7 @@ def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[V
 
 
 def _with_term(emitter: TileEmitter, reduction: Expr, point: Point, total: Value) -> Value:
-    (term,), lanes = reduction.args, emitter.nest.lanes
+    term, lanes = reduction.args[0], emitter.nest.lanes
     if emitter.nest.kernel.contraction and term.op in (p.MUL, DOT) and total.type.kind == "f":
         x, y = (emitter.widened(emitter.value(factor, point), lanes) for factor in term.args)
         return add_dot(total, x, y, term.payload) if term.op is DOT else x.fma(y, total)

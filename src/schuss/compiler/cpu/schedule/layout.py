@@ -58,6 +58,8 @@ def _longest(buffer: Buffer) -> int | None:
 
 def _candidates(kernel: Kernel, target: Target) -> Iterator[Candidate[Axis | None]]:
     axes = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
+    if kernel.segment:
+        axes = tuple(axis for axis in reversed(kernel.free) if axis not in kernel.segment_axes)
     vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
     for vector in vectors or [None]:
         cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial, {}).cycles

@@ -27,7 +27,7 @@ def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
     levels = [TilingLevel(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
     gathered = _gathered(kernel, levels, target)
     nest = LoopNest(kernel, vector, lanes, levels, dict(canonical.rows), gathered=gathered)
-    if kernel.reduced:
+    if kernel.reduced and not kernel.segment:
         nest = _unrolled(nest, tile, canonical.accumulators, target.costs)
     if pair := operands(kernel, vector):
         nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
@@ -52,7 +52,7 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
         indices = [address(expr.payload) for expr in repeated if expr.op is LOAD and vector in expr.axes]
         across = [index for index in indices if index.factor(vector) != 1]
         for axis in kernel.free:
-            if axis not in serial and any(index.factor(axis) == 1 for index in across):
+            if axis not in serial + kernel.segment_axes and any(index.factor(axis) == 1 for index in across):
                 columns = {vector: lanes_of(kernel, vector, target)} if vector in kernel.free else {}
                 return columns | {axis: TRANSPOSED_TOGETHER}
     return best_tile(kernel, vector, target, untiled, {}).shape

@@ -13,7 +13,7 @@ from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Instruction, sea
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, walk
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, extents, walk
 
 
 class RegisterTile(NamedTuple):
@@ -57,10 +57,13 @@ def best_tile(
         rows = outputs // units[vector] if vector else outputs
         return RegisterTile({vector: lanes * vectors} if vector else {}, outputs * epilogue / 2 + 2 * rows)
 
-    axes = [axis for axis in reversed(kernel.free) if axis not in serial and units[axis] > 1]
+    untiled = [*serial, *kernel.segment_axes]
+    axes = [axis for axis in reversed(kernel.free) if axis not in untiled and units[axis] > 1]
     axes.sort(key=lambda axis: axis is not vector)
     instructions = tuple(_instructions(kernel, vector, axes, target))
-    length = math.prod(units[axis] for axis in kernel.reduced)
+    length = ceil_div(
+        math.prod(units[axis] for axis in kernel.reduced), math.prod(extents(kernel.segment_axes))
+    )
     loop = InnerLoop(instructions, length, len(kernel.reductions), kernel.contraction)
     counts, cycles = search(loop, tuple(units[axis] for axis in axes), target)
     cycles *= outputs / math.prod(units[axis] for axis in axes)
@@ -74,7 +77,7 @@ def best_tile(
 
 
 def _store_weight(stores: list[Store]) -> int:
-    return sum(2 + 2 * store.add for store in stores)
+    return sum(2 + 2 * bool(store.combine) for store in stores)
 
 
 def _instructions(

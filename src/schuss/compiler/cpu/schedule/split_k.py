@@ -21,10 +21,7 @@ from schuss.compiler.lowering.split_k import Chunking, split_reduction
 def split_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
     """Also fixes the order of each sum's axes, before tile fusion changes any stride."""
     return [
-        Vectorised(
-            replace(part, reduced=tuple(by_stride(part, part.reduced, vector))),
-            vector,
-        )
+        Vectorised(replace(part, reduced=tuple(by_stride(part, part.reduced, vector))), vector)
         for kernel in kernels
         for part, vector in _chunked(*kernel, target)
     ]
@@ -63,7 +60,7 @@ def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking |
 
 
 def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
-    cut = _where_to_cut(kernel, vector, target)
+    cut = None if kernel.segment else _where_to_cut(kernel, vector, target)
     if cut is None:
         return [Vectorised(kernel, vector)]
     parts, total, partials, axes = split_reduction(kernel, cut)

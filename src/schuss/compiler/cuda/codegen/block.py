@@ -42,13 +42,7 @@ class BlockEmitter:
     some of its neighbour's points, but stores only its own.
     """
 
-    def __init__(
-        self, context: LaunchContext, kernel: Kernel, mapping: Mapping, number: Value, whole: Kernel
-    ) -> None:
-        """`kernel` is `whole`, or a strip of it."""
-        self._atomic = {
-            own for own, store in zip(kernel.stores, whole.stores, strict=True) if whole.conflicts(store)
-        }
+    def __init__(self, context: LaunchContext, kernel: Kernel, mapping: Mapping, number: Value) -> None:
         self._context, self._function = context, context.function
         self._kernel, self._mapping = kernel, mapping
         axes = kernel.free + kernel.reduced
@@ -221,7 +215,7 @@ class BlockEmitter:
             if chosen := [entry for entry in pending if entry[0].access.buffer.state == state]:
                 with self._when(conditions + self._may_update if state else conditions):
                     for store, pointer, value in chosen:
-                        commit(store, pointer, value, atomically=store in self._atomic)
+                        commit(store, pointer, value)
 
     # Places and conditions
 

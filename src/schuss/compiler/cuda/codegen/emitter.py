@@ -4,10 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from schuss.compiler.llvm.builder import I64, IRFunction, Type, Value
-from schuss.compiler.llvm.elementwise import cast
+from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
 from schuss.compiler.llvm.load_store import read, write
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Expr, Index, Indirect, LoopIndex, Store
+from schuss.ir import primitives as p
+from schuss.ir.primitives import Primitive
+
+# By operation and kind of number. The others compare and swap, in the 64 bits that they were widened to.
+_ATOMIC: dict[tuple[Primitive | None, str], str] = {
+    (p.ADD, "f"): "fadd",
+    (p.ADD, "i"): "add",
+    (p.MAXIMUM, "i"): "max",
+    (p.MINIMUM, "i"): "min",
+}
 
 
 @dataclass
@@ -71,11 +81,19 @@ class ThreadEmitter(ExprEmitter):
         return cast(total, I64)
 
 
-def commit(store: Store, pointer: Value, value: Value, atomically: bool) -> None:
-    """A conflicting store that does not add writes rising numbers, so the last one is the maximum."""
-    if not atomically:
+def commit(store: Store, pointer: Value, value: Value) -> None:
+    """One that combines is atomic. Of plain stores to one place, any may stay."""
+    function, instruction = pointer.function, _ATOMIC.get((store.combine, value.type.kind))
+    if store.combine is None:
         write(pointer, value)
-        return
-    assert store.add or value.type.kind == "i"
-    operation = "max" if not store.add else "fadd" if value.type.kind == "f" else "add"
-    pointer.function.emit(value.type, f"atomicrmw {operation} {pointer}, {value} monotonic")
+    elif instruction:
+        function.emit(value.type, f"atomicrmw {instruction} {pointer}, {value} monotonic")
+    else:
+        with function.loop(-1, [pointer.load(I64)]) as loop:
+            (seen,) = loop.carried
+            wanted = OPERATIONS[store.combine](seen.convert("bitcast", value.type), value).convert(
+                "bitcast", I64
+            )
+            pair = function.emit(I64, f"cmpxchg {pointer}, {seen}, {wanted} monotonic monotonic")
+            loop.carried = [function.emit(I64, f"extractvalue {{i64, i1}} {pair.name}, 0")]
+            loop.done = loop.carried[0].equals(seen)

@@ -49,7 +49,7 @@ def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> int:
     # Blocks start in order, so the slowest go first.
     for kernel, plan in sorted(launch.horizontal, key=lambda entry: -sum(entry[1].cost)):
         with function.when((block >= first) & (block < first + plan.mapping.blocks)):
-            BlockEmitter(context, kernel, plan.mapping, block - first, kernel).emit()
+            BlockEmitter(context, kernel, plan.mapping, block - first).emit()
         first += plan.mapping.blocks
     return first
 
@@ -58,7 +58,7 @@ def _emit_vertical(context: LaunchContext, launch: Launch, number: Value) -> Non
     for strip, plan in launch.vertical:
         context.known = dict(zip(strip.digits, digits(number, list(strip.digits.values())), strict=True))
         with context.function.loop(plan.mapping.blocks) as loop:
-            BlockEmitter(context, strip.kernel, plan.mapping, loop.index, strip.whole).emit()
+            BlockEmitter(context, strip.kernel, plan.mapping, loop.index).emit()
             context.barrier()
 
 

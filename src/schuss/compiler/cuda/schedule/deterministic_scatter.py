@@ -5,21 +5,22 @@ for i, k<3: y[i+k] += x[i, k]    becomes    for j reduce k<3: y[j] = sum(x[j-k, 
 
 import math
 
-import numpy as np
-
-from schuss.compiler.passes.builders import spread
+from schuss.compiler.passes.builders import spread, widened_scatter
 from schuss.compiler.passes.simplify import rewrite
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import INT64, Primitive, Shape, Window
+from schuss.ir.primitives import INT64, Primitive, Window
 
 
 def deterministic_scatter(graph: Graph) -> Graph:
     def visit(result: Graph, _: Node, node: Node) -> Node:
         if node.op is p.COL2IM:
             return _col2im_by_gathering(result, node)
-        if node.op is p.SCATTER:
-            return (_add_widely if node.attrs["add"] else _keep_the_last)(result, node)
+        if node.op is p.SCATTER and not node.attrs["add"]:
+            return _keep_the_last(result, node)
+        if node.op is p.SCATTER or (node.op is p.SCATTER_ONTO and node.attrs["combine"]):
+            # Atomic operations come in any order. In float64 that is lost in the rounding to float32.
+            return widened_scatter(result, node)
         return node
 
     return rewrite(graph, visit)
@@ -64,27 +65,14 @@ def _taps_over(graph: Graph, window: Window, length: int, positions: int) -> tup
     return position, tap, covers
 
 
-def _scattered(graph: Graph, x: Node, indices: tuple[Node, ...], shape: Shape, add: bool) -> Node:
-    # Stores are atomic if their index is indirect, so none may stay a bare count that lowering sees through.
-    opaque = (graph.apply(p.MAXIMUM, index, graph.constant(0, INT64)) for index in indices)
-    return graph.apply(p.SCATTER, x, *opaque, shape=shape, add=add)
-
-
-def _add_widely(graph: Graph, scatter: Node) -> Node:
-    """Atomic additions come in any order. In float64 that is lost in the rounding to float32."""
-    wide = np.dtype(np.float64) if scatter.dtype.kind == "f" else INT64
-    x = graph.apply(p.CAST, scatter.args[0], dtype=wide)
-    total = _scattered(graph, x, scatter.args[1:], scatter.shape, add=True)
-    return graph.apply(p.CAST, total, dtype=scatter.dtype)
-
-
 def _keep_the_last(graph: Graph, scatter: Node) -> Node:
     """Scatter the values' numbers, of which an atomic maximum keeps the last, and then fetch the values."""
     x, indices = scatter.args[0], scatter.args[1:]
     count, places = math.prod(indices[0].shape), scatter.shape[: len(indices)]
     zero, one = graph.constant(0, INT64), graph.constant(1, INT64)
     numbers = graph.apply(p.ADD, graph.apply(p.ARANGE, length=count, dtype=INT64), one)
-    last = _scattered(graph, graph.reshape(numbers, indices[0].shape), indices, places, add=False)
+    operands = graph.broadcast(zero, places), graph.reshape(numbers, indices[0].shape), *indices
+    last = graph.apply(p.SCATTER_ONTO, *operands, axes=tuple(range(len(places))), combine=p.MAXIMUM)
     rows = graph.reshape(x, (count, *scatter.shape[len(indices) :]))
     values = graph.apply(p.GATHER, rows, graph.apply(p.MAXIMUM, graph.apply(p.SUB, last, one), zero))
     written = spread(graph, graph.apply(p.LESS, zero, last), scatter.shape, 0)

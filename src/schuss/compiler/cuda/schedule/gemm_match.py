@@ -32,7 +32,7 @@ def isolate_gemm(kernel: Kernel, costs: CudaCostModel) -> list[Kernel]:
 def as_gemm(kernel: Kernel, costs: CudaCostModel) -> tuple[Gemm, list[Access]] | None:
     """The call, and its three matrices."""
     (store, *others), free = kernel.stores, kernel.free
-    if not _is_large(kernel, costs) or others or store.add:
+    if not _is_large(kernel, costs) or others or store.combine:
         return None
     # State is written only if no check has failed, which cuBLAS cannot know.
     if store.access.buffer.state or kernel.reductions != [store.value] or store.value.dtype.kind != "f":

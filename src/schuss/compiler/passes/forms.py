@@ -1,0 +1,47 @@
+"""Primitives that only the compiler's own rewrites make, so that nothing above it needs a rule for them."""
+
+import numpy as np
+
+from schuss.ir.primitives import Array, OpKind, Primitive, Region, Shaped, Spec
+
+
+def _place_onto(base: Array, x: Array, *, region: Region) -> Array:
+    result = base.copy()
+    result[region.slices(x.shape)] = x
+    return result
+
+
+def _fetch_add(counters: Array, x: Array, index: Array) -> Array:
+    counters, fetched = counters.copy(), np.empty_like(x)
+    for at, (term, row) in enumerate(zip(x, index, strict=True)):
+        fetched[at] = counters[row]
+        counters[row] += term
+    return fetched
+
+
+def _segment_sum(x: Array, starts: Array, ends: Array, *order: Array) -> Array:
+    terms = x[order]
+    return np.stack([terms[start:end].sum(0, x.dtype) for start, end in zip(starts, ends, strict=True)])
+
+
+def _summed_segments(x: Shaped, starts: Shaped, ends: Shaped, *order: Shaped) -> Spec:
+    return starts.shape + x.shape[len(order) :], x.dtype
+
+
+# Holds anything at all. It is the base of a SCATTER_ONTO of which only the written places are read.
+UNDEFINED = Primitive(
+    "undefined",
+    OpKind.SOURCE,
+    lambda *, shape, dtype: np.full(shape, -1).astype(dtype),
+    lambda *, shape, dtype: (shape, dtype),
+)
+# `place_onto(base, x)`: `base`, with `x` in `region`.
+PLACE_ONTO = Primitive(
+    "place_onto", OpKind.MOVEMENT, _place_onto, lambda base, x, region: (base.shape, base.dtype)
+)
+# `fetch_add(counters, x, index)`, on vectors: each `x[k]` in turn is added to `counters[index[k]]`, and the
+# result has what it found there.
+FETCH_ADD = Primitive("fetch_add", OpKind.MOVEMENT, _fetch_add, lambda counters, x, index: (x.shape, x.dtype))
+# `segment_sum(x, starts, ends, *order)`: row `r` is the sum of `x[order][starts[r] : ends[r]]`. Every segment
+# comes right after the one before.
+SEGMENT_SUM = Primitive("segment_sum", OpKind.REDUCTION, _segment_sum, _summed_segments)
