@@ -26,6 +26,12 @@ def check_setting(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a number that is at least 0 and {wanted}, not {value!r}.")
 
 
+def _is_numeric(name: str, value: object) -> bool:
+    if name == "betas":
+        return isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_numeric, _BETAS, value))
+    return isinstance(value, Real | Tensor)
+
+
 class ParamGroup(core.Watched, MutableMapping[str, Any]):
     """A dictionary of settings, as in PyTorch, whose numbers live in tensors.
 
@@ -36,7 +42,10 @@ class ParamGroup(core.Watched, MutableMapping[str, Any]):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    checked = True  # whether the names have the meanings, and so the limits, of schuss's own optimisers
+
+    def __init__(self, settings: Mapping[str, Any], checked: bool = True) -> None:
+        self.checked = checked
         self.numbers: dict[str, Tensor] = WatchedDict()
         self.switched_on: frozenset[str] = frozenset()
         self.auto = False  # whether `fit` governs the rate
@@ -52,7 +61,7 @@ class ParamGroup(core.Watched, MutableMapping[str, Any]):
         return next((name for name in ("momentum", "beta", "beta1") if name in self.numbers), None)
 
     def __getitem__(self, name: str) -> Any:
-        if name == "betas" and name in self._entries:
+        if name == "betas" and name in self._entries and self._entries[name] is None:
             return tuple(self[beta] for beta in _BETAS)
         if name == "lr" and self.awaits_rate:
             return "auto"
@@ -61,11 +70,16 @@ class ParamGroup(core.Watched, MutableMapping[str, Any]):
         return self._entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name == "betas":
+        if not (self.checked or _is_numeric(name, value)):
+            self.numbers.pop(name, None)
+            self._entries[name] = value
+        elif name == "betas":
             if not isinstance(value, tuple | list) or len(value) != len(_BETAS):
                 raise ValueError(f"betas must be a pair of numbers, not {value!r}.")
             for beta, number in zip(_BETAS, value, strict=True):
                 self.set_number(beta, number)
+            if self._entries.get(name) is not None:
+                self._entries[name] = None
         elif name == "lr":
             auto = isinstance(value, str) and value == "auto"
             self.set_number(name, 1.0 if auto else value)
@@ -82,7 +96,8 @@ class ParamGroup(core.Watched, MutableMapping[str, Any]):
         if isinstance(value, Tensor) and not tracing.active():
             value = value.item()
         if not isinstance(value, Tensor):
-            check_setting(name, value)
+            if self.checked:
+                check_setting(name, value)
             value = float(value)
         if name not in self.numbers:
             self.numbers[name] = core.zeros((), dtype=core.float64)

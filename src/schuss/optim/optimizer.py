@@ -1,5 +1,6 @@
 """The base class of optimisers."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -26,10 +27,15 @@ class Cache(Bookkeeping):
         return Cache, ()
 
 
+def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in state.items()}
+
+
 class Optimizer(core.Watched):
     """A subclass passes its settings as `defaults`, and writes `update` in tensor code.
 
-    The settings `weight_decay`, `decoupled_weight_decay` and `maximize` are applied here.
+    The settings `weight_decay`, `decoupled_weight_decay` and `maximize` are applied here. One that writes
+    `step` instead, as in PyTorch, gives its settings their meanings itself, and keeps what it likes in `state`.
     """
 
     fused = False  # whether an eager loop compiles `step` at once, and not when it has become hot
@@ -53,6 +59,9 @@ class Optimizer(core.Watched):
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         params = param_group["params"]
         params = [params] if isinstance(params, Tensor) else list(params)
+        if params and all(isinstance(each, tuple) for each in params):  # from `named_parameters`
+            param_group = {**param_group, "param_names": [name for name, _ in params]}
+            params = [weight for _, weight in params]
         for weight in params:
             if not isinstance(weight, Tensor) or weight.dtype.kind != "f":
                 raise TypeError(f"An optimiser trains floating-point tensors, not {weight!r}.")
@@ -64,9 +73,17 @@ class Optimizer(core.Watched):
         everything = [*self.parameters(), *params]
         if len(set(everything)) < len(everything):
             raise ValueError("A parameter is listed twice, so each step would move it twice.")
-        group = ParamGroup({**self.defaults, **param_group, "params": WatchedList(params)})
+        settings = {**self.defaults, **param_group, "params": WatchedList(params)}
+        group = ParamGroup(settings, checked=not self._has_own_step())
         self._check(group)
         self.param_groups.append(group)
+
+    def _has_own_step(self) -> bool:
+        return type(self).update is Optimizer.update and not is_own(type(self).step.__module__)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """Python's own default, for subclasses to call."""
+        vars(self).update(state)
 
     def _check(self, group: ParamGroup) -> None:
         """Refuse settings that are wrong for this method."""
@@ -180,7 +197,7 @@ class Optimizer(core.Watched):
         for group in self.param_groups:
             for weight, steps in zip(group["params"], group.steps.tolist(), strict=True):
                 counted = {"step": core.tensor(steps, dtype=core.float64)} if steps else {}
-                if held := counted | {name: value.clone() for name, value in self.state[weight].items()}:
+                if held := counted | _copied(self.state[weight]):
                     state[numbers[weight]] = held
         groups = [
             {**group.settings(), "params": [numbers[weight] for weight in group["params"]]}
@@ -191,9 +208,14 @@ class Optimizer(core.Watched):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         saved_groups = state_dict["param_groups"]
         states = self._matched(saved_groups, state_dict["state"])
-        self.reset()
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update({name: value for name, value in saved.items() if name != "params"})
+        if self._has_own_step():
+            self.state.clear()
+            self.state.update({weight: WatchedDict(None, state) for weight, state in states.items() if state})
+            return
+        self.reset()
+        for group in self.param_groups:
             for position, weight in enumerate(group["params"]):
                 if state := states[weight]:
                     group.steps[position] = state.pop("step", 1)
@@ -212,6 +234,9 @@ class Optimizer(core.Watched):
         numbers = [number for group in groups for number in group["params"]]
         matched: dict[Tensor, dict[str, Tensor]] = {}
         for number, weight in zip(numbers, self.parameters(), strict=True):
+            if self._has_own_step():
+                matched[weight] = _copied(state.get(number, {}))
+                continue
             matched[weight] = {name: core.tensor(value) for name, value in state.get(number, {}).items()}
             for name, value in matched[weight].items():
                 if value.shape not in ((), weight.shape):

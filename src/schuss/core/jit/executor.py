@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from schuss.compiler import Program
-from schuss.compiler.cpu.runtime.program import CpuProgram
 from schuss.core.base import DISCARDED, ErrorNode, GradEdge, TapeNode, grad_edge, wrap
 from schuss.core.dispatch import COPY, placed
 from schuss.core.jit import pytree
@@ -253,13 +252,13 @@ class Executor:
                 return False
         return True
 
-    def bare_program(self) -> CpuProgram | None:
+    def bare_program(self) -> Program | None:
         """The program, if a call is no more than running it on the host and wrapping its one output."""
         effects = self._hands_over or self._written or self._unstored or self._needs or self._discarded
         is_one = self._structure is None and type(self._leaves[0]) is _Output
         if effects or self.pullback or self._made_trainable or not is_one:
             return None
-        return self._program if isinstance(self._program, CpuProgram) else None
+        return None if self._on_cuda else self._program
 
     def __call__(self, arguments: list[Tensor], replay: Replay | None = None) -> Any:
         if self._needs:
