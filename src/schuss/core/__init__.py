@@ -22,7 +22,7 @@ from schuss.core.activations import relu as relu
 from schuss.core.activations import sigmoid as sigmoid
 from schuss.core.activations import softmax as softmax
 from schuss.core.arithmetic import *
-from schuss.core.autograd.transforms import check_grads as check_grads
+from schuss.core.autograd.checking import check_grads as check_grads
 from schuss.core.autograd.transforms import grad as grad
 from schuss.core.autograd.transforms import hessian as hessian
 from schuss.core.autograd.transforms import hvp as hvp
@@ -67,6 +67,7 @@ from schuss.core.loops.vmap import vmap as vmap
 from schuss.core.memory.buffers import TraceError as TraceError
 from schuss.core.memory.devices import device as device
 from schuss.core.modes import enable_grad as enable_grad
+from schuss.core.modes import inference_mode as inference_mode
 from schuss.core.modes import is_grad_enabled as is_grad_enabled
 from schuss.core.modes import no_grad as no_grad
 from schuss.core.modes import set_grad_enabled as set_grad_enabled
@@ -121,7 +122,6 @@ bool, double, float, int, long = _dtypes.boolean, float64, float32, int32, int64
 
 broadcast_to = _shapes.expand
 empty, empty_like = zeros, zeros_like
-inference_mode = no_grad
 mm = bmm = matmul
 
 if not _typing.TYPE_CHECKING:

@@ -6,8 +6,7 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -58,21 +57,45 @@ class GradMode:
         return within
 
 
-def no_grad() -> GradMode:
-    """Within `with no_grad():`, or a function under `@no_grad()`, results do not require gradients."""
-    return GradMode(False)
+@overload
+def no_grad() -> GradMode: ...
+@overload
+def no_grad(function: Callable[P, R]) -> Callable[P, R]: ...
+def no_grad(function: Callable[P, R] | None = None) -> GradMode | Callable[P, R]:
+    """Within `with no_grad():`, or a function under `@no_grad`, results do not require gradients."""
+    return GradMode(False) if function is None else GradMode(False)(function)
 
 
-def enable_grad() -> GradMode:
+@overload
+def enable_grad() -> GradMode: ...
+@overload
+def enable_grad(function: Callable[P, R]) -> Callable[P, R]: ...
+def enable_grad(function: Callable[P, R] | None = None) -> GradMode | Callable[P, R]:
     """Undoes an enclosing `no_grad`."""
-    return GradMode(True)
+    return GradMode(True) if function is None else GradMode(True)(function)
 
 
-def set_grad_enabled(mode: bool) -> AbstractContextManager[object]:
-    """Takes effect at once. As the subject of `with`, it is undone when the block ends."""
-    stack = ExitStack()
-    stack.enter_context(GradMode(mode))
-    return stack
+def inference_mode(mode: Any = True) -> Any:
+    """`no_grad`, or `enable_grad` if `mode` is false."""
+    return no_grad(mode) if callable(mode) else GradMode(not mode)
+
+
+class _SetGradMode(GradMode):
+    def __init__(self, enabled: bool) -> None:
+        super().__init__(enabled)
+        super().__enter__()
+
+    def __enter__(self) -> None:
+        modes.grad = self._enabled
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        self.__exit__()
+        return super().__call__(function)
+
+
+def set_grad_enabled(mode: bool) -> GradMode:
+    """Takes effect at once. After `with` it lasts for the block, and as a decorator for each call."""
+    return _SetGradMode(mode)
 
 
 def is_grad_enabled() -> bool:

@@ -213,6 +213,27 @@ def test_a_function_class_may_have_several_results(used):
     assert schuss.check_grads(lambda *args: Polar.apply(*args)[used], point, order=3)
 
 
+def test_backward_takes_several_outputs_and_chosen_inputs():
+    a, b, unused = (tensor(value, requires_grad=True) for value in (2.0, 3.0, 4.0))
+    product = a * b
+    autograd.backward([product * a, b * b], grad_tensors=[tensor(10.0), None], inputs=[b, product])
+    assert (a.grad, b.grad.item(), product.grad.item()) == (None, 46, 20)
+    assert [g.item() for g in autograd.grad(a * a, [a, unused], materialize_grads=True)] == [4, 0]
+
+
+def test_gradcheck_moves_only_what_requires_a_gradient():
+    wrong_in_b = schuss.custom_gradient(lambda g, y, a, b: (g * b, g))(schuss.mul)
+    a, b = tensor([2.0], requires_grad=True), tensor([3.0])
+    assert autograd.gradcheck(wrong_in_b, (a, b)) and autograd.gradgradcheck(wrong_in_b, (a, b))
+    assert not autograd.gradcheck(wrong_in_b, (b, a), raise_exception=False)
+
+
+def test_grad_modes_decorate_with_and_without_a_call():
+    decorators = [schuss.no_grad, schuss.inference_mode, schuss.inference_mode(True), schuss.enable_grad]
+    functions = [each(schuss.is_grad_enabled) for each in (*decorators, schuss.set_grad_enabled(False))]
+    assert [f() for f in functions] == [False, False, False, True, False] and schuss.is_grad_enabled()
+
+
 def test_set_grad_enabled_works_as_a_call_and_as_a_block():
     schuss.set_grad_enabled(False)
     with schuss.set_grad_enabled(True):

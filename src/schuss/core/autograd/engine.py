@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from schuss.ir.primitives import Shape
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
+
+Gradients: TypeAlias = "Operand | Sequence[Operand | None] | None"  # of the outputs, one each or one for all
 
 _FREED = (
     "This part of the graph was freed by an earlier backward pass. Pass `retain_graph=True` to that one, "
@@ -118,6 +120,24 @@ def _seed(output: Tensor, gradient: Operand | None) -> tuple[GradEdge, Tensor]:
     return source, expand(move(as_type(gradient, output.dtype), output.device), output.shape)
 
 
+def _seeds(outputs: list[Tensor], gradients: Gradients) -> list[tuple[GradEdge, Tensor]]:
+    given = gradients if isinstance(gradients, Sequence) else [gradients] * len(outputs)
+    return [_seed(output, gradient) for output, gradient in zip(outputs, given, strict=True)]
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, TensorBase) else list(tensors)
+
+
+def _sources(inputs: Tensor | Iterable[Tensor]) -> Iterator[tuple[GradEdge, Tensor]]:
+    for x in _listed(inputs):
+        if (source := grad_edge(x)) is None:
+            raise RuntimeError(
+                "One of `inputs` does not require a gradient. Call `requires_grad_()` before using it."
+            )
+        yield source, x
+
+
 def propagate(
     seeds: Iterable[tuple[GradEdge, Tensor]],
     tape: list[TapeNode],
@@ -144,7 +164,7 @@ def propagate(
             if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
                 continue
             if node.op is WRITE:
-                g = g if received.owned and not node._hooks and node not in (wanted or ()) else clone(g)
+                g = g if received.owned and not node._hooks and node not in (wanted or ()) else g.clone()
             output, *inputs = node.values()
             rule = node.op.rule if isinstance(node.op, CustomOp) else RULES[node.op]
             parts = rule(g, output, *inputs, **node.attrs)
@@ -196,26 +216,36 @@ def _keep_freed_memory() -> None:
 
 
 def backward(
-    output: Tensor,
-    gradient: Operand | None = None,
+    output: Tensor | Sequence[Tensor],
+    gradient: Gradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
+    inputs: Tensor | Iterable[Tensor] | None = None,
+    *,
+    grad_tensors: Gradients = None,
 ) -> None:
-    """Add the gradient of this tensor to `.grad` of every leaf that it depends on.
+    """Add the gradient of this tensor to `.grad` of every leaf that it depends on, or else of `inputs`.
 
     The graph is freed unless `retain_graph`. With `create_graph`, the gradients have gradients themselves.
     """
     if modes.trace is None:
         _keep_freed_memory()
     retain = create_graph if retain_graph is None else retain_graph
+    outputs, chosen = _listed(output), None if inputs is None else dict(_sources(inputs))
     with GradMode(create_graph):
-        for source, g in propagate([_seed(output, gradient)], tape_of([output]), None, retain):
+        seeds = _seeds(outputs, gradient if grad_tensors is None else grad_tensors)
+        for source, g in propagate(seeds, tape_of(outputs), chosen, retain):
             g = _after_leaf_hooks(source, g)
             owner = (source.retained and source.retained()) if isinstance(source, TapeNode) else source
+            if chosen is not None:
+                owner = chosen.get(source)
             # It may have been frozen since the forward pass. A sum with a discarded gradient is unknown.
             if isinstance(owner, TensorBase) and owner.requires_grad and not _is_discarded(owner):
                 if (earlier := owner.grad) is None:
-                    owner.grad = g.clone()
+                    is_ours = g.storage.fresh and owner is source and not (create_graph or owner._hooks)
+                    owner.grad = g if is_ours else g.clone()
+                    if is_ours:
+                        g.storage.fresh = False
                 elif create_graph or owner is not source:
                     owner.grad = earlier + g
                 else:
@@ -237,30 +267,28 @@ def zero_grad(tensors: Iterable[Tensor], set_to_none: bool = True) -> None:
 def grad(
     outputs: Tensor | Sequence[Tensor],
     inputs: Tensor | Iterable[Tensor],
-    grad_outputs: Operand | Sequence[Operand | None] | None = None,
+    grad_outputs: Gradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool = False,
+    *,
+    materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` with respect to each of `inputs`. No `.grad` is read or changed.
 
-    An input that the outputs do not depend on is an error, or gets None if `allow_unused`.
+    An input that the outputs do not depend on is an error, or gets None if `allow_unused`, or zeros if
+    `materialize_grads`. As in PyTorch, `only_inputs` has no effect.
     """
-    outputs = [outputs] if isinstance(outputs, TensorBase) else list(outputs)
-    inputs = [inputs] if isinstance(inputs, TensorBase) else list(inputs)
-    seeds = grad_outputs if isinstance(grad_outputs, Sequence) else [grad_outputs] * len(outputs)
-    sources = [source for x in inputs if (source := grad_edge(x)) is not None]
-    if len(sources) < len(inputs):
-        raise RuntimeError(
-            "One of `inputs` does not require a gradient. Call `requires_grad_()` before using it."
-        )
+    outputs, pairs = _listed(outputs), list(_sources(inputs))
+    sources = [source for source, _ in pairs]
     since = min((source.serial if isinstance(source, TapeNode) else 0 for source in sources), default=0)
     retain, wanted = create_graph if retain_graph is None else retain_graph, set(sources)
     with GradMode(create_graph):
-        starts = [_seed(output, seed) for output, seed in zip(outputs, seeds, strict=True)]
-        flow = propagate(starts, tape_of(outputs, since), wanted, retain)
+        flow = propagate(_seeds(outputs, grad_outputs), tape_of(outputs, since), wanted, retain)
         found = {source: _after_leaf_hooks(source, g).clone() for source, g in flow if source in wanted}
+    if materialize_grads:
+        found |= {source: zeros_like(x) for source, x in pairs if source not in found}
     if len(found) < len(wanted) and not allow_unused:
         raise RuntimeError(
             "The outputs do not depend on one of `inputs`. Pass `allow_unused=True` to get None."

@@ -7,13 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from schuss.core import dtypes
 from schuss.core.arithmetic import floating
 from schuss.core.autograd import engine
 from schuss.core.base import TapeNode, grad_edge, wrap
-from schuss.core.creation import arange, as_tensor, tensor, zeros_like
+from schuss.core.creation import arange, as_tensor, zeros_like
 from schuss.core.dispatch import COPY, clone, detach
 from schuss.core.jit import pytree
 from schuss.core.loops.vmap import vmap
@@ -236,7 +233,7 @@ def _matching(direction: Any, point: Sequence[Tensor]) -> list[Tensor]:
     return leaves
 
 
-def _inner(a: Any, b: Any) -> Tensor:
+def inner(a: Any, b: Any) -> Tensor:
     """The inner product of two structures of tensors."""
     left = list(map(as_tensor, pytree.flatten(a)[0]))
     return stack((x * y).sum() for x, y in zip(left, _matching(b, left), strict=True)).sum()
@@ -244,53 +241,4 @@ def _inner(a: Any, b: Any) -> Tensor:
 
 def hvp(f: Function, x: Any, v: Any) -> Any:
     """The Hessian of the scalar `f` at `x`, times `v`. Both have the structure of `f`'s one argument."""
-    return grad(lambda point: _inner(grad(f)(point), v))(x)
-
-
-def check_grads(
-    f: Function, args: Any, order: int = 2, *, eps: float = 1e-6, tolerance: float = 1e-5
-) -> bool:
-    """Hold the derivatives of `f(*args)` up to `order` against central differences, in float64.
-
-    Each float argument is moved along a random direction. Returns True, or raises `AssertionError`.
-    """
-    leaves, structure = pytree.flatten(tuple(args) if isinstance(args, tuple | list) else (args,))
-    places = [place for place, leaf in enumerate(leaves) if _is_float(leaf)]
-    if not places:
-        raise ValueError("`check_grads` needs at least one argument of a float type.")
-    point = [tensor(leaves[place], dtypes.float64) for place in places]
-
-    def of_floats(floats: list[Tensor]) -> Any:
-        moved = dict(zip(places, floats, strict=True))
-        return f(*pytree.unflatten(structure, [moved.get(place, leaf) for place, leaf in enumerate(leaves)]))
-
-    function: Function = of_floats
-    rng = np.random.default_rng(0)
-    for degree in range(1, order + 1):
-        with GradMode(False):
-            scalar = _projected(function, point, rng)
-            function = grad(scalar)
-            for index, gradient in enumerate(function(point)):
-                direction = rng.standard_normal(gradient.shape)
-                ahead, behind = (
-                    scalar([x + step * direction if x is point[index] else x for x in point]).item()
-                    for step in (eps, -eps)
-                )
-                claimed, measured = (gradient * direction).sum().item(), (ahead - behind) / (2 * eps)
-                rounding = 4 * np.finfo(np.float64).eps * max(abs(ahead), 1) / eps
-                if not abs(claimed - measured) <= tolerance * abs(measured) + 10 * rounding:
-                    raise AssertionError(
-                        f"The derivative of order {degree} in argument {places[index]} is {claimed:.9g} "
-                        f"along a random direction, but finite differences give {measured:.9g}."
-                    )
-    return True
-
-
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and leaf.dtype.kind == "f")
-
-
-def _projected(f: Function, point: list[Tensor], rng: np.random.Generator) -> Function:
-    """A fixed random combination of everything that `f` returns."""
-    weights = [np.asarray(rng.standard_normal(as_tensor(leaf).shape)) for leaf in pytree.flatten(f(point))[0]]
-    return lambda floats: _inner(f(floats), weights)
+    return grad(lambda point: inner(grad(f)(point), v))(x)
