@@ -47,7 +47,7 @@ class _Augmentation:
 
 
 def _uniform() -> float:
-    return float(core.rand(()))
+    return core.random.current().next_float()
 
 
 @dataclass
