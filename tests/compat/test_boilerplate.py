@@ -60,6 +60,7 @@ def outcome(lib, program):
         "torch._foreach_add_([x], [x + 1], alpha=2); torch._foreach_lerp_([x], [x * 0], 0.5); x",
         "torch.manual_seed(7); torch.initial_seed(), torch.seed() == torch.initial_seed()",
         "a = torch.random.fork_rng()(torch.rand)(2); a.equal(torch.rand(2))",
+        "torch.relu_(torch.conv1d(x[None], x[None, :, :2] - 2, None, 1, 1))",
         "torch.jit.script(nn.ReLU())(x - 2)",
     ],
 )
@@ -80,6 +81,9 @@ def test_boilerplate_gives_pytorchs_result(program):
         ("torch.distributed.init_process_group('gloo')", "comm="),
         ("from torch.nn.parallel import DistributedDataParallel as DDP; DDP(nn.ReLU())", "comm="),
         ("x.share_memory_()", "comm="),
+        ("x.half()", "precision="),
+        ("x.as_strided((1,), (1,))", "unfold"),
+        ("torch.kl_div", "nn.functional.kl_div"),
         ("torch.fft.rfft(x)", "numpy.fft"),
         ("from torch import onnx; onnx.export", "export_onnx"),
         ("from torch import view_as_real; 0", "imaginary"),
@@ -96,6 +100,15 @@ def test_a_gpu_can_be_named_and_not_used():
     for use in (lambda: schuss.ones(1).to(named), lambda: schuss.cuda.FloatTensor(1)):
         with pytest.raises(schuss.DeviceError):
             use()
+
+
+@pytest.mark.parametrize("path", ["", ".nn", ".nn.functional", ".optim", ".ones(1, 1)"])
+def test_each_of_pytorchs_names_is_there_or_says_what_to_use(path):
+    ours, theirs = (eval(f"lib{path}", {"lib": lib}) for lib in (schuss, torch))
+    for name in dir(theirs):
+        if not name.startswith("_") and not hasattr(ours, name):
+            with pytest.raises(AttributeError, match=rf"no attribute '{name}'\. \w+"):
+                getattr(ours, name)
 
 
 def test_a_mistyped_name_or_path_is_simply_missing():

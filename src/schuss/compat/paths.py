@@ -45,6 +45,7 @@ _SOURCES = {
     r"nn\.utils\.(clip_grad|convert_parameters)": "schuss.nn.utils",
     r"optim\.(adadelta|adagrad|adam|adamw|lbfgs|rmsprop|sgd)": "schuss.optim",
     "random": "schuss.core.random schuss.compat.toplevel",
+    "serialization": "schuss.compat.tools:serialization",
     r"utils\.checkpoint": "schuss.compat.tools:checkpointing",
     r"utils\.data\.(dataloader|dataset|distributed|sampler)": "schuss.utils.data",
     r"utils\.hooks": "schuss.compat.layers",
@@ -52,7 +53,7 @@ _SOURCES = {
     "version": "schuss.compat.hardware:version",
 }
 # Scripts import these without using them. Each name in them raises.
-_EMPTY = r"export|fft|hub|onnx|quantization|sparse|testing|utils\.(cpp_extension|model_zoo)"
+_EMPTY = r"export|fft|hub|onnx|quantization|testing|utils\.(cpp_extension|model_zoo)"
 # Real modules that get further names from here.
 _ADDITIONS = {
     "schuss": "schuss.compat.toplevel",

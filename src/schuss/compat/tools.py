@@ -1,7 +1,7 @@
 """Tools that change how fast PyTorch runs a function, or in how much memory, and not what it gives."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,4 +58,5 @@ jit = SimpleNamespace(
     is_scripting=lambda: False,
     is_tracing=lambda: False,
 )
+serialization = SimpleNamespace(add_safe_globals=ignored, safe_globals=lambda allowed: nullcontext())
 profiler = SimpleNamespace(record_function=_record_function)

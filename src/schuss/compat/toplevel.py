@@ -13,7 +13,7 @@ from schuss.compat.cures import PRECISION, ignored, unsupported
 from schuss.core import Tensor
 from schuss.core.base import Device, Size
 from schuss.ir.primitives import DType
-from schuss.nn.functional import cosine_similarity
+from schuss.nn import functional
 
 __all__ = [
     "GradScaler",
@@ -27,7 +27,6 @@ __all__ = [
     "complex64",
     "complex128",
     "contiguous_format",
-    "cosine_similarity",
     "dtype",
     "float16",
     "fork_rng",
@@ -39,6 +38,7 @@ __all__ = [
     "int16",
     "is_autocast_enabled",
     "is_complex",
+    "newaxis",
     "preserve_format",
     "seed",
     "set_default_device",
@@ -54,11 +54,24 @@ __all__ = [
     "use_deterministic_algorithms",
 ]
 
-_FAMILIES = legacy.tensor_types("cpu") | foreach.FUNCTIONS
+# `torch` has these too, with the same arguments as in `nn.functional`.
+_FUNCTIONAL = """
+adaptive_avg_pool1d avg_pool1d celu conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+cosine_similarity group_norm hardshrink layer_norm max_pool1d max_pool2d max_pool3d pairwise_distance pdist
+pixel_shuffle pixel_unshuffle prelu rms_norm selu
+"""
+_IN_PLACE = "abs_ clamp_ exp_ fill_ log_ neg_ relu_ sigmoid_ sqrt_ tanh_ zero_"
+
+_FAMILIES = {
+    **legacy.tensor_types("cpu"),
+    **foreach.FUNCTIONS,
+    **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
+    **{name: getattr(Tensor, name) for name in _IN_PLACE.split()},
+}
 globals().update(_FAMILIES)
 __all__ += list(_FAMILIES)
 
-dtype = np.dtype
+dtype, newaxis = np.dtype, None
 # These can be named and compared. Making a tensor of one raises.
 float16 = half = np.dtype(np.float16)
 bfloat16 = np.dtype(ml_dtypes.bfloat16)

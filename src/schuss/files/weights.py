@@ -177,5 +177,5 @@ def _from_pytorch(source: _Source, place: trees.Place) -> Any:
             f"{source.name} holds more than weights and plain values, and opening it could run code. "
             "In PyTorch, save the model's state_dict() with torch.save, and not the model."
         ) from error
-    except (RuntimeError, EOFError, OSError) as error:
-        raise FileFormatError(f"{source.name} is damaged, or not a file of torch.save ({error}).") from None
+    except Exception as error:  # a damaged pickle can raise any kind
+        raise FileFormatError(f"{source.name} is damaged, or holds what schuss cannot ({error}).") from error
