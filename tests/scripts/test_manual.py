@@ -14,7 +14,17 @@ PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob(
 WITH_SAMPLES = [page for page in PAGES if "```python" in page.read_text("utf-8") and page.name != "gpu.md"]
 MODULES = [
     *("", ".nn", ".nn.functional", ".nn.init", ".nn.utils", ".optim", ".optim.lr_scheduler"),
-    *(".transforms", ".train", ".files", ".tabular", ".sklearn", ".linalg", ".special", ".utils.data"),
+    *(
+        ".distributions",
+        ".transforms",
+        ".train",
+        ".files",
+        ".tabular",
+        ".sklearn",
+        ".linalg",
+        ".special",
+        ".utils.data",
+    ),
 ]
 
 

@@ -369,15 +369,18 @@ class Module(core.Watched):
                 shown.append(repr(value) if positional else f"{argument.name}={value!r}")
         return ", ".join(shown)
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def _title(self) -> str:
-        return f"{type(self).__name__}({self.extra_repr()})"
+        return f"{self._get_name()}({self.extra_repr()})"
 
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}" for name, child in self._members(Module).items()]
         if not lines:
             return self._title()
         body = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *lines])), "  ")
-        return f"{type(self).__name__}(\n{body}\n)"
+        return f"{self._get_name()}(\n{body}\n)"
 
     # These come last, since their names hide Python's own.
 

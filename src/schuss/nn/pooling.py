@@ -67,7 +67,7 @@ class _Pool:
     ) -> None:
         self.axes, self.ceil_mode = axes, ceil_mode
         self.sliding = Sliding.of(
-            owner, axes, kernel_size, kernel_size if stride is None else stride, dilation
+            owner, axes, kernel_size, kernel_size if stride in (None, (), []) else stride, dilation
         )
         self.padding = options.sizes(owner, "padding", padding, axes, least=0)
         fits = all(2 * width <= size for width, size in zip(self.padding, self.sliding.kernel, strict=True))
@@ -167,6 +167,12 @@ def _lp_pool(
     return core.where(sums == 0, 0, core.where(sums == 0, 1, sums) ** (1 / norm_type))
 
 
+@core.custom_gradient(lambda g, y, x, places, total: g.gather(-1, places))
+def _unpooled(x: Tensor, places: Tensor, total: int) -> Tensor:
+    """As in PyTorch, an element that several windows chose gives each of them its whole gradient."""
+    return x.new_zeros(*x.shape[:-1], total).scatter(-1, places, x)
+
+
 def _max_unpool(
     axes: int,
     input: Tensor,
@@ -185,8 +191,7 @@ def _max_unpool(
     size = [length - 2 * width for length, width in covered] if output_size is None else output_size[-axes:]
     total = math.prod(size)
     places = core.checked(indices, 0, total, f"Index {{}} lies outside a result of size {tuple(size)}.")
-    empty = input.new_zeros(*input.shape[:-axes], total)
-    return empty.scatter(-1, places.flatten(-axes), input.flatten(-axes)).unflatten(-1, size)
+    return _unpooled(input.flatten(-axes), places.flatten(-axes), total).unflatten(-1, size)
 
 
 max_pool1d, max_pool2d, max_pool3d = (partial(_max_pool, axes) for axes in (1, 2, 3))

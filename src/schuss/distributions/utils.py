@@ -1,0 +1,50 @@
+"""Conversions that distributions share, under PyTorch's names."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from schuss import core
+from schuss.core import Tensor
+from schuss.core.base import Operand
+from schuss.core.dispatch import promote
+
+T = TypeVar("T")
+
+
+def broadcast_all(*values: Operand) -> list[Tensor]:
+    """Numbers and tensors as float tensors of one shape and type."""
+    return core.broadcast_tensors(*promote(*values, floating=True))
+
+
+def sum_last(x: Tensor, axes: int) -> Tensor:
+    return x.sum(tuple(range(-axes, 0))) if axes else x
+
+
+def clamp_probs(probs: Tensor) -> Tensor:
+    eps = float(core.finfo(probs.dtype).eps)
+    return probs.clamp(eps, 1 - eps)
+
+
+def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
+    return core.sigmoid(logits) if is_binary else core.softmax(logits, -1)
+
+
+def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
+    inside = clamp_probs(probs)
+    return inside.log() - (-inside).log1p() if is_binary else inside.log()
+
+
+class lazy_property(Generic[T]):
+    """An attribute that is computed when first read. Traced code keeps no value, which would outlast it."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        with core.enable_grad():
+            value = self.compute(instance)
+        if not core.tracing.active():
+            setattr(instance, self.compute.__name__, value)
+        return value
