@@ -20,6 +20,10 @@ class SharedCostModel(NamedTuple):
     # sparse_updates
     min_sparse_elements: int = 1 << 14  # a pass over a smaller array costs less than the further kernels
     min_rows_per_index: int = 4  # and so does one over an array with fewer rows than this for each index
+    min_hoisted_sum: int = 24  # A product of fewer terms costs less than storing and loading its result.
+    # lookups
+    min_lookups_per_row: int = 4
+    min_table_width: int = 32  # products for each element that is gathered or scattered instead
     # materialize
     min_regathered: int = 1 << 18  # elements of rows that repeat, from which on each reader gathers them anew
     max_recomputed: int = 5  # the price of an element that several kernels compute for themselves

@@ -52,6 +52,10 @@ def _gru(incoming: Tensor, recurring: Tensor, state: State) -> State:
 _NONLINEARITIES = {"tanh": _tanh, "relu": _relu}
 
 
+def _incoming(x: Tensor, weights: _Weights) -> Tensor:
+    return linear(x, weights.weight_ih, weights.bias_ih)
+
+
 def _advance(rule: Rule, incoming: Tensor, state: State, weights: _Weights) -> State:
     hidden, *others = rule(incoming, linear(state[0], weights.weight_hh, weights.bias_hh), state)
     return hidden if weights.weight_hr is None else linear(hidden, weights.weight_hr), *others
@@ -59,7 +63,7 @@ def _advance(rule: Rule, incoming: Tensor, state: State, weights: _Weights) -> S
 
 @accelerated
 def _cell(rule: Rule, x: Tensor, state: State, weights: _Weights) -> State:
-    return _advance(rule, linear(x, weights.weight_ih, weights.bias_ih), state, weights)
+    return _advance(rule, _incoming(x, weights), state, weights)
 
 
 @accelerated
@@ -69,14 +73,15 @@ def _sweep(
     """The last state, and the hidden values of every step. Past its length, a row's state stands still."""
 
     def step(state: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
-        incoming, valid = row
-        new = _advance(rule, incoming, state, weights)
+        x, valid = row
+        new = _advance(rule, _incoming(x, weights) if is_traced else x, state, weights)
         if valid is not None:
             new = tuple(core.where(valid, *pair) for pair in zip(new, state, strict=True))
         return new, new[0]
 
     valid = None if lengths is None else within_lengths(lengths, x.shape[0], 1).to(x.device)
-    rows = linear(x, weights.weight_ih, weights.bias_ih), valid
+    is_traced = bool(core.tracing.active())  # then the compiler decides whether one product serves all steps
+    rows = x if is_traced else _incoming(x, weights), valid
     end, outputs = core.scan(step, start, rows, reverse=reverse)
     return end, outputs if valid is None else core.where(valid, outputs, 0)
 

@@ -133,7 +133,7 @@ class _Plan:
         for node in self.members:
             if node is self.step or (self._can_move(node) and self.early.issuperset(self._varying(node))):
                 self.early.add(node)
-        self.before = {node for node in self.early if node.op.kind is OpKind.REDUCTION}
+        self.before = {node for node in self.early if _is_heavy(node)}
 
     def _plan_after(self) -> None:
         while True:
@@ -223,6 +223,17 @@ def _hoisted(graph: Graph, depth: int) -> Graph:
         return copy
 
     return rewrite(graph, visit)
+
+
+def _is_heavy(node: Node) -> bool:
+    if node.op is not p.CONTRACT:
+        return node.op.kind is OpKind.REDUCTION
+    summed = [
+        n
+        for label, n in zip(node.attrs["left"], node.args[0].shape, strict=True)
+        if label not in node.attrs["out"]
+    ]
+    return math.prod(summed) >= SHARED_COSTS.min_hoisted_sum
 
 
 def _size(node: Node) -> int:

@@ -6,6 +6,7 @@ from functools import partial
 
 from schuss.compiler.passes.builders import constant_of, parts_of, permuted, placed
 from schuss.compiler.passes.conv_grad import col2im_to_conv, cropped_col2im_to_conv
+from schuss.compiler.passes.lookups import multiply_table_first, scatter_before_multiplying
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import OpKind, Region, Spec
@@ -120,5 +121,5 @@ _PASSES: tuple[tuple[Rule, ...], ...] = (
         _join_placements,
         cropped_col2im_to_conv,
     ),
-    (col2im_to_conv,),
+    (col2im_to_conv, multiply_table_first, scatter_before_multiplying),
 )
