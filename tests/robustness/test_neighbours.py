@@ -200,16 +200,10 @@ def test_a_dropped_model_leaves_nothing_behind(problem, network, train):
     assert objects_after(20) - settled < 20
 
 
-@pytest.mark.filterwarnings("ignore:The compiled .* is slow")
 def test_ever_new_lengths_compile_a_bounded_number_of_programs(monkeypatch):
-    monkeypatch.setattr("schuss.core.jit.dispatcher._MOST_SHAPES", 3)
     programs, load, model = [], loader.load, nn.Sequential(nn.Identity())
     monkeypatch.setattr(loader, "load", lambda *arguments: programs.append(1) or load(*arguments))
     for length in range(1, 100):
         x = np.full((2, length), length, np.float32)
         np.testing.assert_array_equal(schuss.predict(model, x), x)
-    assert len(programs) == 3
-    schuss.predict(
-        model, np.ones((20 * 512, 200), np.float32)
-    )  # shapes that keep coming are compiled after all
-    assert len(programs) == 4
+    assert len(programs) == 2

@@ -48,6 +48,10 @@ class Program:
         """
         raise NotImplementedError
 
+    def as_function(self) -> Callable[[Array], Array]:
+        """For one argument and one output."""
+        return lambda argument: self(argument)[0]
+
     def explain(self, after: str = "schedule") -> str:
         """The program as text, after a pass such as trace, fuse, llvm or assembly. A wrong name lists all."""
         texts: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """A model's outputs for any number of rows."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from schuss import core
+from schuss.compiler.buckets.ladder import NEGLIGIBLE, Pool
+from schuss.core import Tensor
 from schuss.core.dispatch import placed
 from schuss.core.jit import pytree
 from schuss.core.jit.dispatcher import Dispatcher, Variant
+from schuss.core.jit.families import Family, Numbers
 from schuss.core.jit.guards.backstop import Backstop
 from schuss.core.jit.guards.checks import Check
 from schuss.core.jit.versioned import Bookkeeping
@@ -25,11 +29,11 @@ from schuss.nn.inputs import evaluate
 from schuss.train.data.examples import as_inputs, readable
 from schuss.train.data.streaming import by_batch, is_source
 
-_CHUNKS = (8192, 2048, 512, 128, 32, 8, 2)  # with 1 for a lone row, all the batch sizes that get compiled
+_LONGEST_CHUNK = 8192
 _ENOUGH_ROWS = 512  # a longer chunk pays only if every layer is narrow
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
-_MOST_REMEMBERED = 32  # shapes
+_MOST_REMEMBERED = 256  # shapes
 _attaching = locks.reentrant_lock()
 
 
@@ -52,7 +56,23 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     if is_source(x):
         return by_batch(partial(predict, model, device=device), model, x)
     inputs = as_inputs(x)
-    return _in_chunks(partial(predictor.outputs, device), inputs, _chunk_size(model, inputs, device))
+    size = _chunk_size(model, inputs, device)
+    return _in_chunks(partial(predictor.outputs, device, size), inputs, size)
+
+
+class _AnyRows(Family[Variant]):
+    """But for a lone row, the rows' number is always a symbol. So earlier calls change no bit of a result."""
+
+    def __init__(self, pool: Pool, inputs: list[Tensor]) -> None:
+        super().__init__(pool)
+        self._places = list(itertools.accumulate((x.ndim for x in inputs[:-1]), initial=0))
+
+    def is_exact(self, numbers: Numbers, has_repeated: bool) -> bool:
+        return (numbers[0] == 1 or self.is_rigid()) and super().is_exact(numbers, has_repeated)
+
+    def relatives(self, numbers: Numbers) -> list[Numbers]:
+        longer = tuple(n + (place in self._places) for place, n in enumerate(numbers))
+        return [longer, *super().relatives(numbers)]
 
 
 class Predictor(Bookkeeping):
@@ -60,7 +80,8 @@ class Predictor(Bookkeeping):
 
     def __init__(self, model: Module) -> None:
         self.model = model
-        self.dispatcher = Dispatcher(MethodType(evaluate, model), "model")
+        self._pool = Pool(learns=False, spare=NEGLIGIBLE)
+        self.dispatcher = Dispatcher(MethodType(evaluate, model), "model", partial(_AnyRows, self._pool))
         self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
         self._lock = locks.reentrant_lock()
@@ -77,17 +98,21 @@ class Predictor(Bookkeeping):
             return None
         return function(x if x.flags.carray else x.copy())
 
-    def outputs(self, device: str, inputs: Sequence[Array]) -> tuple[list[Array], pytree.Structure]:
-        """For one chunk."""
+    def outputs(
+        self, device: str, size: int, inputs: Sequence[Array]
+    ) -> tuple[list[Array], pytree.Structure]:
+        """For one chunk. If it has fewer rows than `size`, it runs in the program of those that have all."""
         chunk = tuple(placed(readable(each), device) for each in inputs)
-        if len(chunk) == 1 and (output := self.fast_path(chunk[0])) is not None:
+        is_plain = len(chunk) == 1 and len(chunk[0]) == size
+        if is_plain and (output := self.fast_path(chunk[0])) is not None:
             return [output], None
         with self._lock:
+            self._pool.least = size
             outputs, structure = pytree.flatten(self.dispatcher.call(chunk, {}))
             arrays = [output.numpy(force=True) for output in outputs]
             if not self.dispatcher.trusted:
                 self._programs.clear()
-            elif len(chunk) == 1 and self.dispatcher.latest is not None:
+            elif is_plain and self.dispatcher.latest is not None:
                 self._remember(chunk[0], self.dispatcher.latest)
         return arrays, structure
 
@@ -114,40 +139,47 @@ def _in_chunks(forward: Callable[[Sequence[Array]], Any], inputs: Sequence[Array
     rows = len(inputs[0])
     if rows == size:
         arrays, structure = forward(inputs)
+        for array in arrays if rows > 1 else ():
+            _check_rows(array, rows)
         return pytree.unflatten(structure, arrays)
     if not rows:  # the shapes still have to come from somewhere
         inputs = tuple(np.zeros((size, *each.shape[1:]), each.dtype) for each in inputs)
+    starts = [*range(0, max(rows, 1), size), max(rows, size)]
+    if rows % size == 1 and size > 2:  # a lone row would have a program of its own
+        starts[-2] -= 1
     results: list[Array] = []
-    for start in range(0, max(rows, 1), size):
-        start = max(0, min(start, rows - size))  # the last chunk overlaps the one before
-        arrays, structure = forward([each[start : start + size] for each in inputs])
-        results = results or [_allocate_result(array, size, rows) for array in arrays]
+    for start, stop in itertools.pairwise(starts):
+        arrays, structure = forward([each[start:stop] for each in inputs])
+        results = results or [_allocate_result(array, stop, rows) for array in arrays]
         for result, array in zip(results, arrays, strict=True):
-            first = start * len(array) // size
+            first = start * len(array) // (stop - start)
             result[first : first + len(array)] = array[: len(result)]
     return pytree.unflatten(structure, results)
 
 
 def _chunk_size(model: Module, inputs: Sequence[Array], device: str) -> int:
-    if (rows := len(inputs[0])) == 1:
-        return 1
+    if (rows := len(inputs[0])) <= 2:
+        return rows or 2
     width = sum(
         math.prod(each.shape[1:]) * (_EMBEDDED_WIDTH if each.dtype.kind == "i" else 1) for each in inputs
     )
     most = _CHUNK_ELEMENTS[device] // max(width, 1)
     if all(each.ndim == 2 and each.dtype.kind == "f" for each in inputs):
         most = max(most, min(4 * most, _ENOUGH_ROWS))  # a dense layer's weights are packed once a chunk
-    most = min(most, rows)
-    if most > _ENOUGH_ROWS:
+    if min(most, rows) > _ENOUGH_ROWS:
         widest = max([1, *(length for weight in model.parameters() for length in weight.shape)])
         most = min(most, max(_CHUNK_ELEMENTS[device] // widest, _ENOUGH_ROWS))
-    return next((size for size in _CHUNKS if size <= most), _CHUNKS[-1])
+    return min(rows, 1 << (min(max(most, 2), _LONGEST_CHUNK).bit_length() - 1))
 
 
 def _allocate_result(output: Array, size: int, rows: int) -> Array:
+    _check_rows(output, size)
+    return np.empty((len(output) // size * rows, *output.shape[1:]), output.dtype)
+
+
+def _check_rows(output: Array, size: int) -> None:
     if not output.ndim or len(output) % size:
         raise ValueError(
             f"For {size} rows the model gave an output of shape {output.shape}. predict joins outputs along "
             "their first axis, so that must run over the rows."
         )
-    return np.empty((len(output) // size * rows, *output.shape[1:]), output.dtype)

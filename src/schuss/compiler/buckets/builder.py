@@ -13,7 +13,8 @@ from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import DType, Primitive, Region, Shape
 from schuss.ir.sizes import is_symbolic, source_of
 
-_INT32, _FLOAT64 = np.dtype(np.int32), np.dtype(np.float64)
+TABLE_TYPES = p.INT64, np.dtype(np.float64)
+_INT32 = np.dtype(np.int32)
 
 
 class Builder:
@@ -25,7 +26,7 @@ class Builder:
             self.graph.argument(self.room(node.shape), node.dtype)
         # The last two inputs, with the formula of each element. They grow as they are read.
         self.tables: dict[Node, dict[str, int]] = {
-            self.graph.argument((0,), dtype): {} for dtype in (p.INT64, _FLOAT64)
+            self.graph.argument((0,), dtype): {} for dtype in TABLE_TYPES
         }
 
     def room(self, shape: Shape) -> Shape:

@@ -1,11 +1,15 @@
 """Which buckets get a program. Counts decide and times do not, so that runs repeat bit for bit."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from schuss.compiler.passes.builders import replaced
+from schuss.compiler.program import Program
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
+from schuss.ir.lru import LruCache
 from schuss.ir.primitives import OpKind
 from schuss.ir.sizes import Symbols, source_of
 
@@ -13,12 +17,14 @@ Bucket = tuple[int, ...]  # a capacity for each symbol
 
 # Work is counted in elementwise operations, of which a core does some ten in a nanosecond.
 _PRODUCTS_PER_OPERATION = 6
-_NEGLIGIBLE = 2_000_000  # to waste in each call
+NEGLIGIBLE = 50_000  # about what a call costs anyway
+_CHEAP = 2_000_000
 _PRICE = 500_000_000  # that calls must have wasted before a closer bucket gets a program
 _VECTOR, _LARGEST_ROOMY = 16, 1024
+_MOST_SHARED = 32
 
 
-def edge(size: int, per_doubling: int = 2) -> int:
+def _edge(size: int, per_doubling: int) -> int:
     """The least capacity that holds `size`: a power of two, or whole vectors between two of those."""
     power = 1 << max(size - 1, 0).bit_length()
     step = min(power, max(power // 2 // per_doubling, _VECTOR))
@@ -40,46 +46,55 @@ def estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., floa
     return symbols.function(f"sum([{', '.join(f'{count} * abs({term})' for term, count in terms.items())}])")
 
 
-class Ladder:
-    """Sizes take the closest bucket that has a program, until they have wasted enough to earn a closer one.
+class Pool(LruCache[object, Program]):
+    """How the traces of one function are padded, and the programs that they share.
 
     Unless it `learns`, sizes alone decide their bucket, and with it the last bits of their results.
     """
 
-    def __init__(self, work: Callable[..., float], lengths: Sequence[bool], learns: bool) -> None:
+    def __init__(self, learns: bool, spare: int = _CHEAP) -> None:
+        """A bucket may be larger than it has to be by `spare` work, so that fewer are compiled."""
+        super().__init__(_MOST_SHARED)
+        self.learns, self.spare = learns, spare
+        self.least = 1  # the first symbol has room for this many, so that a last batch can run as the others
+
+
+class Ladder:
+    """Sizes take the closest bucket that has a program, until their waste has earned a closer one."""
+
+    def __init__(self, work: Callable[..., float], lengths: Sequence[bool], pool: Pool) -> None:
         """`lengths` says which symbols bear on a shape. The others need no capacity."""
-        self._estimate, self._lengths, self._learns = work, lengths, learns
+        self._estimate, self._lengths, self._pool = work, lengths, pool
         self._open: list[Bucket] = []
         self._choices: dict[Bucket, tuple[Bucket, float]] = {}  # by the closest bucket, with the waste
         self._wasted: dict[Bucket, float] = defaultdict(float)
 
     def choose(self, sizes: Sequence[int]) -> Bucket:
-        closest = tuple([edge(n, 4) if counts else 1 for n, counts in zip(sizes, self._lengths, strict=True)])
+        pairs = zip((max(sizes[0], self._pool.least), *sizes[1:]), self._lengths, strict=True)
+        closest = tuple([_edge(n, 4) if is_length else 1 for n, is_length in pairs])
         bucket, waste = self._choices.get(closest) or self._choose(closest)
-        if waste:
+        if waste > NEGLIGIBLE:
             self._wasted[closest] += waste
             if self._wasted[closest] > _PRICE:
                 return self._opened(closest)
         return bucket
 
     def _choose(self, closest: Bucket) -> tuple[Bucket, float]:
-        holding = [each for each in self._open if all(map(int.__ge__, each, closest))]
-        if not self._learns:
-            choice = self._roomy(closest), 0.0
+        if self._pool.learns:
+            holding = [each for each in self._open if all(map(operator.ge, each, closest))]
+            bucket = min(holding, key=self._work) if holding else self._opened(self._roomy(closest, 2))
+            self._choices[closest] = bucket, self._work(bucket) - self._work(closest)
         else:
-            bucket = min(holding, key=self._work) if holding else self._opened(self._roomy(closest))
-            waste = self._work(bucket) - self._work(closest)
-            choice = bucket, waste if waste > _NEGLIGIBLE else 0.0
-        self._choices[closest] = choice
-        return choice
+            self._choices[closest] = self._roomy(closest, 1), 0
+        return self._choices[closest]
 
-    def _roomy(self, closest: Bucket) -> Bucket:
-        """The next on a coarser ladder, and then on up to a round amount of negligible work."""
-        bucket = tuple(map(edge, closest))
-        for place in [place for place, counts in enumerate(self._lengths) if counts]:
-            allowed = math.ceil(self._work(bucket) / _NEGLIGIBLE) * _NEGLIGIBLE
+    def _roomy(self, closest: Bucket, per_doubling: int) -> Bucket:
+        """The next on a coarser ladder, and then on up to a round amount of work."""
+        bucket, spare = tuple(_edge(n, per_doubling) for n in closest), self._pool.spare
+        for place in (place for place, is_length in enumerate(self._lengths) if is_length):
+            allowed = math.ceil(self._work(bucket) / spare) * spare
             while bucket[place] < _LARGEST_ROOMY:
-                larger = (*bucket[:place], edge(bucket[place] + 1), *bucket[place + 1 :])
+                larger = replaced(bucket, place, _edge(bucket[place] + 1, per_doubling))
                 if self._work(larger) > allowed:
                     break
                 bucket = larger
@@ -94,4 +109,4 @@ class Ladder:
         try:
             return self._estimate(*bucket)
         except ArithmeticError:  # a formula divides by what is zero just there
-            return _NEGLIGIBLE
+            return NEGLIGIBLE

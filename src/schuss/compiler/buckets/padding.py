@@ -25,10 +25,10 @@ from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape, Window
 from schuss.ir.sizes import any_symbolic, is_symbolic, same
 
 
-def pad_graph(graph: Graph, bounds: Bounds) -> Builder:
-    """Its symbols must be active."""
+def pad_graph(graph: Graph, bounds: Bounds, shares: bool) -> Builder:
+    """If it `shares` its program with graphs that differ in their floats, each call supplies those too."""
     nodes = graph.live()
-    padding = _Padding(bounds, graph, _factors(nodes))
+    padding = _Padding(bounds, graph, _factors(nodes), shares)
     for node in nodes:
         padding.add(node)
     result, copies = padding.graph, padding.copies
@@ -39,10 +39,10 @@ def pad_graph(graph: Graph, bounds: Bounds) -> Builder:
 
 
 class _Padding(Builder):
-    def __init__(self, bounds: Bounds, graph: Graph, factors: set[Node]) -> None:
+    def __init__(self, bounds: Bounds, graph: Graph, factors: set[Node], shares: bool) -> None:
         super().__init__(bounds, graph.inputs)
         self.copies = dict(zip(graph.inputs, self.graph.inputs, strict=False))
-        self._unmasked, self._factors = dict(self.copies), factors
+        self._unmasked, self._factors, self._shares = dict(self.copies), factors, shares
 
     def add(self, node: Node) -> None:
         rule = _RULES.get(node.op) or _BY_KIND.get(node.op.kind, _Padding.exactly)
@@ -78,8 +78,7 @@ class _Padding(Builder):
         return self.copies[node]
 
     def constant(self, node: Node, value: Any, dtype: DType) -> Node:
-        """Floats are looked up too, so that traces which differ only in those can share a program."""
-        return self.looked_up(value, dtype) if is_data(node) else self.number(value, dtype)
+        return self.looked_up(value, dtype) if self._shares and is_data(node) else self.number(value, dtype)
 
     def arange(self, node: Node, length: Any, dtype: DType) -> Node:
         return self.positions(self.room(node.shape)[0], dtype)

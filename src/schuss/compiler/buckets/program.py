@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from schuss.compiler.buckets.bounds import Bounds
+from schuss.compiler.buckets.builder import TABLE_TYPES
 from schuss.compiler.buckets.ladder import Bucket, Ladder, estimate_work
 from schuss.compiler.buckets.padding import pad_graph
 from schuss.compiler.program import Program
@@ -32,17 +33,19 @@ class BucketedProgram(Program):
         lengths |= {n.source: n for step in graph.ends if is_symbolic(n := step.attrs["length"])}
         named = set().union(*(n.numbers() for n in lengths.values()))
         counts = [number in named for number in range(len(symbols.values))]
-        self._ladder = Ladder(estimate_work(nodes, symbols), counts, symbols.pool.learns)
+        self._ladder = Ladder(estimate_work(nodes, symbols), counts, symbols.pool)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         sizes = Binding.present().values
         padded = self._padded(bucket := self._ladder.choose(sizes), bucket, sizes)
         if not padded.holds(*sizes):
             padded = self._padded((bucket, sizes), bucket, sizes)
-        try:
-            return padded.run(sizes, arguments, repeat)
-        except IndexError as error:
-            raise IndexError(self._symbols.filled_in(str(error), sizes)) from None
+        self._last = padded, sizes
+        return padded.run(sizes, arguments, repeat)
+
+    def as_function(self) -> Callable[[Array], Array]:
+        """At the sizes of the last call."""
+        return self._last[0].as_function(self._last[1])
 
     def _padded(self, key: object, bucket: Bucket, sizes: Sequence[int]) -> "_Padded":
         if (padded := self._buckets.get(key)) is None:
@@ -67,7 +70,10 @@ class _Padded:
     def __init__(
         self, graph: Graph, symbols: Symbols, bounds: Bounds, compile: Callable[[Graph], Program]
     ) -> None:
-        built = pad_graph(graph, bounds)
+        built = pad_graph(graph, bounds, bool(symbols.pinned))
+        self._symbols, self._reads_tables = symbols, any(built.tables.values())
+        if not self._reads_tables:
+            del built.graph.inputs[len(graph.inputs) :]
         states = set(built.graph.states.values())
         self._rooms = [node.shape for node in built.graph.inputs[: len(graph.inputs)] if node not in states]
         self._tables = symbols.function(_listed(map(_listed, built.tables.values())))
@@ -75,10 +81,18 @@ class _Padded:
         self.holds, self._program = bounds.test(), compile(built.graph)
 
     def run(self, sizes: Sequence[int], arguments: Sequence[Array], repeat: int) -> list[Array]:
-        whole, fractional = self._tables(*sizes)
-        tables = np.array(whole, np.int64), np.array(fractional, np.float64)
-        outputs = self._program(*map(_enlarged, arguments, self._rooms), *tables, repeat=repeat)
+        tables = map(np.array, self._tables(*sizes), TABLE_TYPES) if self._reads_tables else ()
+        try:
+            outputs = self._program(*map(_enlarged, arguments, self._rooms), *tables, repeat=repeat)
+        except IndexError as error:
+            raise IndexError(self._symbols.filled_in(str(error), sizes)) from None
         return list(map(_cut, outputs, self._shapes(*sizes)))
+
+    def as_function(self, sizes: Sequence[int]) -> Callable[[Array], Array]:
+        if self._reads_tables:
+            return lambda argument: self.run(sizes, [argument], 1)[0]
+        function, (room,), (shape,) = self._program.as_function(), self._rooms, self._shapes(*sizes)
+        return lambda argument: _cut(function(_enlarged(argument, room)), shape)
 
 
 def _listed(sources: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Finds the program that stands for a call, or traces one."""
 
+import itertools
 import operator
 import sys
 import time
@@ -11,6 +12,7 @@ from schuss.core.base import grad_edge
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
 from schuss.core.jit.executor import CallTrace, Executor, Kept
+from schuss.core.jit.families import Family, Member, Numbers
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, warn_of_stale_trace
 from schuss.core.jit.guards.checks import identity
@@ -21,11 +23,9 @@ from schuss.core.modes import modes
 from schuss.core.tensors import Tensor
 from schuss.ir.arrays import is_array
 from schuss.ir.lru import LruCache
-from schuss.ir.primitives import Shape
+from schuss.ir.sizes import Binding, Symbols
 
 _MOST_SIGNATURES = 64
-_MOST_SHAPES = 32  # after these, new shapes run eagerly
-_STEADY = 16  # unless they come this many times in a row
 _MOST_VARIANTS = 8  # of one signature: training and evaluation mode, say
 _PATIENCE = 10  # traces in a row before a warning
 _MOST_COMPARED_BYTES = 1 << 22
@@ -57,6 +57,22 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> N
             _describe(leaves, key, data)
 
 
+def _outline(leaves: Iterable[Any], key: list[Any]) -> Numbers:
+    """As `_describe`, but lengths and integers are left out of `key`, and returned."""
+    numbers: list[int] = []
+    for leaf in leaves:
+        if _is_data(leaf):
+            storage = (x := ensure_tensor(leaf)).storage
+            numbers += storage.shape
+            key += len(storage.shape), storage.dtype, storage.device, grad_edge(x) is None
+        elif type(leaf) is int:
+            numbers.append(leaf)
+            key.append(int)
+        else:
+            key.append(identity(leaf))
+    return tuple(numbers)
+
+
 class Variant(NamedTuple):
     """A program, and the conditions under which it stands for the function."""
 
@@ -65,19 +81,31 @@ class Variant(NamedTuple):
     backstop: Backstop
 
 
-class Dispatcher(Bookkeeping):
-    """The variants of one function."""
+NewFamily = Callable[[list[Tensor]], Family[Variant]]
 
-    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
-        self.function = function
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    data: list[Tensor]
+    signature: tuple[Any, ...]
+
+
+class Dispatcher(Bookkeeping):
+    """The variants of one function: some for exact shapes, and in each family some for any sizes."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str | None = None, family: NewFamily = lambda _: Family()
+    ) -> None:
+        """`family` makes one for the calls whose tensors are like those that it is given."""
+        self.function, self.family = function, family
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
         self.variants: LruCache[tuple[Any, ...], list[Variant]] = LruCache(_MOST_SIGNATURES)
+        self.families: LruCache[tuple[Any, ...], Family[Variant]] = LruCache(_MOST_SIGNATURES)
         self.latest: Variant | None = None  # what the last call found ready, if anything
         self.traces = self.traces_in_a_row = self.unrepeatable_in_a_row = 0
-        self.warned = False
+        self.warned = self.has_repeated = False
         self.trusted = True  # until the backstop finds a change that the guards have missed
-        self.shapes: set[tuple[Shape, ...]] = set()
-        self.newcomer: tuple[tuple[Shape, ...], int] = (), 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.latest = None
@@ -99,74 +127,118 @@ class Dispatcher(Bookkeeping):
             elif executor.fits():
                 backstop.calls_left -= 1
                 if backstop.calls_left < 0 and backstop.is_due():
-                    return self.trace_again(variant, args, kwargs)(data)
-                self.latest, self.traces_in_a_row, self.newcomer = variant, 0, ((), 0)
+                    with Binding(None):
+                        return self.trace_again(variant, Call(args, kwargs, data, signature))(data)
+                self.latest, self.traces_in_a_row, self.has_repeated = variant, 0, True
                 return executor(data)
-        if self.admits(tuple(x.shape for x in data)):
-            reason = reason or "is called with other shapes or Python values"
-            return self.trace(signature, args, kwargs, reason)(data)
-        self.warn("keeps meeting new shapes, and runs those uncompiled. Pad the arguments to a few sizes")
-        leaves, structure = pytree.flatten((args, kwargs))
-        args, kwargs = pytree.unflatten(
-            structure, [ensure_tensor(leaf) if _is_data(leaf) else leaf for leaf in leaves]
-        )
-        return self.function(*args, **kwargs)
+        return self.call_anew(Call(args, kwargs, data, signature), reason)
 
-    def admits(self, shapes: tuple[Shape, ...]) -> bool:
-        """Whether these shapes get a program. Counts decide and times do not, so that runs repeat."""
-        latest, count = self.newcomer
-        self.newcomer = shapes, count + 1 if shapes == latest else 1
-        if len(self.shapes) < _MOST_SHAPES or self.newcomer[1] >= _STEADY:
-            self.shapes.add(shapes)
-        return shapes in self.shapes
+    def call_anew(self, call: Call, reason: str | None) -> Any:
+        """No exact variant is ready for this call."""
+        leaves, structure = pytree.flatten((call.args, call.kwargs))
+        key = [modes.grad, modes.generator, structure]
+        numbers = _outline(leaves, key)
+        family = self.families.fetch(tuple(key), lambda: self.family(call.data))
+        if not family.is_exact(numbers, self.has_repeated):
+            for member, sizes in family.fitting(numbers):
+                if (change := member.variant.guards.changed()) is not None:
+                    reason = reason or f"depends on `{change}`, which changes"
+                elif member.variant.executor.fits() and self.still_stands(member, call):
+                    self.latest, self.traces_in_a_row = member.variant, 0
+                    with Binding(member.symbols, sizes):
+                        return member.variant.executor(call.data)
+            if family.is_rigid():
+                self.warn(
+                    "needs other code for each size, as when Python loops over a length, and runs rare sizes "
+                    "uncompiled. Write such a loop with `scan`, or pad the arguments to a few sizes"
+                )
+                leaves = [ensure_tensor(leaf) if _is_data(leaf) else leaf for leaf in leaves]
+                args, kwargs = pytree.unflatten(structure, leaves)
+                return self.function(*args, **kwargs)
+            if (general := family.generalise(numbers)) is not None:
+                pattern, symbols = general
+                with Binding(symbols, symbols.values):
+                    try:
+                        executor, variant = self.trace(call, reason, pattern.numbers(symbols))
+                    except (
+                        Exception
+                    ):  # if plain integers fail too, it is with them that the user should see it
+                        pass
+                    else:
+                        if variant is not None:
+                            family.keep(Member(pattern, symbols, variant))
+                        return executor(call.data)
+        with Binding(None):
+            executor, variant = self.trace(call, reason or "is called with other shapes or Python values")
+        if variant is not None:
+            earlier = self.variants.get(call.signature, ())
+            self.variants.put(call.signature, [variant, *earlier][:_MOST_VARIANTS])
+        return executor(call.data)
 
-    def trace(self, signature: tuple[Any, ...], args: Any, kwargs: Any, reason: str) -> Executor:
+    def trace(
+        self, call: Call, reason: str | None, numbers: Numbers | None = None
+    ) -> tuple[Executor, Variant | None]:
+        """What runs this call, and what may run later ones. `numbers` replace its lengths and integers."""
         self.traces += 1
         debugging = self.traces == 1 and sys.gettrace() is not None  # a debugger cannot share a trace
         if debugging or not (self.trusted and worth_observing(self.unrepeatable_in_a_row)):
             self.unrepeatable_in_a_row += 1
-            return self.record(args, kwargs).link(repeatable=False)
+            return self.record(call, numbers).link(repeatable=False), None
 
-        leaves = pytree.flatten((args, kwargs))[0]
+        leaves = pytree.flatten((call.args, call.kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
         began = time.perf_counter()
         roots = {self.name: self.function, **others}
-        executor, guards = observed(lambda: self.record(args, kwargs, kept_variables), roots)
+        executor, guards = observed(lambda: self.record(call, numbers, kept_variables), roots)
         backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, executor)
         try:
             executor.link(repeatable=effect is None)
         except BaseException:  # Ctrl-C while compiling, say
             guards.undo()
             raise
-        if effect is None:
-            self.keep(signature, Variant(guards, executor, backstop))
         self.unrepeatable_in_a_row = 0 if effect is None else self.unrepeatable_in_a_row + 1
-        self.traces_in_a_row += 1
+        self.traces_in_a_row += bool(effect or reason)
         if self.traces_in_a_row >= _PATIENCE:
             self.warn(
                 f"is traced again at every call, because it {effect or reason}. Keep what varies in tensors"
             )
         elif effect is None and guards.compared_bytes > _MOST_COMPARED_BYTES:
             self.warn("compares large arrays or lists at every call. Capture `from_numpy(array)` instead")
-        return executor
+        return executor, Variant(guards, executor, backstop) if effect is None else None
 
-    def trace_again(self, variant: Variant, args: Any, kwargs: Any) -> Executor:
+    def trace_again(self, variant: Variant, call: Call, numbers: Numbers | None = None) -> Executor:
         """The backstop. This trace stands for the call, so the call is right whatever it finds."""
-        began, executor = time.perf_counter(), self.record(args, kwargs, lambda _: variant.executor.kept)
-        if not executor.link(repeatable=executor.unrepeatable() is None).agrees_with(variant.executor):
+        began, executor = time.perf_counter(), self.record(call, numbers, lambda _: variant.executor.kept)
+        executor.link(repeatable=executor.unrepeatable() is None)
+        with Binding(None):
+            agrees = executor.agrees_with(variant.executor)
+        if not agrees:
             self.traces, self.trusted = self.traces + 1, False
             self.variants.clear()
-            warn_of_stale_trace(f"The compiled `{self.name}`", stacklevel=4)
+            self.families.clear()
+            warn_of_stale_trace(f"The compiled `{self.name}`", stacklevel=4 if numbers is None else 6)
         variant.backstop.traced(began)
         return executor
 
-    def record(self, args: Any, kwargs: Any, kept: Kept = lambda _: []) -> Executor:
-        leaves, structure = pytree.flatten((args, kwargs))
+    def still_stands(self, member: Member[Variant], call: Call) -> bool:
+        """The backstop of a symbolic trace, which is made again at the sizes that it had."""
+        backstop = member.variant.backstop
+        backstop.calls_left -= 1
+        if self.trusted and backstop.calls_left < 0 and backstop.is_due():
+            with Binding(symbols := Symbols(member.symbols.values, member.symbols.pool), symbols.values):
+                self.trace_again(member.variant, call, member.pattern.numbers(symbols))
+        return self.trusted
+
+    def record(self, call: Call, numbers: Numbers | None, kept: Kept = lambda _: []) -> Executor:
+        leaves, structure = pytree.flatten((call.args, call.kwargs))
         given = [ensure_tensor(leaf) if _is_data(leaf) else None for leaf in leaves]
+        stand_ins = iter(_outline(leaves, []) if numbers is None else numbers)
         with CallTrace(kept) as trace:
-            leaves = [
-                old if x is None else trace.placeholder(x) for old, x in zip(leaves, given, strict=True)
-            ]
+            for place, x in enumerate(given):
+                if x is not None:
+                    leaves[place] = trace.placeholder(x, tuple(itertools.islice(stand_ins, x.ndim)))
+                elif type(leaves[place]) is int:
+                    leaves[place] = next(stand_ins)
             count, (args, kwargs) = len(trace.placeholders), pytree.unflatten(structure, leaves)
             result = self.function(*args, **kwargs)
             leaves_after, structure_after = pytree.flatten((args, kwargs))
@@ -177,14 +249,11 @@ class Dispatcher(Bookkeeping):
                 )
             return Executor(trace, result, count)
 
-    def keep(self, signature: tuple[Any, ...], variant: Variant) -> None:
-        self.variants.put(signature, [variant, *self.variants.get(signature, ())][:_MOST_VARIANTS])
-
     def warn(self, problem: str) -> None:
         if not self.warned:
             self.warned = True
             warnings.warn(
-                f"The compiled `{self.name}` is slow: it {problem}.", SlowCompileWarning, stacklevel=5
+                f"The compiled `{self.name}` is slow: it {problem}.", SlowCompileWarning, stacklevel=6
             )
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from schuss.compiler.buckets.ladder import Pool
 from schuss.ir.lru import LruCache
 from schuss.ir.sizes import Symbols
 
@@ -17,7 +18,6 @@ T = TypeVar("T")
 
 _MOST_EXACT = 3  # a batch, the last one, and that of validation, say
 _STEADY, _SHARE = 32, 8  # numbers earn a program of their own by so many calls, and one in so many of all
-_MOST_PROGRAMS = 32  # of traces that have pinned their sizes
 _MOST_TRACES = 512
 _MOST_REMEMBERED = 4096
 
@@ -48,14 +48,6 @@ class Pattern(NamedTuple):
         return tuple([n if symbol is None else sizes[symbol] + n for symbol, n in self.terms])
 
 
-class Pool(LruCache[object, Any]):
-    """The programs that a family's traces share. Unless it `learns`, sizes alone decide their padding."""
-
-    def __init__(self, learns: bool) -> None:
-        super().__init__(_MOST_PROGRAMS)
-        self.learns = learns
-
-
 class Member(NamedTuple, Generic[T]):
     """A trace with symbolic sizes."""
 
@@ -67,9 +59,9 @@ class Member(NamedTuple, Generic[T]):
 class Family(Generic[T]):
     """Counts decide how a call is served and times do not, so that runs repeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool | None = None) -> None:
         self.exact: set[Numbers] = set()  # those that get a program of their own
-        self.pool = Pool(learns=True)
+        self.pool = Pool(learns=True) if pool is None else pool
         self._members: deque[Member[T]] = deque(maxlen=_MOST_TRACES)
         self._traced: deque[Numbers] = deque(maxlen=_MOST_EXACT + 1)
         self._fitting: LruCache[Numbers, list[tuple[Member[T], Numbers]]] = LruCache(_MOST_REMEMBERED)
@@ -101,8 +93,12 @@ class Family(Generic[T]):
         """What to trace these numbers with, if any of them can be a symbol."""
         if numbers not in self._traced:
             self._traced.append(numbers)
-        pattern = Pattern.of(numbers, [*self._traced, *self.exact])
+        pattern = Pattern.of(numbers, self.relatives(numbers))
         return (pattern, Symbols(pattern.sizes(numbers), self.pool)) if pattern.places else None
+
+    def relatives(self, numbers: Numbers) -> list[Numbers]:
+        """Other calls, which show what can change."""
+        return [*self._traced, *self.exact]
 
     def keep(self, member: Member[T]) -> None:
         self._members.appendleft(member)
@@ -110,4 +106,4 @@ class Family(Generic[T]):
 
     def is_rigid(self) -> bool:
         """Whether each size needs other code, as it does if Python loops over it."""
-        return len(self.pool) >= _MOST_PROGRAMS
+        return len(self.pool) >= self.pool.capacity
