@@ -11,14 +11,14 @@ from schuss.ir import primitives as p
 from schuss.ir.graph import Node
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import OpKind
-from schuss.ir.sizes import Symbols, source_of
+from schuss.ir.sizes import Symbols, is_symbolic
 
 Bucket = tuple[int, ...]  # a capacity for each symbol
 
 # Work is counted in elementwise operations, of which a core does some ten in a nanosecond.
-_PRODUCTS_PER_OPERATION = 6
+_PRODUCTS_PER_OPERATION, _COPYING = 6, 10
 NEGLIGIBLE = 50_000  # about what a call costs anyway
-_CHEAP = 2_000_000
+_CHEAP = 1_000_000
 _PRICE = 500_000_000  # that calls must have wasted before a closer bucket gets a program
 _VECTOR, _LARGEST_ROOMY = 16, 1024
 _MOST_SHARED = 32
@@ -32,7 +32,7 @@ def _edge(size: int, per_doubling: int) -> int:
 
 
 def estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., float]:
-    """Of one run, as a function of the symbols."""
+    """The part of one run's that depends on the symbols, as a function of them."""
     terms: dict[str, float] = defaultdict(float)
     for node in nodes:
         weight, lengths = 1.0, node.args[0].shape if node.op.kind is OpKind.REDUCTION else node.shape
@@ -40,9 +40,14 @@ def estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., floa
             labels = node.attrs["left"] + node.attrs["right"]
             by_label = dict(zip(labels, lengths + node.args[1].shape, strict=True))
             weight, lengths = 1 / _PRODUCTS_PER_OPERATION, tuple(by_label.values())
+        elif node.op is p.INPUT:
+            weight = _COPYING
         if node.op.kind is not OpKind.VIEW:
             steps = [node.step.attrs["length"]] if node.step else []
-            terms[" * ".join(map(source_of, (*lengths, *steps))) or "1"] += weight
+            symbolic = [n.source for n in (*lengths, *steps) if is_symbolic(n)]
+            fixed = math.prod(n for n in (*lengths, *steps) if not is_symbolic(n))
+            terms[" * ".join(symbolic) or "1"] += weight * fixed
+    terms.pop("1", None)
     return symbols.function(f"sum([{', '.join(f'{count} * abs({term})' for term, count in terms.items())}])")
 
 

@@ -1,5 +1,7 @@
 """A graph with symbolic sizes, ready to run at any that pass its guards."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -78,12 +80,15 @@ class _Padded:
         self._rooms = [node.shape for node in built.graph.inputs[: len(graph.inputs)] if node not in states]
         self._tables = symbols.function(_listed(map(_listed, built.tables.values())))
         self._shapes = symbols.function(_listed(_listed(map(source_of, x.shape)) for x in graph.outputs))
+        self._buffers: dict[object, Array] = {}  # for the arguments, on the side where each comes
+        self._staging = locks.lock()
         self.holds, self._program = bounds.test(), compile(built.graph)
 
     def run(self, sizes: Sequence[int], arguments: Sequence[Array], repeat: int) -> list[Array]:
         tables = map(np.array, self._tables(*sizes), TABLE_TYPES) if self._reads_tables else ()
         try:
-            outputs = self._program(*map(_enlarged, arguments, self._rooms), *tables, repeat=repeat)
+            with self._staging:
+                outputs = self._program(*map(self._enlarged, itertools.count(), arguments), *tables, repeat=repeat)
         except IndexError as error:
             raise IndexError(self._symbols.filled_in(str(error), sizes)) from None
         return list(map(_cut, outputs, self._shapes(*sizes)))
@@ -91,20 +96,30 @@ class _Padded:
     def as_function(self, sizes: Sequence[int]) -> Callable[[Array], Array]:
         if self._reads_tables:
             return lambda argument: self.run(sizes, [argument], 1)[0]
-        function, (room,), (shape,) = self._program.as_function(), self._rooms, self._shapes(*sizes)
-        return lambda argument: _cut(function(_enlarged(argument, room)), shape)
+        inner, (shape,) = self._program.as_function(), self._shapes(*sizes)
+
+        def function(argument: Array) -> Array:
+            with self._staging:
+                return _cut(inner(self._enlarged(0, argument)), shape)
+
+        return function
+
+    def _enlarged(self, place: int, array: Array) -> Array:
+        if array.shape == (room := self._rooms[place]):
+            return array
+        if (buffer := self._buffers.get(key := (place, type(array)))) is None:
+            buffer = self._buffers[key] = _blank(array, room)
+        buffer[_prefix(array.shape)] = array
+        return buffer
 
 
 def _listed(sources: Iterable[str]) -> str:
     return f"({''.join(source + ', ' for source in sources)})"
 
 
-def _enlarged(array: Array, room: Shape) -> Array:
-    if array.shape == room:
-        return array
-    larger = _blank(array, room)
-    larger[tuple(map(slice, array.shape))] = array
-    return larger
+@functools.lru_cache(maxsize=1024)
+def _prefix(shape: Shape) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
 
 
 def _blank(like: Array, shape: Shape) -> Array:
@@ -114,4 +129,4 @@ def _blank(like: Array, shape: Shape) -> Array:
 
 
 def _cut(array: Array, shape: Shape) -> Array:
-    return array if array.shape == shape else array[tuple(map(slice, shape))].copy()
+    return array if array.shape == shape else array[_prefix(shape)].copy()
