@@ -34,6 +34,7 @@ _PACKAGE = __name__.partition(".")[0] + "."
 class _Thread(threading.local):
     symbols: Symbols | None = None
     values: tuple[int, ...] = ()
+    pool: Any = None
 
 
 _thread = _Thread()
@@ -42,21 +43,22 @@ _thread = _Thread()
 class Binding:
     """Within it this thread's symbolic numbers are live, and programs run at `values`."""
 
-    __slots__ = ("_outer", "symbols", "values")
+    __slots__ = ("_outer", "pool", "symbols", "values")
 
-    def __init__(self, symbols: Symbols | None, values: tuple[int, ...] = ()) -> None:
-        self.symbols, self.values = symbols, values
+    def __init__(self, symbols: Symbols | None, values: tuple[int, ...] = (), pool: Any = None) -> None:
+        """`pool` tells the compiler how to pad the graphs that it gets."""
+        self.symbols, self.values, self.pool = symbols, values, pool
 
     @staticmethod
     def present() -> Binding:
-        return Binding(_thread.symbols, _thread.values)
+        return Binding(_thread.symbols, _thread.values, _thread.pool)
 
     def __enter__(self) -> None:
-        self._outer = _thread.symbols, _thread.values
-        _thread.symbols, _thread.values = self.symbols, self.values
+        self._outer = _thread.symbols, _thread.values, _thread.pool
+        _thread.symbols, _thread.values, _thread.pool = self.symbols, self.values, self.pool
 
     def __exit__(self, *_: object) -> None:
-        _thread.symbols, _thread.values = self._outer
+        _thread.symbols, _thread.values, _thread.pool = self._outer
 
 
 class Formula(str):
@@ -69,9 +71,8 @@ class Formula(str):
 class Symbols:
     """The symbols of one trace, with their values in it and what it has assumed of them."""
 
-    def __init__(self, values: Sequence[int], pool: Any = None) -> None:
-        """`pool` is where the compiler keeps the programs of this trace and of its relatives."""
-        self.values, self.pool = tuple(values), pool
+    def __init__(self, values: Sequence[int]) -> None:
+        self.values = tuple(values)
         self.guards: dict[str, None] = {}  # in order, since an earlier one may keep a divisor from being 0
         self.pinned: dict[int, SymInt] = {}  # by value
         self._formulas: dict[str, Any] = {}  # one object for each, so that equal shapes compare at once

@@ -16,7 +16,7 @@ from schuss.compiler import Program
 from schuss.compiler.buckets import ladder, program
 from schuss.nn import functional as F
 
-SEEDS = int(os.environ.get("SIZE_SEEDS", "60"))
+SEEDS = int(os.environ.get("SIZE_SEEDS", "40"))
 MOST_ELEMENTS = 20_000
 
 

@@ -26,7 +26,7 @@ class BucketedProgram(Program):
     """Runs at the sizes that are bound at each call. A bucket is compiled when it is first needed."""
 
     def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
-        symbols = Binding.present().symbols
+        symbols, self._pool = (binding := Binding.present()).symbols, binding.pool
         assert symbols is not None
         self._graph, self._symbols, self._options = graph, symbols, (device, precision)
         self._buckets: LruCache[object, _Padded] = LruCache(_MOST_BUCKETS)
@@ -35,7 +35,7 @@ class BucketedProgram(Program):
         lengths |= {n.source: n for step in graph.ends if is_symbolic(n := step.attrs["length"])}
         named = set().union(*(n.numbers() for n in lengths.values()))
         counts = [number in named for number in range(len(symbols.values))]
-        self._ladder = Ladder(estimate_work(nodes, symbols), counts, symbols.pool)
+        self._ladder = Ladder(estimate_work(nodes, symbols), counts, self._pool)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         sizes = Binding.present().values
@@ -62,7 +62,7 @@ class BucketedProgram(Program):
                 return Program(graph, *self._options)
             # Traces that have pinned other sizes often come to the same graph.
             key = CompileUnit(graph).structure, *graph.states, self._options
-            shared: Program = self._symbols.pool.fetch(key, lambda: Program(graph, *self._options))
+            shared: Program = self._pool.fetch(key, lambda: Program(graph, *self._options))
             return shared
 
 

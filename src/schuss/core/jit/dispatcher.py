@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from schuss.compiler.buckets.ladder import Pool
 from schuss.core.base import grad_edge
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
 from schuss.core.jit.executor import CallTrace, Executor, Kept
-from schuss.core.jit.families import Family, Member, Numbers
+from schuss.core.jit.families import Family, Member, Numbers, fresh_symbols
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, warn_of_stale_trace
 from schuss.core.jit.guards.checks import identity
@@ -23,7 +24,7 @@ from schuss.core.modes import modes
 from schuss.core.tensors import Tensor
 from schuss.ir.arrays import is_array
 from schuss.ir.lru import LruCache
-from schuss.ir.sizes import Binding, Symbols
+from schuss.ir.sizes import Binding
 
 _MOST_SIGNATURES = 64
 _MOST_VARIANTS = 8  # of one signature: training and evaluation mode, say
@@ -145,7 +146,7 @@ class Dispatcher(Bookkeeping):
                     reason = reason or f"depends on `{change}`, which changes"
                 elif member.variant.executor.fits() and self.still_stands(member, call):
                     self.latest, self.traces_in_a_row = member.variant, 0
-                    with Binding(member.symbols, sizes):
+                    with Binding(member.symbols, sizes, family.pool):
                         return member.variant.executor(call.data)
             if family.is_rigid():
                 self.warn(
@@ -155,9 +156,8 @@ class Dispatcher(Bookkeeping):
                 leaves = [ensure_tensor(leaf) if _is_data(leaf) else leaf for leaf in leaves]
                 args, kwargs = pytree.unflatten(structure, leaves)
                 return self.function(*args, **kwargs)
-            if (general := family.generalise(numbers)) is not None:
-                pattern, symbols = general
-                with Binding(symbols, symbols.values):
+            if (pattern := family.generalise(numbers)) is not None:
+                with fresh_symbols(pattern.sizes(numbers), family.pool) as symbols:
                     try:
                         executor, variant = self.trace(call, reason, pattern.numbers(symbols))
                     except (
@@ -225,7 +225,7 @@ class Dispatcher(Bookkeeping):
         backstop = member.variant.backstop
         backstop.calls_left -= 1
         if self.trusted and backstop.calls_left < 0 and backstop.is_due():
-            with Binding(symbols := Symbols(member.symbols.values, member.symbols.pool), symbols.values):
+            with fresh_symbols(member.symbols.values, Pool(learns=False)) as symbols:
                 self.trace_again(member.variant, call, member.pattern.numbers(symbols))
         return self.trusted
 

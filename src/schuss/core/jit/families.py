@@ -6,12 +6,15 @@ Those that have been seen to change become symbols, and those that change in ste
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from schuss.compiler.buckets.ladder import Pool
+from schuss.core import indexing, products, shapes
+from schuss.core.autograd import engine
 from schuss.ir.lru import LruCache
-from schuss.ir.sizes import Symbols
+from schuss.ir.sizes import Binding, Symbols
 
 Numbers = tuple[int, ...]
 T = TypeVar("T")
@@ -46,6 +49,19 @@ class Pattern(NamedTuple):
 
     def numbers(self, sizes: Any) -> Numbers:
         return tuple([n if symbol is None else sizes[symbol] + n for symbol, n in self.terms])
+
+
+@contextmanager
+def fresh_symbols(sizes: Numbers, pool: Pool | None = None) -> Iterator[Symbols]:
+    """For one trace. What the operations have remembered of its shapes is of no use after it."""
+    try:
+        with Binding(symbols := Symbols(sizes), sizes, pool):
+            yield symbols
+    finally:
+        for module in shapes, products, indexing, engine:
+            for function in vars(module).values():
+                if hasattr(function, "cache_clear") and function.__module__ == module.__name__:
+                    function.cache_clear()
 
 
 class Member(NamedTuple, Generic[T]):
@@ -89,12 +105,12 @@ class Family(Generic[T]):
             self._fitting.put(numbers, found)
         return found
 
-    def generalise(self, numbers: Numbers) -> tuple[Pattern, Symbols] | None:
+    def generalise(self, numbers: Numbers) -> Pattern | None:
         """What to trace these numbers with, if any of them can be a symbol."""
         if numbers not in self._traced:
             self._traced.append(numbers)
         pattern = Pattern.of(numbers, self.relatives(numbers))
-        return (pattern, Symbols(pattern.sizes(numbers), self.pool)) if pattern.places else None
+        return pattern if pattern.places else None
 
     def relatives(self, numbers: Numbers) -> list[Numbers]:
         """Other calls, which show what can change."""
