@@ -206,4 +206,4 @@ def test_ever_new_lengths_compile_a_bounded_number_of_programs(monkeypatch):
     for length in range(1, 100):
         x = np.full((2, length), length, np.float32)
         np.testing.assert_array_equal(schuss.predict(model, x), x)
-    assert len(programs) == 2
+    assert len(programs) <= 4

@@ -96,13 +96,15 @@ class Ladder:
     def _roomy(self, closest: Bucket, per_doubling: int) -> Bucket:
         """The next on a coarser ladder, and then on up to a round amount of work."""
         bucket, spare = tuple(_edge(n, per_doubling) for n in closest), self._pool.spare
-        for place in (place for place, is_length in enumerate(self._lengths) if is_length):
-            allowed = math.ceil(self._work(bucket) / spare) * spare
-            while bucket[place] < _LARGEST_ROOMY:
-                larger = replaced(bucket, place, _edge(bucket[place] + 1, per_doubling))
-                if self._work(larger) > allowed:
-                    break
+        allowed = math.ceil(self._work(bucket) / spare) * spare
+        places = [place for place, is_length in enumerate(self._lengths) if is_length]
+        while places:
+            place = min(places, key=bucket.__getitem__)
+            larger = replaced(bucket, place, _edge(bucket[place] + 1, per_doubling))
+            if larger[place] <= _LARGEST_ROOMY and self._work(larger) <= allowed:
                 bucket = larger
+            else:
+                places.remove(place)
         return bucket
 
     def _opened(self, bucket: Bucket) -> Bucket:
