@@ -19,7 +19,7 @@ def reads(kernel: Kernel) -> list[Buffer]:
 def writes(kernel: Kernel, own: bool = False) -> list[Buffer]:
     """With the buffers that hold those, unless `own`."""
     buffers = [store.access.buffer for store in kernel.stores]
-    holders = [] if own else [buffer.alias_of[0] for buffer in buffers if buffer.alias_of]
+    holders = [] if own else [holder for buffer in buffers for holder in buffer.holders]
     return list(dict.fromkeys(buffers + holders))
 
 

@@ -160,6 +160,11 @@ class Buffer:
         return self.state or self.carried or self.reused
 
     @property
+    def holders(self) -> list["Buffer"]:
+        """Those in whose memory it lies, the nearest first."""
+        return [self.alias_of[0], *self.alias_of[0].holders] if self.alias_of else []
+
+    @property
     def innermost(self) -> int | None:
         """The dimension whose elements are adjacent."""
         candidates = [d for d, stride in enumerate(self.strides or ()) if stride == 1]

@@ -153,5 +153,4 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
 
 
 def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
-    holder = buffer.alias_of[0] if buffer.alias_of else None
-    return buffer.slot is not None or buffer in needed or holder in needed
+    return buffer.slot is not None or buffer in needed or not needed.isdisjoint(buffer.holders)

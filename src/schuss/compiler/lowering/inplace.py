@@ -49,7 +49,7 @@ class _Overwriting:
         for number, kernel in enumerate(kernels):
             self.order.add_kernel(number, kernel)
             for buffer in reads(kernel):
-                self.readers[buffer.alias_of[0] if buffer.alias_of else buffer].append(number)
+                self.readers[[buffer, *buffer.holders][-1]].append(number)
             for buffer in dict.fromkeys(store.access.buffer for store in kernel.stores):
                 self.writers[buffer].append(number)
 
@@ -90,4 +90,4 @@ def resolved(access: Access) -> Access:
     if not access.buffer.alias_of:
         return access
     holder, where = access.buffer.alias_of
-    return Access(holder, where(access.indices))
+    return resolved(Access(holder, where(access.indices)))

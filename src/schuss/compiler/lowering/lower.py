@@ -216,16 +216,12 @@ class _Lowering:
 
     def _write_into(self, buffer: Buffer, part: Node, where: Callable[[Indices], Indices]) -> None:
         own = self.buffers.get(part)
+        is_free = own and own.slot is None and not (own.alias_of or own.written_regions)
         has_kernel = part.step is self.step and part.op.kind is not OpKind.LOOP
-        if (
-            own
-            and own.slot is None
-            and not own.alias_of
-            and has_kernel
-            and part.op not in (p.PLACE, p.SCATTER_ONTO, PLACE_ONTO, ALL_REDUCE)
-        ):
+        if own and is_free and has_kernel and part.op not in (p.SCATTER_ONTO, PLACE_ONTO, ALL_REDUCE):
             own.alias_of = (buffer, where)  # its kernel writes it here in the first place
-            buffer.in_parts &= part.op not in (p.COL2IM, p.SCATTER)  # these write zeros first
+            zeros_first = part.op in (p.COL2IM, p.SCATTER) or (part.op is p.PLACE and not own.in_parts)
+            buffer.in_parts &= not zeros_first
         else:
             self.copy(part, Buffer(part.shape, part.dtype, alias_of=(buffer, where)))
 

@@ -103,9 +103,11 @@ class TileEmitter(ExprEmitter):
                     piece = OPERATIONS[store.combine](read(pointer, piece.type), piece)
                 write(pointer, piece)
 
-    def prefetch(self, access: Access, tile: Sequence[Point]) -> None:
+    def prefetch(self, access: Access, tile: Sequence[Point], ahead: int = 0) -> None:
         index, size = access.indices[0], access.buffer.dtype.itemsize
-        self._prefetch(access, self.box.pointers[access], [point.distance(index) * size for point in tile])
+        self._prefetch(
+            access, self.box.pointers[access], [point.distance(index) * size + ahead for point in tile]
+        )
 
     def prefetch_rows(self, access: Access, tile: Sequence[Point]) -> None:
         """Like `prefetch`, for an access whose row is looked up."""

@@ -91,6 +91,8 @@ def _emit_tile(emitter: TileEmitter) -> None:
     tile = emitter.tile(emitter.nest.vector)
     for access in emitter.nest.prefetched:
         emitter.prefetch(access, tile)
+    for access, distance in emitter.nest.next_rows.items():
+        emitter.prefetch(access, tile, distance)
     emit_epilogue(emitter, tile, reduce_tile(emitter, tile))
 
 

@@ -77,6 +77,11 @@ def deduplicate(members: Members, target: Target) -> tuple[Calls, list[Canonical
             rows=tuple((new.access.buffer, _padded_row(old.access, target)) for old, new in stores),
             lanes=lanes_of(whole if vector in kernel.reduced else kernel, vector, target),
             accumulators=_accumulators(member, target),
+            moving=tuple(
+                (flat(access).buffer, distance)
+                for access in whole.accesses
+                if (distance := _distance_to_next_step(access, whole.loop, target))
+            ),
         )
         return KernelCall(canonical, extents, list(parameters))
 
@@ -89,6 +94,15 @@ def deduplicate(members: Members, target: Target) -> tuple[Calls, list[Canonical
 
 def _pointer_parameter(slot: int, dtype: DType, size: int, padded: bool) -> Buffer:
     return Buffer((size,), dtype, slot, (1,), padded, size=size)
+
+
+def _distance_to_next_step(access: Access, loop: LoopIndex | None, target: Target) -> int:
+    """In bytes, if the next step's row is worth prefetching: a row is too short for hardware to foresee."""
+    itemsize = access.buffer.dtype.itemsize
+    if loop is None or access.indirects or access.buffer.size * itemsize < target.costs.min_prefetched_bytes:
+        return 0
+    fits = access.bytes <= target.l2_bytes // target.costs.strips_in_l2
+    return fits * address(access).factor(loop) * itemsize * (-1 if loop.reverse else 1)
 
 
 def _padded_row(access: Access, target: Target) -> int:

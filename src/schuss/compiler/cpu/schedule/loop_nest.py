@@ -25,6 +25,7 @@ class CanonicalKernel(NamedTuple):
     # These two set the order of a sum, so they follow from the whole kernel, not from the partition.
     lanes: int
     accumulators: int
+    moving: tuple[tuple[Buffer, int], ...] = ()  # the bytes by which a pointer moves at each step of its loop
 
     @property
     def kernel(self) -> Kernel:
@@ -67,6 +68,9 @@ class LoopNest:
     prefetched: tuple[Access, ...] = ()  # for the epilogue, while the reduction runs
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
     gathered: Access | None = None  # the outermost loop looks up its rows, which are prefetched
+    next_rows: dict[Access, int] = field(
+        default_factory=dict
+    )  # prefetched so many bytes on, for the next step
     packer: Packer | None = None
     panels: Panels | None = None
     scratch_bytes: int = 0

@@ -14,7 +14,7 @@ from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, l
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Index, Kernel
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Expr, Index, Kernel
 from schuss.compiler.lowering.coalesce import coalesce
 
 
@@ -26,13 +26,26 @@ def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
     levels = [TilingLevel(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
     gathered = _gathered(kernel, levels, target)
-    nest = LoopNest(kernel, vector, lanes, levels, dict(canonical.rows), gathered=gathered)
+    nest = LoopNest(
+        kernel,
+        vector,
+        lanes,
+        levels,
+        dict(canonical.rows),
+        gathered=gathered,
+        next_rows=_next_rows(kernel, dict(canonical.moving)),
+    )
     if kernel.reduced and not kernel.segment:
         nest = _unrolled(nest, tile, canonical.accumulators, target.costs)
     if pair := operands(kernel, vector):
         nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
         nest = block_for_caches(nest, pair, bool(serial), target)
     return nest
+
+
+def _next_rows(kernel: Kernel, moving: dict[Buffer, int]) -> dict[Access, int]:
+    tiled = (access for access in kernel.accesses if access.axes.isdisjoint(kernel.reduced))
+    return {access: moving[access.buffer] for access in tiled if access.buffer in moving}
 
 
 def _kept_apart(canonical: CanonicalKernel) -> list[Axis]:
