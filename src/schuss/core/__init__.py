@@ -8,13 +8,11 @@ import math as _math
 import types as _types
 import typing as _typing
 
-from numpy import finfo as finfo
 from numpy import iinfo as iinfo
 
 from schuss.core import autograd as autograd
 from schuss.core import dtypes as _dtypes
 from schuss.core import random as random
-from schuss.core import shapes as _shapes
 from schuss.core import tracing as tracing
 from schuss.core.activations import log_softmax as log_softmax
 from schuss.core.activations import logsumexp as logsumexp
@@ -29,34 +27,17 @@ from schuss.core.autograd.transforms import hvp as hvp
 from schuss.core.autograd.transforms import jacobian as jacobian
 from schuss.core.autograd.transforms import value_and_grad as value_and_grad
 from schuss.core.compiled import compile as compile
-from schuss.core.creation import arange as arange
-from schuss.core.creation import as_tensor as as_tensor
-from schuss.core.creation import eye as eye
-from schuss.core.creation import full as full
-from schuss.core.creation import full_like as full_like
-from schuss.core.creation import linspace as linspace
-from schuss.core.creation import meshgrid as meshgrid
-from schuss.core.creation import ones as ones
-from schuss.core.creation import ones_like as ones_like
-from schuss.core.creation import tensor as tensor
-from schuss.core.creation import tril as tril
-from schuss.core.creation import triu as triu
-from schuss.core.creation import zeros as zeros
-from schuss.core.creation import zeros_like as zeros_like
+from schuss.core.creation import *
 from schuss.core.dispatch import clone as clone
 from schuss.core.dispatch import custom_gradient as custom_gradient
 from schuss.core.dispatch import from_numpy as from_numpy
+from schuss.core.dtypes import finfo as finfo
 from schuss.core.dtypes import float32 as float32
 from schuss.core.dtypes import float64 as float64
 from schuss.core.dtypes import int32 as int32
 from schuss.core.dtypes import int64 as int64
 from schuss.core.dtypes import uint8 as uint8
-from schuss.core.indexing import checked as checked
-from schuss.core.indexing import gather as gather
-from schuss.core.indexing import index_select as index_select
-from schuss.core.indexing import nonzero as nonzero
-from schuss.core.indexing import scatter_add as scatter_add
-from schuss.core.indexing import take_rows as take_rows
+from schuss.core.indexing import *
 from schuss.core.jit.dispatcher import SlowCompileWarning as SlowCompileWarning
 from schuss.core.jit.guards.backstop import StaleTraceWarning as StaleTraceWarning
 from schuss.core.jit.versioned import Watched as Watched
@@ -85,44 +66,16 @@ from schuss.core.ops.scattering import *
 from schuss.core.ops.sparse import *
 from schuss.core.ops.special import *
 from schuss.core.ops.statistics import *
-from schuss.core.products import dot as dot
-from schuss.core.products import einsum as einsum
-from schuss.core.products import matmul as matmul
-from schuss.core.products import outer as outer
+from schuss.core.products import *
 from schuss.core.random import *
 from schuss.core.reductions import *
-from schuss.core.shapes import broadcast_tensors as broadcast_tensors
-from schuss.core.shapes import cat as cat
-from schuss.core.shapes import chunk as chunk
-from schuss.core.shapes import flatten as flatten
-from schuss.core.shapes import flip as flip
-from schuss.core.shapes import fold as fold
-from schuss.core.shapes import hstack as hstack
-from schuss.core.shapes import movedim as movedim
-from schuss.core.shapes import narrow as narrow
-from schuss.core.shapes import pad as pad
-from schuss.core.shapes import permute as permute
-from schuss.core.shapes import reshape as reshape
-from schuss.core.shapes import roll as roll
-from schuss.core.shapes import select as select
-from schuss.core.shapes import split as split
-from schuss.core.shapes import squeeze as squeeze
-from schuss.core.shapes import stack as stack
-from schuss.core.shapes import transpose as transpose
-from schuss.core.shapes import unbind as unbind
-from schuss.core.shapes import unflatten as unflatten
-from schuss.core.shapes import unfold as unfold
-from schuss.core.shapes import unsqueeze as unsqueeze
-from schuss.core.shapes import vstack as vstack
+from schuss.core.shapes import *
 from schuss.core.tensors import *
 from schuss.ir.arrays import DeviceError as DeviceError
 
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 bool, double, float, int, long = _dtypes.boolean, float64, float32, int32, int64
 
-broadcast_to = _shapes.expand
-empty, empty_like = zeros, zeros_like
-mm = bmm = matmul
 
 if not _typing.TYPE_CHECKING:
     _spellings.publish(globals())

@@ -34,6 +34,11 @@ from schuss.ir.sizes import same
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid", "ones",
+    "ones_like", "tensor", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def dtype_or(dtype: DTypeLike | None, default: DType) -> DType:
     return default if dtype is None else dtypes.as_dtype(dtype)
@@ -144,6 +149,9 @@ def ones_like(x: Tensor, *, dtype: DTypeLike | None = None, **options: Unpack[Le
     return full_like(x, 1, dtype=dtype, **options)
 
 
+empty, empty_like = zeros, zeros_like
+
+
 def _number(value: Any) -> Any:
     return value.item() if isinstance(value, TensorBase.public | np.ndarray | np.generic) else value
 
@@ -205,7 +213,9 @@ def eye(n: int, m: int | None = None, *, dtype: DTypeLike | None = None, **optio
     return leaf(cast(positions(shape, 0) == positions(shape, 1), dtype_or(dtype, dtypes.float32)), **options)
 
 
-def meshgrid(*tensors: Tensor, indexing: str = "ij") -> tuple[Tensor, ...]:
+def meshgrid(*given: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+    """The vectors may also come as one list."""
+    tensors = given[0] if isinstance(given[0], list | tuple) else given
     if indexing not in ("ij", "xy"):
         raise ValueError(f"`indexing` is 'ij' or 'xy', not {indexing!r}.")
     lines = [view(x, with_length((1,) * len(tensors), axis, -1)) for axis, x in enumerate(tensors)]
@@ -225,12 +235,3 @@ def tril(x: Tensor, diagonal: int = 0) -> Tensor:
 
 def triu(x: Tensor, diagonal: int = 0) -> Tensor:
     return where(_diagonals(x) >= diagonal, x, False)
-
-
-def diag(x: Tensor) -> Tensor:
-    """The matrix with a vector on its diagonal, or the diagonal of a matrix."""
-    if x.ndim == 1:
-        return where(eye(x.shape[0], dtype=dtypes.boolean), x, False)
-    if x.ndim != 2:
-        raise ValueError(f"`diag` takes a vector or a matrix, not shape {x.shape}.")
-    return clone(x.flatten()[:: x.shape[1] + 1][: min(x.shape)])

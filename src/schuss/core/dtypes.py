@@ -79,6 +79,17 @@ def promoted(operands: frozenset[tuple[DType, int]]) -> DType:
     return result if category(result) == top[0] else int64
 
 
+class finfo:
+    """NumPy's facts about a float type, as Python's numbers."""
+
+    def __init__(self, type: DTypeLike = float32) -> None:
+        self._facts = np.finfo(np.dtype(type).name)
+
+    def __getattr__(self, name: str) -> Any:
+        fact = getattr(object.__getattribute__(self, "_facts"), name)
+        return fact.item() if isinstance(fact, np.generic) else fact
+
+
 def largest(dtype: DType) -> float:
     return float(np.finfo(dtype).max)
 

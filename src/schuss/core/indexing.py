@@ -28,6 +28,8 @@ from schuss.ir.sizes import SymInt, quoted
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = ["checked", "gather", "index_select", "nonzero", "scatter_add", "take_rows"]
+
 
 def checked(integers: Tensor, low: int, high: int, message: str) -> Tensor:
     """`integers` as int64. One outside [low, high) raises `IndexError(message.format(it))`, compiled too."""
@@ -62,7 +64,9 @@ def nonzero(x: Tensor, *, as_tuple: bool = False) -> Any:
             "Keep the shape with `where(mask, x, 0)` or `masked_fill`.",
         )
     found = wrap(TensorStorage(np.argwhere(x.storage.array)))
-    return found.unbind(1) if as_tuple else found
+    if as_tuple:
+        return found.unbind(1) if x.ndim else (found.sum(1),)
+    return found
 
 
 def _is_mask(item: Any) -> bool:

@@ -16,6 +16,8 @@ from schuss.ir.primitives import Shape
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = ["bmm", "dot", "einsum", "matmul", "mm", "outer"]
+
 # Axes are labelled with integers: letters by their code, and broadcast axes from -1 at the last.
 _ROW, _INNER, _COLUMN = range(3)
 
@@ -92,12 +94,18 @@ def _matrix_labels(a: Shape, b: Shape) -> tuple[Shape, Shape, Shape, dict[int, i
     return left, right, (*_broadcast_labels(max(len(a), len(b)) - 2), *rows, *columns), lengths
 
 
+mm = bmm = matmul
+
+
 def dot(a: Tensor, b: Tensor) -> Tensor:
     return einsum("i,i->", a, b) if a.ndim != 1 or b.ndim != 1 else matmul(a, b)
 
 
 def outer(a: Tensor, b: Tensor) -> Tensor:
-    return einsum("i,j->ij", a, b)
+    a, b = promote(a, b)
+    if (a.ndim, b.ndim) != (1, 1):
+        raise ValueError(f"`outer` takes two vectors, not shapes {a.shape} and {b.shape}.")
+    return a.unsqueeze(1) * b
 
 
 def _labels(term: str, broadcast: int) -> Shape:

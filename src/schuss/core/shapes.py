@@ -20,6 +20,12 @@ from schuss.ir.sizes import any_symbolic, is_symbolic, same
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
+__all__ = [
+    "broadcast_tensors", "broadcast_to", "cat", "chunk", "flatten", "flip", "fold", "hstack", "movedim",
+    "narrow", "pad", "permute", "reshape", "roll", "select", "split", "squeeze", "stack", "transpose",
+    "unbind", "unflatten", "unfold", "unsqueeze", "vstack",
+]  # fmt: skip
+
 Dims = int | Sequence[int]
 
 
@@ -186,6 +192,9 @@ def _expanded(given: Shape, asked: Shape) -> Shape:
     return shape
 
 
+broadcast_to = expand
+
+
 def broadcast_tensors(*tensors: Tensor) -> list[Tensor]:
     shape = common_shape(*(x.shape for x in tensors))
     return [expand(x, shape) for x in tensors]
@@ -304,6 +313,11 @@ def cat(tensors: Iterable[Tensor], dim: int = 0) -> Tensor:
     if not given:
         raise ValueError("There are no tensors to join.")
     parts = promote(*given)
+    if len({part.ndim for part in parts}) > 1 or (parts[0].ndim == 1 and dim not in (0, -1)):
+        # An empty vector joins with anything, and programs start a collection with one.
+        if not (others := [part for part in parts if part.ndim != 1 or part.shape[0]]):
+            return clone(parts[0])
+        parts = others
     first = parts[0].storage.shape
     if not first:
         raise ValueError("Tensors without dimensions cannot be concatenated. Use `stack`.")

@@ -230,6 +230,11 @@ class Tensor(Methods):
     def element_size(self) -> int:
         return self.dtype.itemsize
 
+    def data_ptr(self) -> int:
+        """The address of the first element. A compiled step may move a parameter."""
+        array: Any = self.storage.array
+        return int(array.data.ptr if self.is_cuda else array.ctypes.data)
+
     itemsize = property(element_size)
 
     @property

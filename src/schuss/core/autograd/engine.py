@@ -16,7 +16,7 @@ from schuss.core.autograd.joint import JointOp, ResultGradient
 from schuss.core.autograd.rules import RULES, SliceGradient
 from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
 from schuss.core.creation import zeros_like
-from schuss.core.dispatch import apply, as_type, cast, clone, ensure_tensor, move
+from schuss.core.dispatch import apply, as_type, cast, ensure_tensor, move
 from schuss.core.memory.inplace import WRITE
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped

@@ -9,6 +9,7 @@ from schuss.core.arithmetic import erf, exp, floating, isinf, log, log1p, sqrt, 
 from schuss.core.base import Operand
 from schuss.core.dispatch import cast, custom_gradient, promote
 from schuss.core.dtypes import float32, float64
+from schuss.core.jit.warmup import accelerated
 from schuss.core.ops.elementwise import copysign, polynomial, times_logarithm, xlogy
 from schuss.core.ops.routines import real_function, scipy_special
 from schuss.ir.primitives import Array
@@ -43,6 +44,7 @@ def _lgamma(given: Tensor, /) -> Tensor:
     return cast(where((x == 1) | (x == 2), 0, value), given.dtype)
 
 
+@accelerated
 def lgamma(x: Tensor) -> Tensor:
     """log |Γ(x)|"""
     return where(isinf(x), math.inf, _lgamma(x))
@@ -53,12 +55,14 @@ def _psi(x: Array) -> Any:
     return NotImplemented if (x < 0).any() else scipy_special("digamma")(x)
 
 
+@accelerated
 @real_function(_psi, lambda g, y, x: g * polygamma(1, x))
 def digamma(x: Tensor, /) -> Tensor:
     """The derivative of `lgamma`."""
     return _polygamma(x, 0)
 
 
+@accelerated
 def polygamma(n: int, x: Tensor) -> Tensor:
     """The `n`th derivative of `digamma`."""
     if n < 0:
@@ -110,6 +114,7 @@ def _scaled_tail(x: Tensor) -> Tensor:
     return where(x > 1e8, 1 / x, 2 * x / denominator) / _ROOT_PI
 
 
+@accelerated
 @real_function(scipy_special("erfc"), lambda g, y, x: g * exp(-x * x) * (-2 / _ROOT_PI))
 def erfc(given: Tensor, /) -> Tensor:
     """1 − erf(x), without cancellation."""
@@ -136,6 +141,7 @@ def _inverse_error(inside: Tensor, outside: Tensor, steps: int) -> Tensor:
     return where(outside == 0, math.inf, y)
 
 
+@accelerated
 @real_function(scipy_special("erfinv"), lambda g, y, x: g * exp(y * y) * (_ROOT_PI / 2))
 def erfinv(x: Tensor, /) -> Tensor:
     size = abs(cast(x, float64))

@@ -26,7 +26,7 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1
 # These fill the next free places among the positional arguments, in this order.
 _OPERANDS = (
     *("input", "tensor", "tensor1", "tensor2", "other", "mat2", "vec2", "src", "value", "probs"),
-    *("size", "shape", "dims", "repeats", "split_size", "split_sizes"),
+    *("size", "shape", "dims", "repeats", "split_size", "split_sizes", "indices", "sections"),
 )
 # PyTorch's older `x.add_(alpha, y)`: the keyword that comes first, and the number of operands after it.
 _FACTOR_FIRST = {"add": ("alpha", 1), "sub": ("alpha", 1), "addcmul": ("value", 2), "addcdiv": ("value", 2)}

@@ -13,10 +13,11 @@ from schuss.core.arithmetic import floating, log, sqrt, where
 from schuss.core.creation import arange, eye, tril, triu
 from schuss.core.dispatch import cast, clone, common_shape, custom_gradient, insist, promote
 from schuss.core.indexing import gather
+from schuss.core.loops.scan import scan
 from schuss.core.modes import modes
 from schuss.core.ops.arranging import diagonal
 from schuss.core.ops.routines import eagerly
-from schuss.core.shapes import cat, expand, stack
+from schuss.core.shapes import cat, expand, movedim, stack
 from schuss.ir.primitives import Array
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ = [
     "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "matrix_power", "slogdet",
 ]  # fmt: skip
 
+_SMALL = 16  # columns
 _TAYLOR_TERMS, _MOST_HALVINGS = 18, 20
 
 
@@ -74,22 +76,23 @@ def _or_formula(routine: Callable[..., Any]) -> Callable[..., Any]:
 
 def _sweep(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, length: int) -> list[Tensor]:
     """`step(state, j)` gives the next state and some vectors, which become row `j` of as many matrices."""
-    rows = []
-    for j in range(length):
-        state, vectors = step(state, j)
-        rows.append(vectors)
-    return [stack(each, -2) for each in zip(*rows, strict=True)]
+    return [movedim(rows, 0, -2) for rows in scan(step, state, arange(length))[1]]
 
 
 # Triangular systems
 
 
 def _trsm(a: Array, b: Array, upper: bool) -> Any:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if not b.size:
+        return NotImplemented
+    if a.ndim == 2 < b.ndim:  # one system, with the whole batch as its columns
+        columns = np.moveaxis(b, -2, 0)
+        return np.moveaxis(_trsm(a, columns.reshape(len(a), -1), upper).reshape(columns.shape), 0, -2)
+    if batch and a.shape[-1] <= _SMALL:  # NumPy's general solver has its loop over the batch in C
+        return _or_formula(np.linalg.solve)(np.triu(a) if upper else np.tril(a), b)
     from scipy.linalg import get_blas_funcs
 
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    if math.prod(batch) > a.shape[-1] or not b.size:  # a sweep takes fewer calls
-        return NotImplemented
     a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     result, trsm = np.empty(b.shape, b.dtype), get_blas_funcs("trsm", (a,))
     for index in np.ndindex(batch):  # transposed, so that BLAS finds them in its own order
