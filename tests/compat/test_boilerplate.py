@@ -61,6 +61,7 @@ def outcome(lib, program):
         "torch.manual_seed(7); torch.initial_seed(), torch.seed() == torch.initial_seed()",
         "a = torch.random.fork_rng()(torch.rand)(2); a.equal(torch.rand(2))",
         "torch.relu_(torch.conv1d(x[None], x[None, :, :2] - 2, None, 1, 1))",
+        "import pickle; pickle.loads(pickle.dumps(torch.LongTensor))([1])",
         "torch.jit.script(nn.ReLU())(x - 2)",
     ],
 )

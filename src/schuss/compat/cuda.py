@@ -23,7 +23,7 @@ __all__ = [
     "synchronize",
 ]
 
-_TENSOR_TYPES = legacy.tensor_types("cuda")
+_TENSOR_TYPES = legacy.tensor_types("schuss.cuda", "cuda")
 globals().update(_TENSOR_TYPES)
 __all__ += list(_TENSOR_TYPES)
 

@@ -41,9 +41,9 @@ class TensorType(type):
         return dtypes.type_name(cls.device, dtypes.as_dtype(cls.dtype))
 
 
-def tensor_types(device: str) -> dict[str, TensorType]:
-    made = (
-        TensorType(f"{name}Tensor", (), {"device": device, "dtype": np.dtype(dtype)})
+def tensor_types(module: str, device: str) -> dict[str, TensorType]:
+    shared = {"__module__": module, "device": device}
+    return {
+        f"{name}Tensor": TensorType(f"{name}Tensor", (), {**shared, "dtype": np.dtype(dtype)})
         for name, dtype in _TYPES.items()
-    )
-    return {each.__name__: each for each in made}
+    }

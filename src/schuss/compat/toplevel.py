@@ -63,7 +63,7 @@ pixel_shuffle pixel_unshuffle prelu rms_norm selu
 _IN_PLACE = "abs_ clamp_ exp_ fill_ log_ neg_ relu_ sigmoid_ sqrt_ tanh_ zero_"
 
 _FAMILIES = {
-    **legacy.tensor_types("cpu"),
+    **legacy.tensor_types("schuss", "cpu"),
     **foreach.FUNCTIONS,
     **{name: getattr(functional, name) for name in _FUNCTIONAL.split()},
     **{name: getattr(Tensor, name) for name in _IN_PLACE.split()},
