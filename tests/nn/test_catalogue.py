@@ -118,6 +118,13 @@ CASES = [
         [ROWS, ROWS], "nn.Bilinear(6, 6, 3)", "nn.CosineSimilarity(0)", "nn.PairwiseDistance(3, keepdim=True)"
     ),
     *on(ROWS, "F.pdist"),
+    *on(LINE, "lambda x: F.max_unpool1d(*F.max_pool1d(x, 3, 1, return_indices=True), 3, 1)"),
+    *on(
+        (8, 3, 4),
+        "lambda x: nn.CTCLoss()(x.log_softmax(2), x[:3].argmax(2) % 3 + 1, (8, 6, 7), (3, 0, 2))",
+        "lambda x: nn.CTCLoss(3, 'none', True)(x, x[:2].argmax(2).flatten() % 3, [8, 2, 5], [2, 3, 1])",
+        "lambda x: F.ctc_loss(x[:, 0], x[0].argmax(1) % 2 + 1, [7], [3], reduction='sum')",
+    ),
     *on(
         [ROWS, ROWS],
         "lambda x, y: nn.KLDivLoss(reduction='batchmean')(x, y.softmax(1))",

@@ -6,6 +6,7 @@ import math
 
 from schuss import core
 from schuss.core import Tensor, lgamma
+from schuss.core.base import Size
 from schuss.distributions import constraints
 from schuss.distributions.counts import Binomial, either
 from schuss.distributions.distribution import Distribution, Shape
@@ -44,7 +45,7 @@ class Classes(Distribution):
 
     @property
     def param_shape(self) -> Shape:
-        return self._batch_shape + (self._num_events,)  # noqa: RUF005
+        return Size((*self._batch_shape, self._num_events))
 
     def _choices(self, sample_shape: Shape) -> Tensor:
         chosen = core.multinomial(self.probs, math.prod(sample_shape), replacement=True)

@@ -140,7 +140,7 @@ def _multivariate_normals(p: MultivariateNormal, q: MultivariateNormal) -> Tenso
     factor = q._unbroadcasted_scale_tril
     trace = mahalanobis(factor.unsqueeze(-3), p._unbroadcasted_scale_tril.mT).sum(-1)
     return (
-        0.5 * (trace + mahalanobis(factor, p.loc - q.loc) - p.event_shape[0])
+        0.5 * (trace + mahalanobis(factor, p.loc - q.loc) - p.loc.shape[-1])
         + q.half_log_det()
         - p.half_log_det()
     )

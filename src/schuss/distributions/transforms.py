@@ -78,7 +78,7 @@ class Transform:
     def __eq__(self, other: object) -> bool:
         if type(self) is not type(other) or type(self).__module__ != __name__:
             return self is other
-        pairs = zip(self._settings(), other._settings(), strict=True)  # type: ignore[attr-defined]
+        pairs = zip(self._settings(), other._settings(), strict=True)
         return all(a is b or bool(core.as_tensor(a == b).all()) for a, b in pairs)
 
     __hash__ = object.__hash__

@@ -54,6 +54,7 @@ from schuss.nn.lazy import (
 )
 from schuss.nn.linear import Linear
 from schuss.nn.losses.classification import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, NLLLoss
+from schuss.nn.losses.ctc import CTCLoss
 from schuss.nn.losses.likelihoods import GaussianNLLLoss, KLDivLoss
 from schuss.nn.losses.margins import (
     CosineEmbeddingLoss,
@@ -166,6 +167,7 @@ __all__ = [
     "BatchNorm3d",
     "Bilinear",
     "Buffer",
+    "CTCLoss",
     "ChannelShuffle",
     "CircularPad1d",
     "CircularPad2d",

@@ -275,14 +275,16 @@ class LeakyReLU(Module):
 
 
 class PReLU(Module):
+    _first_slope = 0.25
+
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         super().__init__()
         self.num_parameters = options.count(self, "num_parameters", num_parameters)
-        self.init = init
+        self._first_slope = init
         self.weight = Parameter(core.full(self.num_parameters, float(init)))
 
     def reset_parameters(self) -> None:
-        self.weight.detach().fill_(self.init)
+        self.weight.detach().fill_(self._first_slope)
 
     def forward(self, input: Tensor) -> Tensor:
         return prelu(input, self.weight)

@@ -52,6 +52,7 @@ from schuss.nn.losses.classification import (
     cross_entropy,
     nll_loss,
 )
+from schuss.nn.losses.ctc import ctc_loss
 from schuss.nn.losses.likelihoods import gaussian_nll_loss, kl_div
 from schuss.nn.losses.margins import (
     cosine_embedding_loss,
@@ -141,6 +142,7 @@ __all__ = [
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",

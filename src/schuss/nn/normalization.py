@@ -285,6 +285,11 @@ class _Norm(Module):
             if tensor is not None:
                 init.constant_(tensor, value)
 
+    def extra_repr(self) -> str:
+        """`affine=False` says that there is no bias."""
+        text = super().extra_repr()
+        return text if getattr(self, "affine", True) else text.removesuffix(", bias=False")
+
 
 class _ChannelNorm(_Norm):
     """A normalisation that can keep running statistics of each channel, for evaluation."""
