@@ -12,6 +12,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.core.ops.special import xlog1py
 from schuss.distributions.distribution import Shape
 
@@ -80,6 +81,7 @@ def _by_transformed_rejection(
 
 
 @core.no_grad()
+@accelerated
 def poisson(rate: Tensor) -> Tensor:
     mean = rate.double()
     is_large = mean >= _SMALL_MEAN
@@ -93,6 +95,7 @@ def poisson(rate: Tensor) -> Tensor:
 
 
 @core.no_grad()
+@accelerated
 def binomial(count: Tensor, probs: Tensor) -> Tensor:
     n, is_mirrored = count.double(), probs > 0.5
     p = core.where(is_mirrored, 1 - probs.double(), probs.double())
@@ -155,6 +158,7 @@ def _log_gamma(alpha: Tensor) -> Tensor:
     return d.log() + log_v + core.where(alpha < 1, open_uniform(d.shape, d).log() / alpha, 0)
 
 
+@accelerated
 def log_gamma(concentration: Tensor, shape: Shape) -> Tensor:
     """The logarithm of a standard gamma draw, which for a small concentration would itself underflow.
 

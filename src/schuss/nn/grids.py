@@ -7,11 +7,13 @@ from functools import reduce
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import options
 from schuss.nn.activations import hardtanh
 from schuss.nn.upsampling import cubic_taps
 
 
+@accelerated
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """Where the maps `theta`, `(N, 2, 3)` or `(N, 3, 4)`, send each element of a tensor of shape `size`."""
     lengths = tuple(size[2:])
@@ -59,6 +61,7 @@ class _Axis:
         return core.where(is_inside, index.detach(), 0).long(), weight * is_inside
 
 
+@accelerated
 def grid_sample(
     input: Tensor,
     grid: Tensor,

@@ -261,6 +261,7 @@ def _over_batch(rows: Tensor) -> Tensor:
     return rows.mean(0) if shard is None else shard.mean(rows.mean(0))[0]
 
 
+@accelerated
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:

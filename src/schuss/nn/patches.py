@@ -3,6 +3,7 @@
 import math
 
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import options
 from schuss.nn.module import Module
 from schuss.nn.options import Sizes
@@ -14,6 +15,7 @@ def _margins(owner: str, padding: Sizes) -> Widths:
     return [(width, width) for width in options.sizes(owner, "padding", padding, 2, least=0)]
 
 
+@accelerated
 def unfold(
     input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
@@ -24,6 +26,7 @@ def unfold(
     return sliding.patches(input, widths).movedim((-2, -1), (-4, -3)).clone().flatten(-5, -3).flatten(-2)
 
 
+@accelerated
 def fold(
     input: Tensor,
     output_size: Sizes,
@@ -48,6 +51,7 @@ def fold(
     return cropped(full, [(-before, -after) for before, after in widths]).contiguous()
 
 
+@accelerated
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """`(..., C * r * r, H, W)` gives `(..., C, H * r, W * r)`."""
     r = options.count("pixel_shuffle", "upscale_factor", upscale_factor)
@@ -58,6 +62,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     return blocks.clone().reshape(*batch, channels // (r * r), height * r, width * r)
 
 
+@accelerated
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """The inverse of `pixel_shuffle`."""
     r = options.count("pixel_unshuffle", "downscale_factor", downscale_factor)

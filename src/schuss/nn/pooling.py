@@ -151,6 +151,7 @@ def _avg_pool(
     return pool.average(input, count_include_pad, divisor_override)
 
 
+@accelerated
 def _lp_pool(
     axes: int,
     input: Tensor,

@@ -4,15 +4,18 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import init, options
 from schuss.nn.module import Module, Parameter
 
 
+@accelerated
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """Scale the vectors along `dim` to a norm of 1."""
     return input / core.maximum(input.norm(p, dim, keepdim=True), eps)
 
 
+@accelerated
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     x1, x2 = core.broadcast_tensors(x1, x2)
     return (normalize(x1, 2, dim, eps) * normalize(x2, 2, dim, eps)).sum(dim)
@@ -33,6 +36,7 @@ def pdist(input: Tensor, p: float = 2) -> Tensor:
     return pairwise_distance(earlier, later, p, eps=0)
 
 
+@accelerated
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input1 @ weight[o] @ input2 + bias[o]` for each output `o`."""
     if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (*input1.shape[-1:], *input2.shape[-1:]):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from schuss import core
 from schuss.core import Tensor
 from schuss.core.dispatch import insist
+from schuss.core.jit.warmup import accelerated
 from schuss.nn import options
 from schuss.nn.losses.base import GeneralLoss, reduced
 from schuss.nn.shapes import pad_last
@@ -31,6 +32,7 @@ def _in_rows(targets: Tensor, lengths: Tensor, longest: int) -> Tensor:
     return targets[places.clamp(max=targets.shape[0] - 1)]
 
 
+@accelerated
 def _log_likelihood(
     log_probs: Tensor, labels: Tensor, is_live: Tensor, lengths: Tensor, blank: int
 ) -> Tensor:
