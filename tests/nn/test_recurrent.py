@@ -53,6 +53,10 @@ def test_packed_sequences_compile_with_their_lengths_as_data(name, options, asse
         return with_gradients(lib, layer, [padded, *parts(end)])
 
     ours, theirs = twins(name, 3, 4, bidirectional=True, **options)
+    assert (
+        ours._flat_weights_names == theirs._flat_weights_names
+        and ours.all_weights[1][0] is ours.weight_ih_l0_reverse
+    )
     compiled = schuss.compile(lambda *args: run(schuss, ours, *args))
     for lengths in ([2, 5, 1, 2], [3, 1, 4, 4]):
         x = scattered(schuss, 4, 5, 3)

@@ -207,8 +207,17 @@ class RNNBase(_Gated):
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    @property
+    def _all_weights(self) -> list[list[str]]:
+        """This and the next are PyTorch's, and programs that initialise weights read them."""
         suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
-        return [[weight for weight in self._weights(suffix) if weight is not None] for suffix in suffixes]
+        return [[name + end for name in _Weights._fields if hasattr(self, name + end)] for end in suffixes]
+
+    @property
+    def _flat_weights_names(self) -> list[str]:
+        return [name for names in self._all_weights for name in names]
 
     def flatten_parameters(self) -> None:
         """Has nothing to do, since the compiler lays the weights out."""

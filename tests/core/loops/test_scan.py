@@ -139,6 +139,17 @@ def test_mistakes_are_named(run, step, options, message):
         run(lambda xs: schuss.scan(step, 0.0, xs, **options))(schuss.ones(3, 2))
 
 
+@pytest.mark.parametrize("values", [[1.0, 2.0, 3.0], np.eye(3, 1, dtype="f"), list(schuss.eye(3, 1))])
+def test_python_that_changes_from_step_to_step_is_refused(values, interpreted):
+    def total(x, take):
+        return schuss.scan(lambda c, _: (c + take(), None), x, length=3)[0]
+
+    given = iter(values)
+    with pytest.raises(schuss.TraceError, match="does something else each time"):
+        schuss.compile(total)(schuss.zeros(1), lambda: next(given))
+    assert schuss.compile(total)(schuss.zeros(1), lambda: tensor([2.0])).item() == 6
+
+
 def test_what_leaves_a_traced_step_by_a_side_effect_is_refused(interpreted):
     w = schuss.ones(2, requires_grad=True)
 

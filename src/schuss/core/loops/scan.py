@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from schuss.core.creation import as_tensor, shape_of
 from schuss.core.dispatch import clone, move
 from schuss.core.jit import pytree
@@ -15,7 +17,8 @@ from schuss.core.modes import modes
 from schuss.core.shapes import stack
 from schuss.core.tracing import refusal
 from schuss.ir import primitives as p
-from schuss.ir.graph import Node
+from schuss.ir.arrays import to_host
+from schuss.ir.graph import Graph, Node
 from schuss.ir.loops import CARRY, FINAL, STACK
 from schuss.ir.primitives import OpKind
 
@@ -30,15 +33,26 @@ class Loop(Body):
     name = "scan"
 
     def record(self, function: Function, carries: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
-        """Only tracing shows which other tensors a step writes to. A second trace carries them too."""
+        """Only tracing shows which other tensors a step writes to, so a second trace carries them too.
+
+        One more shows whether the step's Python does the same each time, as one trace for all assumes.
+        """
         self.trace_step(function, carries, xs, ())
         self._changing = list(self.writes)
         if self._changing:
             self.trace_step(function, carries, xs, self._changing)
-        if self.writes.keys() - self._changing:
+        if self.sources:  # a mirror, whose Python is ours
+            return
+        first = self._computed()
+        self.trace_step(function, carries, xs, self._changing)
+        if self.writes.keys() != set(self._changing) or not _alike(self.trace.graph, first, self._computed()):
             raise refusal(
-                "A step of `scan` that writes to other tensors at each run", "Put them in the carry."
+                "A step of `scan` whose Python does something else each time that it runs",
+                "Put counters in the carry and changing data in `xs`, and draw random numbers with schuss.",
             )
+
+    def _computed(self) -> list[Node]:
+        return [*(y.node for group in self.outputs for y in group if y is not None), *self.writes.values()]
 
     def close(self) -> list[Node]:
         graph, outputs = self.trace.graph, self.outputs
@@ -79,6 +93,24 @@ class Loop(Body):
         return Loop(self.length, not self.reverse)
 
 
+def _alike(graph: Graph, first: list[Node], second: list[Node]) -> bool:
+    """Whether two traces of a step compute the same. Each may have made its own arrays of constants."""
+    arrays = {node: storage.array for storage, node in graph.states.items()}
+    waiting, seen = list(zip(first, second, strict=False)), set()
+    while waiting:
+        a, b = pair = waiting.pop()
+        if a is b or pair in seen:
+            continue
+        seen.add(pair)
+        if a in arrays and b in arrays:
+            if not np.array_equal(to_host(arrays[a]), to_host(arrays[b]), equal_nan=True):
+                return False
+        elif (a.op, a.attrs, len(a.args)) != (b.op, b.attrs, len(b.args)):
+            return False
+        waiting += zip(a.args, b.args, strict=True)
+    return len(first) == len(second)
+
+
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
     carry: Any,
@@ -106,9 +138,11 @@ def scan(
         first[0].require_alike(y, "`y`")
         return Results([move(x, old.device) for x, old in zip(new.tensors, carries, strict=True)], y.tensors)
 
+    def only_y(_: list[Tensor], xs: list[Tensor]) -> Results:
+        return Results(stacks=function(list(map(clone, start.tensors)), xs).stacks)
+
     if length == 0:  # a batch of no samples gives `y` its shapes
         finals: Sequence[Tensor] = list(map(clone, start.tensors))
-        only_y: Function = lambda _, xs: Results(stacks=function(list(map(clone, finals)), xs).stacks)  # noqa: E731
         stacks = Map(0, "same")(only_y, (), rows.tensors).stacks
     elif (
         modes.trace is None or isinstance(modes.trace, DeferredTrace) or (type(length) is int and length == 1)
