@@ -44,3 +44,36 @@ def test_most_of_the_hidden_half_is_never_computed():
         x = trace.argument((1, 1024, 8), schuss.float32)
         graph = trace.finish([F.scaled_dot_product_attention(x, x, x, is_causal=True)])
     assert sum(np.prod(node.shape) for node in graph.live() if node.op is p.EXP) < 0.6 * 1024**2
+
+
+@pytest.mark.parametrize("heads", [(6, 2, 2), (6, 1, 3)])
+def test_grouped_queries_agree_with_pytorch(heads, assert_close):
+    arrays = [np.random.default_rng(n).standard_normal((2, count, 7, 4)) for n, count in enumerate(heads)]
+
+    def results(lib):
+        inputs = [lib.tensor(array, requires_grad=True) for array in arrays]
+        output = lib.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+        return output, *lib.autograd.grad(output.sin().sum(), inputs)
+
+    assert_close(results(schuss), results(torch))
+    with pytest.raises(ValueError, match="must divide"):
+        F.scaled_dot_product_attention(*map(schuss.ones, [(3, 2, 2), (2, 2, 2), (2, 2, 2)]), enable_gqa=True)
+
+
+@pytest.mark.parametrize("added", [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_added_keys_agree_with_pytorch(added, batch, need_weights, assert_close):
+    ours, theirs = (
+        lib.nn.MultiheadAttention(6, 2, 0, True, *added, 4, 5).double() for lib in (schuss, torch)
+    )
+    ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
+    arrays = [np.random.default_rng(width).standard_normal((7, *batch, width)) for width in (6, 4, 5)]
+    padding, future = np.arange(7) == np.full((*batch, 1), 3), ~np.tri(7, dtype=bool)
+
+    def results(lib, layer, padding):
+        masks = None if padding is None else lib.tensor(padding), need_weights, lib.tensor(future)
+        return layer(*map(lib.tensor, arrays), *masks, is_causal=True)[: 1 + need_weights]
+
+    for each in (padding, None):
+        assert_close(results(schuss, ours, each), results(torch, theirs, each))

@@ -1,13 +1,13 @@
 """Attention. A query whose keys are all masked gives zeros."""
 
 import math
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from schuss import core
+from schuss import core, namespaces
 from schuss.core import Tensor
 from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import DType, Shape
+from schuss.ir.sizes import broadcast_shapes, is_symbolic
 from schuss.nn import init, options
 from schuss.nn.dropout import dropout
 from schuss.nn.linear import Linear, linear
@@ -15,6 +15,7 @@ from schuss.nn.module import Module, Parameter
 from schuss.nn.shapes import pad_last, positions
 
 _SHORTEST_IN_BLOCKS, _MOST_BLOCKS = 96, 8
+_LONG, _QUERIES_PER_WIDTH = 2048, 8  # the compiler stores a block's scores unless they far outgrow its keys
 
 
 class MaskTypeError(TypeError):
@@ -36,7 +37,7 @@ def _additive(mask: Tensor, dtype: DType, true_hides: bool) -> Tensor:
 
 def _broadcast(*shapes: Shape) -> Shape | None:
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast_shapes(*shapes)
     except ValueError:
         return None
 
@@ -56,11 +57,11 @@ def _attend(
     queries, keys, bias = query.shape[-2], key.shape[-2], None
     if mask is not None:
         bias = _additive(mask, query.dtype, true_hides=False)
-        scores = (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), queries, keys)
+        scores = (*broadcast_shapes(query.shape[:-2], key.shape[:-2]), queries, keys)
         if _broadcast(bias.shape, scores) != scores:
             raise ValueError(f"A mask of shape {bias.shape} does not fit scores of shape {scores}.")
-    if not is_causal:
-        mixed, weights = _mix(query, key, value, bias, dropout_p)
+    if not is_causal or is_symbolic(queries) or is_symbolic(keys):
+        mixed, weights = _mix(query, key, value, bias, dropout_p, 0 if is_causal else None)
         return mixed, [weights]
 
     def block(rows: slice) -> tuple[Tensor, Tensor]:
@@ -68,15 +69,17 @@ def _attend(
         own = None if bias is None else bias.expand(*bias.shape[:-2], queries, keys)[..., rows, seen]
         return _mix(query[..., rows, :], key[..., seen, :], value[..., seen, :], own, dropout_p, rows.start)
 
-    parts, by_block = zip(*map(block, _causal_blocks(queries)), strict=True)
+    parts, by_block = zip(*map(block, _causal_blocks(queries, query.shape[-1])), strict=True)
     return core.cat(parts, -2) if len(parts) > 1 else parts[0], list(by_block)
 
 
-def _causal_blocks(queries: int) -> list[slice]:
+def _causal_blocks(queries: int, width: int) -> list[slice]:
     """More blocks skip more of the hidden half of the scores, and take longer to compile."""
     if queries < _SHORTEST_IN_BLOCKS:
         return [slice(0, queries)]
     size = 16 * math.ceil(queries / 16 / min(math.isqrt(queries // 8), _MOST_BLOCKS))  # whole vectors
+    if queries >= _LONG:
+        size = max(size, _QUERIES_PER_WIDTH * width)
     return [slice(start, min(start + size, queries)) for start in range(0, queries, size)]
 
 
@@ -100,6 +103,16 @@ def _mix(
     return core.where(fully_masked, 0, mixed), core.where(fully_masked, 0, weights)
 
 
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+        raise ValueError(
+            f"With enable_gqa, the heads of {x.shape} must divide those of the query, {query.shape}. "
+            "They are the third dimension from the end."
+        )
+    *batch, heads, length, width = x.shape
+    return x.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, width).flatten(-4, -3)
+
+
 @accelerated
 def scaled_dot_product_attention(
     query: Tensor,
@@ -110,11 +123,15 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """`softmax(query @ key.T * scale + mask) @ value`, for `(..., L, E)`, `(..., S, E)` and `(..., S, V)`.
 
-    A boolean mask is true where a query may look. `scale` defaults to `1 / sqrt(E)`.
+    A boolean mask is true where a query may look. `scale` defaults to `1 / sqrt(E)`. With `enable_gqa`,
+    each head of the keys and of the values serves a run of the query's heads.
     """
+    if enable_gqa:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
     q, k, v = query.shape, key.shape, value.shape
     if (
         min(map(len, (q, k, v))) < 2
@@ -138,7 +155,8 @@ class MultiheadAttention(Module):
         num_heads: int,
         dropout: float = 0.0,
         bias: bool = True,
-        *,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
@@ -163,6 +181,10 @@ class MultiheadAttention(Module):
             self.v_proj_weight = matrix(embed_dim, self.vdim)
         self.in_proj_bias = Parameter(core.zeros(3 * embed_dim)) if bias else None
         self.out_proj = Linear(embed_dim, embed_dim, bias)
+        self.add_zero_attn = add_zero_attn
+        self.bias_k, self.bias_v = (
+            Parameter(init.xavier_normal_(core.zeros(1, 1, embed_dim))) if add_bias_kv else None for _ in "kv"
+        )
 
     def forward(
         self,
@@ -183,12 +205,25 @@ class MultiheadAttention(Module):
             for x in self._project(query, key, value)
         )
         mask = self._mask(attn_mask, key_padding_mask, (*q.shape[:-1], k.shape[-2]), q.dtype)
-        mixed, blocks = _attend(q, k, v, mask, self.dropout if self.training else 0.0, is_causal, None)
-        output = self.out_proj(mixed.movedim(-2, time).flatten(-2))
-        if not need_weights:
-            return output, None
-        weights = core.cat([pad_last(block, [(0, k.shape[-2] - block.shape[-1])]) for block in blocks], -2)
-        return output, weights.mean(-3) if average_attn_weights else weights
+        if added := (self.bias_k is not None) + self.add_zero_attn:
+            k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+            mask = None if mask is None else pad_last(mask, [(0, added)])
+            # Where PyTorch reads the mask and not the hint, every query sees the added keys.
+            is_causal &= attn_mask is None or (key_padding_mask is None and not need_weights)
+        operands, weights = (q, k, v, mask, self.dropout if self.training else 0.0, is_causal), None
+        if need_weights:
+            mixed, blocks = _attend(*operands, None)
+            weights = core.cat([pad_last(each, [(0, k.shape[-2] - each.shape[-1])]) for each in blocks], -2)
+            weights = weights.mean(-3) if average_attn_weights else weights
+        else:
+            mixed = scaled_dot_product_attention(*operands)
+        return self.out_proj(mixed.movedim(-2, time).flatten(-2)), weights
+
+    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Keys or values, followed by the learned one and the zeros."""
+        if learned is not None:
+            x = core.cat([x, learned.reshape(self.num_heads, 1, -1).expand(*x.shape[:-2], 1, -1)], -2)
+        return core.cat([x, x.new_zeros(*x.shape[:-2], 1, self.head_dim)], -2) if self.add_zero_attn else x
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor, time: int) -> None:
         widths = (self.embed_dim, self.kdim, self.vdim)
@@ -233,3 +268,7 @@ class MultiheadAttention(Module):
             padding = _additive(padding, dtype, true_hides=True).reshape(*batch, 1, 1, keys)
             mask = padding if mask is None else mask + padding
         return mask
+
+
+if not TYPE_CHECKING:
+    __getattr__ = namespaces.fallback(__name__)

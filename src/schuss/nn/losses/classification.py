@@ -144,7 +144,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
         terms = core.exp(target) * core.where(target == -core.inf, 0, target - input)
     else:
         terms = _times(core.log(core.where(target == 0, 1, target)) - input, target)
-    return terms.sum() / len(terms) if reduction == "batchmean" else reduced(terms, reduction)
+    return terms.sum() / terms.shape[0] if reduction == "batchmean" else reduced(terms, reduction)
 
 
 def _scaled(terms: Tensor, name: str, weight: Tensor | None) -> Tensor:
