@@ -34,6 +34,15 @@ def block_regions(graph: Graph, costs: BlockingCosts) -> Graph:
     return _blocked(graph, order, plan_regions(order, costs, batch=False))
 
 
+def recomputed(graph: Graph, costs: BlockingCosts) -> set[Node]:
+    """The values that blocking would never store. Whoever cuts the graph in two should not either."""
+    if all(size(node) < costs.min_region for node in graph.nodes):
+        return set()
+    order = Dependences(graph)
+    plans = plan_regions(order, costs, batch=True) + plan_regions(order, costs, batch=False)
+    return {node for plan in plans for sweep in plan.sweeps for node in sweep.unstored}
+
+
 def _blocked(graph: Graph, order: Dependences, plans: list[Plan]) -> Graph:
     while plans:
         try:

@@ -29,6 +29,7 @@ class Sweep:
     accumulated: dict[Node, tuple[Piece, ...]] = field(default_factory=dict)
     computed: Recipes = field(default_factory=dict)  # in an order in which they can run
     read: list[Piece] = field(default_factory=list)  # of values that are there before it starts
+    unstored: set[Node] = field(default_factory=set)  # the large ones among those that it computes
 
     @property
     def sinks(self) -> list[Node]:
@@ -138,6 +139,7 @@ class Region:
                 again = self.is_large(piece.node) and piece.node not in self.stacked
                 if piece in needed and operands is not None and (again or known[piece.node] > stage):
                     sweep.computed[piece] = operands
+                    sweep.unstored.update([piece.node] * again)
                     needed.update(operands)
                 elif piece in needed:
                     sweep.read.append(piece)
