@@ -103,7 +103,9 @@ def main():
             theirs = [run("torch", way, threads, cache) for threads in sorted({1, cores})]
         best = {key: min(each[key] for each in theirs) for key in warm}
         lead = {key: round(best[key] / warm[key], 1) for key in warm}
-        print(json.dumps({"way": way, "cold_s": cold["first_s"], "schuss": warm, "torch": best, "lead": lead}))
+        print(
+            json.dumps({"way": way, "cold_s": cold["first_s"], "schuss": warm, "torch": best, "lead": lead})
+        )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ _FUNCTIONS = """
     empty_like isfinite isnan may_share_memory shares_memory take where zeros_like
 """
 _METHODS = """
-    all any argmax argmin astype copy fill max mean min prod ravel reshape squeeze sum take transpose view
+    all any argmax argmin astype copy cumsum fill max mean min prod ravel reshape squeeze sum take transpose
+    view
 """
 _ATOMIC_TYPES = ("int32", "uint32", "uint64", "float32", "float64")
 

@@ -63,6 +63,7 @@ from schuss.core.ops.making import *
 from schuss.core.ops.matrices import *
 from schuss.core.ops.running import *
 from schuss.core.ops.scattering import *
+from schuss.core.ops.sorting import *
 from schuss.core.ops.sparse import *
 from schuss.core.ops.special import *
 from schuss.core.ops.statistics import *

@@ -28,7 +28,7 @@ from schuss.core.jit import warmup
 from schuss.core.memory import devices
 from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
-from schuss.core.reductions import argsort
+from schuss.core.ops.sorting import argsort, searchsorted
 from schuss.core.shapes import Dims, broadcast_tensors, view
 from schuss.core.tracing import suspended
 from schuss.ir import primitives as p
@@ -324,9 +324,9 @@ def multinomial(
     )
     insist((weights > 0).any(-1), "`multinomial` got weights that are all zero.")
     if replacement:
-        edges = weights.cumsum(-1, dtype=dtypes.float64).unsqueeze(-2)
-        points = rand(*weights.shape[:-1], num_samples, 1, generator=generator, dtype=dtypes.float64)
-        return (edges[..., :-1] <= points * edges[..., -1:]).sum(-1)
+        edges = weights.cumsum(-1, dtype=dtypes.float64)
+        points = rand(*weights.shape[:-1], num_samples, generator=generator, dtype=dtypes.float64)
+        return searchsorted(edges[..., :-1], points * edges[..., -1:], right=True)
     # The winners of a race in which each index arrives after an exponential time.
     times = -log(1 - rand(weights.shape, generator=generator, dtype=dtypes.float64)) / weights
     return times.topk(num_samples, largest=False).indices

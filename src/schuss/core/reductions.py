@@ -1,4 +1,4 @@
-"""Operations along axes: sums, extremes, statistics and order."""
+"""Operations along axes: sums, extremes and statistics."""
 
 from __future__ import annotations
 
@@ -6,18 +6,14 @@ import builtins
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from schuss.core import dtypes
 from schuss.core.arithmetic import floating, isclose, isnan, maximum, minimum, sqrt, square, truth, where
-from schuss.core.base import Operand, TensorBase, wrap
-from schuss.core.creation import dtype_or, full, positions
+from schuss.core.base import Operand, TensorBase
+from schuss.core.creation import dtype_or, positions
 from schuss.core.dispatch import apply, cast, clone, custom_gradient, detach, ensure_tensor
-from schuss.core.indexing import gather, scatter
-from schuss.core.memory.buffers import TensorStorage
-from schuss.core.modes import modes
-from schuss.core.shapes import Dims, axes_of, axis_of, expand, flatten, narrow, pad, reshaped, unsqueeze, view
+from schuss.core.shapes import Dims, axes_of, axis_of, flatten, reshaped, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Primitive, Shape
 
@@ -25,8 +21,8 @@ if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
 __all__ = [
-    "all", "allclose", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumsum", "equal", "max", "mean",
-    "min", "prod", "sort", "std", "sum", "topk", "var",
+    "all", "allclose", "amax", "amin", "any", "argmax", "argmin", "equal", "max", "mean", "min", "prod",
+    "std", "sum", "var",
 ]  # fmt: skip
 
 
@@ -207,40 +203,3 @@ def min(x: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
 def min(x: Tensor, dim: Tensor | int | None = None, keepdim: bool = False) -> Tensor | Selection:
     """The smallest element; along `dim`, the values and first indices; against a tensor, `minimum`."""
     return _select(p.MIN, x, dim, keepdim)
-
-
-def cumsum(x: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
-    """Running sums, by adding shifted copies at doubling distances."""
-    x, axis = clone(widened(x, dtype)), axis_of(x, dim)
-    length = x.shape[axis] if x.ndim else 1
-    for level in range(builtins.max(length - 1, 0).bit_length()):
-        widths = [(2**level if other == axis else 0, 0) for other in range(x.ndim)]
-        x = x + pad(narrow(x, axis, 0, length - 2**level), widths)
-    return x
-
-
-def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
-    """A stable order, in which NaN is largest. Compiled, it compares every pair along `dim`."""
-    x, axis = detach(x), axis_of(x, dim)
-    if not x.ndim:
-        return full((), 0, device=x.device)
-    length = x.shape[axis]
-    if descending:
-        return length - 1 - argsort(x.flip(axis), axis).flip(axis)
-    if modes.trace is None:
-        return wrap(TensorStorage(np.argsort(x.storage.array, axis, kind="stable")))
-    index = positions(x.shape, axis)
-    own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
-    earlier = unsqueeze(index, axis) < unsqueeze(index, axis + 1)
-    ranks = sum(where(earlier, (other <= own) | isnan(own), ~((own <= other) | isnan(other))), axis + 1)
-    return scatter(full(x.shape, 0, device=x.device), axis, ranks, expand(index, x.shape))
-
-
-def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Selection:
-    order = argsort(x, dim, descending)
-    return Selection(gather(x, dim, order), order)
-
-
-def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True) -> Selection:
-    order = narrow(argsort(x, dim, descending=largest), dim, 0, k)
-    return Selection(gather(x, dim, order), order)

@@ -16,6 +16,7 @@ from schuss.ir.graph import Graph, Node, enclosing, loops_around
 from schuss.ir.loops import CARRY, FINAL, LOOP, STACK, STEP
 from schuss.ir.nesting import carries_of
 from schuss.ir.primitives import OpKind, Primitive, Region, Shape, Window
+from schuss.ir.sorting import ARGSORT, CUMSUM
 
 
 class Batching:
@@ -234,6 +235,7 @@ RULES: dict[Primitive | OpKind, Rule] = {
     p.SLICE: _with(region=lambda node: _region(node.attrs["region"])),
     p.UNFOLD: _with(windows=_windows),
     **dict.fromkeys((p.SUM, p.PROD, p.MAX, p.MIN), _along_axes),
+    **dict.fromkeys((ARGSORT, CUMSUM), _with()),
     p.CONTRACT: _contract,
     p.PLACE: _with(regions=lambda node: tuple(map(_region, node.attrs["regions"]))),
     p.COL2IM: _with(windows=_windows),

@@ -23,6 +23,7 @@ from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape, Window
 from schuss.ir.sizes import any_symbolic, is_symbolic, same
+from schuss.ir.sorting import ARGSORT, CUMSUM, sorts_last
 
 
 def pad_graph(graph: Graph, bounds: Bounds, shares: bool) -> Builder:
@@ -147,6 +148,12 @@ class _Padding(Builder):
     def reduction(self, node: Node, x: Node, axes: Shape) -> Node:
         return self.graph.apply(node.op, self.masked(x, axes, _identity(node.op, x.dtype)), axes=axes)
 
+    def argsort(self, node: Node, x: Node, descending: bool, count: int | None) -> Node:
+        keys = self.where(
+            self.valid(x.shape, [len(x.shape) - 1]), self.copies[x], sorts_last(x.dtype, descending)
+        )
+        return self.graph.apply(ARGSORT, keys, **node.attrs)
+
     def contract(self, node: Node, a: Node, b: Node, left: Shape, right: Shape, out: Shape) -> Node:
         lengths = dict(zip(left + right + out, a.shape + b.shape + node.shape, strict=True))
         sides, operands = ((a, left), (b, right)), []
@@ -198,13 +205,14 @@ _RULES: dict[Primitive, Callable[..., Node]] = {
     p.UNFOLD: _Padding.unfold,
     p.COL2IM: _Padding.col2im,
     p.CONTRACT: _Padding.contract,
+    ARGSORT: _Padding.argsort,
     p.GATHER: _Padding.gather,
     p.SCATTER: _Padding.scatter,
     loops.STEP: _Padding.step,
     loops.LOOP: _Padding.loop,
     loops.FINAL: _Padding.final,
     **dict.fromkeys((p.SUM, p.PROD, p.MAX, p.MIN), _Padding.reduction),
-    **dict.fromkeys((p.PERMUTE, loops.CARRY, loops.STACK), _Padding.unchanged),
+    **dict.fromkeys((p.PERMUTE, CUMSUM, loops.CARRY, loops.STACK), _Padding.unchanged),
 }
 
 

@@ -88,7 +88,9 @@ class _Padded:
         tables = map(np.array, self._tables(*sizes), TABLE_TYPES) if self._reads_tables else ()
         try:
             with self._staging:
-                outputs = self._program(*map(self._enlarged, itertools.count(), arguments), *tables, repeat=repeat)
+                outputs = self._program(
+                    *map(self._enlarged, itertools.count(), arguments), *tables, repeat=repeat
+                )
         except IndexError as error:
             raise IndexError(self._symbols.filled_in(str(error), sizes)) from None
         return list(map(_cut, outputs, self._shapes(*sizes)))

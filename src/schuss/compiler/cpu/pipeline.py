@@ -18,10 +18,12 @@ from schuss.compiler.cpu.schedule.wavefronts import to_wavefronts
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.llvm import jit
 from schuss.compiler.lowering.invariants import copy_invariant_operands
-from schuss.compiler.lowering.pipeline import listed, to_kernels
+from schuss.compiler.lowering.pipeline import Rewrite, listed, to_kernels
 from schuss.compiler.passes.blocking import block_regions
 from schuss.compiler.passes.segments import sum_by_segments
 from schuss.compiler.passes.simplify import simplify
+from schuss.compiler.passes.sorting import expand_sorts
+from schuss.compiler.passes.sorting.long_sorts import radix_sort
 from schuss.compiler.passes.winograd import apply_winograd
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit
@@ -42,10 +44,13 @@ def compile_unit(
             graph, costs.min_segment_width, costs.min_segment_elements, costs.max_plain_terms
         )
 
-    blocking = partial(block_regions, costs=costs.blocking)
-    kernels, movable, checks = to_kernels(
-        unit, unit.layouts(), simplify, observe, blocking=blocking, segments=segments, winograd=winograd
-    )
+    rewrites: dict[str, Rewrite] = {
+        "blocking": partial(block_regions, costs=costs.blocking),
+        "sorting": partial(expand_sorts, long_sort=radix_sort),
+        "segments": segments,
+        "winograd": winograd,
+    }
+    kernels, movable, checks = to_kernels(unit, unit.layouts(), simplify, observe, **rewrites)
     kernels = copy_invariant_operands(kernels)
     observe("invariants", lambda: listed(kernels))
     kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels

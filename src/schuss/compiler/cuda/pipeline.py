@@ -19,9 +19,11 @@ from schuss.compiler.llvm.builder import IRModule
 from schuss.compiler.loopir.kernel import Access, Buffer, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop, lifetimes_over_loops
 from schuss.compiler.lowering.memory_plan import first_fit
-from schuss.compiler.lowering.pipeline import listed, to_kernels
+from schuss.compiler.lowering.pipeline import Rewrite, listed, to_kernels
 from schuss.compiler.passes.blocking import block_regions
 from schuss.compiler.passes.simplify import simplify
+from schuss.compiler.passes.sorting import expand_sorts
+from schuss.compiler.passes.sorting.long_sorts import bitonic_sort
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit
 
@@ -32,10 +34,12 @@ _Call = Callable[[_Steps], CudaCall]
 
 
 def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
-    dense, blocking = [None] * len(unit.graph.inputs), partial(block_regions, costs=gpu.costs.blocking)
-    kernels, _, checks = to_kernels(
-        unit, dense, simplify, observe, blocking=blocking, deterministic_scatter=deterministic_scatter
-    )
+    rewrites: dict[str, Rewrite] = {
+        "blocking": partial(block_regions, costs=gpu.costs.blocking),
+        "sorting": partial(expand_sorts, long_sort=bitonic_sort),
+        "deterministic_scatter": deterministic_scatter,
+    }
+    kernels, _, checks = to_kernels(unit, [None] * len(unit.graph.inputs), simplify, observe, **rewrites)
     if any(kernel.all_reduce for kernel in kernels):
         raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
     kernels = normalize(kernels, gpu.costs)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from schuss.compiler.llvm import mathlib
 from schuss.compiler.llvm.builder import I64, Type, Value
+from schuss.compiler.passes.forms import BITS
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Primitive
 
@@ -90,6 +91,7 @@ OPERATIONS: dict[Primitive, Callable[..., Value]] = {
     p.SHIFT_RIGHT: operator.rshift,
     p.WHERE: Value.select,
     p.FMA: Value.fma,
+    BITS: lambda x: x.convert("bitcast", Type("i", x.type.bits)),
 }
 
 # How a reduction takes in one more term.

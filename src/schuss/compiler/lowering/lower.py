@@ -280,11 +280,11 @@ class _Lowering:
         self._add(x.shape, (), body)
 
     def _fetch_add(self, node: Node, buffer: Buffer) -> None:
-        initial, x, index = node.args
+        initial, x, *indices = node.args
         counters = self.copy(initial, Buffer(initial.shape, initial.dtype))
 
         def body(at: Indices, _: Indices) -> list[Store]:
-            counter = Access(counters, self._indirect([index], initial.shape, at))
+            counter = Access(counters, self._indirect(indices, initial.shape, at))
             return [Store(Access(buffer, at), load(counter)), Store(counter, self.value(x, at), p.ADD)]
 
         self._add(node.shape, (), body)

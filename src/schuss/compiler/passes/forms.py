@@ -11,11 +11,12 @@ def _place_onto(base: Array, x: Array, *, region: Region) -> Array:
     return result
 
 
-def _fetch_add(counters: Array, x: Array, index: Array) -> Array:
+def _fetch_add(counters: Array, x: Array, *indices: Array) -> Array:
     counters, fetched = counters.copy(), np.empty_like(x)
-    for at, (term, row) in enumerate(zip(x, index, strict=True)):
-        fetched[at] = counters[row]
-        counters[row] += term
+    for at in np.ndindex(x.shape):
+        place = tuple(index[at] for index in indices)
+        fetched[at] = counters[place]
+        counters[place] += x[at]
     return fetched
 
 
@@ -39,9 +40,16 @@ UNDEFINED = Primitive(
 PLACE_ONTO = Primitive(
     "place_onto", OpKind.MOVEMENT, _place_onto, lambda base, x, region: (base.shape, base.dtype)
 )
-# `fetch_add(counters, x, index)`, on vectors: each `x[k]` in turn is added to `counters[index[k]]`, and the
-# result has what it found there.
-FETCH_ADD = Primitive("fetch_add", OpKind.MOVEMENT, _fetch_add, lambda counters, x, index: (x.shape, x.dtype))
+# `fetch_add(counters, x, *indices)`: each element of `x` in turn is added to the counter that its indices
+# name, and the result has what it found there.
+FETCH_ADD = Primitive("fetch_add", OpKind.MOVEMENT, _fetch_add, lambda counters, x, *_: (x.shape, x.dtype))
 # `segment_sum(x, starts, ends, *order)`: row `r` is the sum of `x[order][starts[r] : ends[r]]`. Every segment
 # comes right after the one before.
 SEGMENT_SUM = Primitive("segment_sum", OpKind.REDUCTION, _segment_sum, _summed_segments)
+# A float's bits, as a signed integer.
+BITS = Primitive(
+    "bits",
+    OpKind.ELEMENTWISE,
+    lambda x: x.view(f"i{x.itemsize}"),
+    lambda x: (x.shape, np.dtype(f"i{x.dtype.itemsize}")),
+)

@@ -28,6 +28,7 @@ from schuss.core.ops import (
     matrices,
     running,
     scattering,
+    sorting,
     special,
     statistics,
     writing,
@@ -165,7 +166,7 @@ class Methods(TensorBase):
     logsumexp = activations.logsumexp
     softmax = activations.softmax
 
-    cumsum, cumsum_ = _with_in_place(reductions.cumsum)
+    cumsum, cumsum_ = _with_in_place(sorting.cumsum)
     all = reductions.all
     allclose = reductions.allclose
     amax = reductions.amax
@@ -173,16 +174,16 @@ class Methods(TensorBase):
     any = reductions.any
     argmax = reductions.argmax
     argmin = reductions.argmin
-    argsort = reductions.argsort
+    argsort = sorting.argsort
     equal = reductions.equal
     max = reductions.max
     mean = reductions.mean
     min = reductions.min
     prod = reductions.prod
-    sort = reductions.sort
+    sort = sorting.sort
     std = reductions.std
     sum = reductions.sum
-    topk = reductions.topk
+    topk = sorting.topk
     var = reductions.var
 
     aminmax = statistics.aminmax

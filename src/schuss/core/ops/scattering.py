@@ -15,7 +15,7 @@ from schuss.core.dispatch import apply, cast, clone, constant, insist
 from schuss.core.indexing import along, checked, rows, setitem
 from schuss.core.memory.inplace import copy_, put_
 from schuss.core.memory.places import Places, reached
-from schuss.core.reductions import cumsum
+from schuss.core.ops.sorting import cumsum
 from schuss.core.shapes import expand, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from schuss.files.onnx import formulas, patterns
+from schuss.files.onnx import formulas, patterns, sorting
 from schuss.files.onnx.draft import Draft, ExportError, Step
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
 from schuss.ir.primitives import BOOL, DType, OpKind, Primitive, Region, Shape, Window
+from schuss.ir.sorting import ARGSORT, CUMSUM
 
 Rule = Callable[[Draft, Node], str]
 
@@ -230,6 +231,8 @@ _RULES: dict[Primitive, Rule] = {
     p.ARANGE: lambda d, n: _converted(d, d.arange(n.shape[0]), p.INT64, n.dtype),
     p.CAST: lambda d, n: d.cast(d[n.args[0]], n.dtype),
     p.CHECK: _check,
+    ARGSORT: sorting.argsort,
+    CUMSUM: sorting.cumsum,
     p.MAXIMUM: lambda d, n: patterns.rectifier(d, n) or _elementwise(d, n),
     p.RESHAPE: lambda d, n: d.reshape(d[n.args[0]], n.shape),
     p.BROADCAST: lambda d, n: d.expand(d[n.args[0]], n.shape),

@@ -18,7 +18,7 @@ from schuss.compiler.cpu.schedule.register_tile import best_tile
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.access import address, write_conflict
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel, LoopIndex
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, LoopIndex
 from schuss.ir.storage import CACHE_LINE
 
 
@@ -88,7 +88,13 @@ def owners(access: Access, splits: Splits) -> Label | None:
 
 def _partitionings(kernel: Vectorised, threads: int) -> Iterator[Splits]:
     serial, sliding = write_conflict(*kernel)
-    axes = [axis for axis in kernel.kernel.free if axis not in serial + sliding]
+    stores = kernel.kernel.stores
+
+    def has_own_rows(axis: Axis) -> bool:
+        """As in `y[i, index[i, k]] += ...`, whose points conflict only within one `i`."""
+        return all(Index.of(axis) in store.access.indices for store in stores)
+
+    axes = [axis for axis in kernel.kernel.free if axis not in serial + sliding or has_own_rows(axis)]
 
     def splits(axis: Axis, partitions: int) -> list[AxisSplit]:
         # Along the vector axis, threads must not write to one cache line. Along another, the same size may

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
 from schuss.ir.primitives import OpKind, Region, Shape
+from schuss.ir.sorting import ARGSORT, CUMSUM
 
 # As in an einsum, one for each axis. None marks one that cannot be cut, and those below 0 are looked up.
 Labels = Sequence[int | None]
@@ -78,6 +79,8 @@ def _labels(node: Node) -> list[Labels] | None:
     if op in (p.SUM, p.PROD, p.MAX, p.MIN):
         source = range(len(node.args[0].shape))
         return [[axis for axis in source if axis not in attrs["axes"]], source]
+    if op in (ARGSORT, CUMSUM):
+        return [[*own[:-1], None]] * 2
     if op is p.PERMUTE:
         return [attrs["order"], own]
     if op is p.BROADCAST:
