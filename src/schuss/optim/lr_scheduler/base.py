@@ -81,7 +81,7 @@ class LRScheduler(Schedule):
 
     _lasting = ("last_epoch", "base_lrs", "_found")
     _temporary = False
-    _step_count = 0  # the calls of `step`, which subclasses written for PyTorch read
+    _step_count, _get_lr_called_within_step = 0, True  # which subclasses written for PyTorch read
     _resumes_in_place = False  # whether, given a `last_epoch`, it keeps the present rates for the next count
 
     def __init__(
