@@ -8,7 +8,7 @@
 `vmap` is this and no more, and the compiler moves work out of loops with it. `RULES` is the one table.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from schuss.ir import primitives as p
@@ -177,10 +177,10 @@ def _contract(batch: Batching, node: Node) -> Node:
     return batch.like(node, *map(batch.of, node.args), left=left, right=right, out=(new, *node.attrs["out"]))
 
 
-def _indices(batch: Batching, node: Node, numbered: bool) -> list[Node]:
+def _indices(batch: Batching, given: Sequence[Node], numbered: bool) -> list[Node]:
     """The rows of a gather's or scatter's indices, after each row's own number if `numbered`."""
-    rank, graph = len(node.args[1].shape), batch.graph
-    indices = list(map(batch.valid_rows, node.args[1:]))
+    rank, graph = len(given[0].shape), batch.graph
+    indices = list(map(batch.valid_rows, given))
     numbers = graph.reshape(batch.of(batch.step), (batch.length,) + (1,) * rank)
     return [graph.broadcast(numbers, indices[0].shape)] * numbered + indices
 
@@ -190,14 +190,19 @@ def _gather(batch: Batching, node: Node) -> Node:
     if indices == [batch.step] and not batch.has_rows(x) and x.shape[0] == batch.length:
         return batch.of(x)
     if any(map(batch.has_rows, indices)):
-        return batch.like(node, batch.of(x), *_indices(batch, node, batch.has_rows(x)))
+        return batch.like(node, batch.of(x), *_indices(batch, indices, batch.has_rows(x)))
     gathered = batch.like(node, batch.moved(batch.of(x), 0, len(indices)), *map(batch.of, indices))
     return batch.moved(gathered, len(indices[0].shape), 0)
 
 
 def _scatter(batch: Batching, node: Node) -> Node:
-    indices = _indices(batch, node, numbered=True)
+    indices = _indices(batch, node.args[1:], numbered=True)
     return batch.like(node, batch.rows(node.args[0]), *indices, shape=(batch.length, *node.shape))
+
+
+def _scatter_onto(batch: Batching, node: Node) -> Node:
+    axes, operands = (0, *_after_batch(node.attrs["axes"])), map(batch.rows, node.args[:2])
+    return batch.like(node, *operands, *_indices(batch, node.args[2:], numbered=True), axes=axes)
 
 
 def _step(batch: Batching, node: Node) -> Node:
@@ -241,6 +246,7 @@ RULES: dict[Primitive | OpKind, Rule] = {
     p.COL2IM: _with(windows=_windows),
     p.GATHER: _gather,
     p.SCATTER: _scatter,
+    p.SCATTER_ONTO: _scatter_onto,
     STEP: _step,
     CARRY: _carry,
     LOOP: _loop,

@@ -33,8 +33,10 @@ def update_rows_in_place(graph: Graph) -> Graph:
         return node.op is p.INPUT and node.attrs["slot"] in states
 
     def visit(result: Graph, _: Node, node: Node) -> Node:
+        if node.op is p.PERMUTE and node.args[0].op is p.PERMUTE:
+            node = permuted(result, node.args[0], node.attrs["order"])
         if (found := sparsity(node, known)) is None:
-            return _from_few_rows(result, node, known) or _permuted_within(result, node) or node
+            return _from_few_rows(result, node, known) or node
         if not isinstance(base := found.rest, Node):
             known[node] = found
             return node
@@ -43,8 +45,7 @@ def update_rows_in_place(graph: Graph) -> Graph:
         if not (in_place and _are_few(found, node)):
             return node
         rows = rows_of(result, found.lookups, tuple(node.shape[axis] for axis in found.axes))
-        values, base = rows.of(node, found.axes), base.args[0] if rows.wrote(base, found.axes) else base
-        return result.apply(p.SCATTER_ONTO, base, values, *rows.indices, axes=found.axes, combine=None)
+        return rows.written(node, base, found.axes)
 
     return rewrite(graph, visit)
 
@@ -60,7 +61,7 @@ def _are_few(found: Sparse, array: Node) -> bool:
 
 
 def _unpatched(node: Node) -> Node:
-    while node.op is p.SCATTER_ONTO:
+    while node.op in (p.SCATTER_ONTO, p.PERMUTE):
         node = node.args[0]
     return node
 
@@ -86,19 +87,6 @@ def _from_few_rows(graph: Graph, node: Node, known: dict[Node, Sparse]) -> Node 
     axes = (0, *(1 + place for place, axis in enumerate(others) if axis in node.attrs["axes"]))
     total = graph.apply(node.op, graph.apply(p.WHERE, once, values, zero), axes=axes)
     return graph.apply(p.MAXIMUM, total, zero) if node.op is p.MAX else total
-
-
-def _permuted_within(graph: Graph, node: Node) -> Node | None:
-    """`x[:, i] = y` permutes `x` there and back. Within the write those cancel, and it is onto `x` itself."""
-    if node.op is not p.PERMUTE or (write := node.args[0]).op is not p.SCATTER_ONTO or write.attrs["combine"]:
-        return None
-    (base, values, *indices), order, old = write.args, node.attrs["order"], write.attrs["axes"]
-    others = _others(write, old)
-    values = permuted(graph, values, (0, *(1 + others.index(axis) for axis in order if axis not in old)))
-    axes = tuple(order.index(axis) for axis in old)
-    return graph.apply(
-        p.SCATTER_ONTO, permuted(graph, base, order), values, *indices, axes=axes, combine=None
-    )
 
 
 def _others(node: Node, axes: Shape) -> list[int]:
@@ -130,7 +118,18 @@ class _Rows:
     def part(self, node: Node, indices: Indices) -> Node:
         return sliced(self.graph, node, {0: self.spans[indices]})
 
-    def wrote(self, node: Node, axes: Shape) -> bool:
+    def written(self, node: Node, base: Node, axes: Shape) -> Node:
+        """`node`, as a write to `base`. `x[:, i] = y` is one to a transpose of `x`, so it goes to `x` itself."""
+        graph, order = self.graph, tuple(range(len(node.shape)))
+        if base.op is p.PERMUTE:
+            base, order = base.args[0], base.attrs["order"]
+            node = permuted(graph, node, tuple(order.index(axis) for axis in range(len(order))))
+            axes = tuple(order[axis] for axis in axes)
+        values, base = self.of(node, axes), base.args[0] if self._wrote(base, axes) else base
+        write = graph.apply(p.SCATTER_ONTO, base, values, *self.indices, axes=axes, combine=None)
+        return permuted(graph, write, order)
+
+    def _wrote(self, node: Node, axes: Shape) -> bool:
         is_write = node.op is p.SCATTER_ONTO and node.attrs == {"axes": axes, "combine": None}
         return is_write and node.args[2:] == self.indices
 
@@ -145,7 +144,7 @@ class _Rows:
 
     def _computed(self, node: Node, axes: Shape, shape: Shape, depth: int) -> Node | None:
         graph = self.graph
-        if self.wrote(node, axes):
+        if self._wrote(node, axes):
             return node.args[1]
         if node.op is p.SCATTER:
             fits = node.args[1:] in self.spans and axes == tuple(range(len(node.args) - 1))
