@@ -16,7 +16,7 @@ class CpuCostModel(NamedTuple):
     bf16_element: float = 8  # for each element that is converted
     bf16_min_sum: int = 16  # a shorter sum stays float32: storing its result takes most of its time
     # segments
-    min_segment_width: int = 8  # elements in a row
+    min_segment_width: int = 3  # elements in a row
     min_segment_elements: int = 4096  # in all the terms, or in the result
     max_plain_terms: int = 512  # that are added one after another in float32
     # layout: the cycles that an element costs where it is not contiguous along the vector axis.
@@ -34,6 +34,7 @@ class CpuCostModel(NamedTuple):
     # partition, tile_fusion and barriers, in cycles.
     barrier: float = 300  # for each access that needs one
     remote_byte: float = 0.2  # for each byte that another thread wrote
+    far_line: float = 10  # for each line that is looked up in a buffer too large for the core's cache
     false_sharing: float = 15  # for each place where two threads' stores meet
     fused_byte: float = 0.08  # saved by each byte that fusion keeps in the core's own cache
     reread_byte: float = 0.03  # for each byte that every strip reads again; arithmetic hides most of that

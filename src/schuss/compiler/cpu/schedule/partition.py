@@ -120,6 +120,8 @@ def _candidates(
     for splits in dict.fromkeys(_partitionings(kernel, threads)):
         member, preferences, costs = partitioned(*kernel, splits, target), [], target.costs
         for access in (access for access in member.kernel.accesses if (access.buffer, None) in written):
+            if _is_far(access, target):
+                continue
             part = math.prod(size / axis.extent for axis, size in splits if axis in access.axes)
             penalty = access.bytes * part * (1 - 1 / threads) * costs.remote_byte
             # Updates come last and off the critical path: one barrier serves them all, and state's readers.
@@ -129,8 +131,25 @@ def _candidates(
                 penalty /= repeats  # only the first step fetches it
             label = owners(access, splits)
             preferences.append(Preference(access.buffer, () if label is None else [label], penalty))
-        cycles = member.cycles + _false_sharing(member) * costs.false_sharing
+        cycles = member.cycles + _false_sharing(member) * costs.false_sharing + _misses(member, target)
         yield Candidate(member, cycles, preferences).times(repeats)
+
+
+def _is_far(access: Access, target: Target) -> bool:
+    """Whether it looks up rows all over a buffer that no thread's cache holds, whoever wrote them."""
+    is_large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
+    return is_large and any(indirect.axes for indirect in access.indirects)
+
+
+def _misses(member: PartitionedKernel, target: Target) -> float:
+    """The cycles that a partition waits for such rows."""
+    kernel, sizes, lines = member.kernel, dict(member.splits), 0.0
+    share = math.prod(sizes.get(axis, axis.extent) / axis.extent for axis in kernel.segment_axes)
+    for access in (access for access in kernel.accesses if _is_far(access, target)):
+        varying = frozenset[Axis]().union(*(indirect.axes for indirect in access.indirects))
+        rows, width = (math.prod(sizes.get(a, a.extent) for a in axes) for axes in (varying, access.axes - varying))
+        lines += share * rows * ceil_div(width * access.buffer.dtype.itemsize, CACHE_LINE)
+    return lines * target.costs.far_line
 
 
 def _false_sharing(member: PartitionedKernel) -> float:
