@@ -6,7 +6,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.core.ops.sparse import SparseTensor, sparse_coo_tensor
 
-__all__ = ["FloatTensor", "addmm", "from_scipy", "mm", "sum"]
+__all__ = ["FloatTensor", "Tensor", "addmm", "from_scipy", "mm", "sum"]
 
 mm = core.matmul
 

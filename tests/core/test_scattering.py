@@ -1,10 +1,12 @@
 """Gathers, scatters and writes to parts of a tensor, with their gradients, against PyTorch."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 import schuss
+from schuss import nn
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
 
@@ -164,3 +166,27 @@ def test_bad_arguments_are_named_and_change_nothing(call, error, words):
     with pytest.raises(error, match=words):
         call(x, schuss.tensor(SOURCE), schuss.tensor(ROWS))
     np.testing.assert_array_equal(x.numpy(), X)
+
+
+def pooled(x, how):
+    rows = (x[:, 0] > 0).long() + (x[:, 1] > 0)
+    return schuss.ones(4, 3, dtype=x.dtype).index_reduce(0, rows, x, how)
+
+
+@pytest.mark.parametrize("how", ["amax", "amin", "prod"])
+def test_a_reducing_scatter_maps_over_a_batch(how):
+    x = schuss.tensor(X)
+    agree(schuss.vmap(pooled, (0, None))(x, how), [pooled(each, how) for each in x])
+
+
+@pytest.mark.parametrize("how", ["amax", "amin", "prod"])
+def test_a_reducing_scatter_exports_to_onnx(how, tmp_path):
+    class Pooling(nn.Module):
+        def forward(self, x):
+            return x + pooled(x, how).sum(0)
+
+    x = SOURCE[:, 0].astype(np.float32)
+    schuss.export_onnx(Pooling(), x[:3], tmp_path / "pooling.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "pooling.onnx")
+    (result,) = session.run(None, {session.get_inputs()[0].name: x})
+    np.testing.assert_allclose(result, Pooling()(schuss.tensor(x)).numpy(), rtol=1e-5)

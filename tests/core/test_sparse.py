@@ -77,6 +77,18 @@ def test_it_stays_sparse_when_captured_passed_or_returned():
         a.exp()
 
 
+def test_a_fixed_matrix_can_be_coalesced_while_it_is_compiled():
+    def rescaled(a):
+        a = a.coalesce()
+        return schuss.sparse.FloatTensor(a._indices(), a._values().square(), a.shape).transpose(0, 1) / 2
+
+    a = matrix()
+    for result in schuss.compile(lambda b: (rescaled(a), rescaled(b)))(a.coalesce()):
+        np.testing.assert_allclose(result.to_dense().numpy(), DENSE.T**2 / 2, rtol=1e-6)
+    with pytest.raises(schuss.TraceError, match="beforehand"):
+        schuss.compile(rescaled)(a)
+
+
 def test_a_write_makes_it_dense():
     a = matrix()
     a.data.clamp_(max=0)

@@ -461,3 +461,25 @@ def test_what_is_missing_is_named(monkeypatch, package, cause):
     for ask in (model.cuda, lambda: schuss.predict(model, normal(1, 8), device="cuda")):
         with pytest.raises(schuss.DeviceError, match=cause):
             ask()
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, schuss.compile])
+def test_sparse_gradients_matrices_and_reducing_scatters(wrap):
+    def run(device):
+        schuss.manual_seed(0)
+        table = nn.Embedding(5000, 4, sparse=True).to(device)
+        optimizer = schuss.optim.SparseAdam(table.parameters(), 0.1)
+        mixing = schuss.sparse_coo_tensor([[0, 2, 2], [1, 1, 3]], [1.0, 2.0, 3.0], (4, 4), device=device)
+
+        @wrap
+        def step(ids):
+            optimizer.zero_grad()
+            vectors = table(ids)
+            (mixing @ vectors.index_reduce(0, ids % 3, vectors.sin(), "amax")).square().sum().backward()
+            optimizer.step()
+
+        for ids in ([7, 4999, 7, 0], [1, 7, 2, 2]):
+            step(schuss.tensor(ids, device=device))
+        return [table.weight]
+
+    assert_all_close(run("cuda"), run("cpu"))

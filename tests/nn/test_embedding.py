@@ -137,3 +137,24 @@ def test_a_pickle_from_before_the_options_still_works():
         delattr(layer, name)
     old = pickle.dumps(layer, 0).replace(b"schuss.nn.embedding", b"schuss.nn.linear")
     assert pickle.loads(old)(schuss.tensor([3])).equal(layer.weight[3:])
+
+
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_bags_of_changing_lengths_share_a_few_programs(mode):
+    def train(wrap):
+        layer = nn.EmbeddingBag.from_pretrained(schuss.tensor(TABLE), False, mode=mode, sparse=True)
+        optimizer = optim.SparseAdam(layer.parameters(), 0.1)
+
+        @wrap
+        def step(words):
+            optimizer.zero_grad()
+            layer(words, schuss.tensor(OFFSETS)).sin().sum().backward()
+            optimizer.step()
+
+        for length in range(33, 48):
+            step(schuss.arange(length) * length % 97 + 1)
+        return layer.weight.numpy(), getattr(step, "traces", 0)
+
+    (ours, traces), (eager, _) = train(schuss.compile), train(lambda step: step)
+    np.testing.assert_allclose(ours, eager, atol=1e-9)
+    assert traces < 6

@@ -73,12 +73,12 @@ def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> t
     """The bag of each entry of a flat `input`, and their number. Entries past the last go to a spare one."""
     if input.ndim == 2 and offsets is None:
         return None
-    if input.ndim != 1 or offsets is None or offsets.ndim != 1 or len(offsets) < include_last_offset:
+    if input.ndim != 1 or offsets is None or offsets.ndim != 1 or offsets.numel() < include_last_offset:
         raise ValueError(
             "Bags are the rows of an input with two axes, or parts of one with a single axis that start at "
             f"`offsets`. The input has shape {input.shape}, and offsets {getattr(offsets, 'shape', None)}."
         )
-    return segment_numbers(offsets, len(input), "offsets"), len(offsets) - include_last_offset
+    return segment_numbers(offsets, input.numel(), "offsets"), offsets.numel() - include_last_offset
 
 
 def embedding_bag(

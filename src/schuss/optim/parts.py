@@ -8,8 +8,11 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.dispatch import apply
+from schuss.core.memory.inplace import put_
 from schuss.core.memory.places import reached
 from schuss.core.ops.sparse import SparseTensor
+from schuss.ir import primitives as p
 from schuss.ir.primitives import Array
 
 
@@ -45,10 +48,11 @@ def touched_rows(gradient: Tensor, *tensors: Tensor) -> Iterator[Sequence[Tensor
     sparse = gradient if isinstance(gradient, SparseTensor) and gradient.is_sparse else None
     if sparse is not None and not tracing.active():
         rows, values = sparse.coalesce().entries()
-        parts = [x[rows] for x in tensors]
+        parts = [apply(p.GATHER, x, *rows) for x in tensors]
         yield values, *parts
         for x, part in zip(tensors, parts, strict=True):
-            x[rows] = part
+            if not put_(x, rows, part):
+                x[rows] = part
         return
     if sparse is not None:
         touched = reached(sparse.entries()[0], gradient.shape)

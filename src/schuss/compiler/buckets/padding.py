@@ -16,7 +16,7 @@ import numpy as np
 from schuss.compiler.buckets import moves
 from schuss.compiler.buckets.bounds import Bounds
 from schuss.compiler.buckets.builder import Builder
-from schuss.compiler.passes.builders import replaced
+from schuss.compiler.passes.builders import constant_of, replaced
 from schuss.compiler.unit import is_data
 from schuss.ir import loops
 from schuss.ir import primitives as p
@@ -163,22 +163,45 @@ class _Padding(Builder):
             operands.append(self.resized(copy, self.room(tuple(lengths[label] for label in labels))))
         return self.graph.apply(p.CONTRACT, *operands, **node.attrs)
 
-    def _indices(self, indices: tuple[Node, ...], first: int = 0) -> list[Node]:
-        shape = indices[0].shape
-        valid, fillers = self.valid(shape), [first] + [0] * len(indices)
-        return [self.where(valid, self.fitted(x, shape), n) for x, n in zip(indices, fillers, strict=False)]
+    def _indices(self, indices: tuple[Node, ...]) -> list[Node]:
+        return [self.where(self.valid(x.shape), self.fitted(x, indices[0].shape), 0) for x in indices]
 
     def gather(self, node: Node, x: Node, *indices: Node) -> Node:
         return self.graph.apply(p.GATHER, self.copies[x], *self._indices(indices))
 
     def scatter(self, node: Node, x: Node, *indices: Node, shape: Shape, add: bool) -> Node:
-        """Padding adds zeros to the first row, or overwrites a spare one after the last."""
-        room, own = self.room(shape), indices[0].shape + shape[len(indices) :]
-        values, spare = self.fitted(x, own), any_symbolic(indices[0].shape) and not add
+        """Padding adds zeros to the first row, or writes again what the last valid index does."""
+        lengths, room = indices[0].shape, self.room(shape)
         if add:
-            values = self.where(self.valid(own, range(len(indices[0].shape))), values, 0)
-        places, larger = self._indices(indices, room[0] * spare), replaced(room, 0, room[0] + spare)
-        return self.resized(self.graph.apply(p.SCATTER, values, *places, shape=larger, add=add), room)
+            operands = [self._terms(node, x, indices, p.SUM), *self._indices(indices)]
+        elif any_symbolic(lengths) and not self.bounds.assume("{} > 0", math.prod(lengths)):
+            return self.empty(node)
+        else:
+            values = self.fitted(x, lengths + shape[len(indices) :])
+            operands = [
+                self._repeating(y, lengths) for y in (values, *(self.fitted(i, lengths) for i in indices))
+            ]
+        return self.graph.apply(p.SCATTER, *operands, shape=room, add=add)
+
+    def scatter_onto(
+        self, node: Node, base: Node, x: Node, *indices: Node, axes: Shape, combine: Primitive
+    ) -> Node:
+        terms = self._terms(node, x, indices, {p.MAXIMUM: p.MAX, p.MINIMUM: p.MIN, p.MUL: p.PROD}[combine])
+        return self.graph.apply(
+            node.op, self.fitted(base, node.shape), terms, *self._indices(indices), **node.attrs
+        )
+
+    def _terms(self, node: Node, x: Node, indices: tuple[Node, ...], reduction: Primitive) -> Node:
+        own = indices[0].shape + node.shape[len(indices) :]
+        valid = self.valid(own, range(len(indices[0].shape)))
+        return self.where(valid, self.fitted(x, own), _identity(reduction, x.dtype))
+
+    def _repeating(self, x: Node, lengths: Shape) -> Node:
+        """With its last valid part along the leading axes, which have `lengths`, in all their padding."""
+        if not any_symbolic(lengths) or constant_of(x) is not None:
+            return x
+        last = self.graph.apply(p.GATHER, x, *(self.number(length - 1) for length in lengths))
+        return self.where(self.valid(lengths + x.shape[len(lengths) :]), x, last)
 
     def step(self, node: Node, *operands: Node, length: Any, reverse: bool) -> Node:
         return self.unchanged(node, *operands, length=self.room((length,))[0], reverse=reverse)
@@ -208,6 +231,7 @@ _RULES: dict[Primitive, Callable[..., Node]] = {
     ARGSORT: _Padding.argsort,
     p.GATHER: _Padding.gather,
     p.SCATTER: _Padding.scatter,
+    p.SCATTER_ONTO: _Padding.scatter_onto,
     loops.STEP: _Padding.step,
     loops.LOOP: _Padding.loop,
     loops.FINAL: _Padding.final,

@@ -119,7 +119,7 @@ class _Rows:
         return sliced(self.graph, node, {0: self.spans[indices]})
 
     def written(self, node: Node, base: Node, axes: Shape) -> Node:
-        """`node`, as a write to `base`. `x[:, i] = y` is one to a transpose of `x`, so it goes to `x` itself."""
+        """`node`, as a write to `base`. One to a transpose, as in `x[:, i] = y`, goes to `x` itself."""
         graph, order = self.graph, tuple(range(len(node.shape)))
         if base.op is p.PERMUTE:
             base, order = base.args[0], base.attrs["order"]

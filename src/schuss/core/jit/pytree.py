@@ -27,7 +27,7 @@ def _collect(tree: Any, leaves: list[Any]) -> Structure:
     if kind is dict or kind is OrderedDict:
         return kind, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
     if hasattr(kind, "_from_parts") and tree.is_sparse:
-        return kind, tuple(tree.shape), (_collect(tree.entries(), leaves),)
+        return kind, (tuple(tree.shape), tree.is_coalesced()), (_collect(tree.entries(), leaves),)
     leaves.append(tree)
     return None
 
@@ -42,7 +42,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     kind, keys, parts = structure
     children = [_build(part, leaves) for part in parts]
     if hasattr(kind, "_from_parts"):
-        return kind._from_parts(*children[0], keys)
+        return kind._from_parts(*children[0], *keys or ())
     if keys is not None:
         return kind(zip(keys, children, strict=True))
     return getattr(kind, "_make", kind)(children)

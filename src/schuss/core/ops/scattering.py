@@ -19,6 +19,7 @@ from schuss.core.ops.sorting import cumsum
 from schuss.core.shapes import expand, view
 from schuss.ir import primitives as p
 from schuss.ir.primitives import Shape
+from schuss.ir.sizes import quoted
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -53,7 +54,7 @@ def occurrences(indices: Sequence[Tensor], shape: Shape) -> Tensor:
 
 def segment_numbers(starts: Tensor, length: int, name: str) -> Tensor:
     """For each of `length` positions, the last segment that starts at it or before. `name` is for errors."""
-    starts = checked(starts, 0, length + 1, f"{name} holds {{}}, but there are {length} entries.")
+    starts = checked(starts, 0, length + 1, f"{name} holds {{}}, but there are {quoted(length)} entries.")
     insist(starts[:1] == 0, f"{name} must begin with 0.")
     insist(starts[:-1] <= starts[1:], f"{name} must not decrease.")
     return (cumsum(occurrences([starts], (length + 1,))[:length], 0) - 1).clamp(min=0)

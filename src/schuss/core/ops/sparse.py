@@ -11,17 +11,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from schuss.core import dtypes
-from schuss.core.arithmetic import add, mul
-from schuss.core.base import Operand, TapeNode, grad_edge
+from schuss.core.arithmetic import add, div, mul
+from schuss.core.base import Operand, TapeNode, grad_edge, wrap
 from schuss.core.creation import as_tensor, shape_of
-from schuss.core.dispatch import apply, clone, detach, ensure_tensor, from_numpy, insist, move
+from schuss.core.dispatch import apply, clone, detach, ensure_tensor, insist, move
 from schuss.core.indexing import checked, take_rows
 from schuss.core.jit.versioned import clock
+from schuss.core.jit.warmup import accelerated
 from schuss.core.memory.buffers import TensorStorage
 from schuss.core.modes import modes
 from schuss.core.ops.scattering import occurrences, segment_numbers
 from schuss.core.products import matmul
-from schuss.core.shapes import Dims, axes_of, cat, movedim, pad, stack, view
+from schuss.core.shapes import Dims, axes_of, axis_of, cat, movedim, pad, stack, view
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import is_traced, refusal
 from schuss.ir import primitives as p
@@ -57,9 +58,9 @@ class SparseTensor(Tensor):
     it is no longer sparse once that has been written to.
     """
 
-    def __init__(self, coordinates: Sequence[Tensor], values: Tensor, shape: Shape) -> None:
+    def __init__(self, coordinates: Sequence[Tensor], values: Tensor, shape: Shape, coalesced: bool = False):
         """The operands are valid, and nothing will write to them."""
-        self._coordinates, self._entries = tuple(coordinates), values
+        self._coordinates, self._entries, self._coalesced = tuple(coordinates), values, coalesced
         operands, attrs = (values, *coordinates), {"shape": tuple(shape), "add": True}
         if modes.trace is not None:  # the compiler drops it unless it is read
             dense = apply(p.SCATTER, *operands, **attrs)
@@ -72,16 +73,16 @@ class SparseTensor(Tensor):
         self._dense = self.storage
 
     @classmethod
-    def _from_parts(cls, coordinates: Sequence[Tensor], values: Tensor, shape: Shape) -> SparseTensor:
+    def _from_parts(cls, *parts: Any) -> SparseTensor:
         """So that compiled functions take and return it as its entries."""
-        return cls(coordinates, values, shape)
+        return cls(*parts)
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
         return self.storage is self._dense and not (self.storage.writes or self._trainable)
 
     def _with(self, values: Tensor) -> SparseTensor:
-        return SparseTensor(self._coordinates, values, self.shape)
+        return SparseTensor(self._coordinates, values, self.shape, self._coalesced)
 
     def _become(self, other: Tensor) -> Tensor:
         vars(self).update(vars(other))
@@ -122,16 +123,20 @@ class SparseTensor(Tensor):
     def col_indices(self) -> Tensor:
         return clone(self.entries()[0][1])
 
+    def is_coalesced(self) -> bool:
+        return self._coalesced
+
     def coalesce(self) -> SparseTensor:
-        """With its entries in order, and those in one place added up. Traced, their number cannot change."""
+        """With its entries in order, and those in one place added up."""
         coordinates, values = self.entries()
-        if modes.trace is not None:
-            raise refusal("`coalesce()`, which makes a shape depend on values,", "Products do not need it.")
-        places, numbers = p.distinct([x.storage.array for x in coordinates], self.shape)
-        totals = apply(
-            p.SCATTER, values, from_numpy(numbers), shape=(len(places[0]), *values.shape[1:]), add=True
-        )
-        return SparseTensor(list(map(from_numpy, places)), totals, self.shape)
+        if self._coalesced:
+            return self
+        if any(is_traced(x.storage) for x in coordinates):
+            raise refusal("`coalesce()`, whose result's shape depends on the indices,", "Call it beforehand.")
+        distinct, numbers = p.distinct([x.storage.array for x in coordinates], self.shape)
+        slots, *places = (wrap(TensorStorage(array)) for array in (numbers, *distinct))
+        totals = apply(p.SCATTER, values, slots, shape=(len(places[0]), *values.shape[1:]), add=True)
+        return SparseTensor(places, totals, self.shape, coalesced=True)
 
     def to_dense(self) -> Tensor:
         return clone(self)
@@ -144,7 +149,7 @@ class SparseTensor(Tensor):
     def __reduce__(self) -> Any:
         if not self.is_sparse:
             return Tensor, (detach(self),)
-        return SparseTensor, (self._coordinates, self._entries, tuple(self.shape))
+        return SparseTensor, (self._coordinates, self._entries, tuple(self.shape), self._coalesced)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.detach().clone()
@@ -166,7 +171,9 @@ class SparseTensor(Tensor):
             return super().to(*args, **kwargs)
         if (values := self._entries.to(*args, **kwargs)) is self._entries:
             return self
-        return SparseTensor([move(x, values.device) for x in self._coordinates], values, self.shape)
+        return SparseTensor(
+            [move(x, values.device) for x in self._coordinates], values, self.shape, self._coalesced
+        )
 
     def convert_(self, *args: Any, **kwargs: Any) -> Any:
         return self._become(self.to(*args, **kwargs)) if self.is_sparse else super().convert_(*args, **kwargs)
@@ -175,6 +182,10 @@ class SparseTensor(Tensor):
         if not _is_matrix(self):
             return super().t()
         return SparseTensor(self._coordinates[::-1], self._entries, self.shape[::-1])
+
+    def transpose(self, dim0: int, dim1: int) -> Tensor:
+        swaps = _is_matrix(self) and axis_of(self, dim0) != axis_of(self, dim1)
+        return self.t() if swaps else super().transpose(dim0, dim1)
 
     def sum(self, dim: Dims | None = None, keepdim: bool = False, **options: Any) -> Tensor:
         if not self.is_sparse or self.ndim != len(self._coordinates) or keepdim or options:
@@ -191,6 +202,10 @@ class SparseTensor(Tensor):
         return self._with(self._entries * other) if is_scalar else mul(self, other)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        is_scalar = self.is_sparse and not np.shape(other)
+        return self._with(self._entries / other) if is_scalar else div(self, other)
 
     def __add__(self, other: Operand) -> Tensor:  # type: ignore[override]
         if not (isinstance(other, SparseTensor) and self._is_like(other)):
@@ -224,15 +239,19 @@ class SparseTensor(Tensor):
             dense, axis, rows, columns, shape = a, a.ndim - 1, columns, rows, shape[::-1]
         if dense.shape[axis] != shape[1]:
             raise ValueError(f"Shapes {a.shape} and {b.shape} cannot be multiplied as matrices.")
-        dense = movedim(dense, axis, 0)
-        terms = take_rows(dense, columns) * view(self._entries, len(rows), *[1] * (dense.ndim - 1))
-        return movedim(apply(p.SCATTER, terms, rows, shape=(shape[0], *dense.shape[1:]), add=True), 0, axis)
+        return movedim(_multiplied(rows, columns, self._entries, movedim(dense, axis, 0), shape[0]), 0, axis)
 
     def double(self) -> Tensor:
         return self.to(dtypes.float64)
 
     def float(self) -> Tensor:
         return self.to(dtypes.float32)
+
+
+@accelerated
+def _multiplied(rows: Tensor, columns: Tensor, values: Tensor, dense: Tensor, length: int) -> Tensor:
+    terms = take_rows(dense, columns) * view(values, values.numel(), *[1] * (dense.ndim - 1))
+    return apply(p.SCATTER, terms, rows, shape=(length, *dense.shape[1:]), add=True)
 
 
 def _is_matrix(x: SparseTensor) -> bool:
@@ -266,7 +285,7 @@ def sparse_coo_tensor(
         checked(row, 0, length, f"Index {{}} is outside a sparse tensor of shape {shape}.")
         for row, length in zip(indices, shape, strict=False)
     ]
-    return SparseTensor(coordinates, clone(values), shape)
+    return SparseTensor(coordinates, clone(values), shape, bool(is_coalesced))
 
 
 def sparse_csr_tensor(
@@ -287,9 +306,9 @@ def sparse_csr_tensor(
 def to_sparse(x: Tensor) -> SparseTensor:
     """The elements that are not zero, as a sparse tensor."""
     if isinstance(x, SparseTensor) and x.is_sparse:
-        return x
+        return x.coalesce()
     coordinates = x.nonzero(as_tuple=True)
-    return SparseTensor(coordinates, x[coordinates], x.shape)
+    return SparseTensor(coordinates, x[coordinates], x.shape, coalesced=True)
 
 
 # `Tensor` is defined before its subclass can be.

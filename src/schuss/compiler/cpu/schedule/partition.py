@@ -147,7 +147,9 @@ def _misses(member: PartitionedKernel, target: Target) -> float:
     share = math.prod(sizes.get(axis, axis.extent) / axis.extent for axis in kernel.segment_axes)
     for access in (access for access in kernel.accesses if _is_far(access, target)):
         varying = frozenset[Axis]().union(*(indirect.axes for indirect in access.indirects))
-        rows, width = (math.prod(sizes.get(a, a.extent) for a in axes) for axes in (varying, access.axes - varying))
+        rows, width = (
+            math.prod(sizes.get(a, a.extent) for a in axes) for axes in (varying, access.axes - varying)
+        )
         lines += share * rows * ceil_div(width * access.buffer.dtype.itemsize, CACHE_LINE)
     return lines * target.costs.far_line
 
