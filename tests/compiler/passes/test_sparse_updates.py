@@ -46,6 +46,14 @@ def adagrad_by_rows(table):
     return update
 
 
+def on_chosen_rows(table):
+    def update():
+        rows = schuss.arange(4) * 3
+        table.weight.data[rows] -= 0.1 * table.weight.grad[rows] + 1
+
+    return update
+
+
 def training(make, **options):
     schuss.manual_seed(0)
     table = nn.Embedding(ROWS, WIDTH, padding_idx=0, **options)
@@ -67,6 +75,7 @@ def training(make, **options):
         (stepping(optim.Adagrad), {"sparse": True}),
         (stepping(optim.SparseAdam), {}),
         (by_hand, {}),
+        (on_chosen_rows, {}),
         (adagrad_by_rows, {}),
     ],
 )

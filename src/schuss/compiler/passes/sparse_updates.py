@@ -72,11 +72,10 @@ def _from_few_rows(graph: Graph, node: Node, known: dict[Node, Sparse]) -> Node 
         return None
     lengths = tuple(array.shape[axis] for axis in found.axes)
     if node.op is p.GATHER:
-        found = found._replace(lookups=tuple(dict.fromkeys([*found.lookups, node.args[1:]])))
-        if found.axes != tuple(range(len(node.args) - 1)) or not _are_few(found, array):
+        wanted = Sparse(0, tuple(range(len(node.args) - 1)), (node.args[1:],))
+        if found.axes != wanted.axes or not _are_few(wanted, array):
             return None
-        rows = _Rows(graph, found.lookups, lengths)
-        return graph.reshape(rows.part(rows.of(array, found.axes), node.args[1:]), node.shape)
+        return graph.reshape(_Rows(graph, wanted.lookups, lengths).of(array, found.axes), node.shape)
     if not (
         found.exact and found.rest == 0 and _are_few(found, array) and {*found.axes} <= {*node.attrs["axes"]}
     ):
@@ -115,9 +114,6 @@ class _Rows:
         table = graph.apply(p.SCATTER_ONTO, table, self.numbers, *self.indices, axes=axes, combine=None)
         return graph.apply(p.GATHER, table, *self.indices)
 
-    def part(self, node: Node, indices: Indices) -> Node:
-        return sliced(self.graph, node, {0: self.spans[indices]})
-
     def written(self, node: Node, base: Node, axes: Shape) -> Node:
         """`node`, as a write to `base`. One to a transpose, as in `x[:, i] = y`, goes to `x` itself."""
         graph, order = self.graph, tuple(range(len(node.shape)))
@@ -147,8 +143,7 @@ class _Rows:
         if self._wrote(node, axes):
             return node.args[1]
         if node.op is p.SCATTER:
-            fits = node.args[1:] in self.spans and axes == tuple(range(len(node.args) - 1))
-            return self._scattered(node, shape) if fits else None
+            return self._scattered(node, shape) if axes == tuple(range(len(node.args) - 1)) else None
         if node.op.kind is OpKind.ELEMENTWISE and node.op is not p.CHECK:
             args = [self.of(arg, axes, depth) for arg in node.args]
             if node.op is p.WHERE and (condition := _truth(args[0])) is not None:
@@ -176,13 +171,18 @@ class _Rows:
             return graph.reshape(rows, shape)
         return graph.apply(node.op, rows, axes=tuple(1 + rest.index(axis) for axis in node.attrs["axes"]))
 
-    def _scattered(self, node: Node, shape: Shape) -> Node:
-        graph, (x, *indices), add = self.graph, node.args, node.attrs["add"]
+    def _scattered(self, node: Node, shape: Shape) -> Node | None:
+        graph, x, indices, add = self.graph, node.args[0], node.args[1:], node.attrs["add"]
+        if indices not in self.spans:
+            axes = tuple(range(len(indices)))
+            if not _are_few(Sparse(0, axes, lookups := (*self.spans, indices)), node):
+                return None
+            return sliced(graph, _Rows(graph, lookups, self.lengths).of(node, axes), {0: range(self.count)})
         if self.count == 1:
             return graph.reshape(x, shape)
         if not add and len(self.spans) == 1 and (value := constant_of(x)) is not None:
             return graph.broadcast(graph.constant(value, x.dtype), shape)
-        slots = graph.reshape(self.part(self.slots, tuple(indices)), indices[0].shape)
+        slots = graph.reshape(sliced(graph, self.slots, {0: self.spans[indices]}), indices[0].shape)
         return graph.apply(p.GATHER, graph.apply(p.SCATTER, x, slots, shape=shape, add=add), self.slots)
 
 
