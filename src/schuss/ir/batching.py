@@ -44,7 +44,9 @@ class Batching:
 
     def rows(self, node: Node) -> Node:
         """Row `t` is the node's value at step `t`. Those from the loop's count on hold anything at all."""
-        return self.graph.broadcast(self.of(node), (self.length, *node.shape))
+        if self.has_rows(node):
+            return self.of(node)
+        return self.graph.apply(p.BROADCAST, self.of(node), shape=(self.length, *node.shape))
 
     def valid_rows(self, node: Node, filling: int = 0) -> Node:
         """`rows`, with `filling` in those from the count on."""

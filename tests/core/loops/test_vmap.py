@@ -172,6 +172,11 @@ def test_an_eager_map_notices_later_writes_and_frees_its_values():
         gc.enable()
 
 
+def test_a_map_is_drawn_as_one_operation():
+    w = schuss.ones(2, requires_grad=True)
+    assert "vmap" in schuss.to_dot(vmap(w.dot)(schuss.ones(3, 2)).sum())
+
+
 def test_a_jacobian_takes_a_rule_that_looks_at_values():
     doubled = schuss.custom_gradient(lambda g, y, x: tensor(2 * g.numpy()))(lambda x: x + x)
     assert schuss.jacobian(doubled, schuss.ones(2)).tolist() == [[2, 0], [0, 2]]

@@ -25,7 +25,6 @@ from schuss.core.tracing import LEAKED, Scope, Sealed, Trace
 from schuss.ir import primitives as p
 from schuss.ir.graph import Node
 from schuss.ir.loops import CARRY
-from schuss.ir.primitives import Shape
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -55,24 +54,24 @@ class Passage(Enum):
     SHARED = auto()  # going in, the same for all steps; coming out, their sum
 
 
-class _Outline(TensorStorage):
-    """As much of a tensor as its gradient must match."""
+class _Rows(TensorStorage):
+    """Stands for a value at every step, as far as its gradient must match it."""
 
-    def __init__(self, like: TensorStorage, leading: Shape = ()) -> None:
-        self.shape, self.dtype, self.device = (*leading, *like.shape), like.dtype, like.device
+    def __init__(self, row: TensorStorage, length: int) -> None:
+        self.shape, self.dtype, self.device = (length, *row.shape), row.dtype, row.device
 
 
 class _Input(NamedTuple):
     passage: Passage
     inner: GradEdge | None
     outer: GradEdge | None
-    outline: _Outline
+    storage: TensorStorage
 
 
 class _Output(NamedTuple):
     node: Node
     edge: GradEdge | None
-    outline: _Outline
+    storage: TensorStorage
 
 
 class Body(Scope):
@@ -94,11 +93,11 @@ class Body(Scope):
         outputs = [output for group in self.outputs for output in group if output is not None]
         if deferred is None:
             values = [
-                wrap(trace.tracer(node, y.outline.device)) for node, y in zip(nodes, outputs, strict=True)
+                wrap(trace.tracer(node, y.storage.device)) for node, y in zip(nodes, outputs, strict=True)
             ]
         else:
             deferred.keeps = joint is not None
-            values = [move(x, y.outline.device) for x, y in zip(deferred.run(nodes), outputs, strict=True)]
+            values = [move(x, y.storage.device) for x, y in zip(deferred.run(nodes), outputs, strict=True)]
 
         def result(passage: Passage, place: int, output: _Output | None) -> Tensor | None:
             if output is None:
@@ -164,11 +163,11 @@ class Body(Scope):
             # A carry that starts without a history may gain one.
             if outer is not None or (passage is Passage.CARRIED and modes.grad and x.dtype.kind == "f"):
                 inner._grad_fn = TapeNode(COPY, {}, [inner.storage], [beyond], inner.storage)
-            self.inputs.append(_Input(passage, inner._grad_fn, outer, _Outline(x.storage)))
+            self.inputs.append(_Input(passage, inner._grad_fn, outer, x.storage))
             return inner
 
         def leave(y: Tensor | None) -> _Output | None:
-            return None if y is None else _Output(trace.read(y.storage), grad_edge(y), _Outline(y.storage))
+            return None if y is None else _Output(trace.read(y.storage), grad_edge(y), y.storage)
 
         with trace.within(self):
             for storage, node in zip(changing, self.carries[len(carries) :], strict=True):
@@ -225,21 +224,21 @@ class Body(Scope):
         read: dict[GradEdge | None, TensorStorage] = {}
         for node in sorted(self.tape - starts, key=operator.attrgetter("serial")):
             read.update(zip(node.parents, node.saved[1:], strict=True))
-        read.update((y.edge, y.outline) for group in self.outputs for y in group if y is not None)
+        read.update((y.edge, y.storage) for group in self.outputs for y in group if y is not None)
         for edge, storage in read.items():
             if edge is None or self.owns(edge) or _is_inner_leaf(edge):
                 continue
             if joint := next((joint for source, joint in self.sources if source.owns(edge)), None):
-                rows = _Outline(storage, (self.length,))
+                rows = _Rows(storage, self.length)
                 self.inputs.append(
                     _Input(Passage.BY_ROWS, edge, result_node(joint, (Passage.BY_ROWS, edge), rows), rows)
                 )
             else:
-                self.inputs.append(_Input(Passage.SHARED, edge, edge, _Outline(storage)))
+                self.inputs.append(_Input(Passage.SHARED, edge, edge, storage))
         parents = [each.outer for each in self.inputs]
         if all(parent is None for parent in parents):
             return None
-        return joint_node(self.name, self._backward, [each.outline for each in self.inputs], parents)
+        return joint_node(self.name, self._backward, [each.storage for each in self.inputs], parents)
 
     def _backward(self, joint: TapeNode, gradients: dict[Any, Tensor], wanted: list[bool]) -> list[Any]:
         ends, stacks, sums = (
@@ -269,7 +268,7 @@ class Body(Scope):
 
         mirror = self.mirror()
         mirror.sources = [(self, joint), *self.sources]
-        last = [ends[place] if place in ends else _zeros(self.inputs[place].outline) for place in carried]
+        last = [ends[place] if place in ends else _zeros(self.inputs[place].storage) for place in carried]
         results = mirror(step, last, list(stacks.values()))
         parts = {
             place: g for group in zip(places, results, strict=True) for place, g in zip(*group, strict=True)
