@@ -73,6 +73,13 @@ def test_equal_keys_need_no_pass():
     assert compiled(lambda x: [x.argsort()], np.full(300, 7))[0].tolist() == list(range(300))
 
 
+def test_a_permutation_in_a_given_type():
+    order = schuss.randperm(256, dtype=schuss.uint8)
+    assert order.dtype == schuss.uint8 and sorted(order.tolist()) == list(range(256))
+    with pytest.raises(ValueError, match="do not all fit uint8"):
+        schuss.randperm(257, dtype=schuss.uint8)
+
+
 def test_a_single_number_and_a_bad_k():
     x = schuss.tensor(2.0)
     assert [each.tolist() for each in (*x.sort(), *x.topk(1), x.argsort(), x.cumsum(0))] == [2, 0, 2, 0, 0, 2]

@@ -1,4 +1,4 @@
-"""Causal attention runs in blocks of queries once the sequence is long."""
+"""Causal attention in blocks of queries, grouped queries, and added keys."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ import torch
 import schuss
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
+from schuss.nn import attention
 from schuss.nn import functional as F
 
 
@@ -77,3 +78,12 @@ def test_added_keys_agree_with_pytorch(added, batch, need_weights, assert_close)
 
     for each in (padding, None):
         assert_close(results(schuss, ours, each), results(torch, theirs, each))
+
+
+def test_causal_blocks_at_changing_lengths(assert_close, monkeypatch):
+    monkeypatch.setattr(attention, "_SHORTEST_SYMBOLIC_BLOCK", 8)
+    step = schuss.compile(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True))
+    for length in (17, 18, 19, 20, 31, 21):
+        x = np.random.default_rng(length).standard_normal((length, 2))
+        expected = torch.nn.functional.scaled_dot_product_attention(*[torch.tensor(x)] * 3, is_causal=True)
+        assert_close(step(schuss.tensor(x)), expected)

@@ -310,8 +310,14 @@ def randint(
     return leaf(cast(values, dtype), **options)
 
 
-def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Leaf]) -> Tensor:
-    return leaf(argsort(_draw(shape_of(n), 2, lambda a, b: _joined(a, b, 63), generator)), **options)
+def randperm(
+    n: int, *, generator: Generator | None = None, dtype: DTypeLike | None = None, **options: Unpack[Leaf]
+) -> Tensor:
+    dtype = dtype_or(dtype, dtypes.int64)
+    if n > 0 and not dtypes.holds(dtype, n - 1):
+        raise ValueError(f"The integers below {n} do not all fit {dtype}.")
+    order = argsort(_draw(shape_of(n), 2, lambda a, b: _joined(a, b, 63), generator))
+    return leaf(cast(order, dtype), **options)
 
 
 def multinomial(

@@ -14,7 +14,7 @@ from schuss.nn.linear import Linear, linear
 from schuss.nn.module import Module, Parameter
 from schuss.nn.shapes import pad_last, positions
 
-_SHORTEST_IN_BLOCKS, _MOST_BLOCKS = 96, 8
+_SHORTEST_IN_BLOCKS, _MOST_BLOCKS, _SHORTEST_SYMBOLIC_BLOCK = 96, 8, 256
 _LONG, _QUERIES_PER_WIDTH = 2048, 8  # the compiler stores a block's scores unless they far outgrow its keys
 
 
@@ -60,8 +60,8 @@ def _attend(
         scores = (*broadcast_shapes(query.shape[:-2], key.shape[:-2]), queries, keys)
         if _broadcast(bias.shape, scores) != scores:
             raise ValueError(f"A mask of shape {bias.shape} does not fit scores of shape {scores}.")
-    if not is_causal or is_symbolic(queries) or is_symbolic(keys):
-        mixed, weights = _mix(query, key, value, bias, dropout_p, 0 if is_causal else None)
+    if not is_causal:
+        mixed, weights = _mix(query, key, value, bias, dropout_p)
         return mixed, [weights]
 
     def block(rows: slice) -> tuple[Tensor, Tensor]:
@@ -75,12 +75,23 @@ def _attend(
 
 def _causal_blocks(queries: int, width: int) -> list[slice]:
     """More blocks skip more of the hidden half of the scores, and take longer to compile."""
+    if is_symbolic(queries):
+        return _blocks_for_many_lengths(queries)
     if queries < _SHORTEST_IN_BLOCKS:
         return [slice(0, queries)]
     size = 16 * math.ceil(queries / 16 / min(math.isqrt(queries // 8), _MOST_BLOCKS))  # whole vectors
-    if queries >= _LONG:
-        size = max(size, _QUERIES_PER_WIDTH * width)
+    size = max(size, _QUERIES_PER_WIDTH * width) if queries >= _LONG else size
     return [slice(start, min(start + size, queries)) for start in range(0, queries, size)]
+
+
+def _blocks_for_many_lengths(queries: int) -> list[slice]:
+    """Three blocks or one. They change only when the length doubles, so one trace serves all between."""
+    if queries <= 2 * _SHORTEST_SYMBOLIC_BLOCK:
+        return [slice(0, queries)]
+    size = _SHORTEST_SYMBOLIC_BLOCK
+    while queries > 4 * size:
+        size *= 2
+    return [slice(0, size), slice(size, 7 * size // 4), slice(7 * size // 4, queries)]
 
 
 def _mix(
