@@ -192,3 +192,27 @@ def test_a_registered_divergence_serves_a_subclass():
         lambda p, q: -q.log_prob(p.loc)
     )
     assert schuss.distributions.kl_divergence(p, q).item() == pytest.approx(np.log(np.pi))
+
+
+def test_subclasses_of_the_kinds_that_agents_use_agree_with_pytorchs():
+    def results(lib):
+        D = lib.distributions
+
+        class Squash(D.Transform):
+            domain, codomain, bijective = D.constraints.real, D.constraints.interval(-1, 1), True
+
+            def _call(self, x):
+                return x.tanh()
+
+            def log_abs_det_jacobian(self, x, y):
+                return -2 * x.cosh().log()
+
+        class Choice(D.OneHotCategorical):
+            def scores(self):
+                return super().probs + super().logits
+
+        x, squash = lib.tensor([-30.0, 0.5, 30.0]), Squash(cache_size=1)
+        policy = D.TransformedDistribution(D.Normal(x, 1), squash)
+        return policy.log_prob(squash(x)), Choice(logits=x).scores()
+
+    agree(results(schuss), results(torch), 1e-5)

@@ -126,3 +126,13 @@ def test_hooks_edit_the_state_on_its_way_out_and_in():
     state["2.offset"] += 5
     assert reports == [] and [model.load_state_dict(state)] == reports
     assert model[2].bias.item() == 5 and "2.offset" in state
+
+
+def test_fit_and_predict_run_the_hooks_of_the_model_and_of_the_loss():
+    model, loss, x = nn.Linear(1, 1), nn.MSELoss(), schuss.zeros(4, 1)
+    model.register_forward_hook(lambda _, args, y: y * 0 + 3)
+    loss.register_forward_pre_hook(lambda _, args: (args[0], args[1] + 1))
+    history = schuss.fit(
+        model, x, x, loss=loss, optimizer=schuss.optim.SGD(model.parameters(), 0.1), epochs=1, progress=False
+    )
+    assert history.loss == [4] and (schuss.predict(model, x) == 3).all()

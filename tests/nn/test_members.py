@@ -164,3 +164,11 @@ def test_a_hard_gumbel_draw_is_one_hot_with_the_softmaxs_odds():
     draws = F.gumbel_softmax(logits, 0.5, hard=True)
     assert set(draws.flatten().tolist()) == {0, 1} and draws.mean(0).allclose(logits[0].exp(), atol=0.02)
     assert schuss.autograd.grad(draws[:, 0].sum(), logits)[0][:, 0].mean() > 0
+
+
+def test_a_module_compiles_in_place_and_its_copy_has_its_own_weights():
+    layer, x = nn.Linear(schuss.tensor(2), np.int64(1)), schuss.ones(2)
+    layer.compile()
+    twin = copy.deepcopy(layer)
+    nn.init.ones_(twin.weight), nn.init.zeros_(layer.weight)
+    assert (layer(x).item(), twin(x).item(), layer.forward.traces) == (0, 2, 1)

@@ -7,11 +7,24 @@ import math
 from schuss import core
 from schuss.core import Tensor, lgamma
 from schuss.core.base import Size
+from schuss.core.jit.warmup import accelerated
 from schuss.distributions import constraints
 from schuss.distributions.counts import Binomial, either
 from schuss.distributions.distribution import Distribution, Shape
 from schuss.distributions.utils import broadcast_all, lazy_property, logits_to_probs, probs_to_logits
 from schuss.nn.functional import one_hot
+
+
+@accelerated
+def _choices(probs: Tensor, sample_shape: Shape) -> Tensor:
+    chosen = core.multinomial(probs, math.prod(sample_shape), replacement=True)
+    return chosen.movedim(-1, 0).reshape((*sample_shape, *probs.shape[:-1]))
+
+
+@accelerated
+def _of_class(logits: Tensor, classes: Tensor) -> Tensor:
+    index, logits = core.broadcast_tensors(classes.long().unsqueeze(-1), logits)
+    return logits.gather(-1, index[..., :1]).squeeze(-1)
 
 
 class Classes(Distribution):
@@ -47,14 +60,6 @@ class Classes(Distribution):
     def param_shape(self) -> Shape:
         return Size((*self._batch_shape, self._num_events))
 
-    def _choices(self, sample_shape: Shape) -> Tensor:
-        chosen = core.multinomial(self.probs, math.prod(sample_shape), replacement=True)
-        return chosen.movedim(-1, 0).reshape((*sample_shape, *self._batch_shape))
-
-    def _log_prob_of(self, classes: Tensor) -> Tensor:
-        index, logits = core.broadcast_tensors(classes.long().unsqueeze(-1), self.logits)
-        return logits.gather(-1, index[..., :1]).squeeze(-1)
-
     def _entropy_of_choice(self) -> Tensor:
         logits = self.logits
         return -(logits.clamp(min=float(core.finfo(logits.dtype).min)) * self.probs).sum(-1)
@@ -83,10 +88,10 @@ class Categorical(Classes):
         return self.probs.argmax(-1)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return self._choices(sample_shape)
+        return _choices(self.probs.detach(), sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_prob_of(self._checked(value))
+        return _of_class(self.logits, self._checked(value))
 
     def entropy(self) -> Tensor:
         return self._entropy_of_choice()
@@ -112,10 +117,10 @@ class OneHotCategorical(Classes):
         return self.probs * (1 - self.probs)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return one_hot(self._choices(sample_shape), self._num_events).to(self.probs)
+        return one_hot(_choices(self.probs.detach(), sample_shape), self._num_events).to(self.probs)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_prob_of(self._checked(value).argmax(-1))
+        return _of_class(self.logits, self._checked(value).argmax(-1))
 
     def entropy(self) -> Tensor:
         return self._entropy_of_choice()
@@ -162,7 +167,9 @@ class Multinomial(Classes):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         counts = self.probs.new_zeros(self._extended_shape(sample_shape))
-        return counts.scatter_add(-1, self._choices((self.total_count, *sample_shape)).movedim(0, -1), 1)
+        return counts.scatter_add(
+            -1, _choices(self.probs.detach(), (self.total_count, *sample_shape)).movedim(0, -1), 1
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         counts = self._checked(value).to(self.logits.dtype)

@@ -11,7 +11,7 @@ from schuss.core.base import Operand
 from schuss.core.ops.special import ndtr, ndtri
 from schuss.distributions import constraints
 from schuss.distributions.distribution import Distribution, Shape
-from schuss.distributions.samplers import open_uniform
+from schuss.distributions.samplers import normal, open_uniform
 
 LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 EULER = 0.5772156649015329
@@ -90,7 +90,7 @@ class Normal(LocationScale):
         return ndtri(share)
 
     def _draw(self, shape: Shape) -> Tensor:
-        return core.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
+        return normal(shape, self.loc.detach())
 
 
 class Laplace(LocationScale):

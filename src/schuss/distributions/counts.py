@@ -63,7 +63,7 @@ class Bernoulli(Trials):
         return self.probs * (1 - self.probs)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return core.bernoulli(self.probs.detach().expand(self._extended_shape(sample_shape)))
+        return samplers.bernoulli(self._extended_shape(sample_shape), self.probs.detach())
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = core.mul(self._checked(value), 1.0)  # which may be booleans

@@ -7,13 +7,16 @@ import math
 from schuss import core
 from schuss.core import Tensor
 from schuss.core.dispatch import common_shape, promote
+from schuss.core.jit.warmup import accelerated
 from schuss.core.ops.linalg.solving import cholesky, cholesky_inverse, identity_like, solve_triangular
 from schuss.distributions import constraints
 from schuss.distributions.continuous import LOG_ROOT_TAU
 from schuss.distributions.distribution import Distribution, Shape
+from schuss.distributions.samplers import normal
 from schuss.distributions.utils import lazy_property
 
 
+@accelerated
 def mahalanobis(factor: Tensor, vectors: Tensor) -> Tensor:
     """|factor⁻¹·v|² for each vector. Vectors that share a factor are the columns of one system."""
     batch = common_shape(factor.shape[:-2], vectors.shape[:-1])
@@ -101,7 +104,7 @@ class MultivariateNormal(Distribution):
         return self._unbroadcasted_scale_tril.diagonal(0, -2, -1).log().sum(-1)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = core.randn_like(self.loc.expand(self._extended_shape(sample_shape)))
+        noise = normal(self._extended_shape(sample_shape), self.loc.detach())
         return self.loc + core.einsum("...ij,...j->...i", self._unbroadcasted_scale_tril, noise)
 
     def log_prob(self, value: Tensor) -> Tensor:

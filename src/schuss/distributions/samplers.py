@@ -1,4 +1,4 @@
-"""Draws that no formula gives from one uniform number, as tensor code.
+"""The draws that distributions are made of, as tensor code.
 
 A compiled loop has a fixed length, so each search gets enough rounds to leave fewer than one element in 10¹⁶
 unfinished. Eager code stops when all are finished, with the same result. The work is in float64.
@@ -15,6 +15,7 @@ from schuss.core import Tensor
 from schuss.core.jit.warmup import accelerated
 from schuss.core.ops.special import xlog1py
 from schuss.distributions.distribution import Shape
+from schuss.distributions.utils import _standard_normal
 
 State = tuple[Tensor, ...]  # of a search: whether each element is finished, its result so far, and any others
 
@@ -23,6 +24,17 @@ _LARGEST_SMALL_COUNT = 50
 _TERMS, _SERIES_BELOW, _DECAY = 24, 3.0, 25  # of the gamma gradient's sums; its integrand ends at e⁻²⁵
 
 
+@accelerated
+def normal(shape: Shape, like: Tensor) -> Tensor:
+    return _standard_normal(shape, like.dtype, like.device)
+
+
+@accelerated
+def bernoulli(shape: Shape, probs: Tensor) -> Tensor:
+    return core.bernoulli(probs.expand(shape))
+
+
+@accelerated
 def open_uniform(shape: Shape, like: Tensor, generator: core.Generator | None = None) -> Tensor:
     """Uniform, and never 0 or 1."""
     uniform = core.rand(shape, dtype=like.dtype, device=like.device, generator=generator)
@@ -150,9 +162,9 @@ def _log_gamma(alpha: Tensor) -> Tensor:
     c = core.rsqrt(9 * d)
 
     def propose(radius: Tensor, angle: Tensor, u: Tensor) -> State:
-        normal = (-2 * radius.log()).sqrt() * (math.tau * angle).cos()
-        log_v = 3 * (c * normal).log1p()  # NaN, and so rejected, where v is negative
-        return u.log() < 0.5 * normal * normal + d * (log_v - log_v.expm1()), log_v
+        z = (-2 * radius.log()).sqrt() * (math.tau * angle).cos()
+        log_v = 3 * (c * z).log1p()  # NaN, and so rejected, where v is negative
+        return u.log() < 0.5 * z * z + d * (log_v - log_v.expm1()), log_v
 
     log_v = _by_rejection(propose, 3, d > 0, core.zeros_like(d), acceptance=0.95)
     return d.log() + log_v + core.where(alpha < 1, open_uniform(d.shape, d).log() / alpha, 0)

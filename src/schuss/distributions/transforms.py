@@ -1,9 +1,10 @@
 """Invertible maps with the logarithm of their Jacobian's determinant, for `TransformedDistribution`."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 from schuss import core
 from schuss.core import Tensor
@@ -59,6 +60,11 @@ class Transform:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._mapped(x, 0)
+
+    def with_cache(self, cache_size: int = 1) -> Self:
+        twin = copy.copy(self)
+        twin._cache_size, twin._latest = cache_size, None
+        return twin
 
     @property
     def inv(self) -> "Transform":

@@ -1,7 +1,9 @@
 """Conversions that distributions share, under PyTorch's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
+
+from numpy.typing import DTypeLike
 
 from schuss import core
 from schuss.core import Tensor
@@ -14,6 +16,10 @@ T = TypeVar("T")
 def broadcast_all(*values: Operand) -> list[Tensor]:
     """Numbers and tensors as float tensors of one shape and type."""
     return core.broadcast_tensors(*promote(*values, floating=True))
+
+
+def _standard_normal(shape: Sequence[int], dtype: DTypeLike, device: str) -> Tensor:
+    return core.randn(shape, dtype=dtype, device=device)
 
 
 def sum_last(x: Tensor, axes: int) -> Tensor:
@@ -43,6 +49,8 @@ class lazy_property(Generic[T]):
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
+        if (value := vars(instance).get(self.compute.__name__)) is not None:  # asked for through `super()`
+            return value  # type: ignore[no-any-return]
         with core.enable_grad():
             value = self.compute(instance)
         if not core.tracing.active():

@@ -262,7 +262,7 @@ class Module(core.Watched):
         if hasattr(self, "get_extra_state"):
             state[prefix + _EXTRA_STATE] = self.get_extra_state()
         for name, child in self._members(Module).items():
-            Module.state_dict(child, state, f"{prefix}{name}.", keep_vars)
+            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         for handle in handles(self, "save"):
             handle.hook(self, state, prefix, {})
         return state
@@ -335,6 +335,17 @@ class Module(core.Watched):
 
     def cuda(self, device: int | str | None = None) -> Self:
         return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
+    def half(self) -> Self:
+        raise NotImplementedError(
+            'Modules hold float32 or float64. Pass precision="bfloat16" to `fit` instead.'
+        )
+
+    bfloat16 = half
+
+    def compile(self, **options: Any) -> None:
+        """Have `forward` run compiled from now on."""
+        self.forward = core.compile(self.forward, **options)
 
     def share_memory(self) -> Self:
         for tensor in (*self.parameters(), *self.buffers()):

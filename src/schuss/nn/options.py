@@ -1,7 +1,7 @@
 """Checks on the options of layers and functions. Each names its `owner` and returns the accepted value."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
+from typing import Any
 
 Sizes = int | Sequence[int]
 
@@ -16,12 +16,16 @@ def require(condition: bool, owner: object, name: str, wanted: str, value: objec
         raise _refuse(owner, name, wanted, value)
 
 
-def count(owner: object, name: str, value: object, least: int | None = 1) -> int:
-    if not isinstance(value, Integral) or (least is not None and int(value) < least):
+def count(owner: object, name: str, value: Any, least: int | None = 1) -> int:
+    """NumPy's integers and tensors of one integer become Python's. A symbolic length stays as it is."""
+    is_whole = isinstance(value, int) or (
+        hasattr(value, "dtype") and value.dtype.kind in "iu" and not value.ndim
+    )
+    if not is_whole or (least is not None and value < least):
         raise _refuse(
             owner, name, "a whole number" + ("" if least is None else f" of at least {least}"), value
         )
-    return int(value)
+    return value if isinstance(value, int) else int(value)
 
 
 def divisor(owner: object, name: str, value: int, *totals: int) -> int:
@@ -30,9 +34,9 @@ def divisor(owner: object, name: str, value: int, *totals: int) -> int:
     return int(value)
 
 
-def sizes(owner: object, name: str, value: object, axes: int, least: int | None = 1) -> tuple[int, ...]:
+def sizes(owner: object, name: str, value: Any, axes: int, least: int | None = 1) -> tuple[int, ...]:
     """One count for each axis, from as many or from one for all."""
-    values = tuple(value) if isinstance(value, Sequence) else (value,) * axes
+    values = tuple(value) if isinstance(value, Sequence) or getattr(value, "ndim", False) else (value,) * axes
     values = values * axes if len(values) == 1 else values
     require(len(values) == axes, owner, name, f"one number or a sequence of {axes}", value)
     return tuple(count(owner, name, each, least) for each in values)

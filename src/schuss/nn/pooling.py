@@ -174,6 +174,7 @@ def _unpooled(x: Tensor, places: Tensor, total: int) -> Tensor:
     return x.new_zeros(*x.shape[:-1], total).scatter(-1, places, x)
 
 
+@accelerated
 def _max_unpool(
     axes: int,
     input: Tensor,

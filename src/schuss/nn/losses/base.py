@@ -1,5 +1,6 @@
 """What losses share: matching the target's shape, reducing, and telling built-in losses from a user's."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,14 +26,25 @@ def _modernized(keywords: dict[str, Any]) -> dict[str, Any]:
     """With the `reduction` that PyTorch's older `size_average` and `reduce` stand for."""
     rest = dict(keywords)
     average, reduce = rest.pop("size_average", None), rest.pop("reduce", None)
+    for name, flag in (("size_average", average), ("reduce", reduce)):
+        options.require(flag in (None, False, True), "A loss", name, "True, False or None", flag)
     if average is not None or reduce is not None:
-        rest["reduction"] = "none" if reduce is False else "sum" if average is False else "mean"
+        rest["reduction"] = "none" if reduce == 0 else "sum" if average == 0 else "mean"
     return rest
 
 
 def takes_legacy_reduction(function: F) -> F:
+    """Adds `size_average` and `reduce`. They come before the keyword-only options, which so get positions."""
+    code = inspect.unwrap(function).__code__
+    count = code.co_argcount
+    later = list(code.co_varnames[count : count + code.co_kwonlyargcount])
+    between = [later.pop(0)] if later[:1] in (["ignore_index"], ["eps"]) else []
+    names = ["size_average", *between, "reduce", *later] if later[:1] == ["reduction"] else []
+
     @wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
+        if count < len(args) <= count + len(names):
+            return call(*args[:count], **dict(zip(names, args[count:], strict=False)), **keywords)
         return function(*args, **_modernized(keywords))
 
     return cast(F, call)
