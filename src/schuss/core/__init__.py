@@ -47,6 +47,7 @@ from schuss.core.loops.scan import scan as scan
 from schuss.core.loops.vmap import vmap as vmap
 from schuss.core.memory.buffers import TraceError as TraceError
 from schuss.core.memory.devices import device as device
+from schuss.core.memory.fast_paths import stacking_rows as _stacking_rows
 from schuss.core.modes import enable_grad as enable_grad
 from schuss.core.modes import inference_mode as inference_mode
 from schuss.core.modes import is_grad_enabled as is_grad_enabled
@@ -79,6 +80,7 @@ bool, double, float, int, long = _dtypes.boolean, float64, float32, int32, int64
 
 
 if not _typing.TYPE_CHECKING:
+    stack = _stacking_rows(stack)  # noqa: F405
     _spellings.publish(globals())
     __all__ = ["autograd", "random", "tracing"]
     __all__ += [

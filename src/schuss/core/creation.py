@@ -72,6 +72,8 @@ def leaf(x: Tensor, device: str | None = None, requires_grad: bool = False) -> T
 
 def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -> Tensor:
     """A copy of `data`. Arrays and tensors keep their type and device; Python floats become float32."""
+    if dtype is None and type(data) is np.ndarray and data.dtype in dtypes.SUPPORTED and modes.trace is None:
+        return leaf(wrap(TensorStorage(data.copy())), **options)
     if isinstance(data, TensorBase) or is_array(data):
         source = detach(ensure_tensor(data))
     elif isinstance(data, NUMBERS):
@@ -94,17 +96,21 @@ def _is_single(item: Any) -> bool:
     return isinstance(item, TensorBase) and math.prod(item.shape) == 1
 
 
+def _are_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
+    return {int, float, bool}.issuperset(map(type, items))
+
+
 def _holds_tensors(data: Any) -> bool:
     """Whether it holds any that NumPy cannot read, or would read otherwise."""
     if isinstance(data, TensorBase):
         return modes.trace is not None or data.device == "cuda" or (data.ndim > 0 and _is_single(data))
-    return isinstance(data, list | tuple) and any(map(_holds_tensors, data))
+    return isinstance(data, list | tuple) and not _are_numbers(data) and any(map(_holds_tensors, data))
 
 
 def _holds_float64(data: Any) -> bool:
     """Python's own floats do not count."""
     if isinstance(data, list | tuple):
-        return any(map(_holds_float64, data))
+        return not _are_numbers(data) and any(map(_holds_float64, data))
     return type(data) not in (float, int) and np.asarray(data).dtype == dtypes.float64
 
 
@@ -123,6 +129,8 @@ def full(
     value, shape = tensor(fill_value, dtype, device=options.get("device")), shape_of(size)
     if value.device == "cpu":
         require_room(shape, value.dtype)
+        if modes.trace is None and not value.storage.shape:
+            return leaf(wrap(TensorStorage(np.full(shape, value.storage.array))), **options)
     return leaf(clone(expand(value, shape)), **options)
 
 

@@ -27,6 +27,8 @@ NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 # A graph's values never change, so there a copy is the node itself.
 COPY = Primitive("copy", OpKind.ELEMENTWISE, lambda x: x.copy(), lambda x: (x.shape, x.dtype))
 
+primitives_run = [0]  # a count, by which operations know how much Python they cost
+
 _VIEW = OpKind.VIEW
 _NEED_NO_VALUES = frozenset((COPY, p.CAST, p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST))
 _array_of = operator.attrgetter("array")
@@ -47,9 +49,12 @@ def _is_lasting(edge: GradEdge | None) -> bool:
 
 def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
     """Apply a primitive to valid operands, and record it if the result requires a gradient."""
-    trace, storages, device = modes.trace, [], "cpu"
+    trace, storages, device, has_history = modes.trace, [], "cpu", False
+    primitives_run[0] += 1
     for x in operands:
         storages.append(x.storage)
+        if x._trainable or x._grad_fn is not None or x._viewed is not None:
+            has_history = True
         if x.storage.device != "cpu":
             device = "cuda"
     storage: TensorStorage
@@ -63,6 +68,8 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
         elif device == "cpu":
             if len(storages) == 2 and not attrs:  # most calls, and unpacking costs as much as the arithmetic
                 values = modes.quietly(op.run, storages[0].array, storages[1].array)
+            elif len(storages) == 1:
+                values = modes.quietly(op.run, storages[0].array, **attrs)
             else:
                 values = modes.quietly(op.run, *map(_array_of, storages), **attrs)
             storage = TensorStorage(values if type(values) is np.ndarray else np.asarray(values))
@@ -74,8 +81,8 @@ def apply(op: Primitive, *operands: Tensor, **attrs: Any) -> Tensor:
             common_shape(*[each.shape for each in storages])
         raise
     result = wrap(storage)
-    if modes.grad and storage.dtype.kind == "f":
-        parents = list(map(grad_edge, operands))
+    if (has_history or storage.root is not None) and modes.grad and storage.dtype.kind == "f":
+        parents = list(map(grad_edge, operands)) if has_history else ()
         for parent in parents:
             if parent is not None:
                 lasts = op in _NEED_NO_VALUES and trace is None and _is_lasting(parent)

@@ -149,6 +149,17 @@ def _hashed(index: Tensor, key: tuple[Tensor, Tensor]) -> Tensor:
     return x ^ (x >> 15)
 
 
+@warmup.accelerated
+def _words(
+    shape: Shape, count: int, generator: Generator | None, device: str, shard: batch_shard.BatchShard | None
+) -> list[Tensor]:
+    keys, size = [(generator or current())._next_key() for _ in range(count)], math.prod(shape)
+    index = view(move(apply(p.ARANGE, length=size, dtype=dtypes.uint32), device), shape)
+    if shard is not None and shape and size % shard.rows == 0:
+        index = index + cast(shard.first * (size // shard.rows), dtypes.uint32)  # as in the whole batch
+    return [_hashed(index, key) for key in keys]
+
+
 def _draw(
     shape: Shape, words: int, finish: Callable[..., Tensor], generator: Generator | None, device: str = "cpu"
 ) -> Tensor:
@@ -156,12 +167,9 @@ def _draw(
     size = math.prod(shape)
     if size > 2**32:
         raise ValueError(f"One draw has at most 2³² elements, but shape {shape} has {size}.")
-    keys = [(generator or current())._next_key() for _ in range(words)]
     if modes.trace is not None or size <= _EAGER_BLOCK or device == "cuda":
-        index = view(move(apply(p.ARANGE, length=size, dtype=dtypes.uint32), device), shape)
-        if (shard := batch_shard.current()) is not None and shape and size % shard.rows == 0:
-            index = index + cast(shard.first * (size // shard.rows), dtypes.uint32)  # as in the whole batch
-        return finish(*(_hashed(index, key) for key in keys))
+        return finish(*_words(shape, words, generator, device, batch_shard.current()))
+    keys = [(generator or current())._next_key() for _ in range(words)]
     for start in range(0, size, _EAGER_BLOCK):
         index = apply(p.ARANGE, length=min(_EAGER_BLOCK, size - start), dtype=dtypes.uint32) + start
         block = finish(*(_hashed(index, key) for key in keys)).numpy()

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from schuss.ir.primitives import Array, Shape
+from schuss.ir.primitives import Array, DType, Shape
 
 CACHE_LINE = 64
 
@@ -54,6 +54,15 @@ class Storage:
         self.lease().append(old)
         self.array, self.padded, self._lease = new, True, None
         Storage.moves += 1
+
+
+class Strided(Storage):
+    """Among a graph's states, stands for an argument that comes with these strides, in bytes, on the host."""
+
+    __slots__ = ()
+
+    def __init__(self, shape: Shape, dtype: DType, strides: Shape) -> None:
+        super().__init__(np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, strides))  # never read
 
 
 def _is_unshared(storage: Storage) -> bool:

@@ -35,7 +35,7 @@ class Optimizer(core.Watched):
     """A subclass passes its settings as `defaults`, and writes `update` in tensor code.
 
     The settings `weight_decay`, `decoupled_weight_decay` and `maximize` are applied here. One that writes
-    `step` instead, as in PyTorch, gives its settings their meanings itself, and keeps what it likes in `state`.
+    `step` instead, as in PyTorch, gives its settings their meanings, and keeps what it likes in `state`.
     """
 
     fused = False  # whether an eager loop compiles `step` at once, and not when it has become hot

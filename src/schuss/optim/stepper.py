@@ -6,10 +6,10 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, TraceError, tracing
-from schuss.core.jit.warmup import Tally
+from schuss.core.jit.warmup import Tally, spent
 
 _MOST_TRACES = 8  # More mean that other weights have gradients at each step, or that settings keep changing.
-_PASSES = 4  # over each weight, in the units of a tally
+_PASSES, _PRIMITIVES = 4, 8  # for each weight, as a tally counts them
 
 
 class Stepper:
@@ -36,7 +36,7 @@ class Stepper:
                 return
         step()
         sizes = [weight.numel() for weight in weights if weight._grad is not None and not weight.is_cuda]
-        self._tally.add(_PASSES * sum(sizes), calls=len(sizes))
+        self._tally.add(spent(_PASSES * sum(sizes), _PRIMITIVES * len(sizes)))
 
     def _run_compiled(self, step: Callable[[], None]) -> None:
         if self._compiled is None:

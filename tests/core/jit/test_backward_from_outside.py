@@ -125,6 +125,29 @@ def test_a_loop():
     agree(scenario)
 
 
+def test_changing_sizes():
+    def scenario(wrap):
+        model, found = wrap(nn.Sequential(nn.Linear(4, 2), nn.Softmax(1))), []
+        for lengths in (5, 9), (7, 11), (6, 12):
+            inputs = [schuss.randn(2, length, 4, requires_grad=True) for length in lengths]
+            sum(model(x * 2).square().mean() for x in inputs).backward()
+            found += [x.grad for x in inputs]
+        assert getattr(model, "traces", 0) <= 2
+        return found + gradients(model)
+
+    agree(scenario)
+
+
+def test_attention_saves_no_scores(programs):
+    def scenario(wrap):
+        operands = [schuss.randn(1, 2048, 4, requires_grad=True) for _ in range(3)]
+        wrap(F.scaled_dot_product_attention)(*operands).square().sum().backward()
+        return [x.grad for x in operands]
+
+    agree(scenario)
+    assert max(np.prod(node.shape) for graph in programs for node in graph.outputs) == 2048 * 4
+
+
 def test_a_captured_history_counts_once():
     def scenario(wrap):
         w = schuss.randn(3, requires_grad=True)

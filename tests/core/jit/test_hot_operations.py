@@ -63,7 +63,7 @@ def convolutional():
 
 def test_a_convolutional_network(impatient, runs):
     agree(lambda: train(convolutional(), (5, 2, 4, 4), kind=optim.AdamW), runs)
-    assert len(set(runs)) == 2 * 7 + 1  # six layers and the loss, their gradients, and the step
+    assert len(set(runs)) == 2 * 7 + 1 + 2  # six layers and the loss, their gradients, the step, two draws
 
 
 def test_a_transformer(impatient, runs):
@@ -133,11 +133,35 @@ def test_a_short_script_compiles_nothing(runs):
 
 
 def test_changing_shapes_stop_compiling(impatient, runs, monkeypatch):
-    monkeypatch.setattr(warmup, "_FEW_SHAPES", 2)
+    monkeypatch.setattr(warmup, "_DOUBLING", 2)
     for length in range(1, 30):
         for _ in range(5):
-            schuss.randn(length, 2).sigmoid()
-    assert len(set(runs)) == 2
+            schuss.zeros(length, 2).sigmoid()
+    assert len(set(runs)) == 4  # two after two calls, and two after four
+
+
+def test_lengths_that_keep_changing_share_a_few_programs(impatient, runs):
+    def scenario():
+        layer, found = nn.GRU(2, 3), []
+        for length in range(17, 32):
+            outputs, _ = layer(schuss.randn(length, 2, 2))
+            outputs.mean().backward()
+            found.append(outputs)
+        return found + [weight.grad for weight in layer.parameters()]
+
+    agree(scenario, runs)
+    assert len(set(runs)) <= 4
+
+
+def test_large_operands_are_read_where_they_lie(impatient, runs):
+    def scenario():
+        x, weight = schuss.randn(70, 140, requires_grad=True), schuss.randn(66, 70, requires_grad=True)
+        for _ in range(3):
+            for rows in x[:, ::2], x[:, :70].T, x[:, :70].flip(0), x[0, :70].expand(70, 70):
+                ((y := rows @ weight.T).T * weight).mean().backward()
+        return y, x.grad, weight.grad
+
+    agree(scenario, runs)
 
 
 def test_a_hot_step_follows_its_rate_and_leaves_the_weights_where_they_are(impatient, runs):

@@ -75,3 +75,27 @@ def test_a_lone_row_follows_every_change_of_the_model_and_of_its_form():
     check(x[:, :4])
     with pytest.raises(schuss.TraceError):
         schuss.compile(lambda: schuss.predict(model, np.ones((1, 4), np.float32)))()
+
+
+@pytest.mark.parametrize("key", [0, 3, slice(1, 3), slice(-3, 9), schuss.tensor([[3, -1], [0, 0]])], ids=str)
+def test_quick_rows_are_numpys_and_views_stay_views(key):
+    array = RANDOM.standard_normal((4, 2))
+    x, is_view = schuss.tensor(array), not isinstance(key, schuss.Tensor)
+    rows, where = x[key], key if is_view else key.numpy()
+    assert rows.tolist() == array[where].tolist()
+    leaf = schuss.ones(4, 2, dtype=x.dtype, requires_grad=True)
+    x.mul_(leaf * 2)
+    assert rows.tolist() == (array[where] * (1 + is_view)).tolist()
+    if is_view:
+        rows.sum().backward()
+        assert leaf.grad[key].tolist() == (2 * array[key]).tolist()
+
+
+def test_quick_indexing_and_stacking_leave_the_odd_cases_to_the_general_way():
+    x = schuss.arange(6).view(3, 2)
+    assert schuss.stack([x[2], x[0]]).tolist() == [[4, 5], [0, 1]]
+    assert schuss.stack([x[2], x[0] / 2]).dtype == schuss.float32
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        schuss.stack([x, x[0]])
+    with pytest.raises(IndexError, match="Index 3 is out of range"):
+        x[schuss.tensor([3])]

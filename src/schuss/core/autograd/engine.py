@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from schuss.core.autograd.hooks import accumulated, hooked
-from schuss.core.autograd.joint import JointOp, ResultGradient
+from schuss.core.autograd.joint import SOLE, JointOp, ResultGradient
 from schuss.core.autograd.rules import RULES, SliceGradient
 from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
 from schuss.core.creation import zeros_like
 from schuss.core.dispatch import apply, as_type, cast, ensure_tensor, move
+from schuss.core.memory.buffers import TensorStorage
 from schuss.core.memory.inplace import WRITE
 from schuss.core.modes import GradMode, modes
 from schuss.core.shapes import expand, reshaped
@@ -78,15 +79,15 @@ def _apart(slices: list[SliceGradient]) -> bool:
     return any(all(a[1] < b[0] for a, b in itertools.pairwise(sorted(spans))) for spans in by_axis)
 
 
-def _fitted(gradient: Any, x: Tensor, node: TapeNode) -> Tensor:
-    """Undo the broadcasting and the changes of type and device that `x` went through."""
-    g, storage = ensure_tensor(gradient), x.storage
+def _fitted(gradient: Any, storage: TensorStorage, node: TapeNode) -> Tensor:
+    """Undo the broadcasting and the changes of type and device that an operand went through."""
+    g = gradient if type(gradient) is TensorBase.public else ensure_tensor(gradient)
     if g.storage.shape != storage.shape:
         axes = _broadcast_axes(storage.shape, g.storage.shape)
         if axes is None:
             raise ValueError(
                 f"The rule of `{node.op.name}` gave a gradient of shape {g.shape} "
-                f"for an input of shape {x.shape}."
+                f"for an input of shape {storage.shape}."
             )
         g = reshaped(apply(p.SUM, g, axes=axes), storage.shape)
     if g.storage.dtype != storage.dtype or g.storage.device != storage.device:
@@ -156,41 +157,47 @@ def propagate(
     for source, seed in seeds:
         sums.setdefault(source, _Sum(seed.storage.shape)).add(seed)
     for node in reversed(tape):
+        op = node.op
         if node in sums:
-            g = (received := sums.pop(node)).total()
+            received = sums.pop(node)
+            g = received.total()
             if node._hooks:
                 g = hooked(node, g)
             yield node, g
             if needed is not None and needed.isdisjoint(node.parents) and node in (wanted or ()):
                 continue
-            if node.op is WRITE:
+            if op is WRITE:
                 g = g if received.owned and not node._hooks and node not in (wanted or ()) else g.clone()
-            output, *inputs = node.values()
-            rule = node.op.rule if isinstance(node.op, CustomOp) else RULES[node.op]
-            parts = rule(g, output, *inputs, **node.attrs)
-        elif node in results:
-            assert isinstance(node.op, JointOp)
-            inputs = node.inputs
-            asked = [parent is not None and (needed is None or parent in needed) for parent in node.parents]
-            parts = node.op.rule(node, results.pop(node), asked)
-        else:
+        elif node not in results:
             continue
-        parts = parts if type(parts) in (tuple, list) else (parts,)
-        for parent, x, part in itertools.zip_longest(node.parents, inputs, parts):
+        if node.error:
+            raise RuntimeError(node.error)
+        if type(op) is JointOp:
+            asked = [parent is not None and (needed is None or parent in needed) for parent in node.parents]
+            parts = op.rule(node, results.pop(node, None) or {SOLE: g}, asked)
+        elif op is p.ADD:  # the commonest rule needs no values, and making them is most of its cost
+            parts = g, g
+        else:
+            parts = (op.rule if isinstance(op, CustomOp) else RULES[op])(g, *node.values(), **node.attrs)
+        if type(parts) is not tuple and type(parts) is not list:
+            parts = (parts,)
+        for parent, storage, part in zip(node.parents, node.saved[1:], parts, strict=False):
             if parent is None or part is None or (needed is not None and parent not in needed):
                 continue
             if type(part) is ResultGradient:
                 known = results.setdefault(parent, {})
                 known[part.key] = known[part.key] + part.values if part.key in known else part.values
                 continue
-            if parent not in sums:
-                sums[parent] = _Sum(x.storage.shape)
-            part = part() if callable(part) else part
+            if (total := sums.get(parent)) is None:
+                total = sums[parent] = _Sum(storage.shape)
+            if callable(part):
+                part = part()
             if type(part) is SliceGradient:
-                sums[parent].slices.append(part)
-            else:
-                sums[parent].add(_fitted(part, x, node))
-                sums[parent].owned |= node.op is WRITE and not modes.grad
+                total.slices.append(part)
+                continue
+            total.add(_fitted(part, storage, node))
+            if op is WRITE and not modes.grad:
+                total.owned = True
         if not retain_graph:
             node.release(_FREED)
     for leaf, gradient in sums.items():
@@ -212,7 +219,7 @@ def _keep_freed_memory() -> None:
 
     Once glibc has seen a block freed, it keeps twice that size rather than return it to the system.
     """
-    np.empty(8 << 20, np.uint8)
+    np.empty(31 << 20, np.uint8)  # the most that it heeds
 
 
 def backward(

@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 # key, and whether each operand's gradient is wanted. It returns those, as a rule of `custom_gradient` does.
 JointRule = Callable[[TapeNode, dict[Any, "Tensor"], list[bool]], Any]
 
+SOLE = object()
+
 _NO_VALUE = TensorStorage(np.zeros(0))
 
 
 class JointOp(CustomOp):
-    """Its rule is a `JointRule`."""
+    """Its rule is a `JointRule`. The node may itself be the history of a sole result, whose key is `SOLE`."""
 
 
 class ResultGradient(NamedTuple):
@@ -42,7 +44,8 @@ def joint_node(
 def joint_of(node: TapeNode) -> TapeNode | None:
     """The joint node, if this is the history of one of its results."""
     parent = node.parents[0] if node.parents else None
-    return parent if isinstance(parent, TapeNode) and type(parent.op) is JointOp else None
+    is_joint = isinstance(parent, TapeNode) and type(parent.op) is JointOp and node.saved[1] is _NO_VALUE
+    return parent if is_joint else None  # type: ignore[return-value]
 
 
 def result_node(joint: TapeNode, key: Hashable, result: TensorStorage) -> TapeNode:

@@ -12,6 +12,7 @@ from schuss.core.jit import pytree
 from schuss.core.jit.guards.backstop import Computation
 from schuss.core.jit.guards.checks import PLAIN, all_alike, fingerprint
 from schuss.core.jit.guards.variables import Variable
+from schuss.core.jit.layouts import with_strides
 from schuss.core.jit.pullback import Pullback, Replay, traced_tape
 from schuss.core.jit.versioned import clock
 from schuss.core.memory.buffers import Pinned, TensorStorage, TraceError
@@ -181,8 +182,10 @@ class Executor:
         self._trace.forget_garbage()
         return "keeps a tensor that it has computed" if self._trace.escaped() else None
 
-    def link(self, repeatable: bool, training: bool = False) -> Self:
+    def link(self, repeatable: bool, training: bool = False, strides: Sequence[Shape | None] = ()) -> Self:
         """Settle what the graph returns, and compile it. With `training`, a backward pass is expected.
+
+        `strides` are those that each argument will come with, or None if it is to be contiguous.
 
         `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
         is the same for as long as nothing else stands for it.
@@ -194,6 +197,7 @@ class Executor:
         self._tape.clear()  # what the user's objects hold of it escapes, and becomes an eager tape
         self._histories = {} if repeatable else trace.histories
         self._discarded = trace.discarded
+        self._strided = {place for place, own in enumerate(strides) if own}
         self._assigned = [x.storage for x in trace.assigned]
         updated = {*trace.written, *self._assigned}
         for tensor, value in trace.assigned.items():
@@ -225,9 +229,9 @@ class Executor:
             graph.states = {Pinned(storage): node for storage, node in graph.states.items()}
         back_end = "cuda" if self._on_cuda else "cpu"
         if self.pullback is None:
-            self._program = Program(graph, back_end)
+            self._program = Program(with_strides(graph, strides), back_end)
         else:
-            self.pullback.link(graph, self._changed, back_end, training)
+            self.pullback.link(graph, self._changed, back_end, training, strides)
         self._owners: tuple[int, set[int], set[int]] = (
             -1,
             set(),
@@ -268,19 +272,21 @@ class Executor:
                 {id(_owner(array)) for array in _arrays(each)} for each in (self._written, self._states)
             )
             self._owners = Storage.moves, written, read
-        arrays = []
+        arrays: list[Array] = []
         for x in arguments:
             array = x.storage.array
             if self._written and (array.base is not None or id(array) in self._owners[1]):
                 self._refuse_alias(array)
-            arrays.append(array if array.flags.c_contiguous else array.copy())
+            arrays.append(array if array.flags.c_contiguous or len(arrays) in self._strided else array.copy())
         if self._overwritten:
             self._refuse_shared_arguments(_arrays(x.storage for x in arguments))
         pullback = self.pullback
         outputs = (self._program if pullback is None else pullback.forward)(*arrays)
         results = []
-        for array, device in zip(outputs, self._devices, strict=False):
-            results.append(wrap(TensorStorage(placed(array, device) if self._on_cuda else array)))
+        for place, device in enumerate(self._devices):
+            results.append(
+                wrap(TensorStorage(placed(outputs[place], device) if self._on_cuda else outputs[place]))
+            )
         for place in self._made_trainable:
             arguments[place].requires_grad_()
         if pullback is not None:

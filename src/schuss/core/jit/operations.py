@@ -1,53 +1,57 @@
 """The program of a hot eager operation: a compiled call that needs no guards, and has higher derivatives."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from schuss.core.autograd.engine import grad
 from schuss.core.dispatch import clone
 from schuss.core.jit import pytree
 from schuss.core.jit.executor import CallTrace, Executor
+from schuss.core.jit.families import Family, Member, Numbers, fresh_symbols
+from schuss.core.jit.layouts import strides_of
 from schuss.core.jit.warmup import Operation
 from schuss.core.memory.buffers import TensorStorage, TraceError
 from schuss.core.modes import enable_grad, modes
 from schuss.core.random import current, using
 from schuss.core.tensors import Tensor
+from schuss.core.tracing import suspended
 from schuss.ir.primitives import Array
+from schuss.ir.sizes import Binding
 
 _TENSOR = object()
+_MOST_TRACES = 6  # with symbolic sizes, for one kind of call
 
 
 class CompiledOperation:
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """A call's program and its gradient's. Raises `TraceError` if there can be none."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, lengths: Numbers = ()) -> None:
+        """`lengths` are those of all the tensors in turn, if some of them are symbols."""
         leaves, self._structure = pytree.flatten((args, kwargs))
         self._function, self._generator = function, current()
         self._leaves = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        tensors = _tensors(leaves)
+        tensors, given = _tensors(leaves), iter(lengths)
         with CallTrace() as trace:
-            executor = Executor(trace, self._fresh([trace.placeholder(x) for x in tensors]), len(tensors))
+            shapes = [tuple(itertools.islice(given, x.ndim)) for x in tensors]
+            executor = Executor(
+                trace, self._fresh(list(map(trace.placeholder, tensors, shapes))), len(tensors)
+            )
         self._written = executor.written_arguments()
         if executor.unrepeatable() or any(tensors[place].requires_grad for place in self._written):
             raise TraceError
         self._draws = self._generator.state.storage in trace.written
-        self._executor = executor.link(repeatable=True, training=True)
+        strides = [None if lengths else strides_of(x.storage.array) for x in tensors]
+        self._executor = executor.link(repeatable=True, training=True, strides=strides)
         self._is_replayed = False
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> Self | None:
-        try:
-            return cls(function, args, kwargs)
-        except TraceError:  # it looks at values, say
-            return None
 
     def __call__(self, data: list[Tensor]) -> Any:
         if self._is_replayed:  # higher derivatives are being taken, for which the program would run in vain
             return NotImplemented
-        if not modes.grad:
-            return self._executor(data)
         before = []
-        if self._written or self._draws:
+        if modes.grad and (self._written or self._draws):
             written = [data[place] for place in self._written] + [self._generator.state] * self._draws
             before = [(x.storage, x.storage.array.copy()) for x in written]
         return self._executor(data, partial(self._replay, before))
@@ -70,7 +74,7 @@ class CompiledOperation:
     ) -> list[Tensor | None]:
         """The gradient of each argument, from a second call that is recorded on the tape."""
         self._is_replayed = True
-        with _restored(before), using(self._generator), enable_grad():
+        with suspended(), _restored(before), using(self._generator), enable_grad():
             # Copies, since one argument may be a function of another.
             arguments = [clone(x) if x.requires_grad else x for x in arguments]
             results = list(dict.fromkeys(_tensors(self._apply(arguments))))
@@ -78,6 +82,46 @@ class CompiledOperation:
         outputs = [results[place] for place in seeds]
         found = iter(grad(outputs, variables, list(seeds.values()), True, modes.grad, allow_unused=True))
         return [next(found) if x.requires_grad else None for x in arguments]
+
+
+class OneSize:
+    """Serves the calls that have the shapes of its first."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._compiled: Callable[[list[Tensor]], Any] | None = None
+
+    def __call__(self, data: list[Tensor], args: Any, kwargs: Any) -> Any:
+        if self._compiled is None:
+            try:
+                self._compiled = CompiledOperation(self._function, args, kwargs)
+            except TraceError:  # it looks at values, say
+                self._compiled = lambda _: NotImplemented
+        return self._compiled(data)
+
+
+class AnySizes:
+    """Serves calls whose lengths change, from a few traces with symbolic sizes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._traces_left = function, _MOST_TRACES
+        self._family: Family[CompiledOperation] = Family()
+
+    def __call__(self, data: list[Tensor], args: Any, kwargs: Any) -> Any:
+        family, lengths = self._family, tuple([n for x in data for n in x.storage.shape])
+        for member, sizes in family.fitting(lengths):
+            with Binding(member.symbols, sizes, family.pool):
+                return member.variant(data)
+        if not self._traces_left or (pattern := family.generalise(lengths)) is None:
+            return NotImplemented
+        self._traces_left -= 1
+        with fresh_symbols(pattern.sizes(lengths), family.pool) as symbols:
+            try:
+                compiled = CompiledOperation(self._function, args, kwargs, pattern.numbers(symbols))
+            except Exception:  # if plain integers fail too, it is with them that the user should see it
+                return NotImplemented
+            family.keep(Member(pattern, symbols, compiled))
+            return compiled(data)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -97,4 +141,4 @@ def _restored(contents: list[tuple[TensorStorage, Array]]) -> Iterator[None]:
             storage.array[...] = array
 
 
-Operation.compile = CompiledOperation.of
+Operation.for_one_size, Operation.for_any_sizes = OneSize, AnySizes

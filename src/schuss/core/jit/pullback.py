@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 from schuss.compiler import Program
 from schuss.core.autograd.engine import propagate, tape_of
-from schuss.core.autograd.joint import joint_node, result_node
+from schuss.core.autograd.joint import SOLE, JointOp, joint_node, result_node
 from schuss.core.base import ErrorNode, GradEdge, TapeNode, grad_edge, wrap
 from schuss.core.dispatch import placed
+from schuss.core.jit.layouts import fed, strides_of, with_strides
 from schuss.core.jit.split import Split
 from schuss.core.memory.buffers import Overwritten, TensorStorage, TraceError
 from schuss.core.modes import modes, no_grad
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import Trace
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, Shape
 from schuss.ir.sizes import Binding
 
 _ONCE_ONLY = (
@@ -36,7 +37,7 @@ class Call(NamedTuple):
     arrays: list[Array]  # the arguments, the results, and the residuals if it has saved them
     storages: list[TensorStorage]  # the arguments, the results and the state
     versions: list[int]
-    binding: Binding
+    binding: Binding | None  # of its symbolic sizes
     replay: Replay | None
 
 
@@ -91,7 +92,14 @@ class Pullback:
                 self._gradients.append(trace.read(gradient.storage))
                 self._shapes.append(Overwritten(gradient.storage, "compiled"))
 
-    def link(self, graph: Graph, changed: Collection[Node], device: str, saving: bool) -> None:
+    def link(
+        self,
+        graph: Graph,
+        changed: Collection[Node],
+        device: str,
+        saving: bool,
+        strides: Sequence[Shape | None],
+    ) -> None:
         """`changed` are the arguments that the call writes to."""
         if self.failure or self.needs_python:
             self._sources, self._gradients, self._shapes = [], [], []
@@ -104,19 +112,22 @@ class Pullback:
         self._device, self._results, self._changed = device, graph.outputs, changed
         self._states: list[Any] = list(graph.states)
         self._inputs = list(graph.states.values())
+        self._is_symbolic = Binding.present().symbols is not None
+        self._takes_strides = device == "cpu" and not self._is_symbolic
         self._backward: dict[object, tuple[Program, list[int]]] = {}
-        self._saving = False
+        self._saving, self._strides = False, dict(zip(self._split.arguments, strides, strict=False))
         if kept and (saving or changed or graph.updates):
             self._start_saving()
         else:
-            self.forward = Program(self._split.forward(saving=False), device)
+            self.forward = Program(with_strides(self._split.forward(saving=False), strides), device)
 
     def _start_saving(self) -> None:
         split = self._split
-        forward = Program(split.forward(saving=True), self._device)
+        forward = Program(with_strides(split.forward(saving=True), self._strides.values()), self._device)
         known = [*split.arguments, *self._results]
         places = {node: place for place, node in enumerate(known)}
         places.update((node, place) for place, node in enumerate(split.residuals, len(known)))
+        places.update((node, place) for place, node in enumerate(split.arguments) if split.relies_on(node))
         self._saved = [places[node] for node in split.saved]
         self._relied_on = [place for place, node in enumerate(known + self._inputs) if split.relies_on(node)]
         self._saves = len(known) + len(split.residuals)
@@ -135,19 +146,28 @@ class Pullback:
                 results[place]._grad_fn = ErrorNode(self.failure or _NEEDS_PYTHON)
             return
         storages = [x.storage for x in arguments + results] + self._states
-        call = Call(arrays, storages, [(x.root or x).writes for x in storages], Binding.present(), replay)
+        binding = Binding.present() if self._is_symbolic else None
+        call = Call(arrays, storages, [(x.root or x).writes for x in storages], binding, replay)
         operands: list[Any] = [*self._shapes, call]
         parents: list[Any] = [*self._edges, None]
         for number, place in self._from_arguments:
             operands[number], parents[number] = storages[place], grad_edge(arguments[place])
+        if len(self.places) == 1:  # one node serves
+            result = results[self.places[0]]
+            result._grad_fn = TapeNode(JointOp("compiled", self._rule), {}, operands, parents, result.storage)
+            return
         joint = joint_node("compiled", self._rule, operands, parents)
         for place in self.places:
             results[place]._grad_fn = result_node(joint, place, results[place].storage)
 
-    def _rule(self, joint: TapeNode, gradients: dict[int, Tensor], wanted: list[bool]) -> Any:
+    def _rule(self, joint: TapeNode, gradients: dict[Any, Tensor], wanted: list[bool]) -> Any:
         call: Any = joint.saved[-1]
+        if len(self.places) == 1:
+            gradients = {self.places[0]: gradients[SOLE]}
         if modes.grad or modes.trace is not None:
             return self._replayed(call, joint, gradients)
+        if call.binding is None:
+            return self._run(call, gradients, wanted)
         with call.binding:
             return self._run(call, gradients, wanted)
 
@@ -161,18 +181,27 @@ class Pullback:
         else:
             _check_versions(call, self._relied_on)
 
-        seeded = [number for number, place in enumerate(self.places) if place in gradients]
-        if (known := self._backward.get(key := (*seeded, None, *wanted))) is None:
-            graph, reached = self._split.backward(seeded, [n for n, flag in enumerate(wanted) if flag])
-            known = self._backward[key] = Program(graph, self._device), reached
-        seeds = [contiguous(gradients[self.places[number]].storage.array) for number in seeded]
+        operands, seeded = [arrays[place] for place in self._saved], []
+        for number, place in enumerate(self.places):
+            if place in gradients:
+                seed = gradients[place].storage.array
+                seeded.append((number, strides := strides_of(seed) if self._takes_strides else None))
+                operands.append(fed(seed, strides))
+        if (known := self._backward.get(key := (*seeded, *wanted))) is None:
+            known = self._backward[key] = self._compile(dict(seeded), wanted)
         parts: list[Tensor | None] = [None] * len(wanted)
-        for number, array in zip(known[1], known[0](*[arrays[n] for n in self._saved], *seeds), strict=True):
+        for number, array in zip(known[1], known[0](*operands), strict=True):
             if self._device != "cpu":
                 array = placed(array, self._shapes[number].device)
             parts[number] = wrap(storage := TensorStorage(array))
             storage.fresh = True
         return parts
+
+    def _compile(self, seeded: dict[int, Shape | None], wanted: list[bool]) -> tuple[Program, list[int]]:
+        """The backward program for these seeds, each with its strides, and the gradients that it gives."""
+        graph, reached = self._split.backward(seeded, [n for n, flag in enumerate(wanted) if flag])
+        strides = [self._strides.get(x) if self._split.relies_on(x) else None for x in self._split.saved]
+        return Program(with_strides(graph, [*strides, *seeded.values()]), self._device), reached
 
     def _replayed(self, call: Call, joint: TapeNode, gradients: dict[int, Tensor]) -> list[Tensor | None]:
         if call.replay is None:
@@ -184,10 +213,6 @@ class Pullback:
             arguments[place] = wrap(call.storages[place], parent) if isinstance(parent, TapeNode) else parent
         found = call.replay(arguments, gradients)
         return [found[place] for place in self._edges]
-
-
-def contiguous(array: Array) -> Array:
-    return array if array.flags.c_contiguous else array.copy()
 
 
 def _reference(edge: GradEdge) -> Callable[[], Any]:

@@ -100,10 +100,13 @@ class Split:
     @cached_property
     def _plan(self) -> tuple[list[Node], list[Node]]:
         """What the backward pass computes or reads in place, and what it is handed."""
+        from schuss.compiler.cpu.cost_model import CpuCostModel
         from schuss.compiler.lowering.materialize import materialized
+        from schuss.compiler.passes.blocking import recomputed
 
         with Binding(None):  # a choice that suits the traced sizes is right at any
             nodes, stored = self._joint.live(), materialized(self._joint)
+            vast = recomputed(self._joint, CpuCostModel().blocking)  # as attention's scores are
         repeatable: set[Node] = set()  # from what is in memory anyway
         in_memory = {node for node in stored if node.op is not p.INPUT} | self._given
         for node in nodes:
@@ -122,7 +125,7 @@ class Split:
                 is_computed &= node in self._given or node in self._late
             else:
                 is_computed = node in self._late or node.op.kind is OpKind.VIEW
-                is_computed |= node in repeatable and node not in self._given
+                is_computed |= (node in repeatable or node in vast) and node not in self._given
             (computed if is_computed else saved).append(node)
             needed.update(node.args if is_computed else ())
         return computed[::-1], saved[::-1]

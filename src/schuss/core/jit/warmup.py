@@ -11,10 +11,13 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from schuss.core.base import TensorBase, grad_edge
+from schuss.core.dispatch import primitives_run
 from schuss.core.jit import pytree
+from schuss.core.jit.layouts import strides_of
 from schuss.core.jit.versioned import Bookkeeping
 from schuss.core.modes import modes
 from schuss.ir.lru import LruCache
@@ -23,22 +26,34 @@ if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+Key = tuple[Any, ...]
+# Takes a call's tensors, and its arguments as they were given. It may decline, with NotImplemented.
+Runner = Callable[[list["Tensor"], Any, Any], Any]
 
-# Work is counted in the elements that a call takes and gives.
+# Work is counted in the elements that a call takes and gives, each of which costs NumPy a few nanoseconds.
+_WORK_OF_A_PRIMITIVE = 1_000  # Python's share
 _WORTH_COMPILING = 12_000_000
-_WORK_OF_A_CALL = 8_000  # Python's share
+_WORTH_STARTING = 4  # times that, in all the tallies together, before LLVM is so much as imported
 _FEWEST_CALLS = 4
-_FEW_SHAPES = 24  # An operation that has met more than these has shapes that change, and each of them
-_RELUCTANCE = 32  # then has to show this many times the work.
-_MOST_PROGRAMS = 64  # of one operation
+_DOUBLING = 16  # With each so many programs of one operation, the next has to show twice the work.
+_MOST_PROGRAMS = 128  # of one operation
 _MOST_TALLIES = 1024
+# So many shapes show that they change from batch to batch. Without weights they may be other layers'.
+_CHANGING, _CHANGING_WITHOUT_WEIGHTS = 8, 32
 
-_SCALARS = frozenset((int, float, bool, str, type(None)))
+_SCALARS = frozenset((int, float, bool, str, type(None), FunctionType))
+
+
+class _Run:
+    """All that has been counted since the last `manual_seed`."""
+
+    def __init__(self) -> None:
+        self.work = 0
 
 
 class _Settings:
     enabled = True
-    seedings = 0
+    run = _Run()
 
 
 class _Thread(threading.local):
@@ -61,73 +76,103 @@ def get_eager_compilation() -> bool:
 
 
 def restart() -> None:
-    """Clear every tally. The programs stay, for when their turn comes again."""
-    _settings.seedings += 1
+    """Clear every tally. The machine code stays in the compiler's cache, for when its turn comes again."""
+    _settings.run = _Run()
 
 
 class Tally(Bookkeeping):
     """The work that calls of one kind have done on NumPy."""
 
-    __slots__ = ("_seedings", "_work")
-
     def __init__(self) -> None:
-        self._work, self._seedings = 0, _settings.seedings
+        self._work, self._run = 0, _settings.run
 
-    def is_hot(self) -> bool:
-        return self._work >= _WORTH_COMPILING and self._seedings == _settings.seedings and _settings.enabled
+    def is_hot(self, times: int = 1) -> bool:
+        run = _settings.run
+        has_started = _settings.enabled and run.work >= _WORTH_STARTING * _WORTH_COMPILING
+        return has_started and self._run is run and self._work >= times * _WORTH_COMPILING
 
-    def add(self, elements: int, calls: int = 1, reluctance: int = 1) -> None:
-        if self._seedings != _settings.seedings:
-            self._work, self._seedings = 0, _settings.seedings
-        self._work += min(calls * _WORK_OF_A_CALL + elements, _WORTH_COMPILING // _FEWEST_CALLS) // reluctance
+    def add(self, work: int) -> None:
+        if self._run is not _settings.run:
+            self._work, self._run = 0, _settings.run
+        self._work += min(work, _WORTH_COMPILING // _FEWEST_CALLS)
 
 
-class Site(Tally):
-    """The calls of an operation with one set of shapes and options."""
+def spent(elements: int, primitives: int) -> int:
+    """Count a call on NumPy towards the start of compiling, and give its work."""
+    work = elements + primitives * _WORK_OF_A_PRIMITIVE
+    _settings.run.work += work
+    return work
 
-    __slots__ = ("elements", "program")
 
-    def __init__(self) -> None:
+class _Kin(Tally):
+    """The calls that differ only in the lengths of their tensors, weights apart."""
+
+    def __init__(self, has_weights: bool) -> None:
         super().__init__()
-        self.elements = -1
-        self.program: Callable[[list[Tensor]], Any] | None = None
+        self.shapes_to_go = _CHANGING if has_weights else _CHANGING_WITHOUT_WEIGHTS
+        self.runner: Runner | None = None
+
+
+class _Site(Tally):
+    """The calls with one set of shapes and options."""
+
+    def __init__(self, kin: _Kin) -> None:
+        super().__init__()
+        self.kin, self.elements = kin, -1
+        kin.shapes_to_go -= 1
 
 
 class Operation(Bookkeeping):
-    """A pure function of tensors, with its sites."""
+    """A pure function of tensors, with its tallies and its programs."""
 
-    # `compile(function, args, kwargs)` gives a function of the tensors among those, or None. That may return
-    # NotImplemented, and is then not asked again. `jit/operations.py`, which needs `Tensor`, sets this.
-    compile: ClassVar[Callable[..., Any]]
+    # Each makes a runner of the function. `jit/operations.py`, which needs `Tensor`, sets them.
+    for_one_size: ClassVar[Callable[[Callable[..., Any]], Runner]]
+    for_any_sizes: ClassVar[Callable[[Callable[..., Any]], Runner]]
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.sites: LruCache[tuple[Any, ...], Site] = LruCache(_MOST_TALLIES)
-        self.programs: dict[tuple[Any, ...], Callable[[list[Tensor]], Any] | None] = {}
-        self._seedings = _settings.seedings
+        self._function = function
+        self._forget()
 
-    def warm_up(self, key: tuple[Any, ...], data: list[Tensor], args: Any, kwargs: Any) -> Any:
-        """A call that has no program at hand."""
-        if self._seedings != _settings.seedings:
-            self.sites.clear()
-            self._seedings = _settings.seedings
-        site = self.sites.fetch(key, Site)
-        if site.is_hot() and (key in self.programs or len(self.programs) < _MOST_PROGRAMS):
-            if key not in self.programs:
-                self.programs[key] = Operation.compile(self.function, args, kwargs)
-            if (program := self.programs[key]) and (result := program(data)) is not NotImplemented:
-                site.program = program
-                return result
-        _thread.within_operation = True  # so that its parts are not compiled as well
+    def _forget(self) -> None:
+        self.run = _settings.run
+        self.runners: dict[Key, Runner] = {}
+        self._sites: LruCache[Key, _Site] = LruCache(_MOST_TALLIES)
+        self._kins: LruCache[Key, _Kin] = LruCache(_MOST_TALLIES)
+
+    def warm_up(self, key: Key, data: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """A call that no program of its own has served."""
+        if self.run is not _settings.run:
+            self._forget()
+        if (site := self._sites.get(key)) is None:
+            site = self._sites.put(key, _Site(self._kin(key, data)))
+        runner = None if key in self.runners else self._runner(key, site)
+        if runner is not None and (result := runner(data, args, kwargs)) is not NotImplemented:
+            return result
+        before, _thread.within_operation = primitives_run[0], True  # its parts are not compiled as well
         try:
-            result = self.function(*args, **kwargs)
+            result = self._function(*args, **kwargs)
         finally:
             _thread.within_operation = False
         if site.elements < 0:
             tensors = [*data, *(x for x in pytree.flatten(result)[0] if isinstance(x, TensorBase))]
             site.elements = sum(math.prod(x.storage.shape) for x in tensors)
-        site.add(site.elements, reluctance=1 if len(self.sites) <= _FEW_SHAPES else _RELUCTANCE)
+        site.add(work := spent(site.elements, primitives_run[0] - before))
+        site.kin.add(work)
         return result
+
+    def _kin(self, key: Key, data: list[Tensor]) -> _Kin:
+        """A key ends with each tensor's shape and strides."""
+        weights = [None if type(x) is TensorBase.public else x.storage.shape for x in data]
+        outline = *key[: len(key) - 2 * len(data)], *weights, *[x.ndim for x in data]
+        return self._kins.fetch(outline, lambda: _Kin(any(weights)))
+
+    def _runner(self, key: Key, site: _Site) -> Runner | None:
+        kin, count = site.kin, len(self.runners)
+        if kin.runner is None and kin.shapes_to_go <= 0 and kin.is_hot(_WORTH_STARTING):
+            kin.runner = Operation.for_any_sizes(self._function)
+        if count < _MOST_PROGRAMS and site.is_hot(1 << count // _DOUBLING):
+            return self.runners.setdefault(key, Operation.for_one_size(self._function))
+        return kin.runner
 
 
 def accelerated(function: F) -> F:
@@ -151,8 +196,11 @@ def accelerated(function: F) -> F:
         data: list[Tensor] = []
         if not _describe(args, parts, data) or (kwargs and not _describe(kwargs.values(), parts, data)):
             return function(*args, **kwargs)
-        site = operation.sites.get(key := tuple(parts))
-        if site and site.program and site.is_hot() and (result := site.program(data)) is not NotImplemented:
+        for x in data:
+            parts += x.storage.shape, strides_of(x.storage.array)
+        key = tuple(parts)
+        runner = operation.runners.get(key) if operation.run is _settings.run else None
+        if runner is not None and (result := runner(data, args, kwargs)) is not NotImplemented:
             return result
         return operation.warm_up(key, data, args, kwargs)
 
@@ -160,7 +208,7 @@ def accelerated(function: F) -> F:
 
 
 def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> bool:
-    """Add to `key` what a program depends on, and to `data` what it is fed. False if there can be none."""
+    """Add to `data` what a program is fed, and to `key` all but its layout. False if there can be none."""
     for argument in arguments:
         if (kind := type(argument)) in _SCALARS:
             key += kind, argument
@@ -168,13 +216,13 @@ def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> b
             if (storage := argument.storage).device != "cpu" or hasattr(kind, "_from_parts"):
                 return False
             data.append(argument)
-            key += storage.shape, storage.dtype, grad_edge(argument) is None
+            key += grad_edge(argument) is None, storage.dtype
         elif pytree.is_sequence(argument):
             key += kind, len(argument)
             if not _describe(argument, key, data):
                 return False
-        elif callable(argument) or getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
-            key.append(argument)
+        elif isinstance(argument, str):  # a device
+            key += str, argument
         else:
             return False
     return True

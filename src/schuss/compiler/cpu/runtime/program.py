@@ -10,7 +10,7 @@ from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.ir import locks
 from schuss.ir.primitives import Array
-from schuss.ir.storage import Storage
+from schuss.ir.storage import Storage, Strided
 
 # `_DATA[id(array) >> 3]` is `array.ctypes.data` at a tenth of the cost, which a one-row call would feel. In
 # CPython `id` is the address, and NumPy's ABI puts the data pointer right after the object's header. It stays
@@ -23,7 +23,8 @@ class CpuProgram(Program):
         graph, self._target = self._unit.graph, settings.current_target()
         # The table of pointers holds the arena, the inputs, the constants and the outputs.
         inputs = len(graph.inputs)
-        places = [1 + slot for slot in range(inputs) if slot not in self._unit.storages]
+        states = {slot for slot, storage in self._unit.storages.items() if type(storage) is not Strided}
+        places = [1 + slot for slot in range(inputs) if slot not in states]
         self._places = list(enumerate(places))  # of each argument's pointer
         self._outputs = [(at, node.shape, node.dtype) for at, node in enumerate(graph.outputs, 2 + inputs)]
         table = np.zeros(2 + inputs + len(graph.outputs), np.int64)

@@ -28,11 +28,12 @@ class Guards:
     def __init__(self, ledger: "Ledger", roots: Mapping[str, Any]) -> None:
         self._roots = roots  # kept alive, since some are known by their ids
         self._guards, self._outputs = ledger.guards, ledger.outputs
-        self.opaque, self.varies = ledger.opaque, ledger.varies
+        self.opaque, self.varies, self.asks_types = ledger.opaque, ledger.varies, ledger.asks_types
         self.ran_foreign_code, self.compared_bytes = bool(ledger.ran), ledger.compared_bytes
         self.changed = checks.compiled(self._guards.values())
         overwritten = ledger.overwritten() if ledger.ran and self.changed() else {}
         self.initialises = any(map(ledger.is_input, overwritten))  # whether the next run may differ
+        self.written = [variable for variable, _ in overwritten.values()]
         self._undoing = [] if ledger.opaque else list(overwritten.values())  # or the two would part ways
 
     def undo(self) -> None:

@@ -33,6 +33,7 @@ class Ledger:
         self.originals: dict[object, tuple[Variable, Any]] = {}  # what may be written, as it was at first
         self.opaque: str | None = None  # what the code does that no guard covers
         self.varies = False  # whether that is sure to come out differently each time
+        self.asks_types = False  # of what may be a symbolic size, which cannot pass for an `int` there
         self.compared_bytes = 0
         self.ran: dict[int, CodeType] = {}
         self._lasting: dict[int, tuple[Any, str]] = {}  # each with its name in messages

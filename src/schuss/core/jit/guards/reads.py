@@ -23,6 +23,7 @@ from schuss.core.jit.guards.classes import is_descriptor, is_foreign_function, l
 from schuss.core.jit.guards.contents import ContentGuards
 from schuss.core.jit.guards.ledger import UNKNOWN, Ledger, namespace_or_none
 from schuss.ir.arrays import is_array
+from schuss.ir.sizes import is_symbolic
 
 SUPER: Any = object()  # stands for any result of `super()`
 
@@ -192,6 +193,9 @@ class Reads:
 
     def call(self, function: Any, arguments: list[Any]) -> Any:
         ledger, first = self.ledger, arguments[0] if arguments else None
+        ledger.asks_types |= (
+            function is type and len(arguments) == 1 and (first is UNKNOWN or is_symbolic(first))
+        )
         goes_by_class = id(function) in natives.INCURIOUS or id(function) in natives.ITERATING
         if goes_by_class and ledger.lasts(first) and ledger.lineage(type(first)).foreign:
             ledger.guard_type(first)
