@@ -175,7 +175,7 @@ def _count(start: Any, end: Any, step: Any) -> Any:
 
 
 def arange(
-    start: float,
+    start: float = 0,
     end: float | None = None,
     step: float = 1,
     *,

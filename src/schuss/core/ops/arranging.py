@@ -14,6 +14,7 @@ from schuss.core import arithmetic, dispatch, shapes
 from schuss.core.base import Operand, Size, TensorBase
 from schuss.core.creation import arange, as_tensor, meshgrid
 from schuss.core.dispatch import clone, common_shape, ensure_tensor, insist
+from schuss.core.dtypes import uint8
 from schuss.core.indexing import gather, index_select, nonzero
 from schuss.core.ops.routines import beside, values_of
 from schuss.core.shapes import (
@@ -245,6 +246,8 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tensor: ...
 def where(condition: Operand, x: Operand | None = None, y: Operand | None = None) -> Any:
     """`x` where the condition holds and `y` elsewhere. Without them, the positions at which it holds."""
     if x is not None and y is not None:
+        if isinstance(condition, TensorBase) and condition.storage.dtype == uint8:  # PyTorch's older masks
+            condition = condition != 0
         return arithmetic.where(condition, x, y)
     if x is not y:
         raise TypeError("`where` takes both values to choose from, or neither.")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from schuss.core import dtypes
 from schuss.core.arithmetic import floating, where
-from schuss.core.base import Operand
+from schuss.core.base import Operand, TensorBase
 from schuss.core.creation import zeros
 from schuss.core.dispatch import apply, as_type, cast, insist, promote
 from schuss.core.indexing import checked
@@ -20,9 +20,14 @@ from schuss.ir import primitives as p
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
-__all__ = ["bincount", "histc", "isin", "unique", "unique_consecutive"]
+__all__ = ["bincount", "histc", "histogram", "isin", "unique", "unique_consecutive"]
 
 _SHAPE = "which makes a shape depend on values,"
+
+
+class Histogram(NamedTuple):
+    hist: Tensor
+    bin_edges: Tensor
 
 
 def _wanted(x: Tensor, *arrays: Any) -> Any:
@@ -92,6 +97,25 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     places = ((values - low) * bins / (high - low)).clamp(max=bins - 1)
     places = where((values >= low) & (values <= high), places, bins).long()
     return cast(bincount(places, minlength=bins + 1)[:bins], x.dtype)
+
+
+def histogram(
+    x: Tensor,
+    bins: Tensor | int = 100,
+    *,
+    range: tuple[float, float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Histogram:
+    """The counts or the density in a number of equal bins, or between given edges; and the edges."""
+    x = floating(x)
+    arrays: list[Any] = [
+        values_of(each, "`histogram`", "Use `histc`.") if isinstance(each, TensorBase.public) else each
+        for each in (x, bins, weight)
+    ]
+    values, edges, weights = arrays
+    found = modes.quietly(np.histogram, values, edges, range, density, weights)
+    return Histogram(*(beside(x, array.astype(x.dtype)) for array in found))
 
 
 @eagerly(np.isin)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from schuss.core.arithmetic import add, mul, where
 from schuss.core.base import Operand, TensorBase
-from schuss.core.creation import positions
-from schuss.core.dispatch import NUMBERS, clone, common_shape, promote
+from schuss.core.creation import arange, positions
+from schuss.core.dispatch import NUMBERS, as_type, clone, common_shape, promote
 from schuss.core.ops.arranging import atleast_2d, diagonal
 from schuss.core.products import contract, einsum, matmul, outer
 from schuss.core.shapes import (
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "block_diag", "cross", "diag", "diag_embed", "diagflat",
-    "inner", "kron", "mv", "tensordot", "trace",
+    "inner", "kron", "mv", "tensordot", "trace", "vander",
 ]  # fmt: skip
 
 
@@ -41,7 +41,7 @@ def mv(x: Tensor, vec: Tensor) -> Tensor:
 def _added(x: Tensor, product: Tensor, beta: Operand, alpha: Operand) -> Tensor:
     """beta·x + alpha·product. With a `beta` of 0, not even a NaN of `x` counts."""
     if product.dtype.kind != "f":
-        beta, alpha = (int(factor) if isinstance(factor, float) else factor for factor in (beta, alpha))
+        beta, alpha = (as_type(factor, product.dtype) for factor in (beta, alpha))
     if isinstance(beta, NUMBERS) and beta in (0, 1):
         return add(expand(x if beta else where(False, x, False), product.shape), product, alpha=alpha)
     return add(expand(mul(x, beta), product.shape), product, alpha=alpha)
@@ -145,6 +145,14 @@ def diag(x: Tensor, diagonal: int = 0) -> Tensor:
     if x.ndim not in (1, 2):
         raise ValueError(f"`diag` takes a vector or a matrix, not shape {x.shape}.")
     return diag_embed(x, diagonal) if x.ndim == 1 else clone(x.diagonal(diagonal))
+
+
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    """The first `N` powers of a vector, as columns. By default the highest comes first."""
+    if x.ndim != 1:
+        raise ValueError(f"`vander` takes a vector, not shape {x.shape}.")
+    powers = x.unsqueeze(1) ** arange(x.shape[0] if N is None else N)
+    return powers if increasing else powers.flip(1)
 
 
 def block_diag(*tensors: Tensor) -> Tensor:

@@ -208,6 +208,7 @@ class Methods(TensorBase):
 
     bincount = counting.bincount
     histc = counting.histc
+    histogram = counting.histogram
     unique = counting.unique
     unique_consecutive = counting.unique_consecutive
 

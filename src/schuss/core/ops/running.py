@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from schuss.core import dtypes
 from schuss.core.arithmetic import floating, isnan, maximum, minimum, mul, where
+from schuss.core.base import Operand
 from schuss.core.creation import positions, zeros_like
-from schuss.core.dispatch import cast, clone, custom_gradient
+from schuss.core.dispatch import as_type, cast, clone, custom_gradient
 from schuss.core.indexing import gather
 from schuss.core.modes import modes
 from schuss.core.ops.elementwise import logaddexp
 from schuss.core.ops.routines import eagerly
 from schuss.core.reductions import Selection, widened
-from schuss.core.shapes import axis_of, cat, narrow, view, with_length
+from schuss.core.shapes import Dims, axes_of, axis_of, cat, movedim, narrow, view, with_length
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
 
-__all__ = ["cummax", "cummin", "cumprod", "cumulative_trapezoid", "diff", "logcumsumexp", "trapezoid"]
+__all__ = [
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumulative_trapezoid",
+    "diff",
+    "gradient",
+    "logcumsumexp",
+    "trapezoid",
+]
 
 
 def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
@@ -108,6 +118,33 @@ def diff(
         before, after = _neighbours(x, dim)
         x = after ^ before if x.dtype.kind == "b" else after - before
     return x
+
+
+def _slopes(y: Tensor, spacing: Operand, axis: int, edge_order: int) -> Tensor:
+    """Those of the parabola through each sample and its neighbours, from divided differences."""
+    y, spacing = movedim(y, axis, -1), as_type(spacing, y.dtype)
+    if y.shape[-1] <= edge_order:
+        raise ValueError(f"A gradient of order {edge_order} needs more than {y.shape[-1]} samples.")
+    steps = diff(spacing) if spacing.ndim else spacing.expand(y.shape[-1] - 1)
+    chords = diff(y) / steps
+    bends = diff(chords) / (steps[:-1] + steps[1:])
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
+    return movedim(cat([first, chords[..., :-1] + bends * steps[:-1], last], -1), -1, axis)
+
+
+def gradient(
+    x: Tensor, *, spacing: Any = None, dim: Dims | None = None, edge_order: int = 1
+) -> tuple[Tensor, ...]:
+    """Finite differences along each of `dim`. `spacing` has a distance, or the coordinates, for each."""
+    if edge_order not in (1, 2):
+        raise ValueError(f"`edge_order` is 1 or 2, not {edge_order}.")
+    axes = range(x.ndim) if dim is None else axes_of(x, dim)
+    spacings = spacing if isinstance(spacing, Sequence) else [1 if spacing is None else spacing] * len(axes)
+    return tuple(
+        _slopes(floating(x), each, axis, edge_order) for axis, each in zip(axes, spacings, strict=True)
+    )
 
 
 def _trapezoids(y: Tensor, x: Tensor | None, dx: float, dim: int) -> tuple[Tensor, int]:

@@ -14,8 +14,8 @@ from schuss.core.creation import zeros
 # Other names of functions. Those of methods and their in-place forms follow.
 SYNONYMS = {
     "absolute": "abs", "arccos": "acos", "arccosh": "acosh", "arcsin": "asin", "arcsinh": "asinh",
-    "arctan": "atan", "arctan2": "atan2", "arctanh": "atanh", "clip": "clamp", "concat": "cat",
-    "concatenate": "cat", "divide": "div", "fix": "trunc", "ger": "outer", "greater": "gt",
+    "arctan": "atan", "arctan2": "atan2", "arctanh": "atanh", "asarray": "as_tensor", "clip": "clamp",
+    "concat": "cat", "concatenate": "cat", "divide": "div", "fix": "trunc", "ger": "outer", "greater": "gt",
     "greater_equal": "ge", "less": "lt", "less_equal": "le", "moveaxis": "movedim", "multiply": "mul",
     "negative": "neg", "not_equal": "ne", "row_stack": "vstack", "sgn": "sign", "split_with_sizes": "split",
     "subtract": "sub", "swapaxes": "transpose", "swapdims": "transpose", "trapz": "trapezoid",

@@ -326,9 +326,8 @@ def matrix_exp(x: Tensor) -> Tensor:
     small, result = a / 2**halvings, identity
     for k in range(_TAYLOR_TERMS, 0, -1):
         result = identity + small @ result / k
-    if modes.trace is not None:
-        insist(halvings <= _MOST_HALVINGS, "`matrix_exp` got a matrix that is too large to compile.")
-    for turn in range(_MOST_HALVINGS if modes.trace else int(max(halvings.flatten().tolist(), default=0))):
-        factor = where(turn < halvings, result, identity)
-        result = result @ factor
+    turns = int(max(halvings.flatten().tolist(), default=0)) if modes.trace is None else _MOST_HALVINGS
+    insist(halvings <= turns, "`matrix_exp` got a matrix that is too large to compile.")
+    for turn in range(turns):
+        result = result @ where(turn < halvings, result, identity)
     return cast(result, given.dtype)
