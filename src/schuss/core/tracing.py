@@ -56,8 +56,8 @@ class Scope:
             TensorStorage, Node
         ] = {}  # to tensors from outside: what they held, then would hold
 
-    def recall(self, tracer: Sealed) -> Node | None:
-        """The tracer's value at this step, if this scope differentiates the one that made it."""
+    def recall(self, step: Node, node: Node) -> Node:
+        """The value of a node that the scope of `step` has made. Only one that differentiates it may ask."""
         raise NotImplementedError
 
     def for_this_sample(self, key: Tensor) -> Tensor:
@@ -190,15 +190,12 @@ class Trace:
     def read(self, storage: TensorStorage) -> Node:
         if type(storage) is Tracer and storage.graph is self.graph:
             return storage.node
-        if isinstance(storage, View):
-            node = self.read(storage.root)
-            for view in storage.chain():
-                node = self.graph.apply(view.op, node, **view.attrs)
-            return node
-        if type(storage) is Sealed:
-            if (recalled := self.scopes[-1].recall(storage) if self.scopes else None) is None:
+        if type(root := storage.root or storage) is Sealed:
+            if not self.scopes:
                 raise TraceError(LEAKED)
-            return recalled
+            return self.scopes[-1].recall(root.step, _viewed(root.graph, root.node, storage))
+        if isinstance(storage, View):
+            return _viewed(self.graph, self.read(root), storage)
         return self.written.get(storage) or self.graph.state(storage)
 
     def write(self, root: TensorStorage, node: Node) -> None:
@@ -264,6 +261,13 @@ class Trace:
         for storage in self.written:
             others = states if storage.borrowed else borrowed
             refuse_overlap(storage.array, (other.array for other in others if other is not storage))
+
+
+def _viewed(graph: Graph, node: Node, storage: TensorStorage) -> Node:
+    """What `storage` shows, if its root holds `node`."""
+    for view in storage.chain() if isinstance(storage, View) else ():
+        node = graph.apply(view.op, node, **view.attrs)
+    return node
 
 
 def is_traced(storage: TensorStorage) -> bool:

@@ -9,7 +9,8 @@ from schuss import nn
 from schuss.compiler.passes.hoist import hoist
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
-from schuss.ir.loops import CARRY, FINAL, STEP
+from schuss.ir.graph import step_of
+from schuss.ir.loops import CARRY, FINAL, STACK, STEP
 
 
 def hoisted(function, *shapes):
@@ -39,6 +40,20 @@ def test_a_recurrent_network_keeps_only_the_products_of_its_recurrence_and_short
     nodes = hoisted(gradients, (20, 4, inputs))
     assert count(nodes, p.CONTRACT, inside=True) == products_inside  # the head's backward one is short too
     assert (count(nodes, p.SUM, inside=True), count(nodes, CARRY, inside=True)) == (0, 4)
+
+
+def test_a_backward_pass_stacks_only_the_slice_that_it_reads():
+    def gradient(xs):
+        return [
+            schuss.grad(
+                lambda xs: schuss.scan(lambda c, x: (c * (x + c[0])[:2], None), xs[0, :2], xs)[0].sum()
+            )(xs)
+        ]
+
+    forward = [
+        node for node in hoisted(gradient, (9, 50)) if node.op is STACK and not step_of(node).attrs["reverse"]
+    ]
+    assert [node.shape for node in forward] == [(9, 2)] * 2
 
 
 def test_a_loop_that_only_counts_and_sums_vanishes():

@@ -19,7 +19,7 @@ from schuss.core.base import ErrorNode, GradEdge, TapeNode, grad_edge, wrap
 from schuss.core.creation import zeros, zeros_like
 from schuss.core.dispatch import COPY, move
 from schuss.core.loops.deferred import DeferredTrace
-from schuss.core.memory.buffers import TensorStorage
+from schuss.core.memory.buffers import TensorStorage, TraceError
 from schuss.core.modes import modes
 from schuss.core.tracing import LEAKED, Scope, Sealed, Trace
 from schuss.ir import primitives as p
@@ -187,10 +187,10 @@ class Body(Scope):
         for node in self.tape:
             node.error = error
 
-    def recall(self, tracer: Sealed) -> Node | None:
-        if tracer.step not in self.mirrors:
-            return None
-        return self._row_of(tracer.node, self.mirrors[tracer.step][0].trace)
+    def recall(self, step: Node, node: Node) -> Node:
+        if step not in self.mirrors:
+            raise TraceError(LEAKED)
+        return self._row_of(node, self.mirrors[step][0].trace)
 
     def _row_of(self, node: Node, origin: Trace) -> Node:
         """What stands in this mirror for a node of the graph of `origin`."""

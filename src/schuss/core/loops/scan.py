@@ -80,7 +80,7 @@ class Loop(Body):
         varying = {arg for arg in node.args if arg.step is self.step}
         if node.op is p.GATHER:
             return node.args[0] not in varying
-        if node.op is p.SLICE:  # of something larger
+        if node.op is p.SLICE:  # smaller than its operand, which is worth having only if it is there anyway
             return node.args[0].op is p.GATHER and self.is_recomputed(node.args[0])
         if node.op.kind is OpKind.VIEW:
             return True
