@@ -36,12 +36,12 @@ def permuted(graph: Graph, node: Node, order: Shape) -> Node:
     return node if order == tuple(range(len(order))) else graph.apply(p.PERMUTE, node, order=order)
 
 
-def joined(graph: Graph, nodes: Sequence[Node]) -> Node:
-    """All their elements in one vector."""
-    flat = [graph.reshape(node, (math.prod(node.shape),)) for node in nodes]
+def joined(graph: Graph, nodes: Sequence[Node], row: Shape = ()) -> Node:
+    """All their rows, one after another. Their shapes end in that of a `row`."""
+    flat = [graph.reshape(node, (math.prod(node.shape) // math.prod(row), *row)) for node in nodes]
     *starts, length = accumulate((part.shape[0] for part in flat), initial=0)
-    parts = [(part, Region((start,), (1,))) for part, start in zip(flat, starts, strict=True)]
-    return placed(graph, parts, (length,)) if flat[1:] else flat[0]
+    parts = [(x, region_of(x.shape, {0: range(start, length)})) for x, start in zip(flat, starts, strict=True)]
+    return placed(graph, parts, (length, *row)) if flat[1:] else flat[0]
 
 
 def widened_scatter(graph: Graph, scatter: Node) -> Node:

@@ -25,6 +25,7 @@ def update_rows_in_place(graph: Graph) -> Graph:
     if not any(node.op is p.SCATTER and _is_large(node) for node in graph.nodes):
         return graph
     known: dict[Node, Sparse] = {}
+    terms: dict[Node, list[Node]] = {}  # of each scatter that stands for a sum of several
     states = {old.attrs["slot"] for old in graph.updates}
     rows_of = cache(_Rows)
 
@@ -35,6 +36,7 @@ def update_rows_in_place(graph: Graph) -> Graph:
     def visit(result: Graph, _: Node, node: Node) -> Node:
         if node.op is p.PERMUTE and node.args[0].op is p.PERMUTE:
             node = permuted(result, node.args[0], node.attrs["order"])
+        node = _one_scatter(result, node, terms) or node
         if (found := sparsity(node, known)) is None:
             return _from_few_rows(result, node, known) or node
         if not isinstance(base := found.rest, Node):
@@ -64,6 +66,22 @@ def _unpatched(node: Node) -> Node:
     while node.op in (p.SCATTER_ONTO, p.PERMUTE):
         node = node.args[0]
     return node
+
+
+def _one_scatter(graph: Graph, node: Node, terms: dict[Node, list[Node]]) -> Node | None:
+    """The gradients of several small look-ups in one table need only one pass over it."""
+    if node.op is not p.ADD or not all(x.op is p.SCATTER and x.attrs["add"] for x in node.args):
+        return None
+    scatters = [scatter for x in node.args for scatter in terms.get(x, [x])]
+    axes = tuple(range(len(scatters[0].args) - 1))
+    if any(len(x.args) != len(axes) + 1 or x.step is not node.step for x in scatters):
+        return None
+    if not _are_few(Sparse(0, axes, tuple(x.args[1:] for x in scatters)), node):
+        return None
+    values, *indices = zip(*(x.args for x in scatters), strict=True)
+    operands = joined(graph, values, node.shape[len(axes) :]), *(joined(graph, own) for own in indices)
+    terms[merged := graph.apply(p.SCATTER, *operands, shape=node.shape, add=True)] = scatters
+    return merged
 
 
 def _from_few_rows(graph: Graph, node: Node, known: dict[Node, Sparse]) -> Node | None:
