@@ -17,7 +17,7 @@ class CpuCostModel(NamedTuple):
     bf16_min_sum: int = 16  # a shorter sum stays float32: storing its result takes most of its time
     # segments
     min_segment_width: int = 3  # elements in a row
-    min_segment_elements: int = 4096  # in all the terms, or in the result
+    min_segment_elements: int = 1 << 14  # in all the terms, or in the result
     max_plain_terms: int = 512  # that are added one after another in float32
     # layout: the cycles that an element costs where it is not contiguous along the vector axis.
     transposed: float = 0.4  # if it is read through a transpose

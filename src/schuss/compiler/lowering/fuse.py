@@ -56,9 +56,9 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
         or any(b.copy_of for b in writes(second, own=True))
     ):
         return None
-    # A scatter takes its points one at a time, which would leave a contraction no tiles or threads.
+    # A scatter takes its points one at a time, which would leave a reduction no tiles or threads.
     scatters = any(store.access.indirects for store in second.stores)
-    if second.contraction or (first.contraction and (second.reduced or scatters)):
+    if second.contraction or (first.contraction and second.reduced) or (first.reduced and scatters):
         return None
     # Either `second` is an epilogue of `first`, or they share all their loops.
     first_axes = first.free + first.reduced if second.reduced else first.free

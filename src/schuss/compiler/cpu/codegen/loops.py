@@ -71,20 +71,21 @@ def _emit_levels(context: KernelContext, nest: LoopNest, box: IterationBox, dept
             if nest.panels and depth == nest.panels.depth:
                 panel = context.scratch.offset((loop.index + done) * nest.panels.size)
                 inner = inner.pointing(nest.panels.access, panel)
-            if nest.gathered and depth == 0:
-                _prefetch_later_row(TileEmitter(context, nest, inner), level.axis, nest.gathered)
+            for access in nest.gathered if depth == 0 else ():
+                _prefetch_later_rows(TileEmitter(context, nest, inner), level.axis, access)
             _emit_levels(context, nest, inner, depth + 1)
         start, done = start + size * count, done + count
 
 
-def _prefetch_later_row(emitter: TileEmitter, rows: Axis, access: Access) -> None:
-    """Prefetches its start, from which the hardware foresees the rest. No index past the last is read."""
+def _prefetch_later_rows(emitter: TileEmitter, rows: Axis, access: Access) -> None:
+    """Prefetches their starts, from which the hardware foresees the rest. No index past the last is read."""
     costs = emitter.context.costs
     row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
     size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, costs.gather_row_bytes)
     left = rows.extent - 1 - emitter.box.origins[rows]
     ahead = min(costs.gather_bytes_ahead // size, costs.gather_rows_ahead)
-    emitter.moved(rows, (left < ahead).select(left, ahead), 1).prefetch_run(access, size)
+    for later in range(ahead, ahead + emitter.box.extents[rows]):
+        emitter.moved(rows, (left < later).select(left, later), 1).prefetch_run(access, size)
 
 
 def _emit_tile(emitter: TileEmitter) -> None:

@@ -132,13 +132,13 @@ def _worth_prefetching(nest: LoopNest, costs: CpuCostModel) -> tuple[Access, ...
     )
 
 
-def _gathered(kernel: Kernel, levels: list[TilingLevel], target: Target) -> Access | None:
-    """A load of whole rows from anywhere in a large array, as of a shuffled batch."""
-    if len(levels) < 2 or levels[0].most > 1:
-        return None
-    for access in kernel.loads:
+def _gathered(kernel: Kernel, levels: list[TilingLevel], target: Target) -> tuple[Access, ...]:
+    """Loads of whole rows from anywhere in large arrays, as of a shuffled batch or of embeddings."""
+
+    def takes_rows(access: Access) -> bool:
         varying = frozenset().union(*(indirect.axes for indirect in access.indirects))
         large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
-        if large and varying == {levels[0].axis} and not any(each.reduced for each in access.indirects):
-            return access
-    return None
+        return large and varying == {levels[0].axis} and not any(each.reduced for each in access.indirects)
+
+    has_rows = levels and levels[0].unit == 1 and len(levels) + len(kernel.reduced) > 1
+    return tuple(filter(takes_rows, kernel.loads)) if has_rows else ()
