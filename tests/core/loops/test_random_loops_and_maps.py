@@ -9,6 +9,7 @@ from interpreter import interpret
 
 import schuss
 from schuss.compiler.passes.hoist import hoist
+from schuss.core.jit import pytree
 from schuss.core.tracing import Trace
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", 25))
@@ -127,3 +128,35 @@ def test_a_random_program_gives_what_python_loops_give(seed):
     for name, results in runs.items():
         for result, truth in zip(results, expected, strict=True):
             np.testing.assert_allclose(result, truth, rtol=1e-7, atol=1e-9, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", range(max(SEEDS // 12, 1)))
+def test_a_random_loop_over_changing_sizes_shows_no_padding(seed):
+    rng = random.Random(seed)
+    program, reverse, is_mapped_outside = Program(rng, depth=1), rng.random() < 0.5, rng.random() < 0.5
+
+    def value(loops, xs, w):
+        scan, vmap = loops
+
+        def step(h, x):
+            new = program(loops, [h, x], w).tanh()
+            return new, new * x
+
+        def batched_step(h, x):
+            new = vmap(lambda pair: step(*pair)[0])(schuss.stack([h, x - x.mean(0)], 1))
+            return new, new.softmax(0)
+
+        if is_mapped_outside:
+            return vmap(lambda row: scan(step, w[0], row, reverse=reverse)[1].mean(0))(xs).amax(0).sum()
+        last, ys = scan(batched_step, xs.mean(0), xs, reverse=reverse)
+        return last.mean() + ys.sin().mean()
+
+    def results(loops):
+        return lambda *point: pytree.flatten(schuss.value_and_grad(value, (1, 2))(loops, *point))[0]
+
+    compiled, normal = schuss.compile(results((schuss.scan, schuss.vmap))), np.random.default_rng(seed).normal
+    for sizes in ((2, 2), (6, 5), (5, 4)):
+        point = [schuss.tensor(normal(size=shape)) for shape in ((*sizes, WIDTH), (WIDTH, WIDTH))]
+        for result, truth in zip(compiled(*point), results((python_scan, python_vmap))(*point), strict=True):
+            np.testing.assert_allclose(result, truth, rtol=1e-7, atol=1e-9)
+    assert compiled.traces == 2
