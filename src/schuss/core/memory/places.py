@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand
-from schuss.core.dispatch import apply, as_type, ensure_tensor
+from schuss.core.dispatch import apply, as_type, custom_gradient, ensure_tensor
 from schuss.core.modes import modes
 from schuss.core.shapes import Span, broadcast_tensors, expand, inverse, permute, reshaped, sliced, view
 from schuss.ir import primitives as p
@@ -49,11 +49,17 @@ class Places:
         )
         if add:
             return self.restored(self.source + placed)
-        return self.restored(where(reached(self.indices, self.source.shape), placed, self.source))
+        return self.restored(_overlaid(placed, self.source, *self.indices))
 
     def restored(self, x: Tensor) -> Tensor:
         """From the form of `source` to that of the indexed tensor."""
         return reshaped(permute(x, inverse(self.order)), self._whole)
+
+
+# The gradient of `placed` is read only at the indices. And a loop need keep only those, not a mask a step.
+@custom_gradient(lambda g, y, placed, x, *indices: (g, lambda: _overlaid(0, g, *indices)))
+def _overlaid(placed: Operand, x: Tensor, *indices: Tensor) -> Tensor:
+    return where(reached(indices, x.shape), placed, x)
 
 
 def misfit(wanted: Shape, given: Shape) -> ValueError:
