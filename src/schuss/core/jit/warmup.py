@@ -35,7 +35,8 @@ _WORK_OF_A_PRIMITIVE = 1_000  # Python's share
 _WORTH_COMPILING = 12_000_000
 _WORTH_STARTING = 4  # times that, in all the tallies together, before LLVM is so much as imported
 _FEWEST_CALLS = 4
-_DOUBLING = 16  # With each so many programs of one operation, the next has to show twice the work.
+_STEADY_CALLS = 12  # Among heavy operations so many suffice, so that a whole step is compiled in one wait.
+_DOUBLING = 32  # With each so many programs of one operation, the next has to show twice the work.
 _MOST_PROGRAMS = 128  # of one operation
 _MOST_TALLIES = 1024
 # So many shapes show that they change from batch to batch. Without weights they may be other layers'.
@@ -48,7 +49,7 @@ class _Run:
     """All that has been counted since the last `manual_seed`."""
 
     def __init__(self) -> None:
-        self.work = 0
+        self.work = self.elements = 0
 
 
 class _Settings:
@@ -84,16 +85,20 @@ class Tally(Bookkeeping):
     """The work that calls of one kind have done on NumPy."""
 
     def __init__(self) -> None:
-        self._work, self._run = 0, _settings.run
+        self._work, self._calls, self._run = 0, 0, _settings.run
 
     def is_hot(self, times: int = 1) -> bool:
-        run = _settings.run
-        has_started = _settings.enabled and run.work >= _WORTH_STARTING * _WORTH_COMPILING
-        return has_started and self._run is run and self._work >= times * _WORTH_COMPILING
+        """Whether it is worth a compilation, or so many."""
+        run, start = _settings.run, _WORTH_STARTING * _WORTH_COMPILING
+        if not _settings.enabled or self._run is not run or run.work < start:
+            return False
+        is_steady = times == 1 and self._calls >= _STEADY_CALLS and 2 * run.elements >= start
+        return is_steady or self._work >= times * _WORTH_COMPILING
 
     def add(self, work: int) -> None:
         if self._run is not _settings.run:
-            self._work, self._run = 0, _settings.run
+            self._work, self._calls, self._run = 0, 0, _settings.run
+        self._calls += 1
         self._work += min(work, _WORTH_COMPILING // _FEWEST_CALLS)
 
 
@@ -101,6 +106,7 @@ def spent(elements: int, primitives: int) -> int:
     """Count a call on NumPy towards the start of compiling, and give its work."""
     work = elements + primitives * _WORK_OF_A_PRIMITIVE
     _settings.run.work += work
+    _settings.run.elements += elements
     return work
 
 
@@ -170,7 +176,8 @@ class Operation(Bookkeeping):
         kin, count = site.kin, len(self.runners)
         if kin.runner is None and kin.shapes_to_go <= 0 and kin.is_hot(_WORTH_STARTING):
             kin.runner = Operation.for_any_sizes(self._function)
-        if count < _MOST_PROGRAMS and site.is_hot(1 << count // _DOUBLING):
+        times = (1 if kin.shapes_to_go > 0 else 2) << count // _DOUBLING
+        if count < _MOST_PROGRAMS and site.is_hot(times):
             return self.runners.setdefault(key, Operation.for_one_size(self._function))
         return kin.runner
 
