@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from schuss.core.autograd.engine import tape_of
 from schuss.core.dispatch import apply
 from schuss.core.jit import operations as operations  # eager operations compile through it
-from schuss.core.jit import pytree
+from schuss.core.jit import pullback, pytree
 from schuss.core.jit.dispatcher import Dispatcher
 from schuss.core.jit.versioned import Watched
 from schuss.core.tensors import Tensor
@@ -117,7 +117,7 @@ def _leads_to_new_leaf(result: Any, arguments: Any) -> bool:
     if not (leaves := set(filter(_is_new_leaf, pytree.flatten(arguments)[0]))):
         return False
     tape = tape_of(x for x in pytree.flatten(result)[0] if isinstance(x, Tensor))
-    return any(node.op.name == "compiled" and not leaves.isdisjoint(node.parents) for node in tape)
+    return any(node.op.name == pullback.NAME and not leaves.isdisjoint(node.parents) for node in tape)
 
 
 @overload

@@ -27,7 +27,7 @@ from schuss.core.base import DISCARDED, Operand, Size, TapeNode, TensorBase, gra
 from schuss.core.jit.versioned import clock
 from schuss.core.memory import devices, inplace
 from schuss.core.memory.buffers import TensorStorage, View, view_of
-from schuss.core.memory.fast_paths import indexing_rows, shortcut
+from schuss.core.memory.fast_paths import indexing_rows, shortcut, writing_rows
 from schuss.core.memory.inplace import in_place
 from schuss.core.modes import modes
 from schuss.core.ops.methods import Methods
@@ -369,7 +369,7 @@ class Tensor(Methods):
     # Operators
 
     __getitem__ = indexing_rows(indexing.getitem)
-    __setitem__ = indexing.setitem
+    __setitem__ = writing_rows(indexing.setitem)
     __abs__ = arithmetic.abs
     __neg__ = arithmetic.neg
     __pos__ = dispatch.clone

@@ -1,6 +1,7 @@
 """A compiled function with `backward()` outside it, held against the same function run eagerly."""
 
 import copy
+import dataclasses
 import warnings
 
 import numpy as np
@@ -154,6 +155,52 @@ def test_a_captured_history_counts_once():
         z = w.exp()
         (wrap(lambda x: x * z * w)(schuss.randn(3)) + z).sum().backward()
         return [w.grad]
+
+    agree(scenario)
+
+
+def test_a_captured_tensor_that_gains_a_history():
+    def scenario(wrap):
+        w, buffer = schuss.randn(3, requires_grad=True), schuss.ones(3)
+        f = wrap(lambda x: x * buffer * w)
+        f(schuss.randn(3))
+        buffer.copy_(w.exp())
+        f(schuss.randn(3)).sum().backward()
+        return [w.grad]
+
+    agree(scenario)
+
+
+def test_a_sparse_gradient_stays_sparse():
+    def scenario(wrap):
+        table = nn.Embedding(6, 2, sparse=True)
+        wrap(table)(schuss.tensor([4, 1, 4])).square().sum().backward()
+        assert table.weight.grad.is_sparse
+        return [table.weight.grad.to_dense()]
+
+    agree(scenario)
+
+
+def test_results_inside_objects():
+    @dataclasses.dataclass
+    class Output:
+        policy: object
+        value: schuss.Tensor
+
+    def scenario(wrap):
+        model, found = mlp(), []
+
+        @wrap
+        def act(x):
+            model.latest = schuss.distributions.Normal(model(x), 1.0)
+            return Output(schuss.distributions.Categorical(logits=model(x)), x.sum())
+
+        for _ in range(4):
+            output = act(schuss.randn(5, 3))
+            (output.policy.entropy().sum() + model.latest.log_prob(output.value).sum()).backward()
+            found += output.policy.probs, output.value
+        assert getattr(act, "traces", 0) <= 2
+        return found + gradients(model)
 
     agree(scenario)
 

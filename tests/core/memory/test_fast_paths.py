@@ -93,7 +93,8 @@ def test_quick_rows_are_numpys_and_views_stay_views(key):
 
 def test_quick_indexing_and_stacking_leave_the_odd_cases_to_the_general_way():
     x = schuss.arange(6).view(3, 2)
-    assert schuss.stack([x[2], x[0]]).tolist() == [[4, 5], [0, 1]]
+    x[1], x[-1] = x[2] * 2, x[2].float()
+    assert schuss.stack([x[2], x[1]]).tolist() == [[4, 5], [8, 10]]
     assert schuss.stack([x[2], x[0] / 2]).dtype == schuss.float32
     with pytest.raises(ValueError, match="cannot be stacked"):
         schuss.stack([x, x[0]])

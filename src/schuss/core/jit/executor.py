@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from schuss.compiler import Program
+from schuss.core.autograd.engine import tape_of
 from schuss.core.base import DISCARDED, ErrorNode, GradEdge, TapeNode, grad_edge, wrap
 from schuss.core.dispatch import COPY, placed
 from schuss.core.jit import pytree
 from schuss.core.jit.guards.backstop import Computation
 from schuss.core.jit.guards.checks import PLAIN, all_alike, fingerprint
 from schuss.core.jit.guards.variables import Variable
-from schuss.core.jit.layouts import with_strides
-from schuss.core.jit.pullback import Pullback, Replay, traced_tape
+from schuss.core.jit.layouts import Strides, with_strides
+from schuss.core.jit.pullback import Pullback, Replay, TracedGradients
+from schuss.core.jit.records import opened
 from schuss.core.jit.versioned import clock
 from schuss.core.memory.buffers import Pinned, TensorStorage, TraceError
 from schuss.core.modes import GradMode
@@ -35,6 +37,9 @@ _FREED = (
     "The compiled function that made this tensor has freed its graph, in a backward pass of its own. "
     "Pass `retain_graph=True` to that one, or `detach()` the tensor."
 )
+_NEEDS_PYTHON = (
+    "A compiled function that has gradient hooks wrote to this argument. Return the value instead."
+)
 
 
 class CallTrace(Trace):
@@ -42,7 +47,7 @@ class CallTrace(Trace):
 
     def __init__(self, kept: Kept = lambda _: []) -> None:
         super().__init__()
-        self.kept, self.since = kept, ErrorNode(_CUT_OFF).serial
+        self.kept, self._since = kept, ErrorNode(_CUT_OFF).serial
         self.keeps_layouts = False  # of the state that it writes, since other programs do the heavy work
         self.histories: dict[GradEdge, int] = {}  # of the arguments that have one, each with its place
         self.placeholders: list[tuple[Tensor, Node]] = []
@@ -57,6 +62,10 @@ class CallTrace(Trace):
             traced._grad_fn = ErrorNode(_CUT_OFF)
             self.histories[traced._grad_fn] = len(self.placeholders) - 1
         return traced
+
+    def behind(self, outputs: Iterable[Tensor]) -> list[TapeNode]:
+        """The nodes that lead to `outputs`, and that the call has made itself."""
+        return [node for node in tape_of(outputs, self._since) if node not in self.histories]
 
     def earlier_grad(self, tensor: Tensor) -> Tensor | None:
         gradient = super().earlier_grad(tensor)
@@ -96,32 +105,9 @@ class Executor:
         self._nodes: list[Node] = []
         self._devices: list[str] = []  # where each output belongs
         self._moved: list[tuple[Tensor, int]] = []
-        self.kept = trace.kept(trace)
-        if self.kept:
-            result = result, [variable.get() for variable in self.kept]
-        leaves, self._structure = pytree.flatten(result)
-        outputs: dict[Tensor, int] = {}
-        for x in leaves:  # a parameter is returned as itself, since its gradient is its own
-            if isinstance(x, Tensor) and not x._trainable and x not in outputs:
-                outputs[x] = self._output(trace.read(x.storage), x.device)
-        with_history = {place: x for x, place in outputs.items() if x.requires_grad}
-        self._overwritten, self._changed = [], []
-        for place, (x, given) in enumerate(trace.placeholders):
-            if (node := trace.read(x.storage)) is not given:
-                self._overwritten.append((place, self._output(node, x.device)))
-                self._changed.append(given)
-                if x._grad_fn is not None and not x._grad_fn.error:
-                    with_history[len(self._nodes) - 1] = x
         places = {x: place for place, (x, _) in enumerate(trace.placeholders[:arguments])}
         self._made_trainable = [place for x, place in places.items() if x._trainable]
-        self._differentiate(trace, with_history, {x: place for x, place in places.items() if x._trainable})
-        if self.pullback is not None and self.pullback.needs_python:
-            # The results escape with their tape, so that the backward pass is an eager one.
-            trace.unrepeatable = "runs hooks or other Python in a backward pass that starts outside it"
-            outputs = {x: place for x, place in outputs.items() if not x.requires_grad}
-        self._leaves = [_stand_in(leaf, outputs) for leaf in leaves]
-        for variable in self.kept:
-            variable.set(())
+        self._take_results(trace, result, {x: place for x, place in places.items() if x._trainable})
         self._tape, trace.tape = trace.tape, []
         self._changed_grads = [
             (
@@ -142,18 +128,42 @@ class Executor:
         trace.earlier.clear()
         trace.grads.clear()
 
-    def _differentiate(self, trace: CallTrace, outputs: dict[int, Tensor], leaves: dict[Any, int]) -> None:
-        """Prepare for a backward pass from outside, through those results whose tape is still whole."""
-        whole = {
-            place: x
-            for place, x in outputs.items()
-            if not any(node.error for node in traced_tape([x], trace.since, trace.histories))
-        }
-        self._dead_ends = [place for place in outputs if place not in whole]
-        self.pullback: Pullback | None = None
+    def _take_results(self, trace: CallTrace, result: Any, made_leaves: dict[Any, int]) -> None:
+        """What the call has returned, kept in variables, or written to its arguments."""
+        self.kept = trace.kept(trace)
+        if self.kept:
+            result = result, [variable.get() for variable in self.kept]
+        for variable in self.kept:
+            variable.set(())
+        leaves, self._structure = pytree.flatten(opened(result))
+        outputs: dict[Tensor, int] = {}
+        for x in leaves:  # a parameter is returned as itself, since its gradient is its own
+            if isinstance(x, Tensor) and not x._trainable and x not in outputs:
+                outputs[x] = self._output(trace.read(x.storage), x.device)
+        with_history = {place: x for x, place in outputs.items() if x.requires_grad}
+        self._overwritten, self._changed = [], []
+        for place, (x, given) in enumerate(trace.placeholders):
+            if (node := trace.read(x.storage)) is not given:
+                self._overwritten.append((place, output := self._output(node, x.device)))
+                self._changed.append(given)
+                if x._grad_fn is not None and not x._grad_fn.error:
+                    with_history[output] = x
+
+        # A backward pass from outside goes through those whose tape is still whole.
+        whole = {place: x for place, x in with_history.items() if not any(n.error for n in trace.behind([x]))}
+        self._dead_ends = {place: _FREED for place in with_history if place not in whole}
+        self._gradients: TracedGradients | None = None
         if whole:
-            tape = traced_tape(list(whole.values()), trace.since, trace.histories)
-            self.pullback = Pullback(trace, tape, whole, trace.histories | leaves)
+            arguments = trace.histories | made_leaves
+            gradients = self._gradients = TracedGradients(
+                trace, trace.behind(whole.values()), whole, arguments
+            )
+            if gradients.failure or gradients.needs_python:
+                self._dead_ends |= dict.fromkeys(whole, gradients.failure or _NEEDS_PYTHON)
+            if gradients.needs_python:  # the results escape with their tape, and the pass is an eager one
+                trace.unrepeatable = "runs hooks or other Python in a backward pass that starts outside it"
+                outputs = {x: place for x, place in outputs.items() if not x.requires_grad}
+        self._leaves = [_stand_in(leaf, outputs) for leaf in leaves]
 
     def _release_tape(self) -> None:
         while self._tape:
@@ -173,7 +183,7 @@ class Executor:
         if self._trace.unrepeatable:
             return self._trace.unrepeatable
         if not all(isinstance(leaf, (_Output, Tensor, *PLAIN)) for leaf in self._leaves):
-            return "returns an object that is not a tensor, number, tuple, list or dictionary"
+            return "returns an object that cannot be made anew from tensors, numbers and containers"
         if not self._trace.written.keys().isdisjoint(self._trace.arrays):
             return "writes to a NumPy array"
         if any(x.storage.shared for x in self._trace.assigned):
@@ -182,10 +192,8 @@ class Executor:
         self._trace.forget_garbage()
         return "keeps a tensor that it has computed" if self._trace.escaped() else None
 
-    def link(self, repeatable: bool, training: bool = False, strides: Sequence[Shape | None] = ()) -> Self:
-        """Settle what the graph returns, and compile it. With `training`, a backward pass is expected.
-
-        `strides` are those that each argument will come with, or None if it is to be contiguous.
+    def link(self, repeatable: bool, training: bool = False, strides: Sequence[Strides] = ()) -> Self:
+        """Settle what the graph returns, and compile it. `training` and `strides` are as for `Pullback`.
 
         `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
         is the same for as long as nothing else stands for it.
@@ -205,7 +213,7 @@ class Executor:
                 trace.write(tensor.storage, value)
             else:
                 self._moved.append((tensor, self._output(value, tensor.device)))
-        escaped = [x for x in trace.escaped() if not (self.pullback and self.pullback.owns(x.node))]
+        escaped = [x for x in trace.escaped() if not (self._gradients and self._gradients.owns(x.node))]
         self._escaped = [(storage, self._output(storage.node, storage.device)) for storage in escaped]
         self._needs = [(x, present) for ref, present in self._read_grads if (x := ref()) is not None]
         self._unstored: list[tuple[Tensor, object]] = []
@@ -228,15 +236,12 @@ class Executor:
             graph = copy.copy(graph)
             graph.states = {Pinned(storage): node for storage, node in graph.states.items()}
         back_end = "cuda" if self._on_cuda else "cpu"
-        if self.pullback is None:
+        self._pullback: Pullback | None = None
+        if self._gradients is None:
             self._program = Program(with_strides(graph, strides), back_end)
         else:
-            self.pullback.link(graph, self._changed, back_end, training, strides)
-        self._owners: tuple[int, set[int], set[int]] = (
-            -1,
-            set(),
-            set(),
-        )  # of what is written, and of all state
+            self._pullback = Pullback(self._gradients, graph, self._changed, back_end, training, strides)
+        self._owners = -1, set[int](), set[int]()  # of what is written, and of all state
         self._hands_over = any((self._stored, self._overwritten, self._escaped, self._moved))
         self._trace = None
         return self
@@ -260,7 +265,7 @@ class Executor:
         """The program, if a call is no more than running it on the host and wrapping its one output."""
         effects = self._hands_over or self._written or self._unstored or self._needs or self._discarded
         is_one = self._structure is None and type(self._leaves[0]) is _Output
-        if effects or self.pullback or self._made_trainable or not is_one:
+        if effects or self._pullback or self._made_trainable or not is_one:
             return None
         return None if self._on_cuda else self._program
 
@@ -280,19 +285,17 @@ class Executor:
             arrays.append(array if array.flags.c_contiguous or len(arrays) in self._strided else array.copy())
         if self._overwritten:
             self._refuse_shared_arguments(_arrays(x.storage for x in arguments))
-        pullback = self.pullback
+        pullback = self._pullback
         outputs = (self._program if pullback is None else pullback.forward)(*arrays)
         results = []
-        for place, device in enumerate(self._devices):
-            results.append(
-                wrap(TensorStorage(placed(outputs[place], device) if self._on_cuda else outputs[place]))
-            )
+        for array in map(placed, outputs, self._devices) if self._on_cuda else outputs[: len(self._nodes)]:
+            results.append(wrap(TensorStorage(array)))
         for place in self._made_trainable:
             arguments[place].requires_grad_()
         if pullback is not None:
             pullback.record(arguments, results, arrays + outputs, replay)
         for place in self._dead_ends:
-            results[place]._grad_fn = ErrorNode(_FREED)
+            results[place]._grad_fn = ErrorNode(self._dead_ends[place])
 
         for storage in self._written:
             storage.writes += 1

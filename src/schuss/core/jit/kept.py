@@ -9,6 +9,7 @@ from schuss.core.jit import pytree
 from schuss.core.jit.guards import claim_outputs
 from schuss.core.jit.guards.checks import PLAIN
 from schuss.core.jit.guards.variables import Variable
+from schuss.core.jit.records import opened
 from schuss.core.tensors import Tensor
 from schuss.core.tracing import Trace, is_traced
 from schuss.ir.sizes import is_symbolic
@@ -19,7 +20,9 @@ def kept_variables(trace: Trace) -> list[Variable]:
 
     def is_result(old: Any, new: Any) -> bool:
         tensors = [
-            leaf for leaf in pytree.flatten(new)[0] if not (isinstance(leaf, PLAIN) or is_symbolic(leaf))
+            leaf
+            for leaf in pytree.flatten(opened(new))[0]
+            if not (isinstance(leaf, PLAIN) or is_symbolic(leaf))
         ]
         if not tensors or not all(isinstance(x, Tensor) and is_traced(x.storage) for x in tensors):
             return False

@@ -20,9 +20,9 @@ from schuss.ir.sizes import Binding
 class Split:
     """The first `boundary` nodes of `graph` are the forward pass, and `graph.outputs` are its results.
 
-    The backward pass leads from the arguments `seeds` to `gradients`. Inputs and results may be written to
-    before it runs, so it relies only on those that its rules name, as an eager one does. `changed` are
-    arguments that the forward pass writes to.
+    The backward pass leads from the arguments `seeds` to `gradients`, each of which has its values last.
+    Inputs and results may be written to before it runs, so it relies only on those that its rules name, as an
+    eager one does. `changed` are the arguments that the forward pass writes to.
     """
 
     def __init__(
@@ -30,10 +30,11 @@ class Split:
         graph: Graph,
         boundary: int,
         seeds: Sequence[Node],
-        gradients: Sequence[Node],
+        gradients: Sequence[Sequence[Node]],
         changed: Collection[Node] = (),
     ) -> None:
         self._graph, self._boundary, self._seeds, self._gradients = graph, boundary, seeds, gradients
+        self._results = [node for parts in gradients for node in parts]
         self._changed = {*changed, *graph.updates}
         self._storages = {node: storage for storage, node in graph.states.items()}
         self.arguments = [n for n in graph.inputs if n.number < boundary and n not in self._storages]
@@ -54,8 +55,8 @@ class Split:
         unreached = self._after(set(self._seeds).difference(seeds)) - self._after(seeds)
         zeros = {node for node in unreached if node.step is None and node.op is not LOOP}  # a carry may fill
         graph, copies = self._copy(self._plan[0], [*self.saved, *seeds], zeros)
-        reached = [number for number in wanted if self._gradients[number] not in zeros]
-        graph.outputs = [copies[self._gradients[number]] for number in reached]
+        reached = [number for number in wanted if self._gradients[number][-1] not in zeros]
+        graph.outputs = [copies[node] for number in reached for node in self._gradients[number]]
         return graph, reached
 
     @property
@@ -75,7 +76,7 @@ class Split:
     @cached_property
     def _given(self) -> set[Node]:
         """The inputs and results that a gradient rule reads, as they are or through views."""
-        named = {arg for node in self._late for arg in node.args}.union(self._gradients)
+        named = {arg for node in self._late for arg in node.args}.union(self._results)
         for node in reversed(self._graph.nodes):
             if node in named and node.op.kind is OpKind.VIEW:
                 named.add(node.args[0])
@@ -84,7 +85,7 @@ class Split:
     @cached_property
     def _joint(self) -> Graph:
         joint = copy.copy(self._graph)
-        joint.outputs = [*joint.outputs, *self._gradients]
+        joint.outputs = [*joint.outputs, *self._results]
         return joint
 
     @cached_property
@@ -114,7 +115,7 @@ class Split:
             if is_cheap and all(arg in repeatable or arg in in_memory for arg in node.args):
                 repeatable.add(node)
 
-        needed = self._late.union(self._gradients)
+        needed = self._late.union(self._results)
         computed: list[Node] = []
         saved: list[Node] = []
         for node in reversed(nodes):

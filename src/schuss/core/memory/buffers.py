@@ -24,6 +24,7 @@ class TensorStorage(Storage):
     writes = 0
     borrowed = False  # whether the array came from the user, and so may overlap another storage's
     updated = False  # whether a program may write to it, which `writes` does not always count
+    histories = 0  # how often a write outside any trace has given it another history
     fresh = False  # whether it is a gradient that only the backward pass holds, which `.grad` may take
     shared = False  # whether a second tensor or an array may stand for the same elements
 

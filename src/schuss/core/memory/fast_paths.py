@@ -120,6 +120,23 @@ def indexing_rows(general: F) -> F:
     return method  # type: ignore[return-value]
 
 
+def writing_rows(general: Callable[..., None]) -> Callable[..., None]:
+    """`general`, which writes to a tensor: here to one row, from a tensor like it."""
+
+    @functools.wraps(general)
+    def method(x: Tensor, key: Any, value: Any) -> None:
+        own = x.storage
+        if type(key) is int and modes.trace is None and type(own) is TensorStorage and _is_plain(value):
+            fits = own.shape and 0 <= key < own.shape[0] and value.storage.shape == own.shape[1:]
+            if fits and value.storage.dtype == own.dtype and not own.borrowed and _is_plain(x):
+                own.array[key] = value.storage.array
+                own.writes += 1
+                return
+        general(x, key, value)
+
+    return method
+
+
 def stacking_rows(general: F) -> F:
     """`general`, which stacks tensors."""
 

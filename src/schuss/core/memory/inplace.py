@@ -9,6 +9,7 @@ from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import CustomOp, Operand, TapeNode, TensorBase, grad_edge, wrap
 from schuss.core.dispatch import apply, as_type, clone, ensure_tensor, move
+from schuss.core.jit.versioned import clock
 from schuss.core.memory.buffers import LazyView, TensorStorage, View
 from schuss.core.memory.selections import pass_on_write
 from schuss.core.modes import modes
@@ -60,6 +61,9 @@ def _write_with_history(x: Tensor, value: Tensor) -> None:
     if whole._grad_fn is not None and node is not None:
         node.retained, whole._grad_fn.retained = whole._grad_fn.retained, None
     whole._grad_fn = node
+    if modes.trace is None:  # compiled functions that have captured it must lead its gradient elsewhere now
+        whole.storage.histories += 1
+        clock.ticks += 1
 
 
 def _write_gradient(g: Tensor, *_: Tensor, path: list[tuple[Primitive, dict[str, Any]]]) -> Any:

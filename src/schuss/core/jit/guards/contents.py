@@ -107,6 +107,9 @@ class ContentGuards:
             for name in ("storage", "_trainable", "_hooks"):
                 label, expected = self._ledger.name(value), getattr(value, name)
                 self._ledger.guard(label, "{}." + name, value, expected=expected, clocked=True)
+            self._ledger.guard(
+                label, "{}.histories", value.storage, expected=value.storage.histories, clocked=True
+            )
             self._use_part(value._viewed, value)
             self._use_part(value._hooks or None, value)
         elif lineage.own and namespace is not None:
