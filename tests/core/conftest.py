@@ -20,6 +20,9 @@ class Interpreter:
                 old[...] = new
         return outputs
 
+    def as_function(self):
+        return lambda argument: self(argument)[0]
+
 
 @pytest.fixture
 def interpreted(monkeypatch):
