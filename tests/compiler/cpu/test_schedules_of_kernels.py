@@ -131,10 +131,10 @@ def test_temporaries_share_memory(traced):
 
 
 def test_attention_scores_exist_only_a_strip_at_a_time(traced):
-    q = np.empty((64, 4, 128, 16), np.float32)
+    q = np.empty((24, 4, 128, 16), np.float32)  # too few for the blocking pass
     executable, texts = stages(traced(F.scaled_dot_product_attention, q, q, q))
     assert "# fused" in texts["schedule"]
-    assert executable.arena_bytes < 64 * 4 * 128 * 128 * 4 / 4
+    assert executable.arena_bytes < 24 * 4 * 128 * 128 * 4 / 4
 
 
 def test_a_short_step_takes_one_thread_and_a_long_one_all(training_step):

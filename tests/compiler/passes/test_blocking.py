@@ -17,7 +17,8 @@ import schuss
 from schuss.compiler import Program
 from schuss.compiler.cost_model import BlockingCosts
 from schuss.compiler.lowering.materialize import materialized
-from schuss.compiler.passes.blocking import block_regions
+from schuss.compiler.passes.blocking import block_regions, is_vast, recomputed
+from schuss.compiler.passes.blocking.reassociate import reassociate
 from schuss.compiler.passes.simplify import simplify
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
@@ -158,6 +159,53 @@ def test_an_online_softmax_keeps_infinities_and_nan(special, columns):
     assert loops(blocked) == 1
     for ours, whole in zip(interpret(blocked, arrays)[0], interpret(graph, arrays)[0], strict=True):
         np.testing.assert_allclose(ours, whole)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_a_softmax_is_reduced_twice_and_its_gradient_never(dropout):
+    def attend(*qkv):
+        return sdpa(*qkv, dropout_p=dropout)
+
+    graph = simplify(graph_of(lambda qkv: with_gradients(schuss, attend, qkv), list(map(np.empty, HEADS))))
+    nodes = reassociate(graph, lambda node: node.shape[-2:] == (N, N)).live()
+    readers = [node for node in nodes if node.args and node.args[0].shape[-2:] == (N, N)]
+    assert [node.op for node in readers if node.op in (p.MAX, p.SUM)] == [p.MAX, p.SUM]
+    product = next(node for node in readers if node.op is p.CONTRACT)
+    assert product.args[0].op is (p.WHERE if dropout else p.EXP)
+
+
+def test_sweeps_that_would_wait_for_each_other():
+    def crossed(tensors):
+        a, b = ((x @ x.T).exp() for x in tensors)
+        return [(a * b.sum(1, keepdim=True).flip(0)).sum(1), (b * a.sum(1, keepdim=True).flip(0)).sum(1)]
+
+    arrays = [np.random.default_rng(n).standard_normal((N, 2)) for n in range(2)]
+    graph = graph_of(crossed, arrays)
+    blocked = blocked_graph(graph)
+    assert loops(blocked)
+    np.testing.assert_allclose(interpret(blocked, arrays)[0], interpret(graph, arrays)[0])
+
+
+def test_a_region_within_a_loop():
+    def repeated(tensors):
+        return [schuss.scan(lambda x, _: (sdpa(schuss, x, x, x), None), tensors[0], length=3)[0]]
+
+    arrays = [np.random.default_rng(0).standard_normal((N, 3))]
+    graph = graph_of(repeated, arrays)
+    blocked = blocked_graph(graph)
+    assert largest(blocked) <= largest(graph) / 5
+    np.testing.assert_allclose(interpret(blocked, arrays)[0], interpret(graph, arrays)[0])
+
+
+def test_what_others_should_not_store():
+    graph = graph_of(
+        lambda x: [(x[0] @ x[0].T).exp().sum(0) * (x[1] + 1).sum(0)], [np.empty((N, 2)), np.empty((N, N))]
+    )
+    product, exponential, given = (
+        next(n for n in graph.live() if n.op is op) for op in (p.CONTRACT, p.EXP, p.ADD)
+    )
+    assert is_vast(product, SMALL) and is_vast(exponential, SMALL) and not is_vast(given, SMALL)
+    assert recomputed(graph, SMALL) == {product, exponential}
 
 
 def sinkhorn(lib, x, y):

@@ -8,7 +8,7 @@ from schuss.compiler.cost_model import BlockingCosts
 class CpuCostModel(NamedTuple):
     """Prices and limits, by the pass that reads them. A step is an iteration of a reduction's inner loop."""
 
-    blocking: BlockingCosts = BlockingCosts(min_region=1 << 21, block=1 << 17, problems=4)
+    blocking: BlockingCosts = BlockingCosts(min_region=1 << 21, block=1 << 18, problems=4)
     # winograd and bf16_packing, in multiply-adds: a rewrite is made if it saves more than these come to.
     winograd_start: float = 1_000_000  # for each contraction
     winograd_element: float = 10  # for each element that is transformed

@@ -40,7 +40,9 @@ def joined(graph: Graph, nodes: Sequence[Node], row: Shape = ()) -> Node:
     """All their rows, one after another. Their shapes end in that of a `row`."""
     flat = [graph.reshape(node, (math.prod(node.shape) // math.prod(row), *row)) for node in nodes]
     *starts, length = accumulate((part.shape[0] for part in flat), initial=0)
-    parts = [(x, region_of(x.shape, {0: range(start, length)})) for x, start in zip(flat, starts, strict=True)]
+    parts = [
+        (x, region_of(x.shape, {0: range(start, length)})) for x, start in zip(flat, starts, strict=True)
+    ]
     return placed(graph, parts, (length, *row)) if flat[1:] else flat[0]
 
 

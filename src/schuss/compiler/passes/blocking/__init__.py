@@ -17,10 +17,11 @@ from schuss.compiler.cost_model import BlockingCosts
 from schuss.compiler.passes.blocking.order import Dependences, in_order
 from schuss.compiler.passes.blocking.plans import Plan, plan_regions
 from schuss.compiler.passes.blocking.reassociate import reassociate
-from schuss.compiler.passes.blocking.regions import Sweep, shifted_exponent, size
+from schuss.compiler.passes.blocking.regions import Sweep, expands, shifted_exponent, size
 from schuss.compiler.passes.blocking.sweeps import Totals, emit_sweep, finished
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
+from schuss.ir.primitives import OpKind
 
 
 def block_regions(graph: Graph, costs: BlockingCosts) -> Graph:
@@ -41,6 +42,23 @@ def recomputed(graph: Graph, costs: BlockingCosts) -> set[Node]:
     order = Dependences(graph)
     plans = plan_regions(order, costs, batch=True) + plan_regions(order, costs, batch=False)
     return {node for plan in plans for sweep in plan.sweeps for node in sweep.unstored}
+
+
+def is_vast(node: Node, costs: BlockingCosts) -> bool:
+    """Whether a loop should stack the far smaller values that `node` grows out of, and not `node` itself."""
+    if size(node) < costs.min_region:
+        return False
+    waiting, seen = [node], {node}
+    while waiting:
+        each = waiting.pop()
+        if expands(each, costs.min_growth):
+            continue
+        if each.op.kind not in (OpKind.ELEMENTWISE, OpKind.VIEW):
+            return False
+        large = {x for x in each.args if x.step is node.step and size(x) * costs.min_growth > size(node)}
+        waiting += large - seen
+        seen |= large
+    return True
 
 
 def _blocked(graph: Graph, order: Dependences, plans: list[Plan]) -> Graph:
