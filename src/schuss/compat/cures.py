@@ -45,7 +45,7 @@ _CURES = {
     r"(distributed|nn\.parallel)\..*": RANKS,
     r"cuda\..*": "schuss manages the GPU's streams and memory. `cuda.synchronize()` waits for it.",
     r"transforms\.[A-Z].*": "torchvision's own works on PIL pictures, so put that before `ToTensor`.",
-    r"nn\.(functional\.)?(CTCLoss|ctc_loss)": "Write its recursion over time with `scan` and `logsumexp`.",
+    r"nn\.Lazy.*": "Use the layer of the same name without `Lazy`, and give it the size of its input.",
     r"nn\.(functional\.)?[Ff]ractional.*": "Use adaptive max pooling.",
     r"nn\.(functional\.)?(AdaptiveLogSoftmax|LinearCrossEntropy|linear_cross_entropy).*": (
         "Use `nn.Linear` and `cross_entropy`."
