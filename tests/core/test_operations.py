@@ -291,7 +291,7 @@ lib.add(a.detach(), 1, out=lib.zeros(3, 4)), lib.arange(3, out=i.new())
 lib.max(a.detach(), 1, out=(a.new_zeros(3), i.new()))
 (i << 2) + (abs(i) >> k % 3) + (1 << k % 3)
 reversed(a)
-lib.vander(v), lib.vander(k, 2, True), lib.arange(end=3)
+lib.vander(v.detach()), lib.vander(k, 2, True), lib.arange(end=3)
 a.repeat_interleave(k[:3] % 3, 0, output_size=4)
 lib.bincount(k % 3, v.detach(), minlength=3)
 """

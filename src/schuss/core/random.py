@@ -348,12 +348,12 @@ def multinomial(
 
 def uniform_(x: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     _require_between(b - a, 0, math.inf, "The width `b - a` of a uniform distribution is at least 0")
-    return x.copy_(rand_like(x, generator=generator) * (b - a) + a)
+    return x.copy_(rand_like(x, generator=generator).mul_(b - a).add_(a))
 
 
 def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     _require_deviation(std)
-    return x.copy_(randn_like(x, generator=generator) * std + mean)
+    return x.copy_(randn_like(x, generator=generator).mul_(std).add_(mean))
 
 
 def bernoulli_(x: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
