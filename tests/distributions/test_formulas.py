@@ -216,3 +216,18 @@ def test_subclasses_of_the_kinds_that_agents_use_agree_with_pytorchs():
         return policy.log_prob(squash(x)), Choice(logits=x).scores()
 
     agree(results(schuss), results(torch), 1e-5)
+
+
+def test_a_compiled_model_returns_a_distribution():
+    D = schuss.distributions
+
+    class Encoder(schuss.nn.Linear):
+        def forward(self, x):
+            return D.Independent(D.Normal(super().forward(x), 2), 1)
+
+    model = Encoder(3, 2)
+    encode = schuss.compile(model)
+    for x in schuss.randn(5, 4, 3):
+        losses = [f(x).log_prob(x[:, :2]).sum() for f in (encode, model)]
+        agree(*([loss, *schuss.autograd.grad(loss, model.weight)] for loss in losses), 1e-5)
+    assert encode.traces <= 2

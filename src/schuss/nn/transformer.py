@@ -150,9 +150,9 @@ class _Stack(Module):
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
         self.norm = norm
 
-    def _through(self, x: Tensor, *args: Any) -> Any:
+    def _through(self, x: Tensor, *args: Any, **masks: Any) -> Any:
         for layer in self.layers:
-            x = layer(x, *args)
+            x = layer(x, *args, **masks)  # by keyword, as layers that were written for PyTorch expect
         return x if self.norm is None else self.norm(x)
 
 
@@ -174,7 +174,9 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Any:
-        return self._through(src, mask, src_key_padding_mask, bool(is_causal))
+        return self._through(
+            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
+        )
 
 
 class TransformerDecoder(_Stack):
@@ -192,8 +194,16 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
-        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
-        return self._through(tgt, memory, *masks, bool(tgt_is_causal), memory_is_causal)
+        return self._through(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
 
 
 class Transformer(Module):

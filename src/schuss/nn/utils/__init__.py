@@ -11,8 +11,9 @@ from schuss.nn.utils.clipping import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from schuss.nn.utils.spectral_norm import remove_spectral_norm, spectral_norm
 from schuss.nn.utils.vectors import parameters_to_vector, vector_to_parameters
-from schuss.nn.utils.weight_norms import remove_spectral_norm, remove_weight_norm, spectral_norm, weight_norm
+from schuss.nn.utils.weight_norm import remove_weight_norm, weight_norm
 
 __all__ = [
     "clip_grad_norm",

@@ -1,16 +1,15 @@
 """Weight normalisation and spectral normalisation, as parametrisations."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn import options
 from schuss.nn.module import Module
 from schuss.nn.similarity import normalize
+from schuss.nn.utils.derived import M
 from schuss.nn.utils.parametrize import register_parametrization
-
-M = TypeVar("M", bound=Module)
 
 
 class WeightNorm(Module):

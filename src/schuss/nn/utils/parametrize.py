@@ -1,15 +1,13 @@
 """Training a weight through a function of it: `layer.weight` becomes `f(original)`."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from schuss import core
 from schuss.core import Tensor
 from schuss.nn.containers import ModuleDict, ModuleList
 from schuss.nn.module import Module, Parameter
-from schuss.nn.utils.derived import derive, plain_type, underive
-
-M = TypeVar("M", bound=Module)
+from schuss.nn.utils.derived import M, derive, plain_type, underive
 
 
 def _inverted(function: Module, value: Any) -> Any:
