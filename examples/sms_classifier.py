@@ -44,7 +44,7 @@ def read(path):
     if zipfile.is_zipfile(path):
         lines = zipfile.Path(path, "SMSSpamCollection").read_text("utf-8").splitlines()
         return [line.split("\t", 1) for line in lines]
-    with open(path, encoding="utf-8", newline="") as file:
+    with path.open(encoding="utf-8", newline="") as file:
         return [(row["label"], row["text"]) for row in csv.DictReader(file)]
 
 

@@ -158,16 +158,17 @@ def test_randomness_must_be_chosen():
 
 def test_an_eager_map_notices_later_writes_and_frees_its_values():
     w, x = schuss.ones(2, requires_grad=True), schuss.ones(3, 2)
-    y = vmap(lambda row: (row * w).exp())(x)
-    trace = weakref.ref(y.grad_fn.parents[0].op.rule.__self__.trace)
+    traces = weakref.WeakSet()
+    y = vmap(lambda row: traces.add(schuss.tracing.active()) or (row * w).exp())(x)
     x += 1
     with pytest.raises(RuntimeError, match="changed in place"):
-        y.sum().backward()
+        y.sum().backward(retain_graph=True)
     gc.collect()
+    assert len(traces) == 1
     gc.disable()
     try:
         del y
-        assert trace() is None
+        assert not traces
     finally:
         gc.enable()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -51,7 +51,8 @@ class DeferredTrace(Trace):
         return values[: len(results)]
 
     def values(self, nodes: Sequence[Node], effects: Sequence[Node] = ()) -> list[Tensor]:
-        order, known = in_order([*nodes, *effects], lambda node: node.args, self._values), dict(self._values)
+        order = in_order([*nodes, *effects], lambda node: node.args, self._values)
+        known = ChainMap({}, self._values)
         readers = Counter([*nodes, *(arg for node in order for arg in node.args)])
         with suspended(), no_grad():
             for node in order:
@@ -67,5 +68,5 @@ class DeferredTrace(Trace):
                 for arg in node.args:
                     readers[arg] -= 1
                     if not readers[arg]:
-                        del known[arg]
+                        known.pop(arg, None)  # from the first map alone
         return [known[node] for node in nodes]

@@ -10,8 +10,9 @@ import numpy as np
 from schuss.core.creation import as_tensor, shape_of
 from schuss.core.dispatch import clone, move
 from schuss.core.jit import pytree
-from schuss.core.loops.body import Body, Function, Results
+from schuss.core.loops.body import Body
 from schuss.core.loops.deferred import DeferredTrace
+from schuss.core.loops.gradient import Function, Results
 from schuss.core.loops.vmap import Map
 from schuss.core.modes import modes
 from schuss.core.shapes import stack

@@ -11,7 +11,8 @@ from schuss.core.base import wrap
 from schuss.core.creation import as_tensor
 from schuss.core.dispatch import cast
 from schuss.core.jit import pytree
-from schuss.core.loops.body import Body, Results
+from schuss.core.loops.body import Body
+from schuss.core.loops.gradient import Results
 from schuss.core.shapes import cat, movedim, split
 from schuss.ir.batching import Batching
 from schuss.ir.graph import Node
