@@ -2,8 +2,8 @@
 
     python benchmarks/sampling.py [--tokens 200] [--width 96] [--layers 3]
 
-The same code runs in schuss, under `compile`, and in PyTorch, at its better of one thread and all. Each run is
-a fresh process. `first_s` is its first sample, with tracing and loading counted; `again_s` is the next.
+The same code runs in schuss, under `compile`, and in PyTorch, at its better of one thread and all. Each run
+is a fresh process. `first_s` is its first sample, with tracing and loading counted; `again_s` is the next.
 """
 
 import argparse
@@ -96,7 +96,8 @@ def main():
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args, cores = parser.parse_args(), os.cpu_count()
     if args.child:
-        return child(*args.child[:2], int(args.child[2]), args)
+        child(*args.child[:2], int(args.child[2]), args)
+        return
     for way in WAYS:
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (run("schuss", way, cores, cache) for _ in range(2))

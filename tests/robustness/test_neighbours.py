@@ -192,7 +192,8 @@ def test_a_dropped_model_leaves_nothing_behind(problem, network, train):
 
     def objects_after(cycles):
         storages = [cycle() for _ in range(cycles)]
-        gc.collect()
+        for _ in range(3):  # each pass stops tracking one more level of nested tuples
+            gc.collect()
         assert not any(storage() for storage in storages)
         return len(gc.get_objects())
 

@@ -7,7 +7,11 @@ import numpy as np
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Region, Shape
+from schuss.ir.sizes import Binding, mapped, source_of
 from schuss.ir.storage import Storage
+
+# The capacity of an argument's first axis if the graph only gathers from it. No address depends on that.
+UNBOUNDED = 1 << 40
 
 _FLOAT64 = np.dtype(np.float64)
 _BUILT_IN = (0.0, 1.0, -1.0)  # these simplify the code, and are seldom hyperparameters
@@ -47,10 +51,12 @@ class CompileUnit:
             tuple(numbers[node] for node in graph.results()),
             tuple(node.attrs["slot"] for node in graph.updates),
         )
+        if Binding.present().symbols is not None:  # only to compare it with other traces
+            self.structure = mapped(source_of, self.structure)
 
     def _attributes(self, node: Node) -> list[object]:
         if node.op is p.CONSTANT:
-            return [node.dtype, None if node in self._lifted else repr(node.attrs["value"])]
+            return [node.dtype, None if node in self._lifted else source_of(node.attrs["value"])]
         return list(node.attrs.items())
 
     def layouts(self) -> tuple[Layout | None, ...]:

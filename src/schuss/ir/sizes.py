@@ -29,6 +29,7 @@ from schuss.ir import polynomials
 from schuss.ir.polynomials import Polynomial
 
 _PACKAGE = __name__.partition(".")[0] + "."
+_RARE_FACTOR = 32  # a multiple of an odd length above this is hardly one by chance
 
 
 class _Thread(threading.local):
@@ -305,7 +306,11 @@ def length(value: Any) -> Any:
         return operator.index(value)
     if type(value) is SymInt and value.symbols is symbols:
         return value
-    return symbols.pinned.get(whole := operator.index(value), whole)
+    whole = operator.index(value)
+    for factor, number in symbols.pinned.items():
+        if whole == factor > 1 or (factor > _RARE_FACTOR and factor % 2 and whole % factor == 0):
+            return number * (whole // factor)
+    return whole
 
 
 def same(a: Any, b: Any) -> bool:

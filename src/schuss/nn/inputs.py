@@ -7,11 +7,14 @@ eagerly. Only if it refuses one of those does that input change its type, and th
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.base import wrap
+from schuss.core.jit.guards.variables import Items, Variable, assign
+from schuss.core.jit.versioned import namespace_of
 from schuss.core.memory.buffers import TraceError
 from schuss.ir.graph import Node, ancestors
 from schuss.ir.primitives import CAST, DType, OpKind
@@ -88,15 +91,8 @@ def attributes_kept(model: Module) -> Iterator[None]:
 
 
 def _attribute_restorer(model: Module) -> Callable[[], None]:
-    saved = [(module, vars(module).copy()) for module in model.modules()]
-
-    def restore() -> None:
-        for module, attributes in saved:
-            for name in vars(module).keys() - attributes.keys():
-                delattr(module, name)
-            vars(module).update(attributes)
-
-    return restore
+    namespaces: list[Variable] = [Items(namespace_of(module), dict) for module in model.modules()]
+    return partial(assign, [(namespace, namespace.get()) for namespace in namespaces])
 
 
 def _choices(inputs: Sequence[Tensor], model: Module) -> list[list[DType]]:

@@ -90,7 +90,7 @@ class Network(nn.Module):
         if self.design.reports_mean and terms.shape[1] > 1:
             rows = terms.mean(1).detach() + (rows - rows.detach())
         squares = sum(coef.square().sum() for coef in self.coefs)
-        return rows + (self.alpha * (0.5 / len(rows))).to(rows.dtype) * squares
+        return rows + (self.alpha * (0.5 / rows.shape[0])).to(rows.dtype) * squares
 
     def weights(self) -> Weights:
         """Views of the parameters' memory, or copies if that is on the GPU."""

@@ -17,6 +17,7 @@ from schuss.sklearn.network import Design, Network, Weights
 from schuss.sklearn.rows import Rows
 from schuss.sklearn.sparse import SparseRows
 from schuss.train import fit
+from schuss.train.arguments import AtMost
 from schuss.train.step.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -105,18 +106,18 @@ class Solver:
         if sparse.issparse(rows.x):
             source = SparseRows(rows.x, dtype)
             model, rows = nn.Sequential(source, model), rows._replace(x=source.spans)
-        rows, batch_size = rows.batched(batch_size, in_order=not (shuffle or whole), dtype=dtype)
+        x, target = (each.astype(dtype, copy=False) if each.dtype.kind == "f" else each for each in rows[:2])
         # The penalty is divided by the total weight of the rows in a step. `fit` scales their mean to 1.
-        batches_per_step = rows.size / batch_size if whole else 1
-        self.network.alpha.fill_(alpha / (rows.weights.mean() * batches_per_step))
+        batches = np.split(rows.weights, range(batch_size, rows.size, batch_size) if whole else 1)
+        self.network.alpha.fill_(alpha / sum(map(np.mean, batches)))
         fit(
             model,
-            rows.x,
-            rows.target,
+            x,
+            target,
             sample_weight=rows.weights,
             loss=self.network.loss,
             optimizer=self.optimizer,
-            batch_size=batch_size,
+            batch_size=AtMost(batch_size),
             shuffle=shuffle,
             progress=False,
             device=self._device,

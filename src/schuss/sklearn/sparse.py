@@ -28,7 +28,7 @@ class SparseRows(nn.Module):
         places = core.arange(self._longest)
         entries = spans[:, :1] + places
         values = core.where(places < spans[:, 1:], core.take_rows(self._values, entries), 0)
-        rows = core.zeros(len(spans), self._width, dtype=values.dtype)
+        rows = core.zeros(spans.shape[0], self._width, dtype=values.dtype)
         return core.scatter_add(rows, 1, core.take_rows(self._columns, entries).long(), values)
 
 

@@ -13,14 +13,13 @@ _MOST_VALIDATION_ROWS = 5000
 
 
 class Folds(NamedTuple):
-    training: Array  # in random order, and a whole number of batches: a short one would have to be compiled
+    training: Array  # in random order
     validation: Array
     batch_size: int
 
     def joined(self, other: "Folds", random: np.random.Generator) -> "Folds":
-        """They validate on no more rows than these do: another number would have to be compiled."""
         training, validation = map(np.concatenate, zip(self[:2], other[:2], strict=True))
-        return Folds(training, random.permutation(validation)[: len(self.validation)], self.batch_size)
+        return Folds(training, random.permutation(validation)[:_MOST_VALIDATION_ROWS], self.batch_size)
 
 
 def deal(
@@ -42,7 +41,7 @@ def deal(
     unseen = [held if groups is None else len(hand) for hand in hands]
     kept = max(1, min(len(values) - min(unseen), most))
     size = batch_size or min(max(2 ** round(math.log2(kept / _BATCHES_PER_EPOCH)), _LEAST_BATCH), _MOST_BATCH)
-    length = size * max(math.ceil(kept / size), 1 if batch_size else _LEAST_BATCHES)
+    length = kept if batch_size else max(kept, _LEAST_BATCHES * size)
     training, validation = np.empty((length, count), np.int64), np.empty((held, count), np.int64)
     for fold in range(count):
         first = fold % len(hands)

@@ -21,6 +21,7 @@ from schuss.tabular.network import TWINS, Design, Ensemble
 from schuss.tabular.table import Table
 from schuss.tabular.targets import ERROR, Target
 from schuss.train import History, fit, predict
+from schuss.train.arguments import AtMost
 
 _HIDDEN, _DROPOUT = [96, 96, 96], 0.05
 _PIECES, _STEPS, _STEP_HEIGHT = 16, 32, 0.6
@@ -159,7 +160,7 @@ class Recipe:
             loss=partial(_loss, self.target),
             optimizer=_optimizer(ensemble),
             epochs=epochs,
-            batch_size=batch_size,
+            batch_size=AtMost(batch_size),
             average=1 - 1 / min(_AVERAGED_STEPS, 3 * len(x) / batch_size),
             validation=validation,
             metrics={ERROR: partial(_ensemble_error, self.target)},

@@ -1,5 +1,6 @@
 """The checks on `fit`'s arguments, apart from its data. Each gives the part of a run that they describe."""
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -15,9 +16,18 @@ from schuss.train.problem import LossFunction, Transform
 from schuss.train.stopping import Callback, Monitor, Stopping
 from schuss.train.update_rule import UpdateRule
 
+_ROW_MULTIPLE = 32
+
 
 class _Unstated(int):
     """A default that can be told from the same number given by the user."""
+
+
+class AtMost(int):
+    """A batch size whose one program takes shorter batches too, so that other data compiles nothing new."""
+
+    def room(self, rows: int) -> int:
+        return min(int(self), _ROW_MULTIPLE * math.ceil(rows / _ROW_MULTIPLE))
 
 
 USUAL_BATCH = _Unstated(32)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from schuss import core
 from schuss.ir.host_memory import require_memory
 from schuss.nn import Module
-from schuss.nn.calling import device_of, float_type, in_mode
+from schuss.nn.calling import device_of, in_mode
 from schuss.optim import Optimizer, WeightAverage
 from schuss.train import arguments
 from schuss.train.checkpoint import fingerprint
@@ -71,7 +72,8 @@ def fit(
 
     Args:
         x: Rows of inputs: an array, tensor, list or dataframe, or a tuple with one for each of the model's
-            arguments. Without `y`, anything that gives batches `(x, y)` each time it is iterated.
+            arguments. The rows of a list may differ in length. Without `y`, anything that gives batches
+            `(x, y)` each time it is iterated.
         y: Their targets.
         loss: A function of (output, target) that gives the batch's loss, or one value per row.
         optimizer: AdamW by default. With the same one, a second `fit` carries on.
@@ -116,11 +118,13 @@ def fit(
         stopping = arguments.stopping(epochs, tracked, patience, tol, callbacks, validates)
         rule = arguments.rule(model, optimizer, clip_norm, average, schedule, tracked, accumulate, precision)
 
-        preparer = DataPreparer(float_type(model), loss, device, world, seed or 0)
+        preparer = DataPreparer(model, loss, device, world, seed or 0)
         training, held_out = preparer.data(x, y, validation, sample_weight, class_weight)
         source, examples = training if isinstance(training, BatchSource) else None, first_rows(training)
         size = arguments.batch_size(batch_size, sum(world.by_shard(len(examples))), source)
         problem = TrainingProblem(model, loss, examples, size, transform, source, device, world)
+        if isinstance(batch_size, arguments.AtMost):
+            problem = replace(problem, room=batch_size.room(problem.size))
         _place(problem, rule, home)
 
         if optimizer is None:  # nobody can use its step again

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from schuss import core
-from schuss.compiler.buckets.ladder import NEGLIGIBLE, Pool
+from schuss.compiler.buckets.ladder import Pool
 from schuss.core import Tensor
 from schuss.core.dispatch import placed
 from schuss.core.jit import pytree
@@ -27,8 +27,10 @@ from schuss.nn import Module
 from schuss.nn.calling import check_model, device_of
 from schuss.nn.inputs import evaluate
 from schuss.train.data.examples import as_inputs, readable
-from schuss.train.data.streaming import by_batch, is_source
+from schuss.train.data.sequences import batches_of_one_length, lengths_of, with_lengths
+from schuss.train.data.streaming import by_batch, is_source, joined_rows
 
+SEQUENCE_BATCH = 16
 _LONGEST_CHUNK = 8192
 _ENOUGH_ROWS = 512  # a longer chunk pays only if every layer is narrow
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
@@ -40,9 +42,9 @@ _attaching = locks.reentrant_lock()
 def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     """The model's output for each row of `x` as a NumPy array, in evaluation mode and without gradients.
 
-    `x` is an array, a tuple with one for each of the model's arguments, or a source of batches. A model that
-    returns a tuple or a dictionary of tensors gives the same of arrays. It runs on `device`, by default its
-    own, and is not moved.
+    `x` is an array, a tuple with one for each of the model's arguments, or a source of batches. A list's rows
+    may differ in length. A model that returns a tuple or a dictionary of tensors gives the same of arrays. It
+    runs on `device`, by default its own, and is not moved.
     """
     predictor = getattr(model, "_predictor", None)
     if predictor is None or predictor.model is not model:
@@ -55,9 +57,33 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
         return predict(copy.deepcopy(model).cpu(), x)
     if is_source(x):
         return by_batch(partial(predict, model, device=device), model, x)
-    inputs = as_inputs(x)
+    inputs = as_inputs(x, ragged=True)
+    if lengths_of(inputs):
+        return _by_length(model, with_lengths(model, inputs)[0], device)
     size = _chunk_size(model, inputs, device)
     return _in_chunks(partial(predictor.outputs, device, size), inputs, size)
+
+
+def batch_outputs(
+    model: Module, inputs: Sequence[Array], device: str
+) -> tuple[list[Array], pytree.Structure]:
+    """For up to `SEQUENCE_BATCH` rows. Batches of any length and of any size share a few programs."""
+    copies = 2 if len(inputs[0]) == 1 else 1  # a lone row would have programs of its own
+    repeated = [each.repeat(copies, 0) for each in inputs]
+    arrays, structure = _attach_predictor(model).outputs(device, SEQUENCE_BATCH, repeated)
+    for array in arrays:
+        _check_rows(array, len(repeated[0]))
+    return [array[: len(array) // copies] for array in arrays], structure
+
+
+def _by_length(model: Module, inputs: Sequence[Array], device: str) -> Any:
+    """Rows of one length run together, so none is padded. Outputs of unequal shapes come as a list."""
+    results: list[Any] = [None] * len(inputs[0])
+    for rows in batches_of_one_length(np.arange(len(results)), lengths_of(inputs), SEQUENCE_BATCH):
+        arrays, structure = batch_outputs(model, [each[rows] for each in inputs], device)
+        for row, *parts in zip(rows, *(np.split(array, len(rows)) for array in arrays), strict=True):
+            results[row] = parts
+    return pytree.unflatten(structure, map(joined_rows, zip(*results, strict=True)))
 
 
 class _AnyRows(Family[Variant]):
@@ -80,7 +106,7 @@ class Predictor(Bookkeeping):
 
     def __init__(self, model: Module) -> None:
         self.model = model
-        self._pool = Pool(learns=False, spare=NEGLIGIBLE)
+        self._pool = Pool(learns=False)
         self.dispatcher = Dispatcher(MethodType(evaluate, model), "model", partial(_AnyRows, self._pool))
         self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
@@ -107,7 +133,7 @@ class Predictor(Bookkeeping):
         if is_plain and (output := self.fast_path(chunk[0])) is not None:
             return [output], None
         with self._lock:
-            self._pool.least = size
+            self._pool.room = 1 << (size - 1).bit_length()
             outputs, structure = pytree.flatten(self.dispatcher.call(chunk, {}))
             arrays = [output.numpy(force=True) for output in outputs]
             if not self.dispatcher.trusted:

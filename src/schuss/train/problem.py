@@ -22,6 +22,7 @@ from schuss.nn.inputs import attributes_kept, call, converted
 from schuss.nn.normalization import holding_frozen
 from schuss.train.data.batch_plan import BatchPlan
 from schuss.train.data.examples import BatchSignature, Examples, is_readable, uploaded
+from schuss.train.data.sequences import batches_of_one_length
 from schuss.train.data.streaming import BatchSource
 from schuss.train.process_group import SINGLE_PROCESS, ProcessGroup
 from schuss.train.step.traced import UserCode
@@ -53,7 +54,7 @@ class Batch(NamedTuple):
     @property
     def size(self) -> int | Tensor:
         """On all ranks together."""
-        return len(self.target) if self.shard is None else self.shard.total
+        return self.target.shape[0] if self.shard is None else self.shard.total
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class TrainingProblem:
     device: str = "cpu"
     world: ProcessGroup = SINGLE_PROCESS
     code: UserCode = field(default_factory=UserCode)
+    room: int = 0  # if given, one program takes all batches of up to so many rows
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -104,7 +106,17 @@ class TrainingProblem:
 
     def batches(self) -> int:
         """How many an epoch has."""
-        return self.batch_plan().total if self.source is None else self._source_length
+        if self.source is not None:
+            return self._source_length
+        return self._batches_of_one_length if self.sorts_by_length else self.batch_plan().total
+
+    @property
+    def sorts_by_length(self) -> bool:
+        return bool(self.examples.lengths()) and not self.examples.may_pad
+
+    @cached_property
+    def _batches_of_one_length(self) -> int:
+        return len(batches_of_one_length(self.examples.rows(), self.examples.lengths(), self.batch_size))
 
     @cached_property
     def _source_length(self) -> int:
@@ -114,6 +126,8 @@ class TrainingProblem:
     def resident(self) -> list[Array] | None:
         """The arrays where a program reads them in place, or None if they must be streamed."""
         arrays = self.examples.arrays()
+        if self.examples.lengths():
+            return None
         if self.device == "cuda":
             return list(map(uploaded, arrays)) if on_cuda(arrays[0]) else None
         return arrays if all(map(is_readable, arrays)) else None
@@ -179,7 +193,8 @@ def mean_loss(loss: LossFunction, output: Any, target: Tensor, weights: Tensor |
         values = _unreduced(loss, weights)(output, target)
     if not isinstance(values, Tensor):
         raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")
-    if isinstance(output, Tensor) and {output.shape, target.shape} == {(len(target),), (len(target), 1)}:
+    rows = target.shape[0]
+    if isinstance(output, Tensor) and {output.shape, target.shape} == {(rows,), (rows, 1)}:
         _refuse_outer_broadcast(values, output, target)
     if weights is None:
         return values.mean()
@@ -197,7 +212,7 @@ def _refuse_outer_broadcast(values: Tensor, output: Tensor, target: Tensor) -> N
     for node in set(autograd.tape_of([values])) - set(autograd.tape_of([output])):
         result, *operands = (getattr(each, "shape", None) for each in node.saved or [None])
         met = {(shape, parent is not None) for shape, parent in zip(operands, node.parents, strict=True)}
-        if len(target) > 1 and result == (len(target),) * 2 and mixed <= met:
+        if target.shape[0] > 1 and result == target.shape[:1] * 2 and mixed <= met:
             raise ValueError(
                 f"The loss broadcasts an output of shape {output.shape} against a target of shape "
                 f"{target.shape}, which compares every row with every other. Give the two one shape."

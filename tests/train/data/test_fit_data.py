@@ -84,7 +84,7 @@ def test_what_is_not_finite_is_refused_with_its_place(value, words, mlp, data, f
         (np.ones((0, 4)), [], "no rows"),
         ((np.ones((5, 4)), np.ones(3)), [0] * 5, r"\[5, 3\]"),
         (np.ones((2, 4)), ["cat", "dog"], "y must be an array of numbers"),
-        ([[1, 2], [3]], [0, 1], "rows of one shape"),
+        ([[1, 2], [3]], [0, 1], r"input has shape \(1, 2\)"),
         (np.ma.masked_equal(np.eye(4), 1), [0] * 4, "NaN at row 0, column 0"),
         (np.ones((5, 7)), [0] * 5, r"Linear.*\(5, 7\)"),
     ],

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from schuss.compiler.unit import UNBOUNDED
 from schuss.ir.sizes import Symbols, mapped, source_of
 
 _PERIOD = 8  # the longest of a remainder whose peak is found
@@ -13,10 +14,11 @@ _PERIOD = 8  # the longest of a remainder whose peak is found
 class Bounds:
     """Answers for `sizes`, and notes the conditions under which its answers are right for other ones."""
 
-    def __init__(self, symbols: Symbols, sizes: Sequence[int], bucket: Sequence[int] = ()) -> None:
-        """Without a `bucket`, there is room for these sizes alone."""
+    def __init__(
+        self, symbols: Symbols, sizes: Sequence[int], bucket: Sequence[int], unbounded: Iterable[str]
+    ) -> None:
         self._symbols, self._sizes, self._bucket = symbols, sizes, bucket
-        self._capacities: dict[str, int] = {}
+        self._capacities = dict.fromkeys(unbounded, UNBOUNDED)
         self._conditions: dict[str, None] = {}
 
     def capacity(self, length: Any) -> int:

@@ -17,11 +17,11 @@ Bucket = tuple[int, ...]  # a capacity for each symbol
 
 # Work is counted in elementwise operations, of which a core does some ten in a nanosecond.
 _PRODUCTS_PER_OPERATION, _COPYING = 6, 10
-NEGLIGIBLE = 50_000  # about what a call costs anyway
-_CHEAP = 1_000_000
+_NEGLIGIBLE = 50_000  # about what a call costs anyway
+_CHEAP = 1_000_000  # by which a bucket may be too large, so that fewer are compiled
 _PRICE = 500_000_000  # that calls must have wasted before a closer bucket gets a program
 _VECTOR, _LARGEST_ROOMY = 16, 1024
-_MOST_SHARED = 32
+_MOST_SHARED, _MOST_REMEMBERED = 32, 1024
 
 
 def _edge(size: int, per_doubling: int) -> int:
@@ -57,11 +57,10 @@ class Pool(LruCache[object, Program]):
     Unless it `learns`, sizes alone decide their bucket, and with it the last bits of their results.
     """
 
-    def __init__(self, learns: bool, spare: int = _CHEAP) -> None:
-        """A bucket may be larger than it has to be by `spare` work, so that fewer are compiled."""
+    def __init__(self, learns: bool, room: int = 0) -> None:
+        """Up to `room`, that is the first symbol's capacity: a short batch then runs as the full ones do."""
         super().__init__(_MOST_SHARED)
-        self.learns, self.spare = learns, spare
-        self.least = 1  # the first symbol has room for this many, so that a last batch can run as the others
+        self.learns, self.room = learns, room
 
 
 class Ladder:
@@ -70,34 +69,37 @@ class Ladder:
     def __init__(self, work: Callable[..., float], lengths: Sequence[bool], pool: Pool) -> None:
         """`lengths` says which symbols bear on a shape. The others need no capacity."""
         self._estimate, self._lengths, self._pool = work, lengths, pool
+        self._fixed: LruCache[object, Bucket] = LruCache(_MOST_REMEMBERED)
         self._open: list[Bucket] = []
         self._choices: dict[Bucket, tuple[Bucket, float]] = {}  # by the closest bucket, with the waste
         self._wasted: dict[Bucket, float] = defaultdict(float)
 
     def choose(self, sizes: Sequence[int]) -> Bucket:
-        pairs = zip((max(sizes[0], self._pool.least), *sizes[1:]), self._lengths, strict=True)
+        pairs = zip(sizes, self._lengths, strict=True)
         closest = tuple([_edge(n, 4) if is_length else 1 for n, is_length in pairs])
+        if sizes[0] <= (room := self._pool.room):
+            return self._fixed.fetch((room, closest), lambda: self._roomy(closest, 1, room))
+        if not self._pool.learns:
+            return self._fixed.fetch(closest, lambda: self._roomy(closest, 1))
         bucket, waste = self._choices.get(closest) or self._choose(closest)
-        if waste > NEGLIGIBLE:
+        if waste > _NEGLIGIBLE:
             self._wasted[closest] += waste
             if self._wasted[closest] > _PRICE:
                 return self._opened(closest)
         return bucket
 
     def _choose(self, closest: Bucket) -> tuple[Bucket, float]:
-        if self._pool.learns:
-            holding = [each for each in self._open if all(map(operator.ge, each, closest))]
-            bucket = min(holding, key=self._work) if holding else self._opened(self._roomy(closest, 2))
-            self._choices[closest] = bucket, self._work(bucket) - self._work(closest)
-        else:
-            self._choices[closest] = self._roomy(closest, 1), 0
+        holding = [each for each in self._open if all(map(operator.ge, each, closest))]
+        bucket = min(holding, key=self._work) if holding else self._opened(self._roomy(closest, 2))
+        self._choices[closest] = bucket, self._work(bucket) - self._work(closest)
         return self._choices[closest]
 
-    def _roomy(self, closest: Bucket, per_doubling: int) -> Bucket:
+    def _roomy(self, closest: Bucket, per_doubling: int, room: int = 0) -> Bucket:
         """The next on a coarser ladder, and then on up to a round amount of work."""
-        bucket, spare = tuple(_edge(n, per_doubling) for n in closest), self._pool.spare
-        allowed = math.ceil(self._work(bucket) / spare) * spare
-        places = [place for place, is_length in enumerate(self._lengths) if is_length]
+        bucket = tuple(_edge(n, per_doubling) for n in closest)
+        bucket = replaced(bucket, 0, room or bucket[0])
+        allowed = math.ceil(self._work(bucket) / _CHEAP) * _CHEAP
+        places = [place for place, is_length in enumerate(self._lengths) if is_length and (place or not room)]
         while places:
             place = min(places, key=bucket.__getitem__)
             larger = replaced(bucket, place, _edge(bucket[place] + 1, per_doubling))
@@ -116,4 +118,4 @@ class Ladder:
         try:
             return self._estimate(*bucket)
         except ArithmeticError:  # a formula divides by what is zero just there
-            return NEGLIGIBLE
+            return _NEGLIGIBLE

@@ -22,7 +22,7 @@ from schuss.ir import loops
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape, Window
-from schuss.ir.sizes import any_symbolic, is_symbolic, same
+from schuss.ir.sizes import any_symbolic, is_symbolic, mapped, same
 from schuss.ir.sorting import ARGSORT, CUMSUM, sorts_last
 
 
@@ -47,7 +47,9 @@ class _Padding(Builder):
 
     def add(self, node: Node) -> None:
         rule = _RULES.get(node.op) or _BY_KIND.get(node.op.kind, _Padding.exactly)
-        if node.op.kind is OpKind.VIEW and any(same(n, 0) for n in node.shape + node.args[0].shape):
+        if node.op.kind in (OpKind.VIEW, OpKind.MOVEMENT) and _is_fixed(node):
+            rule = _Padding.unchanged
+        elif node.op.kind is OpKind.VIEW and any(same(n, 0) for n in node.shape + node.args[0].shape):
             rule = _Padding.empty
         copy = self._unmasked[node] = rule(self, node, *node.args, **node.attrs)
         if node in self._factors and not _keeps_zeros(node):
@@ -110,8 +112,6 @@ class _Padding(Builder):
         return self.graph.broadcast(self.fitted(x, own), self.room(shape))
 
     def reshape(self, node: Node, x: Node, shape: Shape) -> Node:
-        if not any_symbolic(x.shape + shape):
-            return self.graph.reshape(self.copies[x], shape)
         if x.op is p.ARANGE and not _keeps_zeros(node):  # a random draw's counter
             return self.flat_positions(shape, x.dtype)
         return moves.reshape(self, self.copies[x], x.shape, shape)
@@ -238,6 +238,12 @@ _RULES: dict[Primitive, Callable[..., Node]] = {
     **dict.fromkeys((p.SUM, p.PROD, p.MAX, p.MIN), _Padding.reduction),
     **dict.fromkeys((p.PERMUTE, CUMSUM, loops.CARRY, loops.STACK), _Padding.unchanged),
 }
+
+
+def _is_fixed(node: Node) -> bool:
+    found: list[Any] = []
+    mapped(found.append, (node.shape, *node.attrs.values(), *[x.shape for x in node.args]))
+    return not found
 
 
 def _identity(op: Primitive, dtype: DType) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from schuss.compiler.buckets.builder import TABLE_TYPES
 from schuss.compiler.buckets.ladder import Bucket, Ladder, estimate_work
 from schuss.compiler.buckets.padding import pad_graph
 from schuss.compiler.program import Program
-from schuss.compiler.unit import CompileUnit
+from schuss.compiler.unit import UNBOUNDED, CompileUnit
 from schuss.ir import locks
+from schuss.ir import primitives as p
 from schuss.ir.arrays import library
-from schuss.ir.graph import Graph
+from schuss.ir.graph import Graph, Node
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array, Shape
 from schuss.ir.sizes import Binding, Symbols, is_symbolic, source_of
@@ -23,36 +25,48 @@ _MOST_BUCKETS = 32  # whose programs, and so arenas, are kept
 
 
 class BucketedProgram(Program):
-    """Runs at the sizes that are bound at each call. A bucket is compiled when it is first needed."""
+    """Runs at the sizes that are bound at each call. Bound without a pool, it is never compiled."""
 
     def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
         symbols, self._pool = (binding := Binding.present()).symbols, binding.pool
         assert symbols is not None
         self._graph, self._symbols, self._options = graph, symbols, (device, precision)
         self._buckets: LruCache[object, _Padded] = LruCache(_MOST_BUCKETS)
+        if self._pool is None:
+            return
         nodes = graph.live()
-        lengths = {n.source: n for node in (*graph.inputs, *nodes) for n in node.shape if is_symbolic(n)}
-        lengths |= {n.source: n for step in graph.ends if is_symbolic(n := step.attrs["length"])}
+        lengths = _padded_lengths(graph, nodes)
+        self._unbounded = {n.source for x in graph.inputs for n in x.shape if is_symbolic(n)} - lengths.keys()
         named = set().union(*(n.numbers() for n in lengths.values()))
-        counts = [number in named for number in range(len(symbols.values))]
-        self._ladder = Ladder(estimate_work(nodes, symbols), counts, self._pool)
+        work = estimate_work(
+            [x for x in nodes if self._unbounded.isdisjoint(map(source_of, x.shape[:1]))], symbols
+        )
+        self._ladder = Ladder(work, [number in named for number in range(len(symbols.values))], self._pool)
+        self._choose(binding.values)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
         sizes = Binding.present().values
-        padded = self._padded(bucket := self._ladder.choose(sizes), bucket, sizes)
-        if not padded.holds(*sizes):
-            padded = self._padded((bucket, sizes), bucket, sizes)
-        self._last = padded, sizes
-        return padded.run(sizes, arguments, repeat)
+        return self._choose(sizes).run(sizes, arguments, repeat)
+
+    def explain(self, after: str = "schedule") -> str:
+        """That of the last call's bucket."""
+        return self._last[0].program.explain(after)
 
     def as_function(self) -> Callable[[Array], Array]:
         """At the sizes of the last call."""
         return self._last[0].as_function(self._last[1])
 
+    def _choose(self, sizes: tuple[int, ...]) -> "_Padded":
+        padded = self._padded(bucket := self._ladder.choose(sizes), bucket, sizes)
+        if not padded.holds(*sizes):
+            padded = self._padded((bucket, sizes), bucket, sizes)
+        self._last = padded, sizes
+        return padded
+
     def _padded(self, key: object, bucket: Bucket, sizes: Sequence[int]) -> "_Padded":
         if (padded := self._buckets.get(key)) is None:
             with locks.compiling:
-                bounds = Bounds(self._symbols, sizes, bucket)
+                bounds = Bounds(self._symbols, sizes, bucket, self._unbounded)
                 padded = self._buckets.put(key, _Padded(self._graph, self._symbols, bounds, self._compile))
         return padded
 
@@ -64,6 +78,14 @@ class BucketedProgram(Program):
             key = CompileUnit(graph).structure, *graph.states, self._options
             shared: Program = self._pool.fetch(key, lambda: Program(graph, *self._options))
             return shared
+
+
+def _padded_lengths(graph: Graph, nodes: list[Node]) -> dict[str, Any]:
+    """By their source. The rows of an argument that is only gathered from need no padding, and no bucket."""
+    read = {x for node in nodes for x in node.args[node.op is p.GATHER :]}.union(graph.results())
+    lengths = [n for x in (*graph.inputs, *nodes) for n in x.shape[x.op is p.INPUT and x not in read :]]
+    lengths += [step.attrs["length"] for step in graph.ends]
+    return {n.source: n for n in lengths if is_symbolic(n)}
 
 
 class _Padded:
@@ -82,13 +104,13 @@ class _Padded:
         self._shapes = symbols.function(_listed(_listed(map(source_of, x.shape)) for x in graph.outputs))
         self._buffers: dict[object, Array] = {}  # for the arguments, on the side where each comes
         self._staging = locks.lock()
-        self.holds, self._program = bounds.test(), compile(built.graph)
+        self.holds, self.program = bounds.test(), compile(built.graph)
 
     def run(self, sizes: Sequence[int], arguments: Sequence[Array], repeat: int) -> list[Array]:
         tables = map(np.array, self._tables(*sizes), TABLE_TYPES) if self._reads_tables else ()
         try:
             with self._staging:
-                outputs = self._program(
+                outputs = self.program(
                     *map(self._enlarged, itertools.count(), arguments), *tables, repeat=repeat
                 )
         except IndexError as error:
@@ -98,7 +120,7 @@ class _Padded:
     def as_function(self, sizes: Sequence[int]) -> Callable[[Array], Array]:
         if self._reads_tables:
             return lambda argument: self.run(sizes, [argument], 1)[0]
-        inner, (shape,) = self._program.as_function(), self._shapes(*sizes)
+        inner, (shape,) = self.program.as_function(), self._shapes(*sizes)
 
         def function(argument: Array) -> Array:
             with self._staging:
@@ -109,7 +131,11 @@ class _Padded:
     def _enlarged(self, place: int, array: Array) -> Array:
         if array.shape == (room := self._rooms[place]):
             return array
-        if (buffer := self._buffers.get(key := (place, type(array)))) is None:
+        if room[0] == UNBOUNDED:
+            if array.shape[1:] == room[1:]:
+                return array
+            room = 1 << len(array).bit_length(), *room[1:]
+        if (buffer := self._buffers.get(key := (place, room, type(array)))) is None:
             buffer = self._buffers[key] = _blank(array, room)
         buffer[_prefix(array.shape)] = array
         return buffer

@@ -8,15 +8,23 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from schuss.compiler.buckets.ladder import Pool
 from schuss.core.base import grad_edge
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
 from schuss.core.jit.executor import CallTrace, Executor, Kept
-from schuss.core.jit.families import Family, Member, Numbers, fresh_symbols
+from schuss.core.jit.families import (
+    MOST_VARIANTS,
+    Family,
+    Member,
+    Numbers,
+    fresh_symbols,
+    refuse_type_tests,
+    settle,
+)
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, warn_of_stale_trace
 from schuss.core.jit.guards.checks import identity
+from schuss.core.jit.guards.variables import Variable
 from schuss.core.jit.kept import kept_variables
 from schuss.core.jit.versioned import Bookkeeping
 from schuss.core.memory.buffers import TraceError
@@ -27,7 +35,6 @@ from schuss.ir.lru import LruCache
 from schuss.ir.sizes import Binding
 
 _MOST_SIGNATURES = 64
-_MOST_VARIANTS = 8  # of one signature: training and evaluation mode, say
 _PATIENCE = 10  # traces in a row before a warning
 _MOST_COMPARED_BYTES = 1 << 22
 
@@ -105,6 +112,7 @@ class Dispatcher(Bookkeeping):
         self.families: LruCache[tuple[Any, ...], Family[Variant]] = LruCache(_MOST_SIGNATURES)
         self.latest: Variant | None = None  # what the last call found ready, if anything
         self.traces = self.traces_in_a_row = self.unrepeatable_in_a_row = 0
+        self.written: list[Variable] = []  # by the last trace that was observed
         self.warned = self.has_repeated = False
         self.trusted = True  # until the backstop finds a change that the guards have missed
 
@@ -140,7 +148,8 @@ class Dispatcher(Bookkeeping):
         key = [modes.grad, modes.generator, structure]
         numbers = _outline(leaves, key)
         family = self.families.fetch(tuple(key), lambda: self.family(call.data))
-        if not family.is_exact(numbers, self.has_repeated):
+        is_exact, pattern = family.is_exact(numbers, self.has_repeated), None
+        if not is_exact:
             for member, sizes in family.fitting(numbers):
                 if (change := member.variant.guards.changed()) is not None:
                     reason = reason or f"depends on `{change}`, which changes"
@@ -170,9 +179,10 @@ class Dispatcher(Bookkeeping):
                         return executor(call.data)
         with Binding(None):
             executor, variant = self.trace(call, reason or "is called with other shapes or Python values")
+        family.refusals += pattern is not None or (family.refusals > 0 and not is_exact)
         if variant is not None:
             earlier = self.variants.get(call.signature, ())
-            self.variants.put(call.signature, [variant, *earlier][:_MOST_VARIANTS])
+            self.variants.put(call.signature, [variant, *earlier][:MOST_VARIANTS])
         return executor(call.data)
 
     def trace(
@@ -183,7 +193,9 @@ class Dispatcher(Bookkeeping):
         debugging = self.traces == 1 and sys.gettrace() is not None  # a debugger cannot share a trace
         if debugging or not (self.trusted and worth_observing(self.unrepeatable_in_a_row)):
             self.unrepeatable_in_a_row += 1
-            return self.record(call, numbers).link(repeatable=False), None
+            executor = self.record(call, numbers)
+            settle(self.written if numbers else ())
+            return executor.link(repeatable=False), None
 
         leaves = pytree.flatten((call.args, call.kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
@@ -191,6 +203,10 @@ class Dispatcher(Bookkeeping):
         roots = {self.name: self.function, **others}
         executor, guards = observed(lambda: self.record(call, numbers, kept_variables), roots)
         backstop, effect = Backstop(began, time.perf_counter() - began), _side_effect(guards, executor)
+        self.written = guards.written
+        if numbers is not None:
+            refuse_type_tests(guards)
+            settle(self.written)
         try:
             executor.link(repeatable=effect is None)
         except BaseException:  # Ctrl-C while compiling, say
@@ -225,7 +241,7 @@ class Dispatcher(Bookkeeping):
         backstop = member.variant.backstop
         backstop.calls_left -= 1
         if self.trusted and backstop.calls_left < 0 and backstop.is_due():
-            with fresh_symbols(member.symbols.values, Pool(learns=False)) as symbols:
+            with fresh_symbols(member.symbols.values) as symbols:
                 self.trace_again(member.variant, call, member.pattern.numbers(symbols))
         return self.trusted
 

@@ -5,20 +5,24 @@ Those that have been seen to change become symbols, and those that change in ste
     (1, 4, 9, 24), 9, (1, 10)   then   (1, 4, 10, 24), 10, (1, 11)   give   (1, 4, n, 24), n, (1, n + 1)
 """
 
+import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from schuss.compiler.buckets.ladder import Pool
 from schuss.core import indexing, products, shapes
 from schuss.core.autograd import engine
+from schuss.core.jit.guards import Guards
+from schuss.core.jit.guards.variables import Variable
 from schuss.ir.lru import LruCache
-from schuss.ir.sizes import Binding, Symbols
+from schuss.ir.sizes import Binding, Symbols, pin
 
 Numbers = tuple[int, ...]
 T = TypeVar("T")
 
+MOST_VARIANTS = 8  # for one call: training and evaluation mode, say
 _MOST_EXACT = 3  # a batch, the last one, and that of validation, say
 _STEADY, _SHARE = 32, 8  # numbers earn a program of their own by so many calls, and one in so many of all
 _MOST_TRACES = 512
@@ -64,6 +68,31 @@ def fresh_symbols(sizes: Numbers, pool: Pool | None = None) -> Iterator[Symbols]
                     function.cache_clear()
 
 
+def refuse_type_tests(guards: Guards) -> None:
+    """`type(n) is int` alone can tell a symbolic size. The caller then traces with plain ones."""
+    if guards.asks_types:
+        guards.undo()
+        raise TypeError("The code may have looked at the type of a symbolic size.")
+
+
+def settle(variables: Iterable[Variable]) -> None:
+    """Make plain numbers of the symbolic ones that a trace has left in these."""
+    for variable in variables:
+        if (plain := _settled(value := variable.get(), set())) is not value:
+            variable.set(plain)
+
+
+def _settled(value: Any, seen: set[int]) -> Any:
+    if isinstance(value, tuple):
+        items = [_settled(item, seen) for item in value]
+        return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
+    if type(value) in (list, dict) and id(value) not in seen:
+        seen.add(id(value))
+        for key, item in enumerate(value) if type(value) is list else value.items():
+            value[key] = _settled(item, seen)
+    return pin(value)
+
+
 class Member(NamedTuple, Generic[T]):
     """A trace with symbolic sizes."""
 
@@ -83,6 +112,7 @@ class Family(Generic[T]):
         self._fitting: LruCache[Numbers, list[tuple[Member[T], Numbers]]] = LruCache(_MOST_REMEMBERED)
         self._counts: LruCache[Numbers, int] = LruCache(_MOST_REMEMBERED)
         self._calls = 0
+        self.refusals = 0  # of symbolic sizes, by calls that took plain ones
 
     def is_exact(self, numbers: Numbers, has_repeated: bool) -> bool:
         """Count a call. `has_repeated` says whether any program of the function has run twice."""
@@ -107,6 +137,8 @@ class Family(Generic[T]):
 
     def generalise(self, numbers: Numbers) -> Pattern | None:
         """What to trace these numbers with, if any of them can be a symbol."""
+        if self.refusals >= _MOST_EXACT:
+            return None
         if numbers not in self._traced:
             self._traced.append(numbers)
         pattern = Pattern.of(numbers, self.relatives(numbers))
@@ -117,9 +149,13 @@ class Family(Generic[T]):
         return [*self._traced, *self.exact]
 
     def keep(self, member: Member[T]) -> None:
-        self._members.appendleft(member)
+        """Older ones stay first, since they assume more and have their programs already."""
+        alike = [each for each, _ in self.fitting(member.pattern.numbers(member.symbols.values))]
+        if len(alike) >= MOST_VARIANTS:
+            self._members = deque((each for each in self._members if each is not alike[0]), _MOST_TRACES)
+        self._members.append(member)
         self._fitting.clear()
 
     def is_rigid(self) -> bool:
         """Whether each size needs other code, as it does if Python loops over it."""
-        return len(self.pool) >= self.pool.capacity
+        return len(self.pool) + self.refusals >= self.pool.capacity

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from schuss.ir.graph import Node
 from schuss.ir.primitives import INT64, Array, DType
+from schuss.ir.sizes import any_symbolic, is_symbolic
 
 
 class ExportError(ValueError):
@@ -42,11 +43,12 @@ class Body(NamedTuple):
 
 
 class Draft:
-    """Every number that may depend on the batch size goes into `constants`, and never into an attribute."""
+    """Every number that may depend on the batch size goes through `constant`, and never into an attribute."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.constants: dict[str, Array] = {}
+        self.formulas: dict[str, str] = {}  # the name of each formula of the batch size
         self.names: dict[Node, str] = {}
         self._numbers = count()
 
@@ -61,6 +63,10 @@ class Draft:
         return self.steps[-1].output
 
     def constant(self, value: ArrayLike, dtype: DType = INT64, name: str | None = None) -> str:
+        if is_symbolic(value):
+            return self.cast(self.formulas.setdefault(value.source, f"/size_{len(self.formulas)}"), dtype)
+        if isinstance(value, list | tuple) and any_symbolic(value):
+            return self.add("Concat", *(self.reshape(self.constant(n, dtype), [1]) for n in value), axis=0)
         name = name or f"/constant_{len(self.constants)}"
         self.constants[name] = np.asarray(value, dtype)
         return name
@@ -80,6 +86,13 @@ class Draft:
 
     def arange(self, length: int) -> str:
         return self.add("Range", self.constant(0), self.constant(length), self.constant(1))
+
+    def agrees_with(self, other: "Draft") -> bool:
+        if self.steps != other.steps or self.constants.keys() != other.constants.keys():
+            return False
+        return all(
+            np.array_equal(value, other.constants[name], True) for name, value in self.constants.items()
+        )
 
     def keep_only(self, outputs: Iterable[str]) -> None:
         """Drop the steps and constants that `outputs` do not depend on."""

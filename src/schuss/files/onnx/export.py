@@ -1,8 +1,4 @@
-"""From a model to an ONNX file.
-
-A traced graph has fixed shapes. So the model is traced at several batch sizes, and the constants that differ
-between the translations become `base + slope * batch`, computed from the input's shape.
-"""
+"""From a model to an ONNX file."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,22 +8,22 @@ import numpy as np
 from schuss import core
 from schuss.core import Tensor, tracing
 from schuss.core.jit import pytree
+from schuss.core.jit.families import fresh_symbols
 from schuss.files.atomic import StrPath, atomic_write
 from schuss.files.onnx.draft import Body, Draft, ExportError, Step
 from schuss.files.onnx.loops import translate_all
+from schuss.files.onnx.sizes import compute_sizes
 from schuss.ir.arrays import to_host
 from schuss.ir.graph import Node, ancestors
 from schuss.ir.nesting import nested
-from schuss.ir.primitives import Array
+from schuss.ir.sizes import Symbols, mapped
 from schuss.nn import Module
 from schuss.nn.calling import check_model, in_mode
 from schuss.nn.inputs import example_inputs
 
 OPSET, IR_VERSION = 17, 8
 
-# Two sizes fit a line and the third tests it. They are primes that no layer is likely to have as a width.
-_BATCHES = (37, 43, 1009)
-_BATCH = "/batch"
+_BATCHES = (1009, 37, 100_003)  # primes that no layer is likely to have as a width
 _FIX_IT = "Pass free_batch=False to export it for the example's batch size only."
 
 
@@ -51,14 +47,15 @@ def export_onnx(model: Module, example: Any, path: StrPath, *, free_batch: bool 
     check_model(model)
     with in_mode(model, training=False), core.no_grad():
         inputs = example_inputs(model, example)
-        translations = [_translation(model, inputs, batch=None)]
+        translation = _translation(model, inputs, batch=None)
         if free_batch:
             try:
-                translations = [_translation(model, inputs, batch) for batch in _BATCHES]
+                translation = _for_any_batch(model, inputs)
+            except ExportError:
+                raise
             except (ValueError, IndexError) as error:
                 raise ExportError(f"The model fails at another batch size. {_FIX_IT}\n{error}") from error
-            _free_the_batch(translations)
-    proto = _model_proto(type(model).__name__, translations)
+    proto = _model_proto(type(model).__name__, translation)
     onnx.checker.check_model(proto)
     with atomic_write(path) as temporary:
         temporary.write_bytes(proto.SerializeToString())
@@ -70,7 +67,9 @@ def _numbered(stem: str, nodes: Sequence[Node]) -> dict[str, Node]:
 
 def _translation(model: Module, inputs: Sequence[Tensor], batch: int | None) -> _Translation:
     with tracing.Trace() as trace:
-        arguments = [trace.argument((batch, *x.shape[1:]) if batch else x.shape, x.dtype) for x in inputs]
+        arguments = [
+            trace.argument(x.shape if batch is None else (batch, *x.shape[1:]), x.dtype) for x in inputs
+        ]
         results = [leaf for leaf in pytree.flatten(model(*arguments))[0] if leaf is not None]
         if not results or not all(isinstance(result, Tensor) for result in results):
             raise ExportError("The model must return a tensor, or a tuple, list or dictionary of tensors.")
@@ -92,55 +91,34 @@ def _translation(model: Module, inputs: Sequence[Tensor], batch: int | None) -> 
         draft.names[node] = draft.constant(to_host(storage.array), node.dtype, name)
     translate_all(draft, nested(ancestors(graph.nodes, graph.outputs)))
     draft.steps += [Step("Identity", (draft[node],), name, {}) for name, node in outputs.items()]
+    compute_sizes(draft, next(iter(named_inputs)))
     draft.keep_only(outputs)
     return _Translation(draft, named_inputs, outputs)
 
 
-def _free_the_batch(translations: Sequence[_Translation]) -> None:
-    """Rewrite the first draft so that it serves every batch size."""
-    first, *others = drafts = [translation.draft for translation in translations]
-    if any(other.steps != first.steps for other in others):
-        raise ExportError(f"The model runs other operations at other batch sizes. {_FIX_IT}")
-    length = Step("Shape", (next(iter(translations[0].inputs)),), "/length", {"end": 1})
-    steps = [length, Step("Squeeze", (length.output,), _BATCH, {})]
-    for name in list(first.constants):
-        values = [draft.constants[name] for draft in drafts]
-        if all(value is values[0] or np.array_equal(value, values[0], equal_nan=True) for value in values):
-            continue
-        base, slope = _line(values)
-        del first.constants[name]
-        first.constants |= {f"{name}/base": base, f"{name}/slope": slope}
-        steps += [
-            Step("Cast", (_BATCH,), f"{name}/batch", {"to": base.dtype}),
-            Step("Mul", (f"{name}/batch", f"{name}/slope"), f"{name}/growth", {}),
-            Step("Add", (f"{name}/growth", f"{name}/base"), name, {}),
-        ]
-    first.steps[:0] = steps
-    first.keep_only(translations[0].outputs)
+def _for_any_batch(model: Module, inputs: Sequence[Tensor]) -> _Translation:
+    """If the trace has assumed what fails at another batch size, a trace there must give the same file."""
+
+    def traced(batch: int) -> tuple[_Translation, Symbols]:
+        with fresh_symbols((batch,)) as symbols:
+            return _translation(model, inputs, symbols[0]), symbols
+
+    first, symbols = traced(_BATCHES[0])
+    for batch in _BATCHES[1 : 2 if symbols.pinned else 3]:  # Python may loop over a pinned one
+        if not symbols.admit([batch]) and not first.draft.agrees_with(traced(batch)[0].draft):
+            raise ExportError(
+                "The model computes something else at other batch sizes, or uses a number that it has made "
+                f"from the batch size outside schuss. Write `x.shape[0]` for `len(x)`. {_FIX_IT}"
+            )
+    return first
 
 
-def _line(values: Sequence[Array]) -> tuple[Array, Array]:
-    """The base and the slope that give each of `values` at its batch size."""
-    if len({value.shape for value in values}) == 1 and values[0].dtype.kind in "if":
-        slope = (values[1] - values[0]) / (_BATCHES[1] - _BATCHES[0])
-        slope = np.asarray(slope, values[0].dtype)
-        base = np.asarray(values[0] - slope * _BATCHES[0])
-        if all(np.array_equal(base + slope * n, value) for n, value in zip(_BATCHES, values, strict=True)):
-            return base, slope
-    raise ExportError(f"The model uses a number that does not grow in step with the batch size. {_FIX_IT}")
-
-
-def _model_proto(name: str, translations: Sequence[_Translation]) -> Any:
+def _model_proto(name: str, translation: _Translation) -> Any:
     from onnx import helper, numpy_helper
 
-    def dimension(*lengths: int) -> int | str | None:
-        if len(set(lengths)) == 1:
-            return lengths[0]
-        return "batch" if lengths == _BATCHES else None
-
-    def declared(name: str, nodes: Sequence[Node]) -> Any:
-        shape = list(map(dimension, *(node.shape for node in nodes)))
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(nodes[0].dtype), shape)
+    def declared(name: str, node: Node) -> Any:
+        shape = mapped(lambda n: "batch" if n.source == "(s0)" else None, node.shape)
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(node.dtype), shape)
 
     def operator(step: Step) -> Any:
         attrs = {name: attribute(step.output, value) for name, value in step.attrs.items()}
@@ -158,12 +136,12 @@ def _model_proto(name: str, translations: Sequence[_Translation]) -> Any:
             return helper.make_graph(list(map(operator, value.steps)), owner, inputs, outputs)
         return helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
 
-    draft, inputs, outputs = translations[0]
+    draft, inputs, outputs = translation
     graph = helper.make_graph(
         list(map(operator, draft.steps)),
         name,
-        [declared(key, [each.inputs[key] for each in translations]) for key in inputs],
-        [declared(key, [each.outputs[key] for each in translations]) for key in outputs],
+        [declared(*each) for each in inputs.items()],
+        [declared(*each) for each in outputs.items()],
         [numpy_helper.from_array(value, key) for key, value in draft.constants.items()],
     )
     opsets = [helper.make_opsetid("", OPSET)]

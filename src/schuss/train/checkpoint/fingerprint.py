@@ -163,7 +163,7 @@ def _describe_data(data: Data | None, world: ProcessGroup) -> str:
     if world.sharded:
         rows, checksums = zip(*world.allgather((len(data), _unordered_checksum(data))), strict=True)
         return f"{sum(rows)} sharded rows with checksum {sum(checksums) % 2**32:08x}"
-    checksum = format.checksum([*data.arrays(), data.rows()]) if world.is_root else 0
+    checksum = format.checksum([*data.contents(), data.rows()]) if world.is_root else 0
     return f"{len(data)} rows with checksum {checksum:08x}"
 
 

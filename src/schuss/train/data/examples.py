@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -13,8 +13,10 @@ from schuss.core import Tensor, dtypes
 from schuss.core.base import raw_array
 from schuss.ir.arrays import cupy, explaining_memory, on_cuda, to_cuda, to_host
 from schuss.ir.primitives import Array, DType, Spec
+from schuss.train.data.sequences import Sequences, is_ragged, lengths_of
 
 _CHUNK = 1 << 18  # elements handled at a time: they stay in the cache
+NO_LABEL = -100  # which the losses and metrics leave out
 _FRACTION_OF_GPU = 0.5  # of its free memory, which data may take
 
 
@@ -30,18 +32,31 @@ class Examples:
     """Rows of inputs and targets. If `subset` is given only those rows count, so a split copies nothing.
 
     The inputs may be on the GPU. A mapped array stays as it is in its file, which may not be `readable`.
+    Inputs may be `Sequences`. Targets of unequal length are padded, and come with `target_lengths`.
     """
 
     inputs: tuple[Array, ...]
     target: Array
     weights: Array | None = None
     subset: Array | None = None
+    target_lengths: Array | None = None
+    may_pad: bool = False  # whether rows of unequal length may share a batch
 
     def __len__(self) -> int:
         return len(self.target if self.subset is None else self.subset)
 
     def arrays(self) -> list[Array]:
         return [*self.inputs, self.target] + ([] if self.weights is None else [self.weights])
+
+    def lengths(self) -> list[Array]:
+        """Of the rows of each array in which they differ."""
+        return lengths_of(self.inputs) + ([] if self.target_lengths is None else [self.target_lengths])
+
+    def contents(self) -> list[Array]:
+        """Plain arrays that say all about the rows."""
+        return [
+            each.steps if isinstance(each, Sequences) else each for each in self.arrays()
+        ] + self.lengths()
 
     def signature(self) -> BatchSignature:
         specs = tuple((array.shape[1:], dtypes.holding(array.dtype)) for array in self.arrays())
@@ -60,7 +75,10 @@ class Examples:
 
     def take(self, rows: Array | slice) -> Self:
         """`rows` count in the arrays, whatever the subset."""
-        return self._like([readable(array[rows]) for array in self.arrays()])
+        arrays, count = [array[rows] for array in self.arrays()], len(self.inputs)
+        if self.target_lengths is not None:  # the weights have one column, or one for each label
+            arrays[count:] = [array[:, : self.target_lengths[rows].max()] for array in arrays[count:]]
+        return self._like(list(map(readable, arrays)))
 
     def copy(self) -> Self:
         return self._like([readable(array).copy() for array in self.arrays()])
@@ -74,12 +92,17 @@ class Examples:
 
     def _like(self, arrays: Sequence[Array]) -> Self:
         count = len(self.inputs)
-        return type(self)(tuple(arrays[:count]), *arrays[count:])
+        target, *weights = arrays[count:]
+        return type(self)(tuple(arrays[:count]), target, weights[0] if weights else None)
 
 
 def checked_examples(x: Any, y: Any, float_type: DType, prefix: str = "", device: str = "cpu") -> Examples:
     """`prefix` goes before "x" and "y" in messages. The inputs go to `device` if they fit there."""
-    inputs, target = as_inputs(x, f"{prefix}x"), to_host(as_rows(y, f"{prefix}y"))
+    return _checked(as_inputs(x, f"{prefix}x"), y, float_type, prefix, device)
+
+
+def _checked(inputs: tuple[Array, ...], y: Any, float_type: DType, prefix: str, device: str) -> Examples:
+    target = to_host(as_rows(y, f"{prefix}y"))
     if len(target) != len(inputs[0]):
         raise ValueError(f"{prefix}x has {len(inputs[0])} rows, but {prefix}y has {len(target)}.")
     if not len(target):
@@ -90,6 +113,18 @@ def checked_examples(x: Any, y: Any, float_type: DType, prefix: str = "", device
         check_finite(array, f"{prefix}x[{number}]" if len(inputs) > 1 else f"{prefix}x", float_type)
     check_finite(target, f"{prefix}y", float_type)
     return Examples(inputs, target)
+
+
+def checked_sequences(x: Any, y: Any, float_type: DType, prefix: str = "", device: str = "cpu") -> Examples:
+    """As `checked_examples`, but the rows of any array may differ in length."""
+    if not any(map(is_ragged, (*x, y) if isinstance(x, tuple) else (x, y))):
+        return checked_examples(x, y, float_type, prefix, device)
+    lengths = None
+    if is_ragged(y):
+        target = as_sequences(y, f"{prefix}y")
+        y, lengths = target.padded(slice(None), NO_LABEL if target.dtype.kind == "i" else 0), target.lengths
+    examples = _checked(as_inputs(x, f"{prefix}x", ragged=True), y, float_type, prefix, "cpu")
+    return replace(examples, target_lengths=lengths)
 
 
 def _readable_bytes(array: Array) -> int:
@@ -113,16 +148,32 @@ def uploaded(array: Array) -> Array:
     return result  # type: ignore[no-any-return]
 
 
-def as_inputs(x: Any, name: str = "x") -> tuple[Array, ...]:
-    """One array for each of the model's arguments."""
+def as_inputs(x: Any, name: str = "x", ragged: bool = False) -> tuple[Array, ...]:
+    """One array for each of the model's arguments. If `ragged`, some may be `Sequences`."""
+
+    def converted(data: Any, name: str) -> Any:
+        return as_sequences(data, name) if ragged and is_ragged(data) else as_rows(data, name)
+
     if not isinstance(x, tuple):
-        return (as_rows(x, name),)
+        return (converted(x, name),)
     inputs = tuple(
-        as_rows(each, f"{name}[{number}]" if len(x) > 1 else name) for number, each in enumerate(x)
+        converted(each, f"{name}[{number}]" if len(x) > 1 else name) for number, each in enumerate(x)
     )
     if len(set(lengths := [len(each) for each in inputs])) != 1:
         raise ValueError(f"The arrays in {name} must have one number of rows, but they have {lengths}.")
     return inputs
+
+
+def as_sequences(data: Any, name: str) -> Sequences:
+    rows = {n: to_host(as_rows(row, f"Row {n} of {name}")) for n, row in enumerate(data) if len(row)}
+    first = next(iter(rows.values())).shape
+    for number, row in rows.items():
+        if row.shape[1:] != first[1:]:
+            raise ValueError(
+                f"Only the first axis of a row of {name} may vary, but row {number} has shape {row.shape} "
+                f"and an earlier one {first}."
+            )
+    return Sequences(np.concatenate(list(rows.values())), np.array(list(map(len, data)), np.int64))
 
 
 def as_rows(data: Any, name: str) -> Array:
@@ -174,12 +225,13 @@ def chunks(array: Array) -> Iterator[tuple[int, Array]]:
         yield start, to_host(array[start : start + rows])
 
 
-def check_finite(array: Array, name: str, float_type: DType) -> None:
-    if (position := first_not_finite(array, float_type)) is None:
+def check_finite(array: Array | Sequences, name: str, float_type: DType) -> None:
+    values = array.steps if isinstance(array, Sequences) else array
+    if (position := first_not_finite(values, float_type)) is None:
         return
-    row, *rest = position
+    row, *rest = (*array.position(position[0]), *position[1:]) if isinstance(array, Sequences) else position
     column = "" if not rest else f", column {rest[0] if len(rest) == 1 else tuple(rest)}"
-    value = float(array[position])
+    value = float(values[position])
     what = (
         f"{value}, too large for {float_type}," if math.isfinite(value) else str(value).replace("nan", "NaN")
     )

@@ -7,18 +7,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from schuss.core.jit.families import Numbers
 from schuss.ir.arrays import cupy, explaining_memory, to_cuda
 from schuss.ir.primitives import Array
 from schuss.train.data.batch_plan import BatchRun, RankSlice, from_common_rows, from_shards, require_rows
 from schuss.train.data.examples import BatchSignature, Examples
+from schuss.train.data.sequences import Sequences, batches_of_one_length
 from schuss.train.data.streaming import BatchSource, read_ahead
 from schuss.train.problem import TrainingProblem
 from schuss.train.process_group import SAME_OR_SHARDED
 
-BatchKind = tuple[BatchSignature, int, bool]  # with its rows, and whether they are gathered
-
+_FEW_SIZES = 3  # of a source's batches, which get programs of their own
 _GROUP_BYTES = {"cpu": 2 << 20, "cuda": 32 << 20}  # for a GPU, enough to hide the cost of a call
 _LONG_ORDER = 1 << 17  # rows. A shorter order goes to the GPU with each call, beside the cursor
+
+
+class BatchKind(NamedTuple):
+    signature: BatchSignature
+    size: int
+    gathers: bool
+
+    def numbers(self) -> Numbers:
+        return self.size, *(length for shape, _ in self.signature.specs for length in shape)
+
+    def with_numbers(self, numbers: Numbers) -> "BatchKind":
+        size, lengths = numbers[0], iter(numbers[1:])
+        specs = tuple((tuple(next(lengths) for _ in shape), dtype) for shape, dtype in self.signature.specs)
+        return BatchKind(self.signature._replace(specs=specs), size, self.gathers)
 
 
 class BatchGroup(NamedTuple):
@@ -28,6 +43,10 @@ class BatchGroup(NamedTuple):
     arrays: Sequence[Array]
     order: Array | None
     run: BatchRun
+
+    @property
+    def kind(self) -> BatchKind:
+        return BatchKind(self.signature, self.run.rank_slice.computed, self.order is not None)
 
     @property
     def batches(self) -> range:
@@ -43,8 +62,11 @@ class BatchGroup(NamedTuple):
         return BatchGroup(self.signature, self.arrays, self.order, self.run.part(range(start, stop)))
 
 
-def loader_for(problem: TrainingProblem) -> "ArrayLoader | SourceLoader":
-    return ArrayLoader(problem) if problem.source is None else SourceLoader(problem, problem.source)
+def loader_for(problem: TrainingProblem) -> "ArrayLoader | SequenceLoader | SourceLoader":
+    """Each loader has `varying(kind)`, which says which of that kind's numbers are to be symbols."""
+    if problem.source is not None:
+        return SourceLoader(problem, problem.source)
+    return SequenceLoader(problem) if problem.examples.lengths() else ArrayLoader(problem)
 
 
 class ArrayLoader:
@@ -60,11 +82,14 @@ class ArrayLoader:
         )
         self.expected_length = batch_plan.total
         whole = batch_plan.total == world.size == 1 and problem.examples.subset is None
-        self._gathers = not whole or problem.resident is None
+        self._gathers, self.room = not whole or problem.resident is None or problem.room > 0, problem.room
         self._staging = _StagingBuffers(problem.device)
 
     def first_kind(self) -> BatchKind:
-        return self._signature, self._runs[0].rank_slice.computed, self._gathers
+        return BatchKind(self._signature, self._runs[0].rank_slice.computed, self._gathers)
+
+    def varying(self, kind: BatchKind) -> tuple[bool, ...]:
+        return (self.room > 0,)
 
     def groups(self, order: Array, wanted: range | None) -> Iterator[BatchGroup]:
         runs = self._runs if wanted is None else _within(self._runs, wanted)
@@ -96,19 +121,66 @@ def _within(runs: Sequence[BatchRun], wanted: range) -> list[BatchRun]:
     ]
 
 
+class SequenceLoader:
+    """Rows that differ in length, in batches that are padded if the model can tell, or else of one length."""
+
+    def __init__(self, problem: TrainingProblem) -> None:
+        self._problem, self._staging = problem, _StagingBuffers(problem.device)
+        self.expected_length, self.room = problem.batches(), min(problem.batch_size, problem.size)
+        examples = problem.examples
+        ragged = [isinstance(each, Sequences) for each in examples.inputs]
+        ragged += [examples.target_lengths is not None] * 2
+        axes = zip(ragged, examples.signature().specs, strict=False)
+        self._varying = True, *(flag and not axis for flag, (shape, _) in axes for axis in range(len(shape)))
+
+    def first_kind(self) -> BatchKind:
+        largest = max(self._batches(self._problem.examples.rows()), key=len)
+        return self._group(0, largest).kind
+
+    def varying(self, kind: BatchKind) -> tuple[bool, ...]:
+        return self._varying
+
+    def groups(self, order: Array, wanted: range | None) -> Iterator[BatchGroup]:
+        batches = enumerate(self._batches(order))
+        return (self._group(number, rows) for number, rows in batches if wanted is None or number in wanted)
+
+    def _batches(self, order: Array) -> list[Array]:
+        problem = self._problem
+        if problem.sorts_by_length:
+            return batches_of_one_length(order, problem.examples.lengths(), problem.batch_size)
+        plan = problem.batch_plan()
+        return np.split(order, plan.size * np.arange(1, plan.total))
+
+    def _group(self, number: int, rows: Array) -> BatchGroup:
+        world, batch = self._problem.world, self._problem.examples.take(rows)
+        require_rows(len(rows), self._problem.min_batch)
+        own = RankSlice.even(len(rows), world.rank, world.size)
+        batch = batch if world.size == 1 else batch.part(own.first, own.first + own.computed)
+        return self._staging.group(batch, range(number, number + 1), own)
+
+
 class SourceLoader:
     """A source's batches, in its own order. In one process, those that are ready and alike make one group."""
 
     def __init__(self, problem: TrainingProblem, source: BatchSource) -> None:
         self._world, self._source, self._least = problem.world, source, problem.min_batch
         self.expected_length, self._staging = source.stated_length, _StagingBuffers(problem.device)
+        self.room, self._sizes, self._first = 0, set[int](), self.first_kind().numbers()
 
     def first_kind(self) -> BatchKind:
         first, world = self._source.first, self._world
         if not world.sharded:
             require_rows(len(first), self._least)
         size = len(first) if world.sharded else RankSlice.even(len(first), world.rank, world.size).computed
-        return first.signature(), size, True
+        return BatchKind(first.signature(), size, True)
+
+    def varying(self, kind: BatchKind) -> tuple[bool, ...]:
+        """What differs from the first batch. A few sizes of batch alone do not count."""
+        first, numbers = self._first, kind.numbers()
+        flags = [n != m for n, m in itertools.zip_longest(numbers, first[: len(numbers)])]
+        if not any(flags[1:]) and len(self._sizes) < _FEW_SIZES:
+            self._sizes.add(kind.size)
+        return flags[0] and (any(flags[1:]) or kind.size not in self._sizes), *flags[1:]
 
     def groups(self, order: Array, wanted: range | None) -> Iterator[BatchGroup]:
         """Always a whole pass."""

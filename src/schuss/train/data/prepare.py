@@ -1,11 +1,14 @@
 """From `fit`'s arguments to the training data and the validation data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from schuss.ir.primitives import DType
-from schuss.train.data.examples import Examples, checked_examples
+from schuss.nn import Module
+from schuss.nn.calling import float_type
+from schuss.train.data.examples import Examples, checked_sequences
+from schuss.train.data.sequences import with_lengths
 from schuss.train.data.split import split
 from schuss.train.data.streaming import BatchSource, is_source
 from schuss.train.data.weighting import ClassWeight, class_weights, normalised, weighted
@@ -22,7 +25,7 @@ def first_rows(data: Data) -> Examples:
 
 @dataclass(frozen=True)
 class DataPreparer:
-    float_type: DType
+    model: Module
     loss: LossFunction
     device: str
     world: ProcessGroup
@@ -42,13 +45,25 @@ class DataPreparer:
             raise TypeError(
                 f"x is of type {type(x).__name__}, not an array. If it gives batches (x, y), leave out y."
             )
-        training = checked_examples(x, y, self.float_type, device=self.device)
+        training = self._examples(x, y)
         by_class = class_weights(class_weight, training.target, self.world.by_shard)
         training = weighted(training, sample_weight, by_class)
         if not isinstance(validation, Real):
             return self._normalised(training), self._held_out(validation, by_class)
         training, held_out = split(training, float(validation), self.seed, self.loss)
         return self._normalised(training), self._normalised(held_out)
+
+    @property
+    def float_type(self) -> DType:
+        return float_type(self.model)
+
+    def _examples(self, x: Any, y: Any, prefix: str = "") -> Examples:
+        examples = checked_sequences(x, y, self.float_type, prefix, self.device)
+        if examples.lengths() and self.world.sharded:
+            raise ValueError("Ranks cannot shard rows of unequal length. Give all of them the same rows.")
+        inputs, takes_lengths = with_lengths(self.model, examples.inputs)
+        has_filler = examples.target_lengths is None or examples.target.dtype.kind == "i"
+        return replace(examples, inputs=inputs, may_pad=takes_lengths and has_filler)
 
     def _source(self, x: Any, validation: Any, is_weighted: bool) -> BatchSource:
         if not (is_source(x) or isinstance(x, list | tuple)):
@@ -77,7 +92,7 @@ class DataPreparer:
                 "validation must be a share of the rows, (x, y), (x, y, sample_weight), or batches."
             )
         x, y, weights = (*validation, None)[:3]
-        held_out = checked_examples(x, y, self.float_type, "validation ", self.device)
+        held_out = self._examples(x, y, "validation ")
         return self._normalised(weighted(held_out, weights, by_class))
 
     def _normalised(self, examples: Examples) -> Examples:

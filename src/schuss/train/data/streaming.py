@@ -128,7 +128,14 @@ def by_batch(predict: Callable[[Inputs], Any], model: Module, batches: Iterable[
     if not results:
         raise ValueError("The source of batches gave none. Has it been used up?")
     outputs = zip(*(arrays for arrays, _ in results), strict=True)
-    return pytree.unflatten(results[0][1], map(np.concatenate, outputs))
+    return pytree.unflatten(results[0][1], map(joined_rows, outputs))
+
+
+def joined_rows(parts: Sequence[Array]) -> Array | list[Array]:
+    """As one array, or as a list if the rows differ in shape."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    return [row for part in parts for row in part]
 
 
 def _inputs(forward: inspect.Signature, batch: Any) -> Inputs:

@@ -24,7 +24,7 @@ class AccumulatedSteps(TrainSteps):
 
     def __init__(self, problem: TrainingProblem, rule: UpdateRule, space: Workspace, update: Update):
         super().__init__(problem, rule, space, update)
-        self._period, self._traced_update = rule.accumulate, space.programs["update"]
+        self._period, self._traced_update = rule.accumulate, space.programs.find("update")
         self._traced_update.prepare(self._use_gradients, problem.code)
         self._traced_update.program()
 
@@ -72,7 +72,8 @@ class AccumulatedSteps(TrainSteps):
         for update in self._updates(group):
             if (stop := min((update + 1) * self._period, end)) > start:
                 self.runner.run(group.part(start, stop))
-            self._traced_update.spend(self._use_gradients, self.problem.code)()
+            self._traced_update.prepare(self._use_gradients, self.problem.code)
+            self._traced_update.spend(self.problem.code)()
             start = stop
         if start < end:
             self.runner.run(group.part(start, end))

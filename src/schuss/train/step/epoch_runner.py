@@ -1,18 +1,23 @@
 """Running tensor code on one batch after another without returning to Python."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 from schuss import core
 from schuss.compiler import Program
+from schuss.compiler.buckets.ladder import Pool
 from schuss.core import Tensor, tracing
 from schuss.core.base import raw_array
 from schuss.core.distributed.batch_shard import BatchShard
-from schuss.ir.graph import ANY_LENGTH, Graph
+from schuss.core.jit.families import Numbers, Pattern
+from schuss.ir.graph import Graph
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
+from schuss.ir.sizes import Binding
 from schuss.ir.storage import Storage
 from schuss.train.data.loader import BatchGroup, BatchKind, loader_for
 from schuss.train.problem import Batch, TrainingProblem
@@ -22,6 +27,7 @@ BatchFunction = Callable[[Batch], object]
 
 _SLICE_SECONDS = 0.05  # how long native code runs before Python may notice Ctrl-C and show progress
 _MOST_KINDS = 16
+_MOST_PINNED = 256  # traces of one pattern, if the code needs its sizes as plain numbers
 
 
 class Programs:
@@ -34,23 +40,33 @@ class Programs:
         # For ranks, the stride and the rank slice. As data, so that dividing the rows needs few programs.
         self.place = core.zeros(4, dtype=core.int64)
         self.changes: set[Storage] = set()  # all that they write to, but for the cursor
-        self._by_kind: LruCache[object, Traced] = LruCache(_MOST_KINDS)
+        self._by_kind: LruCache[object, list[Traced]] = LruCache(_MOST_KINDS)
+        self._pools: LruCache[int, Pool] = LruCache(_MOST_KINDS)  # by the room for rows
         compile = partial(_compiled, self.changes, self.cursor, problem.device, precision)
         self._new_traced = partial(Traced, problem.parts | others, compile)
 
-    def __getitem__(self, kind: object) -> Traced:
-        return self._by_kind.fetch(kind, self._new_traced)
+    def find(self, kind: object, sizes: Numbers = (), room: int = 0, varies: bool = False) -> Traced:
+        """With `sizes`, one whose symbols may have those values, and with `room` for the first of them."""
+        known = self._by_kind.fetch((kind, room), list)
+        for traced in known:
+            if traced.admits(sizes):
+                return traced
+        pool = self._pools.fetch(room, lambda: Pool(learns=False, room=room)) if sizes else None
+        known[:] = [traced := self._new_traced(pool, varies), *known[:_MOST_PINNED]]
+        return traced
 
     def are_valid(self) -> bool:
-        return all(traced.is_valid() for traced in self._by_kind.values())
+        return all(traced.is_valid() for known in self._by_kind.values() for traced in known)
 
-    def on_batch(self, body: BatchFunction, kind: BatchKind, trace: tracing.Trace) -> None:
-        signature, size, gathers = kind
-        length = ANY_LENGTH if gathers else size
+    def on_batch(self, body: BatchFunction, kind: BatchKind, pattern: Pattern, trace: tracing.Trace) -> None:
+        """Its symbols are those of the pattern, and if it gathers, the lengths of the data and the order."""
+        symbols: Any = Binding.present().symbols
+        signature, size, gathers = kind.with_numbers(pattern.numbers(symbols))
+        length = symbols[len(pattern.places)] if gathers else size
         data = [trace.argument((length, *shape), dtype) for shape, dtype in signature.specs]
         stride, shard = self._shard(size)
         if gathers:
-            order = trace.argument((ANY_LENGTH,), core.int64)
+            order = trace.argument((symbols[len(pattern.places) + 1],), core.int64)
             rows = core.take_rows(order, self.cursor + core.arange(size))
             data = [core.take_rows(array, rows) for array in data]
             self.cursor.add_(stride)
@@ -62,6 +78,16 @@ class Programs:
             return size, None
         stride, first, own, total = self.place.unbind()
         return stride, BatchShard(self._ranks, size, first, total.double(), own.double() / total)
+
+
+@lru_cache(maxsize=4096)
+def _generalised(kind: BatchKind, varying: tuple[bool, ...]) -> tuple[object, Pattern]:
+    """What all kinds of one pattern share, and the pattern. Lengths that are equal have one symbol."""
+    numbers = kind.numbers()
+    other = [0 if flag else n for n, flag in itertools.zip_longest(numbers, varying)]
+    other[0] = other[0] or -max(numbers)  # but the rows have one to themselves
+    pattern = Pattern.of(numbers, [tuple(other)])
+    return kind.with_numbers(pattern.terms), pattern  # type: ignore[arg-type]
 
 
 def _compiled(changes: set[Storage], cursor: Tensor, device: str, precision: str, graph: Graph) -> Program:
@@ -79,11 +105,27 @@ class EpochRunner:
     def __init__(self, problem: TrainingProblem, body: BatchFunction, programs: Programs | None = None):
         self._body, self._programs, self._loader = body, programs or Programs(problem), loader_for(problem)
         self._code, self._distributed = problem.code, problem.ranks is not None
+        self._takes_symbols = True
         kind = self._loader.first_kind()
-        self._first = self._programs[kind]
-        self._first.prepare(partial(self._programs.on_batch, body, kind), problem.code)
+        self._first = self._prepared(kind, (len(problem.examples),) * 2 * kind.gathers)[0]
         self._slice_length = 1
         self.fraction_per_batch = 1 / (self._loader.expected_length or math.inf)  # of an epoch, or 0
+
+    def _prepared(self, kind: BatchKind, lengths: Numbers) -> tuple[Traced, Numbers]:
+        """What stands for the next run on this kind of batch, and the values of its symbols."""
+        general, pattern = _generalised(kind, self._loader.varying(kind) if self._takes_symbols else ())
+        sizes = pattern.sizes(kind.numbers()) + lengths
+        room = self._loader.room if 0 in pattern.places else 0
+        traced = self._programs.find(general, sizes, room, varies=bool(pattern.places))
+        try:
+            traced.prepare(partial(self._programs.on_batch, self._body, kind, pattern), self._code, sizes)
+        except Exception:
+            if not pattern.places:
+                raise
+            self._takes_symbols = False  # if plain integers fail too, the user should see it with those
+        else:
+            return traced, sizes
+        return self._prepared(kind, lengths)
 
     def reads(self, owner: object) -> bool:
         """Whether the user's code reads an attribute of this object."""
@@ -96,9 +138,8 @@ class EpochRunner:
         return self._programs.changes
 
     def run(self, group: BatchGroup) -> None:
-        signature, arrays, order, (batches, start, stride, rank_slice) = group
-        programs, kind = self._programs, (signature, rank_slice.computed, order is not None)
-        traced, body = programs[kind], partial(programs.on_batch, self._body, kind)
+        _, arrays, order, (batches, start, stride, rank_slice) = group
+        programs, lengths = self._programs, () if order is None else (len(arrays[0]), len(order))
         if self._distributed:
             raw_array(programs.place)[...] = stride, *rank_slice
         if order is not None:
@@ -106,7 +147,8 @@ class EpochRunner:
             arrays = [*arrays, order]
         left = len(batches)
         while left:
-            program = traced.spend(body, self._code)
+            traced, sizes = self._prepared(group.kind, lengths)
+            program = traced.spend(self._code, sizes)
             count = left if traced.steady else 1
             program(*arrays, repeat=count)
             left -= count

@@ -5,16 +5,21 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from schuss.compiler import Program
+from schuss.compiler.buckets.ladder import Pool
 from schuss.core import SlowCompileWarning, tracing
+from schuss.core.base import wrap
+from schuss.core.jit.families import Numbers, fresh_symbols, refuse_type_tests, settle
 from schuss.core.jit.guards import Guards, observed, worth_observing
 from schuss.core.jit.guards.backstop import Backstop, Computation, warn_of_stale_trace
 from schuss.core.jit.guards.variables import Variable, assign
 from schuss.core.memory.buffers import TraceError, Tracer
 from schuss.ir.graph import Graph
 from schuss.ir.primitives import Array
+from schuss.ir.sizes import Binding, Symbols, any_symbolic
 
 Body = Callable[[tracing.Trace], None]
 
@@ -57,8 +62,12 @@ class Traced:
     data, so that an optimiser can keep it for the next `fit`.
     """
 
-    def __init__(self, roots: Mapping[str, Any], compile: Callable[[Graph], Program]) -> None:
-        self._roots, self._compile = roots, compile
+    def __init__(
+        self, roots: Mapping[str, Any], compile: Callable[[Graph], Program], pool: Pool | None, varies: bool
+    ) -> None:
+        """With a `pool`, it has symbolic sizes. If it `varies`, the user's code sees some of them."""
+        self._roots, self._compile, self._pool, self._varies = roots, compile, pool, varies
+        self._symbols: Symbols | None = None  # of the graph
         self.steady = False
         self.guards: Guards | None = None
         self._computation: Computation | None = None
@@ -70,13 +79,17 @@ class Traced:
         self._agreements = self._in_a_row = 0
         self._outputs: list[tuple[Variable, Any]] = []  # that it has left in Python state
         self._unfilled: dict[Tracer, Array] = {}  # the tensors among all that it has left, until it runs
+        self._results: list[Tracer] = []  # those, if their shapes can change, so that each run makes its own
         self._kept = 0  # how many those were
         self._structures: set[int] = set()  # of the traces in a row
 
     def is_valid(self) -> bool:
         return self.guards is not None and self.guards.changed() is None
 
-    def prepare(self, body: Body, code: UserCode) -> None:
+    def admits(self, sizes: Numbers) -> bool:
+        return self._symbols is None or self._symbols.admit(sizes)
+
+    def prepare(self, body: Body, code: UserCode, sizes: Numbers = ()) -> None:
         """Make sure that the latest trace stands for the next run."""
         current, valid = code.token is self._token, self.is_valid()
         if not current:
@@ -88,7 +101,8 @@ class Traced:
         checking = self.steady and valid and (current or not foreign) and not self._unfilled
         if checking and not self._backstop.is_due():
             return
-        guards = self._trace(body, valid)
+        with Binding(None) if self._pool is None else fresh_symbols(sizes, self._pool):
+            guards = self._trace(body, valid)
         if not code.has_run and code.first_call is None and (guards.initialises or self._kept):
             code.first_call = guards
         if not self._agreements and (checking or (current and valid and guards.opaque)):
@@ -100,12 +114,12 @@ class Traced:
     def program(self) -> Program:
         """That of the latest trace."""
         if self._program is None:
-            self._program = self._compile(self._graph)
+            with Binding(self._symbols, self._symbols.values if self._symbols else (), self._pool):
+                self._program = self._compile(self._graph)
         return self._program
 
-    def spend(self, body: Body, code: UserCode) -> Program:
-        """The program for the next run, and for any number of runs if the code is `steady`."""
-        self.prepare(body, code)
+    def spend(self, code: UserCode, sizes: Numbers = ()) -> Callable[..., object]:
+        """After `prepare`: the program for the next run, and for any number if the code is `steady`."""
         program, self._unspent, code.has_run = self.program(), False, True
         while self._unfilled:
             tracer, array = self._unfilled.popitem()
@@ -113,7 +127,14 @@ class Traced:
             tracer.updated = True
         if self._outputs:
             assign(self._outputs)
-        return program
+        return program if self._pool is None else partial(self._run, sizes)
+
+    def _run(self, sizes: Numbers, *arguments: Array, repeat: int) -> None:
+        with Binding(self._symbols, sizes, self._pool):
+            outputs = self.program()(*arguments, repeat=repeat)
+        for tracer, array in zip(self._results, outputs, strict=True):
+            tracer.fill(array)
+        self._results = []
 
     def _trace(self, body: Body, valid: bool) -> Guards:
         began, guards = time.perf_counter(), self.guards
@@ -127,6 +148,9 @@ class Traced:
             self._backstop, valid = Backstop(began, time.perf_counter() - began), True
         else:
             trace = _recorded(body)
+        if self._varies:
+            refuse_type_tests(guards)
+            settle(guards.written)
         self.guards, self._outputs, self._unspent = guards, guards.outputs(), True
         # Old guards that hold only now prove nothing: a counter may have come round.
         self._changes_inputs = not valid or guards.changed() is not None
@@ -139,20 +163,30 @@ class Traced:
         agrees = computation == earlier
         self._agreements = self._agreements + 1 if agrees else 0
         trace.forget_garbage(self._kept)
-        self._unfilled = trace.keep_escaped()
-        self._kept = len(self._unfilled)
+        varies = any(any_symbolic(tracer.shape) for tracer in trace.escaped())
+        self._results, self._unfilled = (trace.escaped(), {}) if varies else ([], trace.keep_escaped())
+        self._kept = len(self._unfilled) + len(self._results)
         if self._kept or not (agrees and earlier and computation.shares_state_with(earlier)):
-            self._graph, self._computation, self._program = trace.finish(), computation, None
+            self._graph, self._computation, self._program = (
+                trace.finish(map(wrap, self._results)),
+                computation,
+                None,
+            )
+            self._symbols = Binding.present().symbols
         self._structures.add(computation.structure_hash())
 
     def _judge(self, guards: Guards) -> None:
         needed = _AGREEMENTS_IF_OPAQUE if guards.opaque else int(guards.ran_foreign_code)
         needed += guards.ran_foreign_code and sys.gettrace() is not None  # a debugger sees only the last
-        changing = self._erratic or self._changes_inputs or guards.varies
+        changing = self._erratic or self._changes_inputs or guards.varies or bool(self._results)
         self.steady = self._agreements >= needed and not changing
         self._in_a_row = 0 if self.steady else self._in_a_row + 1
         change = None if self.steady or guards.varies else guards.changed()
-        cause = f"changes `{change}`" if change else guards.opaque or "keeps changing"
+        cause = (
+            f"changes `{change}`"
+            if change
+            else guards.opaque or ("keeps a tensor" if self._results else "keeps changing")
+        )
         if self.steady:
             self._structures.clear()
         elif len(self._structures) > _MOST_PROGRAMS:
