@@ -15,7 +15,7 @@ from graphlib import CycleError
 
 from schuss.compiler.cost_model import BlockingCosts
 from schuss.compiler.passes.blocking.order import Dependences, in_order
-from schuss.compiler.passes.blocking.plans import Plan, plan_regions
+from schuss.compiler.passes.blocking.plans import Plan, is_seed, plan_regions
 from schuss.compiler.passes.blocking.reassociate import reassociate
 from schuss.compiler.passes.blocking.regions import Sweep, expands, shifted_exponent, size
 from schuss.compiler.passes.blocking.sweeps import Totals, emit_sweep, finished
@@ -26,7 +26,7 @@ from schuss.ir.primitives import OpKind
 
 def block_regions(graph: Graph, costs: BlockingCosts) -> Graph:
     """Independent problems are first taken a few at a time. Within that loop, another cuts each of them."""
-    if all(size(node) < 2 * costs.block for node in graph.nodes):
+    if not any(is_seed(node, costs) for node in graph.nodes):
         return graph
     graph = reassociate(graph, lambda node: size(node) >= costs.min_region)
     order = Dependences(graph)
@@ -37,7 +37,7 @@ def block_regions(graph: Graph, costs: BlockingCosts) -> Graph:
 
 def recomputed(graph: Graph, costs: BlockingCosts) -> set[Node]:
     """The values that blocking would never store. Whoever cuts the graph in two should not either."""
-    if all(size(node) < costs.min_region for node in graph.nodes):
+    if not any(is_seed(node, costs) for node in graph.nodes):
         return set()
     order = Dependences(graph)
     plans = plan_regions(order, costs, batch=True) + plan_regions(order, costs, batch=False)

@@ -24,16 +24,17 @@ class Plan(NamedTuple):
     cost: float
 
 
+def is_seed(node: Node, costs: BlockingCosts) -> bool:
+    least = 2 * costs.block if node.step else costs.min_region  # within a loop, blocks are for the cache
+    return size(node) >= least and expands(node, costs.min_growth)
+
+
 def plan_regions(graph: Dependences, costs: BlockingCosts, batch: bool) -> list[Plan]:
     """Along `batch` axes, which separate independent problems, or else along the others."""
-
-    def is_seed(node: Node) -> bool:
-        least = 2 * costs.block if node.step else costs.min_region  # within a loop, blocks are for the cache
-        return size(node) >= least and expands(node, costs.min_growth)
-
     plans, taken = [], set[Node]()
-    seeds = sorted(filter(is_seed, graph.nodes), key=lambda n: (-size(n), -max(map(footprint, n.args))))
-    for seed in seeds:
+    seeds = [node for node in graph.nodes if is_seed(node, costs)]
+    # Of a product and a mask of one size, the product knows more of the region's axes.
+    for seed in sorted(seeds, key=lambda node: (-size(node), -max(map(footprint, node.args)))):
         if seed in taken:
             continue
         candidates = _plans(graph, seed, costs, batch)

@@ -139,8 +139,9 @@ class Region:
                 again = self.is_large(piece.node) and piece.node not in self.stacked
                 if piece in needed and operands is not None and (again or known[piece.node] > stage):
                     sweep.computed[piece] = operands
-                    sweep.unstored.update([piece.node] * again)
                     needed.update(operands)
+                    if again:
+                        sweep.unstored.add(piece.node)
                 elif piece in needed:
                     sweep.read.append(piece)
             sweep.computed = dict(reversed(sweep.computed.items()))
