@@ -8,6 +8,7 @@ from interpreter import interpret
 
 import schuss
 from schuss.compiler import Program
+from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.passes.sorting import expand_sorts
 from schuss.compiler.passes.sorting.long_sorts import bitonic_sort, radix_sort
@@ -67,6 +68,12 @@ def test_order_is_stable_and_nan_is_largest(run, dtype):
 )
 def test_compiled_order(shape, dtype, k):
     check_order(compiled, awkward(shape, dtype), -1, k)
+
+
+def test_threads_share_the_rows(monkeypatch):
+    monkeypatch.setattr(settings, "_threads", 2)
+    x = awkward((2, 50_000), "i4")
+    assert (compiled(lambda x: [x.argsort()], x)[0] == x.argsort(kind="stable")).all()
 
 
 def test_equal_keys_need_no_pass():

@@ -65,13 +65,14 @@ def deduplicate(members: Members, target: Target) -> tuple[Calls, list[Canonical
         kernel = replace(whole, free=free).rewritten(indices, flat)
         stores = zip(whole.stores, kernel.stores, strict=True)
         vector = axes[member.vector] if member.vector and axes[member.vector].extent > 1 else None
+        serial = [axes[axis] for axis in write_conflict(whole, member.vector).serial]
         canonical = CanonicalKernel(
             kernel.free,
             kernel.reduced,
             kernel.stores,
             kernel.contraction,
             vector,
-            serial=tuple(axes[axis] for axis in write_conflict(whole, member.vector).serial),
+            serial=tuple(axis for axis in serial if axis.extent > 1),  # a partition may be a single row
             starts=len(starts),
             pointers=len(parameters),
             rows=tuple((new.access.buffer, _padded_row(old.access, target)) for old, new in stores),
