@@ -1,7 +1,7 @@
 import pytest
 from interpreter import interpret
 
-from schuss.core.jit import executor
+from schuss.core.jit import executor, pullback
 
 
 class Interpreter:
@@ -28,3 +28,4 @@ class Interpreter:
 def interpreted(monkeypatch):
     """For tests of what is traced, which would otherwise spend their time in LLVM."""
     monkeypatch.setattr(executor, "Program", Interpreter)
+    monkeypatch.setattr(pullback, "Program", Interpreter)

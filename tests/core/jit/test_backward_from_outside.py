@@ -115,6 +115,15 @@ def test_retained_graphs_and_chosen_inputs():
     agree(scenario)
 
 
+def test_a_buffer_that_is_written_and_never_read():
+    def scenario(wrap):
+        layer = nn.utils.spectral_norm(nn.Linear(3, 4))
+        wrap(layer)(schuss.randn(5, 3)).square().sum().backward()
+        return [*gradients(layer), *layer.buffers()]
+
+    agree(scenario)
+
+
 def test_a_loop():
     def scenario(wrap):
         model = nn.LSTM(3, 4)

@@ -42,7 +42,7 @@ class Split:
     def forward(self, saving: bool) -> Graph:
         """With `saving`, the residuals follow the results."""
         outputs = [*self._graph.outputs, *(self.residuals if saving else ())]
-        needed = set(ancestors(self._graph.nodes, outputs))
+        needed = set(ancestors(self._graph.nodes, [*outputs, *self._graph.updates]))
         nodes = [node for node in self._graph.nodes if node.number < self._boundary or node in needed]
         graph, copies = self._copy(nodes, self.arguments)
         graph.outputs = [copies[node] for node in outputs]
