@@ -32,7 +32,7 @@ def copy_(x: Tensor, source: Operand) -> Tensor:
     if value.storage.shape != storage.shape:
         value = expand(value, storage.shape)
     if storage.root is not None or storage.borrowed:
-        _check_writable(storage)
+        check_writable(storage)
     if modes.grad and (grad_edge(x) is not None or grad_edge(value) is not None):
         _write_with_history(x, value)
     else:
@@ -92,7 +92,7 @@ def put_(x: Tensor, indices: Sequence[Tensor], value: Tensor, add: bool = False)
         or (add and 2 * value.numel() >= x.numel())
     ):
         return False
-    _check_writable(storage)
+    check_writable(storage)
     values, *places = (beside(each.storage.array, storage.array) for each in (value, *indices))
     if add:
         places, numbers = p.distinct(places, storage.shape)
@@ -122,7 +122,7 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
     return method
 
 
-def _check_writable(storage: TensorStorage) -> None:
+def check_writable(storage: TensorStorage) -> None:
     if isinstance(storage, View) and any(step.op in (p.BROADCAST, p.UNFOLD) for step in storage.chain()):
         raise RuntimeError("An expanded or unfolded tensor repeats its elements. Write to a `clone()` of it.")
     root = storage.root or storage

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand
@@ -56,8 +56,12 @@ class Places:
         return reshaped(permute(x, inverse(self.order)), self._whole)
 
 
-# The gradient of `placed` is read only at the indices. And a loop need keep only those, not a mask a step.
-@custom_gradient(lambda g, y, placed, x, *indices: (g, lambda: _overlaid(0, g, *indices)))
+def _overlay_gradient(g: Tensor, y: Tensor, placed: Operand, x: Tensor, *indices: Tensor) -> Any:
+    """That of `placed` is read only at the indices. And a loop need keep only those, not a mask a step."""
+    return g, lambda: _overlaid(0, g, *indices)
+
+
+@custom_gradient(_overlay_gradient)
 def _overlaid(placed: Operand, x: Tensor, *indices: Tensor) -> Tensor:
     return where(reached(indices, x.shape), placed, x)
 

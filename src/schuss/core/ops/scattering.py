@@ -11,10 +11,12 @@ import numpy as np
 from schuss.core import dtypes
 from schuss.core.arithmetic import where
 from schuss.core.base import Operand
-from schuss.core.dispatch import apply, cast, clone, constant, insist
+from schuss.core.dispatch import apply, cast, clone, constant, ensure_tensor, insist
 from schuss.core.indexing import along, checked, rows, setitem
-from schuss.core.memory.inplace import copy_, put_
+from schuss.core.memory.buffers import LazyView
+from schuss.core.memory.inplace import check_writable, copy_, put_
 from schuss.core.memory.places import Places, reached
+from schuss.core.modes import modes
 from schuss.core.ops.sorting import cumsum
 from schuss.core.shapes import expand, view
 from schuss.ir import primitives as p
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = ["index_add", "index_copy", "index_fill", "index_put", "index_reduce", "scatter", "scatter_reduce"]
 
+_FEW_TERMS = 512
 _COMBINE = {"amax": p.MAXIMUM, "amin": p.MINIMUM, "prod": p.MUL}
 
 
@@ -132,8 +135,29 @@ def _write_rows(x: Tensor, dim: int, index: Tensor, source: Operand, add: bool) 
     return copy_(x, places.written(source, add))
 
 
+def _add_directly(x: Tensor, index: Tensor, source: Tensor) -> bool:
+    """For a few terms on the host, where the general way costs thirty times NumPy's."""
+    own, others = x.storage, (index.storage, source.storage)
+    if modes.trace is not None or (modes.grad and (x.requires_grad or source.requires_grad)):
+        return False
+    if type(own) is LazyView or any(each.device != "cpu" for each in (own, *others)):
+        return False
+    target, rows, terms = own.array, index.storage.array, source.storage.array
+    fits = target.ndim and terms.shape == rows.shape + target.shape[1:] and rows.ndim == 1
+    if not (fits and terms.size <= _FEW_TERMS and terms.dtype == own.dtype and rows.dtype == dtypes.int64):
+        return False
+    check_writable(own)
+    try:
+        modes.quietly(np.add.at, target, rows, terms)
+    except IndexError:  # before any write, and the general way names the index
+        return False
+    (own.root or own).writes += 1
+    return True
+
+
 def index_add_(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    return _write_rows(x, dim, index, source if alpha == 1 else source * alpha, add=True)
+    source = ensure_tensor(source if alpha == 1 else source * alpha)
+    return x if dim == 0 and _add_directly(x, index, source) else _write_rows(x, dim, index, source, add=True)
 
 
 def index_copy_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
