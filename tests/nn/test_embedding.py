@@ -158,3 +158,13 @@ def test_bags_of_changing_lengths_share_a_few_programs(mode):
     (ours, traces), (eager, _) = train(schuss.compile), train(lambda step: step)
     np.testing.assert_allclose(ours, eager, atol=1e-9)
     assert traces < 6
+
+
+def test_sparse_gradients_map_over_a_batch():
+    def gradients(sparse):
+        gradient = schuss.grad(
+            lambda table, ids: nn.functional.embedding(ids, table, sparse=sparse).sin().sum()
+        )
+        return schuss.vmap(gradient, (None, 0))(schuss.tensor(TABLE), schuss.tensor(BATCHES)).numpy()
+
+    np.testing.assert_allclose(gradients(True), gradients(False), strict=True)

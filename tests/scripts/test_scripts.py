@@ -37,6 +37,21 @@ def test_the_image_example_learns_from_files_in_its_format(tmp_path):
     assert "test accuracy 100.00%" in run("examples/fashion_mlp.py", "--data", tmp_path)
 
 
+RATINGS = """
+import numpy as np, pandas
+
+def data(package, name):
+    user, film = np.random.default_rng(0).integers(50, size=(2, 5000))
+    return pandas.DataFrame({"userId": user, "movieId": 7 * film, "rating": 3.0 + (-1.0) ** (user + film)})
+"""
+
+
+def test_the_recommender_finds_tastes(tmp_path, monkeypatch):
+    (tmp_path / "rdatasets.py").write_text(RATINGS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert float(re.search(r"s +test RMSE (\S+)", run("examples/recommender.py"))[1]) < 0.3
+
+
 LOOPBACK_ONLY = """
 import sys
 

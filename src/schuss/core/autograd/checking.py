@@ -24,7 +24,7 @@ def check_grads(
 
     Each float argument is moved along a random direction. Returns True, or raises `AssertionError`.
     """
-    leaves, structure = pytree.flatten(tuple(args) if isinstance(args, tuple | list) else (args,))
+    leaves, structure = pytree.flatten_whole(tuple(args) if isinstance(args, tuple | list) else (args,))
     places = [place for place, leaf in enumerate(leaves) if _is_float(leaf)]
     if not places:
         raise ValueError("`check_grads` needs at least one argument of a float type.")
@@ -62,7 +62,9 @@ def _is_float(leaf: Any) -> bool:
 
 def _projected(f: Function, point: list[Tensor], rng: np.random.Generator) -> Function:
     """A fixed random combination of everything that `f` returns."""
-    weights = [np.asarray(rng.standard_normal(as_tensor(leaf).shape)) for leaf in pytree.flatten(f(point))[0]]
+    weights = [
+        np.asarray(rng.standard_normal(as_tensor(leaf).shape)) for leaf in pytree.flatten_whole(f(point))[0]
+    ]
     return lambda floats: inner(f(floats), weights)
 
 

@@ -34,7 +34,7 @@ class _Evaluation:
         if not all(-len(args) <= place < len(args) for place in places):
             raise TypeError(f"`argnums` is {argnums}, but the call has {len(args)} positional arguments.")
         chosen = tuple(args[place] for place in places)
-        leaves, self.structure = pytree.flatten(chosen[0] if isinstance(argnums, int) else chosen)
+        leaves, self.structure = pytree.flatten_whole(chosen[0] if isinstance(argnums, int) else chosen)
         self.variables = [_variable(leaf) for leaf in leaves]
         tree = pytree.unflatten(self.structure, self.variables)
         arguments = list(args)
@@ -65,7 +65,7 @@ class _Evaluation:
         return [zeros_like(x) if g is None else g for x, g in zip(self.variables, found, strict=True)]
 
     def outputs(self, has_aux: bool) -> tuple[list[Tensor], pytree.Structure]:
-        leaves, structure = pytree.flatten(self.result[0] if has_aux else self.result)
+        leaves, structure = pytree.flatten_whole(self.result[0] if has_aux else self.result)
         return list(map(as_tensor, leaves)), structure
 
     def jacobians(self, output: Tensor, chunk_size: int | None = None) -> list[Tensor]:
@@ -157,7 +157,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], *, has_aux
 
 
 def _zeros_like(tree: Any) -> Any:
-    leaves, structure = pytree.flatten(tree)
+    leaves, structure = pytree.flatten_whole(tree)
     return pytree.unflatten(structure, map(zeros_like, leaves))
 
 
@@ -226,7 +226,7 @@ def hessian(f: Function, argnums: int | Sequence[int] = 0) -> Function:
 
 
 def _matching(direction: Any, point: Sequence[Tensor]) -> list[Tensor]:
-    leaves = list(map(as_tensor, pytree.flatten(direction)[0]))
+    leaves = list(map(as_tensor, pytree.flatten_whole(direction)[0]))
     shapes = [[x.shape for x in side] for side in (leaves, point)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"A direction of shapes {shapes[0]} does not match a point of shapes {shapes[1]}.")
@@ -235,7 +235,7 @@ def _matching(direction: Any, point: Sequence[Tensor]) -> list[Tensor]:
 
 def inner(a: Any, b: Any) -> Tensor:
     """The inner product of two structures of tensors."""
-    left = list(map(as_tensor, pytree.flatten(a)[0]))
+    left = list(map(as_tensor, pytree.flatten_whole(a)[0]))
     return stack((x * y).sum() for x, y in zip(left, _matching(b, left), strict=True)).sum()
 
 

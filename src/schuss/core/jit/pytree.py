@@ -9,8 +9,15 @@ Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """A sparse tensor is a branch, whose leaves are its entries."""
     leaves: list[Any] = []
-    return leaves, _collect(tree, leaves)
+    return leaves, _collect(tree, leaves, True)
+
+
+def flatten_whole(tree: Any) -> tuple[list[Any], Structure]:
+    """A sparse tensor is a leaf, for callers that work along the leaves' axes."""
+    leaves: list[Any] = []
+    return leaves, _collect(tree, leaves, False)
 
 
 def is_sequence(tree: Any) -> bool:
@@ -19,15 +26,15 @@ def is_sequence(tree: Any) -> bool:
     )
 
 
-def _collect(tree: Any, leaves: list[Any]) -> Structure:
+def _collect(tree: Any, leaves: list[Any], opens_sparse: bool) -> Structure:
     kind = type(tree)
     if is_sequence(tree):
         children = tree if kind is list else tuple.__iter__(tree)  # what `_make` takes, whatever it shows
-        return kind, None, tuple([_collect(child, leaves) for child in children])
+        return kind, None, tuple([_collect(child, leaves, opens_sparse) for child in children])
     if kind is dict or kind is OrderedDict:
-        return kind, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
-    if hasattr(kind, "_from_parts") and tree.is_sparse:
-        return kind, (tuple(tree.shape), tree.is_coalesced()), (_collect(tree.entries(), leaves),)
+        return kind, tuple(tree), tuple([_collect(child, leaves, opens_sparse) for child in tree.values()])
+    if opens_sparse and hasattr(kind, "_from_parts") and tree.is_sparse:
+        return kind, (tuple(tree.shape), tree.is_coalesced()), (_collect(tree.entries(), leaves, True),)
     leaves.append(tree)
     return None
 

@@ -180,9 +180,9 @@ class _Tree:
     """A structure of tensors, in which None may stand for a leaf. It is laid out as `like`, if it can be."""
 
     def __init__(self, tree: Any, like: _Tree | None = None) -> None:
-        leaves, self.structure = pytree.flatten(tree)
+        leaves, self.structure = pytree.flatten_whole(tree)
         if like is not None and self.structure != like.structure:
-            leaves, self.structure = pytree.flatten(_rearranged(tree, like.structure))
+            leaves, self.structure = pytree.flatten_whole(_rearranged(tree, like.structure))
         self.present = [leaf is not None for leaf in leaves]
         self.tensors = [as_tensor(leaf) for leaf in leaves if leaf is not None]
 

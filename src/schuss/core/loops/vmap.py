@@ -89,7 +89,7 @@ def vmap(
 
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = pytree.flatten(args)
+        leaves, structure = pytree.flatten_whole(args)
         dims = _dims(in_dims, structure, "in_dims", "arguments")
         batches = {n: _samples_first(leaves[n], dim) for n, dim in enumerate(dims) if dim is not None}
         lengths = [x.shape[0] for x in batches.values()]
@@ -102,7 +102,9 @@ def vmap(
 
             def sample(_: list[Tensor], rows: list[Tensor]) -> Results:
                 given = dict(enumerate(leaves)) | dict(zip(batches, rows, strict=True))
-                results, shape = pytree.flatten(f(*pytree.unflatten(structure, given.values()), **kwargs))
+                results, shape = pytree.flatten_whole(
+                    f(*pytree.unflatten(structure, given.values()), **kwargs)
+                )
                 ys = [None if y is None else as_tensor(y) for y in results]
                 layout[:] = shape, _dims(out_dims, shape, "out_dims", "results")
                 if any(
