@@ -46,7 +46,7 @@ REFUSED = {
 }
 NOT_COMPILED = {
     "Branching on|`item|`tolist": "allclose|equal|item|tensor_split",
-    "Turning a tensor into": "linspace|logspace|.*one_hot",
+    "Turning a tensor into|as a Python index": "linspace|logspace|narrow|.*one_hot",
     "Selecting by a boolean mask": "argwhere|index_put|masked_select|nonzero|to_sparse|where|__getitem__",
     "shape depend on values": "bincount|unique.*",
     "`bincount` has|`histogram`|tensor of counts": "bincount|histogram|repeat_interleave",
