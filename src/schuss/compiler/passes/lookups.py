@@ -10,6 +10,7 @@ A linear layer over an embedding of characters, and its two gradients:
 import math
 
 from schuss.compiler.cost_model import SHARED_COSTS
+from schuss.compiler.passes.builders import spread
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Shape
@@ -30,6 +31,14 @@ def _summed_by_row(graph: Graph, x: Node, ids: Node, rows: int) -> Node:
     return graph.apply(p.SCATTER, x, ids, shape=(rows, *x.shape[len(ids.shape) :]), add=True)
 
 
+def _used_rows(graph: Graph, table: Node, ids: Node) -> Node:
+    """With zeros in the others, which may hold what a product with zero would not hide."""
+    marks = graph.broadcast(graph.constant(1, p.INT64), ids.shape)
+    hits = graph.apply(p.SCATTER, marks, ids, shape=table.shape[:1], add=True)
+    is_used = graph.apply(p.LESS, graph.constant(0, p.INT64), hits)
+    return graph.apply(p.WHERE, spread(graph, is_used, table.shape, 0), table, graph.constant(0, table.dtype))
+
+
 def multiply_table_first(graph: Graph, node: Node) -> Node | None:
     for rows, own, other, labels in _sides(node) if node.op is p.CONTRACT else ():
         if rows.op is not p.GATHER or len(rows.args) != 2:
@@ -44,7 +53,8 @@ def multiply_table_first(graph: Graph, node: Node) -> Node | None:
             return graph.apply(p.GATHER, products, ids)
         if labels[:rank] == looked_up and set(looked_up).isdisjoint(out):
             sums = _summed_by_row(graph, other, ids, table.shape[0])
-            return graph.apply(p.CONTRACT, table, sums, left=left, right=labels[rank - 1 :], out=out)
+            used = _used_rows(graph, table, ids)
+            return graph.apply(p.CONTRACT, used, sums, left=left, right=labels[rank - 1 :], out=out)
     return None
 
 
