@@ -6,9 +6,9 @@ import pytest
 import schuss
 from schuss.compiler import Program
 from schuss.compiler.cuda.runtime import driver
+from schuss.compiler.unit import UNBOUNDED
 from schuss.core.tracing import Trace
 from schuss.ir.arrays import to_cuda, to_host
-from schuss.ir.graph import ANY_LENGTH
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -145,7 +145,7 @@ def test_a_failed_check_also_stops_a_product_from_cublas(costs):
 
 def test_one_program_gathers_from_arrays_of_any_length_and_place():
     with Trace() as trace:
-        rows = trace.argument((ANY_LENGTH, 3), np.float32)
+        rows = trace.argument((UNBOUNDED, 3), np.float32)
         run = Program(trace.finish([schuss.core.take_rows(rows, schuss.arange(1, 3))]), "cuda")
     x = noise(9, 3)
     for data in (x, x[2:], x[:5], to_cuda(x), to_cuda(x)[1:], to_cuda(x)[1:6]):  # two are unaligned

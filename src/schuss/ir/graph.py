@@ -11,10 +11,6 @@ from schuss.ir.primitives import DType, OpKind, Primitive, Shape
 from schuss.ir.sizes import is_symbolic, source_of
 from schuss.ir.storage import Storage
 
-# The length of the first axis of an argument that is only gathered from, so that one program serves
-# data sets of any size.
-ANY_LENGTH = 1 << 40
-
 # Never merged with an earlier node: other ranks wait for each sum, and equal starts may lead anywhere.
 _DISTINCT = frozenset((ALL_REDUCE, STEP, CARRY))
 
@@ -70,7 +66,7 @@ class Graph:
         """Operands of an elementwise operation are broadcast here, so that later passes see one shape."""
         if op is p.CONSTANT:
             return self.constant(**attrs)
-        if op.kind is OpKind.ELEMENTWISE and any(arg.shape != args[0].shape for arg in args):
+        if op.kind is OpKind.ELEMENTWISE and not all(_are_equal(arg.shape, args[0].shape) for arg in args):
             shape, _ = op.infer(*args, **attrs)
             args = tuple(self.broadcast(arg, shape) for arg in args)
         key: tuple[object, ...] = (op, args, *attrs.items())
@@ -90,10 +86,10 @@ class Graph:
         return self.apply(LOOP, step, *carries, *carries.values())
 
     def broadcast(self, node: Node, shape: Shape) -> Node:
-        return node if node.shape == shape else self.apply(p.BROADCAST, node, shape=shape)
+        return node if _are_equal(node.shape, shape) else self.apply(p.BROADCAST, node, shape=shape)
 
     def reshape(self, node: Node, shape: Shape) -> Node:
-        return node if node.shape == shape else self.apply(p.RESHAPE, node, shape=shape)
+        return node if _are_equal(node.shape, shape) else self.apply(p.RESHAPE, node, shape=shape)
 
     def results(self) -> list[Node]:
         return [*self.outputs, *self.updates.values()]
@@ -128,6 +124,11 @@ class Graph:
         updates = [f"%{old.number} <- %{new.number}" for old, new in self.updates.items()]
         outputs = "return " + ", ".join(f"%{node.number}" for node in self.outputs)
         return "\n".join([*map(repr, self.live()), *updates, outputs])
+
+
+def _are_equal(first: Shape, second: Shape) -> bool:
+    """Tuples compare their items before their lengths, which would guard a symbolic size for nothing."""
+    return len(first) == len(second) and first == second
 
 
 def enclosing(step: Node) -> Node | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cpu_targets import TARGETS
-from kernels import extents, kernels_of
+from kernel_builders import extents, kernels_of
 
 from schuss.compiler.cpu.schedule.barriers import place_barriers
 from schuss.compiler.cpu.schedule.bf16_packing import DOT, PAIR, pack_bfloat16

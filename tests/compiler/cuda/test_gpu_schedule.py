@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from interpreter import interpret
-from kernels import extents, graph_of, kernels_of
+from kernel_builders import extents, graph_of, kernels_of
 
 import schuss
 from schuss.compiler.cuda import pipeline

@@ -5,7 +5,7 @@ from itertools import pairwise, permutations
 
 import numpy as np
 import pytest
-from kernels import extents, graph_of, kernels_of, text_after
+from kernel_builders import extents, graph_of, kernels_of, text_after
 
 import schuss
 from schuss.compiler.loopir.dependences import AccessLog, Dependence

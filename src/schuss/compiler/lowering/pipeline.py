@@ -33,6 +33,7 @@ def to_kernels(
     layouts: Sequence[Layout | None],
     simplify: Rewrite,
     observe: Observer,
+    blocking: Rewrite = lambda graph: graph,
     **others: Rewrite,
 ) -> Kernels:
     """`others` are the back end's further rewrites of the graph, under their names for `explain`."""
@@ -46,6 +47,7 @@ def to_kernels(
         "hoist": hoist,
         "simplify": simplify,
         "slice_writes": write_slices_in_place,
+        "blocking": blocking,  # or rerolling would stack the very values that this spares
         "reroll": rerolled,
         "sparse_updates": update_rows_in_place,
     }

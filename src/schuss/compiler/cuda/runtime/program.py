@@ -10,9 +10,8 @@ from schuss.compiler.cuda.runtime import driver
 from schuss.compiler.cuda.runtime.driver import Handle
 from schuss.compiler.cuda.runtime.staging import Location, Staging, locate
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
-from schuss.compiler.unit import CompileUnit
+from schuss.compiler.unit import UNBOUNDED, CompileUnit
 from schuss.ir.arrays import cupy, explaining_memory
-from schuss.ir.graph import ANY_LENGTH
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
 
@@ -37,7 +36,7 @@ class CudaProgram(Program):
             self._outputs = [cupy().empty(node.shape, node.dtype) for node in graph.outputs]
         self._failures = np.zeros(1 + 2 * len(self._executable.checks), np.int64)
         self._roles = [
-            (slot in self._unit.storages, node.shape[:1] == (ANY_LENGTH,))
+            (slot in self._unit.storages, node.shape[:1] == (UNBOUNDED,))
             for slot, node in enumerate(graph.inputs)
         ]
         # Of the arrays that a run is given: the updated inputs, and the record of failures, which is last.
