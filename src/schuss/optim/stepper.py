@@ -1,12 +1,13 @@
 """An optimiser's step in an eager loop: on NumPy at first, and as one program once it is hot."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, TraceError, tracing
-from schuss.core.jit.warmup import Tally, spent
+from schuss.core.jit.warmup import Tally, on_numpy, spent
 
 _MOST_TRACES = 8  # More mean that other weights have gradients at each step, or that settings keep changing.
 _PASSES, _PRIMITIVES = 4, 8  # for each weight, as a tally counts them
@@ -34,7 +35,8 @@ class Stepper:
             else:
                 self._may_compile = self.traces < _MOST_TRACES
                 return
-        step()
+        with on_numpy() if self._may_compile else nullcontext():  # or its parts would compile before it
+            step()
         sizes = [weight.numel() for weight in weights if weight._grad is not None and not weight.is_cuda]
         self._tally.add(spent(_PASSES * sum(sizes), _PRIMITIVES * len(sizes)))
 

@@ -127,6 +127,13 @@ def test_a_seeded_run_repeats_its_bits_when_the_programs_are_there_already(impat
     assert all(map(schuss.equal, run(), run()))
 
 
+def test_a_generator_of_ones_own_and_a_marked_block_stay_on_numpy(impatient, runs):
+    for block in schuss.core.random.using(schuss.Generator(1)), warmup.on_numpy():
+        with block:
+            train(convolutional(), (5, 2, 4, 4))
+    assert not runs
+
+
 def test_a_short_script_compiles_nothing(runs):
     train(nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 3)), (32, 16), 100, optim.Adam)
     assert not runs

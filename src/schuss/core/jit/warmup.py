@@ -10,7 +10,8 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -58,7 +59,7 @@ class _Settings:
 
 
 class _Thread(threading.local):
-    within_operation = False
+    on_numpy = False
 
 
 _settings, _thread = _Settings(), _Thread()
@@ -76,6 +77,21 @@ def get_eager_compilation() -> bool:
     return _settings.enabled
 
 
+def is_active() -> bool:
+    """Not with a generator of the thread's own, whose seed must decide the bits and restarts no tally."""
+    return _settings.enabled and not _thread.on_numpy and modes.generator is None
+
+
+@contextmanager
+def on_numpy() -> Iterator[None]:
+    """For a block or a function whose bits must not depend on what has run before it."""
+    before, _thread.on_numpy = _thread.on_numpy, True
+    try:
+        yield
+    finally:
+        _thread.on_numpy = before
+
+
 def restart() -> None:
     """Clear every tally. The machine code stays in the compiler's cache, for when its turn comes again."""
     _settings.run = _Run()
@@ -90,7 +106,7 @@ class Tally(Bookkeeping):
     def is_hot(self, times: int = 1) -> bool:
         """Whether it is worth a compilation, or so many."""
         run, start = _settings.run, _WORTH_STARTING * _WORTH_COMPILING
-        if not _settings.enabled or self._run is not run or run.work < start:
+        if not is_active() or self._run is not run or run.work < start:
             return False
         is_steady = times == 1 and self._calls >= _STEADY_CALLS and 2 * run.elements >= start
         return is_steady or self._work >= times * _WORTH_COMPILING
@@ -154,11 +170,11 @@ class Operation(Bookkeeping):
         runner = None if key in self.runners else self._runner(key, site)
         if runner is not None and (result := runner(data, args, kwargs)) is not NotImplemented:
             return result
-        before, _thread.within_operation = primitives_run[0], True  # its parts are not compiled as well
+        before, _thread.on_numpy = primitives_run[0], True  # its parts are not compiled as well
         try:
             result = self._function(*args, **kwargs)
         finally:
-            _thread.within_operation = False
+            _thread.on_numpy = False
         if site.elements < 0:
             tensors = [*data, *(x for x in pytree.flatten(result)[0] if isinstance(x, TensorBase))]
             site.elements = sum(math.prod(x.storage.shape) for x in tensors)
@@ -192,14 +208,9 @@ def accelerated(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (
-            modes.trace is not None
-            or not _settings.enabled
-            or modes.differentiating
-            or _thread.within_operation
-        ):
+        if modes.trace is not None or not is_active() or modes.differentiating:
             return function(*args, **kwargs)
-        parts: list[Any] = [modes.grad, modes.generator, *kwargs]
+        parts: list[Any] = [modes.grad, *kwargs]
         data: list[Tensor] = []
         if not _describe(args, parts, data) or (kwargs and not _describe(kwargs.values(), parts, data)):
             return function(*args, **kwargs)
