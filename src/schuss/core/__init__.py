@@ -38,8 +38,8 @@ from schuss.core.dtypes import int32 as int32
 from schuss.core.dtypes import int64 as int64
 from schuss.core.dtypes import uint8 as uint8
 from schuss.core.indexing import *
-from schuss.core.jit.dispatcher import SlowCompileWarning as SlowCompileWarning
-from schuss.core.jit.guards.backstop import StaleTraceWarning as StaleTraceWarning
+from schuss.core.jit.alerts import SlowCompileWarning as SlowCompileWarning
+from schuss.core.jit.alerts import StaleTraceWarning as StaleTraceWarning
 from schuss.core.jit.versioned import Watched as Watched
 from schuss.core.jit.warmup import get_eager_compilation as get_eager_compilation
 from schuss.core.jit.warmup import set_eager_compilation as set_eager_compilation

@@ -8,10 +8,9 @@ from typing import Any, TypeVar, overload
 
 from schuss.core.autograd.engine import tape_of
 from schuss.core.dispatch import apply
-from schuss.core.jit import operations as operations  # eager operations compile through it
-from schuss.core.jit import pullback, pytree
-from schuss.core.jit.dispatcher import Dispatcher
+from schuss.core.jit import pytree
 from schuss.core.jit.versioned import Watched
+from schuss.core.jit.warmup import Operation, Runner
 from schuss.core.tensors import Tensor
 from schuss.ir.primitives import RESHAPE
 
@@ -28,6 +27,8 @@ class Compiled:
     __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_feeds_leaves")
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        from schuss.core.jit.dispatcher import Dispatcher  # here and below, to keep `import schuss` quick
+
         object.__setattr__(self, "_dispatcher", Dispatcher(function))
         object.__setattr__(self, "_feeds_leaves", False)
         vars(self)["__wrapped__"] = function
@@ -116,6 +117,8 @@ def _leads_to_new_leaf(result: Any, arguments: Any) -> bool:
     """
     if not (leaves := set(filter(_is_new_leaf, pytree.flatten(arguments)[0]))):
         return False
+    from schuss.core.jit import pullback
+
     tape = tape_of(x for x in pytree.flatten(result)[0] if isinstance(x, Tensor))
     return any(node.op.name == pullback.NAME and not leaves.isdisjoint(node.parents) for node in tape)
 
@@ -145,3 +148,12 @@ def compile(function: Any = None, *, disable: bool = False, **options: Any) -> A
     if disable:
         return function
     return (CompiledContainer if isinstance(function, Sized) else Compiled)(function)
+
+
+def _runner(function: Callable[..., Any], any_sizes: bool) -> Runner:
+    from schuss.core.jit.operations import AnySizes, OneSize
+
+    return AnySizes(function) if any_sizes else OneSize(function)
+
+
+Operation.runner = _runner

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from schuss.core.base import grad_edge
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
+from schuss.core.jit.alerts import SlowCompileWarning
 from schuss.core.jit.executor import CallTrace, Executor, Kept
 from schuss.core.jit.families import (
     MOST_VARIANTS,
@@ -37,10 +38,6 @@ from schuss.ir.sizes import Binding
 _MOST_SIGNATURES = 64
 _PATIENCE = 10  # traces in a row before a warning
 _MOST_COMPARED_BYTES = 1 << 22
-
-
-class SlowCompileWarning(UserWarning):
-    """A compiled function gives the right results, but does slow work at every call."""
 
 
 def _is_data(leaf: Any) -> bool:

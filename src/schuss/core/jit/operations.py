@@ -12,7 +12,6 @@ from schuss.core.jit import pytree
 from schuss.core.jit.executor import CallTrace, Executor
 from schuss.core.jit.families import Family, Member, Numbers, fresh_symbols
 from schuss.core.jit.layouts import strides_of
-from schuss.core.jit.warmup import Operation
 from schuss.core.memory.buffers import TensorStorage, TraceError
 from schuss.core.modes import enable_grad, modes
 from schuss.core.random import current, using
@@ -139,6 +138,3 @@ def _restored(contents: list[tuple[TensorStorage, Array]]) -> Iterator[None]:
     finally:
         for storage, array in present:
             storage.array[...] = array
-
-
-Operation.for_one_size, Operation.for_any_sizes = OneSize, AnySizes

@@ -147,9 +147,8 @@ class _Site(Tally):
 class Operation(Bookkeeping):
     """A pure function of tensors, with its tallies and its programs."""
 
-    # Each makes a runner of the function. `jit/operations.py`, which needs `Tensor`, sets them.
-    for_one_size: ClassVar[Callable[[Callable[..., Any]], Runner]]
-    for_any_sizes: ClassVar[Callable[[Callable[..., Any]], Runner]]
+    # `runner(function, any_sizes)`. `core/compiled.py`, which lies above `Tensor`, sets it.
+    runner: ClassVar[Callable[[Callable[..., Any], bool], Runner]]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -191,10 +190,10 @@ class Operation(Bookkeeping):
     def _runner(self, key: Key, site: _Site) -> Runner | None:
         kin, count = site.kin, len(self.runners)
         if kin.runner is None and kin.shapes_to_go <= 0 and kin.is_hot(_WORTH_STARTING):
-            kin.runner = Operation.for_any_sizes(self._function)
+            kin.runner = Operation.runner(self._function, True)
         times = (1 if kin.shapes_to_go > 0 else 2) << count // _DOUBLING
         if count < _MOST_PROGRAMS and site.is_hot(times):
-            return self.runners.setdefault(key, Operation.for_one_size(self._function))
+            return self.runners.setdefault(key, Operation.runner(self._function, False))
         return kin.runner
 
 

@@ -4,6 +4,7 @@ import time
 import warnings
 
 from schuss.compiler.unit import CompileUnit
+from schuss.core.jit.alerts import StaleTraceWarning
 from schuss.core.jit.guards.checks import fingerprint
 from schuss.ir.graph import Graph
 from schuss.ir.storage import Storage
@@ -11,10 +12,6 @@ from schuss.ir.storage import Storage
 _FIRST_SHARE, _LAST_SHARE = 0.008, 0.002  # of the time, that tracing again may take
 _NARROWING = 0.9
 _MOST_CALLS = 1024  # between two looks at the time
-
-
-class StaleTraceWarning(RuntimeWarning):
-    """Compiled code has changed in a way that no guard saw, so earlier results may be of the old code."""
 
 
 class Backstop:
