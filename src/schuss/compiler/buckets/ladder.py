@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from schuss.compiler.passes.builders import replaced
 from schuss.compiler.program import Program
@@ -19,7 +19,7 @@ Bucket = tuple[int, ...]  # a capacity for each symbol
 _PRODUCTS_PER_OPERATION, _COPYING = 6, 10
 _NEGLIGIBLE = 50_000  # about what a call costs anyway
 _CHEAP = 1_000_000  # by which a bucket may be too large, so that fewer are compiled
-_PRICE = 500_000_000  # that calls must have wasted before a closer bucket gets a program
+_PRICE = 8_000_000  # of compiling a node. Calls must have wasted that before a closer bucket gets a program
 _VECTOR, _LARGEST_ROOMY = 16, 1024
 _MOST_SHARED, _MOST_REMEMBERED = 32, 1024
 
@@ -31,7 +31,7 @@ def _edge(size: int, per_doubling: int) -> int:
     return -(-max(size, 1) // step) * step
 
 
-def estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., float]:
+def _estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., float]:
     """The part of one run's that depends on the symbols, as a function of them."""
     terms: dict[str, float] = defaultdict(float)
     for node in nodes:
@@ -43,7 +43,8 @@ def estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., floa
         elif node.op is p.INPUT:
             weight = _COPYING
         if node.op.kind is not OpKind.VIEW:
-            steps = [node.step.attrs["length"]] if node.step else []
+            # A loop stops at its count. Only products are taken out of it, and done for all its capacity.
+            steps = [node.step.attrs["length"]] if node.step and node.op is p.CONTRACT else []
             symbolic = [n.source for n in (*lengths, *steps) if is_symbolic(n)]
             fixed = math.prod(n for n in (*lengths, *steps) if not is_symbolic(n))
             terms[" * ".join(symbolic) or "1"] += weight * fixed
@@ -66,9 +67,10 @@ class Pool(LruCache[object, Program]):
 class Ladder:
     """Sizes take the closest bucket that has a program, until their waste has earned a closer one."""
 
-    def __init__(self, work: Callable[..., float], lengths: Sequence[bool], pool: Pool) -> None:
-        """`lengths` says which symbols bear on a shape. The others need no capacity."""
-        self._estimate, self._lengths, self._pool = work, lengths, pool
+    def __init__(self, nodes: Sequence[Node], symbols: Symbols, padded: Container[int], pool: Pool) -> None:
+        """`padded` has the numbers of the symbols that need a capacity."""
+        self._estimate, self._price, self._pool = _estimate_work(nodes, symbols), _PRICE * len(nodes), pool
+        self._lengths = [number in padded for number in range(len(symbols.values))]
         self._fixed: LruCache[object, Bucket] = LruCache(_MOST_REMEMBERED)
         self._open: list[Bucket] = []
         self._choices: dict[Bucket, tuple[Bucket, float]] = {}  # by the closest bucket, with the waste
@@ -84,7 +86,7 @@ class Ladder:
         bucket, waste = self._choices.get(closest) or self._choose(closest)
         if waste > _NEGLIGIBLE:
             self._wasted[closest] += waste
-            if self._wasted[closest] > _PRICE:
+            if self._wasted[closest] > self._price:
                 return self._opened(closest)
         return bucket
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from schuss.compiler.buckets.bounds import Bounds
 from schuss.compiler.buckets.builder import TABLE_TYPES
-from schuss.compiler.buckets.ladder import Bucket, Ladder, estimate_work
+from schuss.compiler.buckets.ladder import Bucket, Ladder
 from schuss.compiler.buckets.padding import pad_graph
 from schuss.compiler.program import Program
 from schuss.compiler.unit import UNBOUNDED, CompileUnit
@@ -38,10 +38,8 @@ class BucketedProgram(Program):
         lengths = _padded_lengths(graph, nodes)
         self._unbounded = {n.source for x in graph.inputs for n in x.shape if is_symbolic(n)} - lengths.keys()
         named = set().union(*(n.numbers() for n in lengths.values()))
-        work = estimate_work(
-            [x for x in nodes if self._unbounded.isdisjoint(map(source_of, x.shape[:1]))], symbols
-        )
-        self._ladder = Ladder(work, [number in named for number in range(len(symbols.values))], self._pool)
+        bounded = [x for x in nodes if x.op is not p.INPUT or self._unbounded.isdisjoint(map(source_of, x.shape))]
+        self._ladder = Ladder(bounded, symbols, named, self._pool)
         self._choose(binding.values)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:
