@@ -70,8 +70,8 @@ class _Pool:
             owner, axes, kernel_size, kernel_size if stride in (None, (), []) else stride, dilation
         )
         self.padding = options.sizes(owner, "padding", padding, axes, least=0)
-        fits = all(2 * width <= size for width, size in zip(self.padding, self.sliding.kernel, strict=True))
-        options.require(fits, owner, "padding", f"at most half the kernel, {self.sliding.kernel}", padding)
+        if any(2 * width > size for width, size in zip(self.padding, self.sliding.kernel, strict=True)):
+            options.require(False, owner, "padding", f"at most half the kernel, {self.sliding.kernel}", padding)
 
     def _widths(self, input: Tensor) -> Widths:
         """Under `ceil_mode` a last window may hang over the end, unless it would start in the padding."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.sizes import quoted
 from schuss.nn import options
 from schuss.nn.module import Module
 
@@ -20,7 +21,8 @@ def positions(length: int) -> Tensor:
 
 def class_mask(labels: Tensor, classes: int) -> Tensor:
     """Booleans with a new last axis, true at each label."""
-    message = f"Label {{}} is out of range: with {classes} classes, labels run from 0 to {classes - 1}."
+    count, last = quoted(classes), quoted(classes - 1)
+    message = f"Label {{}} is out of range: with {count} classes, labels run from 0 to {last}."
     return core.checked(labels, 0, classes, message).int().unsqueeze(-1) == positions(classes)
 
 
@@ -68,7 +70,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     options.choice("pad", "mode", mode, ("constant", *PADDING_MODES))
     options.require(not value or mode == "constant", "pad", "value", f"None with {mode} padding", value)
     fits = len(pad) % 2 == 0 and len(pad) <= 2 * input.ndim
-    options.require(fits, "pad", "pad", f"at most one pair for each axis of {input.shape}", pad)
+    options.require(fits, "pad", "pad", f"at most one pair for each of {input.ndim} axes", pad)
     widths = list(zip(pad[-2::-2], pad[::-2], strict=True))
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode == "circular":  # PyTorch wraps round what is left, but mirrors and repeats what was there

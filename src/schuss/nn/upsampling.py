@@ -10,6 +10,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import Shape
+from schuss.ir.sizes import any_symbolic
 from schuss.nn import options
 from schuss.nn.convolution import Filters, with_bias
 from schuss.nn.module import Module
@@ -149,9 +150,12 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, is_small_image: bool
     """Rounds as PyTorch does, whose kernel for small images ignores the factor if it can keep or double."""
     length = x.shape[axis]
     precision = core.float64 if x.dtype == core.float64 and not is_small_image else core.float32
-    places = (np.arange(count, dtype=precision) * precision.type(step)).astype(np.float32).astype(np.int64)
     times = max(count // length, 1)
-    is_even = np.array_equal(places, np.arange(length).repeat(times))
+    if any_symbolic((length, count)):
+        is_even = count == times * length and times in (1, 2, 4, 8) and step * times == 1  # nothing rounds
+    else:
+        places = (np.arange(count, dtype=precision) * precision.type(step)).astype(np.float32)
+        is_even = np.array_equal(places.astype(np.int64), np.arange(length).repeat(times))
     if is_even or (is_small_image and count in (length, 2 * length)):
         return x.repeat_interleave(times, axis)
     return _picked(x, axis, (core.arange(count).to(precision) * step).float().long())
@@ -219,7 +223,8 @@ def interpolate(
     else:
         given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(lengths)
         factors = list(map(float, given))
-        counts = tuple(math.floor(length * factor) for length, factor in zip(lengths, factors, strict=False))
+        pairs = zip(lengths, factors, strict=False)
+        counts = tuple(n * int(factor) if factor % 1 == 0 else math.floor(n * factor) for n, factor in pairs)
         if len(factors) != len(lengths) or min(counts) < 1:
             raise ValueError(f"A scale_factor of {scale_factor} does not fit a size of {lengths}.")
     if mode == "area":

@@ -134,7 +134,10 @@ class TrainingProblem:
 
     def held(self, source: BatchSource, most_bytes: int = _HELD_BYTES) -> Self:
         """The same problem on the first batches of its source, held in memory."""
-        rows = source.beginning(most_bytes)
+        if isinstance(rows := source.beginning(most_bytes), BatchSource):
+            if self.world.size == 1:
+                return replace(self, source=rows)
+            rows = rows.first
         return replace(self, examples=rows, batch_size=self.size, source=None)
 
     def forward(self, batch: Batch) -> tuple[Any, Tensor]:

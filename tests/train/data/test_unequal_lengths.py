@@ -115,6 +115,15 @@ def test_a_loader_whose_batches_vary_compiles_a_few_programs(programs):
     assert_same_weights(model, twin)
 
 
+def test_the_search_for_a_rate_runs_on_batches_that_vary():
+    rng, model = np.random.default_rng(0), Pooled()
+    labels = [rng.integers(3, size=8) for _ in range(12)]
+    batches = [(np.repeat(y[:, None], 5 + n, 1), y) for n, y in enumerate(labels)]
+    optimizer = optim.AdamW(model.parameters(), lr="auto")
+    history = schuss.fit(model, batches, loss=F.cross_entropy, optimizer=optimizer, epochs=8, progress=False)
+    assert history.loss[-1] < 0.1
+
+
 def test_targets_may_be_sequences_too(rows):
     x, model = rows[0][:12], Tagger()
     y = [row % 3 for row in x]

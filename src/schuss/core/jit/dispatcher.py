@@ -45,37 +45,23 @@ def _is_data(leaf: Any) -> bool:
     return not (leaf._trainable or leaf.is_sparse) if isinstance(leaf, Tensor) else is_array(leaf)
 
 
-def _describe(arguments: Iterable[Any], key: list[Any], data: list[Tensor]) -> None:
-    """Add to `key` what the program depends on, and to `data` what it is fed."""
+def _describe(arguments: Iterable[Any], key: list[Any], numbers: list[int], data: list[Tensor]) -> None:
+    """Add what the program is fed to `data`, lengths and integers to `numbers`, and all else to `key`."""
     for argument in arguments:
         if (type(argument) is Tensor and not argument._trainable) or _is_data(argument):
             x = argument if type(argument) is Tensor else ensure_tensor(argument)
             storage = x.storage
             data.append(x)
-            key += storage.shape, storage.dtype, storage.device, grad_edge(x) is None
-            continue
-        leaves, structure = pytree.flatten(argument)
-        if structure is None:
-            key.append(identity(argument))
-        else:
-            key.append(structure)
-            _describe(leaves, key, data)
-
-
-def _outline(leaves: Iterable[Any], key: list[Any]) -> Numbers:
-    """As `_describe`, but lengths and integers are left out of `key`, and returned."""
-    numbers: list[int] = []
-    for leaf in leaves:
-        if _is_data(leaf):
-            storage = (x := ensure_tensor(leaf)).storage
             numbers += storage.shape
             key += len(storage.shape), storage.dtype, storage.device, grad_edge(x) is None
-        elif type(leaf) is int:
-            numbers.append(leaf)
+        elif type(argument) is int:
+            numbers.append(argument)
             key.append(int)
         else:
-            key.append(identity(leaf))
-    return tuple(numbers)
+            leaves, structure = pytree.flatten(argument)
+            key.append(structure or identity(argument))
+            if structure is not None:
+                _describe(leaves, key, numbers, data)
 
 
 class Variant(NamedTuple):
@@ -93,7 +79,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     data: list[Tensor]
-    signature: tuple[Any, ...]
+    signature: tuple[tuple[Any, ...], Numbers]
 
 
 class Dispatcher(Bookkeeping):
@@ -118,12 +104,13 @@ class Dispatcher(Bookkeeping):
         if modes.trace is not None or modes.differentiating:
             return self.function(*args, **kwargs)
         key: list[Any] = [modes.grad, modes.generator]
+        numbers: list[int] = []
         data: list[Tensor] = []
-        _describe(args, key, data)
+        _describe(args, key, numbers, data)
         if kwargs:
-            _describe((kwargs,), key, data)
+            _describe((kwargs,), key, numbers, data)
             key.append("keywords")
-        signature = tuple(key)
+        signature = tuple(key), tuple(numbers)
 
         reason = None
         for variant in self.variants.get(signature, ()):
@@ -141,10 +128,8 @@ class Dispatcher(Bookkeeping):
 
     def call_anew(self, call: Call, reason: str | None) -> Any:
         """No exact variant is ready for this call."""
-        leaves, structure = pytree.flatten((call.args, call.kwargs))
-        key = [modes.grad, modes.generator, structure]
-        numbers = _outline(leaves, key)
-        family = self.families.fetch(tuple(key), lambda: self.family(call.data))
+        key, numbers = call.signature
+        family = self.families.fetch(key, lambda: self.family(call.data))
         is_exact, pattern = family.is_exact(numbers, self.has_repeated), None
         if not is_exact:
             for member, sizes in family.fitting(numbers):
@@ -159,6 +144,7 @@ class Dispatcher(Bookkeeping):
                     "needs other code for each size, as when Python loops over a length, and runs rare sizes "
                     "uncompiled. Write such a loop with `scan`, or pad the arguments to a few sizes"
                 )
+                leaves, structure = pytree.flatten((call.args, call.kwargs))
                 leaves = [ensure_tensor(leaf) if _is_data(leaf) else leaf for leaf in leaves]
                 args, kwargs = pytree.unflatten(structure, leaves)
                 return self.function(*args, **kwargs)
@@ -166,10 +152,8 @@ class Dispatcher(Bookkeeping):
                 with fresh_symbols(pattern.sizes(numbers), family.pool) as symbols:
                     try:
                         executor, variant = self.trace(call, reason, pattern.numbers(symbols))
-                    except (
-                        Exception
-                    ):  # if plain integers fail too, it is with them that the user should see it
-                        pass
+                    except Exception:
+                        pass  # if plain integers fail too, it is with them that the user should see it
                     else:
                         if variant is not None:
                             family.keep(Member(pattern, symbols, variant))
@@ -245,7 +229,7 @@ class Dispatcher(Bookkeeping):
     def record(self, call: Call, numbers: Numbers | None, kept: Kept = lambda _: []) -> Executor:
         leaves, structure = pytree.flatten((call.args, call.kwargs))
         given = [ensure_tensor(leaf) if _is_data(leaf) else None for leaf in leaves]
-        stand_ins = iter(_outline(leaves, []) if numbers is None else numbers)
+        stand_ins = iter(call.signature[1] if numbers is None else numbers)
         with CallTrace(kept) as trace:
             for place, x in enumerate(given):
                 if x is not None:

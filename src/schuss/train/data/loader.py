@@ -183,12 +183,16 @@ class SourceLoader:
         return flags[0] and (any(flags[1:]) or kind.size not in self._sizes), *flags[1:]
 
     def groups(self, order: Array, wanted: range | None) -> Iterator[BatchGroup]:
-        """Always a whole pass."""
         done = 0
         for rows, count, rank_slice in self._in_lockstep() if self._world.size > 1 else self._joined():
             require_rows(rank_slice.total, self._least)
-            yield self._staging.group(rows, range(done, done + count), rank_slice)
-            done += count
+            group = self._staging.group(rows, range(done, done := done + count), rank_slice)
+            if wanted is None:
+                yield group
+            else:
+                yield from (group._replace(run=run) for run in _within([group.run], wanted))
+                if done >= wanted.stop:
+                    return
 
     def _joined(self) -> Iterator[tuple[Examples, int, RankSlice]]:
         for ready in self._source.prefetched(self._least):

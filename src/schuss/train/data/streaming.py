@@ -59,10 +59,12 @@ class BatchSource:
         """How many batches a pass has. If the source does not say, a pass counts them."""
         return self.stated_length or sum(1 for _ in self)
 
-    def beginning(self, most_bytes: int) -> Examples:
-        """The first batches as one array of rows, for as long as they are alike."""
-        alike = next(itertools.groupby(self, Examples.signature))[1]
-        return Examples.joined(list(itertools.islice(alike, 1 + most_bytes // max(self.first.nbytes, 1))))
+    def beginning(self, most_bytes: int) -> "Examples | BatchSource":
+        """The first batches in memory: as one array of rows, if they are alike."""
+        first = list(itertools.islice(self, 1 + most_bytes // max(self.first.nbytes, 1)))
+        if len({batch.signature() for batch in first}) == 1:
+            return Examples.joined(first)
+        return BatchSource([(batch.inputs, batch.target) for batch in first], self._float_type)
 
     def _checked(self, batches: Iterator[Any]) -> Iterator[Examples]:
         number = -1

@@ -57,6 +57,8 @@ def _sampled(problem: TrainingProblem) -> TrainingProblem:
     """The problem on whole batches of rows that are drawn at random, or on a source's first batches."""
     if problem.source is not None:
         problem = problem.held(problem.source, _ROWS * problem.examples.nbytes // len(problem.examples))
+    if problem.source is not None:
+        return problem
     size, whole, _ = problem.batch_plan()
     wanted = size * min(whole, math.ceil(_ROWS / size))
     rows = problem.examples.rows()
