@@ -90,10 +90,14 @@ def test_a_fixed_matrix_can_be_coalesced_while_it_is_compiled():
 
 
 def test_a_write_makes_it_dense():
-    a = matrix()
+    a, identity = matrix(), schuss.eye(5).double()
+    product = schuss.compile(lambda x: a @ x)
+    for _ in range(3):
+        np.testing.assert_allclose(product(identity).numpy(), DENSE)
     a.data.clamp_(max=0)
     assert not a.is_sparse
-    np.testing.assert_allclose((a @ schuss.eye(5).double()).numpy(), DENSE.clip(max=0))
+    for result in (a @ identity, product(identity)):
+        np.testing.assert_allclose(result.numpy(), DENSE.clip(max=0))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +107,8 @@ def test_a_write_makes_it_dense():
         (lambda: schuss.sparse_coo_tensor(INDICES.T, VALUES), ValueError, "a column for each value"),
         (lambda: schuss.sparse_csr_tensor([0, 2, 1, 2], [0, 1], [1.0, 1.0]), IndexError, "not decrease"),
         (lambda: schuss.sparse_csr_tensor([0, 1], [0, 1], [1.0, 1.0]), IndexError, "must end with"),
+        (lambda: matrix().crow_indices(), IndexError, "order of rows"),
+        (lambda: matrix().values().mul_(2), RuntimeError, "clone"),
         (lambda: matrix() @ schuss.ones(4, 2), ValueError, "cannot be multiplied"),
     ],
 )

@@ -39,8 +39,18 @@ class _Deferred(TensorStorage):
     """The dense form of a sparse tensor, which is made only if something reads it."""
 
     def __init__(self, entries: Sequence[TensorStorage], shape: Shape) -> None:
-        self._entries, self.shape = entries, shape
+        self._entries, self.shape, self._writes = entries, shape, 0
         self.dtype, self.device = entries[0].dtype, entries[0].device
+
+    @property
+    def writes(self) -> int:
+        return self._writes
+
+    @writes.setter
+    def writes(self, count: int) -> None:
+        """The first makes its tensor dense, which a program that reads the entries must notice."""
+        clock.ticks += not self._writes
+        self._writes = count
 
     @functools.cached_property
     def array(self) -> Array:  # type: ignore[override]
@@ -103,10 +113,10 @@ class SparseTensor(Tensor):
         return self._coordinates, self._entries
 
     def indices(self) -> Tensor:
-        return stack(self.entries()[0])
+        return _read_only(stack(self.entries()[0]))
 
     def values(self) -> Tensor:
-        return clone(self.entries()[1])
+        return _read_only(self.entries()[1])
 
     _indices = indices
 
@@ -118,10 +128,14 @@ class SparseTensor(Tensor):
         return len(self.entries()[1])
 
     def crow_indices(self) -> Tensor:
-        return pad(occurrences(self.entries()[0][:1], self.shape[:1]).cumsum(0), [(1, 0)])
+        rows = self.entries()[0][0]
+        insist(
+            rows[:-1] <= rows[1:], "The entries are not in the order of rows. Call `to_sparse_csr()` first."
+        )
+        return pad(occurrences([rows], self.shape[:1]).cumsum(0), [(1, 0)])
 
     def col_indices(self) -> Tensor:
-        return clone(self.entries()[0][1])
+        return _read_only(self.entries()[0][1])
 
     def is_coalesced(self) -> bool:
         return self._coalesced
@@ -252,6 +266,11 @@ class SparseTensor(Tensor):
 def _multiplied(rows: Tensor, columns: Tensor, values: Tensor, dense: Tensor, length: int) -> Tensor:
     terms = take_rows(dense, columns) * view(values, values.numel(), *[1] * (dense.ndim - 1))
     return apply(p.SCATTER, terms, rows, shape=(length, *dense.shape[1:]), add=True)
+
+
+def _read_only(part: Tensor) -> Tensor:
+    """In PyTorch a write to it would change the sparse tensor. Here it is refused, and not lost."""
+    return apply(p.BROADCAST, part, shape=part.storage.shape)
 
 
 def _is_matrix(x: SparseTensor) -> bool:

@@ -104,7 +104,7 @@ class ContentGuards:
         if lineage.foreign and callable(value):
             self._ledger.guard_type(value)
         if issubclass(type(value), TensorBase):
-            for name in ("storage", "_trainable", "_hooks"):
+            for name in ("storage", "_trainable", "is_sparse", "_hooks"):
                 label, expected = self._ledger.name(value), getattr(value, name)
                 self._ledger.guard(label, "{}." + name, value, expected=expected, clocked=True)
             self._ledger.guard(
