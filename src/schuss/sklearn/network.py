@@ -8,6 +8,7 @@ import numpy as np
 
 from schuss import core, nn
 from schuss.core import Tensor
+from schuss.core.jit.warmup import on_numpy
 from schuss.ir.primitives import Array, DType
 from schuss.nn import functional as F
 
@@ -101,6 +102,7 @@ class Network(nn.Module):
             own.detach().copy_(core.as_tensor(given))
 
 
+@on_numpy()  # so that the seed alone decides the bits
 def _propagate(
     product: Tensor,
     coefs: Sequence[Tensor],

@@ -8,6 +8,7 @@ import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.core.jit.warmup import on_numpy
 from schuss.ir.primitives import Array
 from schuss.nn import functional as F
 from schuss.tabular.ranking import Ranking
@@ -66,9 +67,11 @@ class ClassTarget:
     def encode(self, values: Array) -> Array:
         return values
 
+    @on_numpy()
     def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         return F.cross_entropy(outputs, encoded)
 
+    @on_numpy()
     def guesses(self, outputs: Tensor) -> Tensor:
         return F.softmax(outputs, dim=-1)
 
@@ -78,6 +81,7 @@ class ClassTarget:
         misses[np.arange(len(encoded)), encoded] -= 1
         return float(np.square(misses).sum(axis=1).mean())
 
+    @on_numpy()
     def calibrated(self, outputs: Array, encoded: Array) -> Self:
         """One imagined row of no class keeps the temperature above zero where no real row is mistaken."""
         from scipy.optimize import minimize_scalar
@@ -94,6 +98,7 @@ class ClassTarget:
         chances = tempered.decode(logits).numpy()[:, self.rarest]
         return replace(tempered, threshold=Ranking.of(chances, rare).best_cut)
 
+    @on_numpy()
     def decode(self, outputs: Tensor) -> Tensor:
         return F.softmax(outputs / self.temperature, dim=1)
 
@@ -154,6 +159,7 @@ class MeanTarget:
     def encode(self, values: Array) -> Array:
         return ((values[..., None] - self.mean) / self.deviation).astype(np.float32)
 
+    @on_numpy()
     def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         return F.mse_loss(outputs, encoded)
 
@@ -194,6 +200,7 @@ class CountTarget(MeanTarget):
     def encode(self, values: Array) -> Array:
         return (values[..., None] / self.mean).astype(np.float32)
 
+    @on_numpy()
     def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         rates = self.guesses(outputs)  # past the bound, the loss goes on as its tangent
         return (rates * (1 + F.relu(outputs - _MOST_LOG_RATE)) - encoded * outputs).mean()

@@ -111,6 +111,19 @@ def test_a_function_that_gives_back_its_argument_still_does(impatient, runs):
     assert not runs
 
 
+def test_an_operation_in_place(impatient, runs):
+    def scenario():
+        weight = schuss.randn(3, 4, requires_grad=True)
+        for step in range(5):
+            x = weight * 2
+            assert F.leaky_relu(view := x[1:], 0.1, inplace=True) is view
+            (slope,) = schuss.autograd.grad(x.square().sum(), weight, create_graph=step == 3)
+            (slope * weight).sum().backward()
+        return x, weight.grad
+
+    agree(scenario, runs)
+
+
 def test_a_bad_label_is_still_refused(impatient):
     scores = schuss.randn(2, 5)
     for _ in range(4):

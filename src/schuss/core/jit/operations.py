@@ -32,17 +32,19 @@ class CompiledOperation:
         leaves, self._structure = pytree.flatten((args, kwargs))
         self._function, self._generator = function, current()
         self._leaves = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self._in_place: int | None = None
         tensors, given = _tensors(leaves), iter(lengths)
         with CallTrace() as trace:
             shapes = [tuple(itertools.islice(given, x.ndim)) for x in tensors]
-            executor = Executor(
-                trace, self._fresh(list(map(trace.placeholder, tensors, shapes))), len(tensors)
-            )
+            placeholders = list(map(trace.placeholder, tensors, shapes))
+            executor = Executor(trace, self._traced(trace, placeholders), len(tensors))
+            placeholders.clear()
         self._written = executor.written_arguments()
         if executor.unrepeatable() or any(tensors[place].requires_grad for place in self._written):
             raise TraceError
         self._draws = self._generator.state.storage in trace.written
-        strides = [None if lengths else strides_of(x.storage.array) for x in tensors]
+        is_dense = lengths or self._in_place is not None
+        strides = [None if is_dense else strides_of(x.storage.array) for x in tensors]
         self._executor = executor.link(repeatable=True, training=True, strides=strides)
         self._is_replayed = False
 
@@ -53,7 +55,11 @@ class CompiledOperation:
         if modes.grad and (self._written or self._draws):
             written = [data[place] for place in self._written] + [self._generator.state] * self._draws
             before = [(x.storage, x.storage.array.copy()) for x in written]
-        return self._executor(data, partial(self._replay, before))
+        if self._in_place is None:
+            return self._executor(data, partial(self._replay, before))
+        target = data[self._in_place]
+        data[self._in_place] = clone(target) if modes.grad else target  # for the gradient
+        return target.copy_(self._executor(data, partial(self._replay, before)))
 
     def _apply(self, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
@@ -61,10 +67,18 @@ class CompiledOperation:
         args, kwargs = pytree.unflatten(self._structure, leaves)
         return self._function(*args, **kwargs)
 
-    def _fresh(self, tensors: Sequence[Tensor]) -> Any:
-        """A program's results are new, so a function that gives back an argument, or a view, has none."""
-        result, given = self._apply(tensors), {x.storage for x in tensors}
-        if any((x.storage.root or x.storage) in given for x in _tensors(result)):
+    def _traced(self, trace: CallTrace, tensors: Sequence[Tensor]) -> Any:
+        """A program's results are new. One that is an argument, written in place, is copied there after."""
+        copies = list(map(clone, tensors))
+        result = self._apply(copies)
+        for place, (x, copy) in enumerate(zip(tensors, copies, strict=True)):
+            if trace.read(copy.storage) is not trace.read(x.storage):
+                if copy is result:
+                    self._in_place = place
+                else:
+                    x.copy_(copy)
+        given = {x.storage for x in copies}
+        if self._in_place is None and any((x.storage.root or x.storage) in given for x in _tensors(result)):
             raise TraceError
         return result
 
@@ -76,7 +90,8 @@ class CompiledOperation:
         with suspended(), _restored(before), using(self._generator), enable_grad():
             # Copies, since one argument may be a function of another.
             arguments = [clone(x) if x.requires_grad else x for x in arguments]
-            results = list(dict.fromkeys(_tensors(self._apply(arguments))))
+            given = [clone(x) if place == self._in_place else x for place, x in enumerate(arguments)]
+            results = list(dict.fromkeys(_tensors(self._apply(given))))
         variables = [x for x in arguments if x.requires_grad]
         outputs = [results[place] for place in seeds]
         found = iter(grad(outputs, variables, list(seeds.values()), True, modes.grad, allow_unused=True))
