@@ -135,6 +135,14 @@ OPERATIONS = [
     lambda x, a, n, r: F.max_pool1d(as_signal(x, a), r.choice([2, n])),
     lambda x, a, n, r: F.avg_pool1d(as_signal(x, a), 3, 2, 1),
     lambda x, a, n, r: F.batch_norm(as_signal(x, a), None, None, eps=0.1, training=True),
+    lambda x, a, n, r: (x + schuss.rand_like(x)).sort(a, descending=r.random() < 0.5).values,
+    lambda x, a, n, r: (x + schuss.rand_like(x)).topk(2, a).values,
+    lambda x, a, n, r: x.index_add(a, schuss.arange(n) // 2, x.sin()),
+    lambda x, a, n, r: x.scatter_reduce(a, (x > 0).long() * (n - 1), x + schuss.rand_like(x), "amax"),
+    lambda x, a, n, r: schuss.vmap(lambda row: row.cumsum(0) * row.mean(), 1)(x.flatten(a).reshape(n, -1)),
+    lambda x, a, n, r: F.interpolate(as_signal(x, a), scale_factor=r.choice([2, 1.5]), mode="linear"),
+    lambda x, a, n, r: F.adaptive_avg_pool1d(as_signal(x, a), r.choice([1, 3])),
+    lambda x, a, n, r: F.conv_transpose1d(as_signal(x, a), x.mean().expand(1, 2, 3), None, 2),
     lambda x, a, n, r: written(x, a, r),
     lambda x, a, n, r: scattered(x, a, r),
     lambda x, a, n, r: attended(x, a, r),
@@ -192,6 +200,7 @@ def check(seed, calls):
         assert {type(n) for n in (*found[3], found[4])} == {int}
         for ours, theirs in zip(found[:3], expected[:3], strict=True):
             np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5, atol=1e-5, strict=True)
+    assert not any(family.refusals for family in compiled._dispatcher.families.values())
 
 
 @pytest.mark.filterwarnings("ignore::schuss.SlowCompileWarning")
