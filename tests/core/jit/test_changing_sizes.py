@@ -77,6 +77,33 @@ def test_a_python_loop_over_lengths_stops_compiling(programs, monkeypatch):
     assert len(programs) == 3
 
 
+def test_a_cache_that_grows_in_an_attribute_stops_compiling(programs):
+    holder = nn.Module()
+    holder.cache = schuss.zeros(1)
+
+    @schuss.compile
+    def step(x):
+        holder.cache = schuss.cat([holder.cache, x])
+        return holder.cache.sum()
+
+    with pytest.warns(schuss.SlowCompileWarning, match="as an argument"):
+        assert [step(schuss.ones(1)).item() for _ in range(20)] == list(range(1, 21))
+    assert len(programs) <= 6
+
+
+def test_a_cache_of_fixed_size_is_written_at_a_position_that_moves(programs):
+    cache, x = schuss.zeros(2, 32), schuss.randn(32, 2)
+
+    @schuss.compile
+    def step(row, position):
+        cache[:, position] = row
+        return cache[:, : position + 1].mean(1)
+
+    means = schuss.stack([step(x[n], n) for n in range(2, 30)])
+    np.testing.assert_allclose(means, x[2:30].cumsum(0) / schuss.arange(3, 31)[:, None], atol=1e-6)
+    assert (step.traces, len(programs)) == (2, 2)
+
+
 @pytest.mark.parametrize(
     "number",
     [

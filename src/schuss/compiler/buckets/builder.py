@@ -22,6 +22,7 @@ class Builder:
 
     def __init__(self, bounds: Bounds, inputs: Iterable[Node]) -> None:
         self.bounds, self.graph = bounds, Graph()
+        self._masks: dict[object, Node | None] = {}
         for node in inputs:
             self.graph.argument(self.room(node.shape), node.dtype)
         # The last two inputs, with the formula of each element. They grow as they are read.
@@ -74,17 +75,19 @@ class Builder:
             )
         return total
 
-    def valid(self, shape: Shape, axes: Iterable[int] | None = None) -> Node | None:
+    def valid(self, shape: tuple[Any, ...], axes: Iterable[int] | None = None) -> Node | None:
         """Where an array of `shape` has no padding along `axes`, or along any. None means everywhere."""
         room = self.room(shape)
+        padded_axes = [axis for axis in (range(len(shape)) if axes is None else axes) if is_symbolic(shape[axis])]
 
         def along(axis: int) -> Node:
             narrow = _INT32 if room[axis] < 2**31 else p.INT64  # fills a vector as float32 does
             inside = self.compute(p.LESS, self.positions(room[axis], narrow), shape[axis])
             return spread(self.graph, inside, room, axis)
 
-        chosen = range(len(shape)) if axes is None else axes
-        return self.all_of(along(axis) for axis in chosen if is_symbolic(shape[axis]))
+        if (key := (room, *[(axis, shape[axis].source) for axis in padded_axes])) not in self._masks:
+            self._masks[key] = self.all_of(map(along, padded_axes))
+        return self._masks[key]
 
     def resized(self, x: Node, shape: Shape) -> Node:
         """Cut, or padded with zeros. Lengths that are equal but have other formulas need that."""

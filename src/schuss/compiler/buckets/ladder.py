@@ -20,14 +20,14 @@ _PRODUCTS_PER_OPERATION, _COPYING = 6, 10
 _NEGLIGIBLE = 50_000  # about what a call costs anyway
 _CHEAP = 1_000_000  # by which a bucket may be too large, so that fewer are compiled
 _PRICE = 8_000_000  # of compiling a node. Calls must have wasted that before a closer bucket gets a program
-_VECTOR, _LARGEST_ROOMY = 16, 1024
+_FINEST_DOUBLING, _LARGEST_ROOMY = 64, 1024
 _MOST_SHARED, _MOST_REMEMBERED = 32, 1024
 
 
 def _edge(size: int, per_doubling: int) -> int:
-    """The least capacity that holds `size`: a power of two, or whole vectors between two of those."""
+    """The least capacity that holds `size`: a power of two, or one of a few steps between two of those."""
     power = 1 << max(size - 1, 0).bit_length()
-    step = min(power, max(power // 2 // per_doubling, _VECTOR))
+    step = min(power, max(power // 2, _FINEST_DOUBLING) // per_doubling)
     return -(-max(size, 1) // step) * step
 
 

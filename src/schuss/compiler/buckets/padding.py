@@ -164,7 +164,8 @@ class _Padding(Builder):
         return self.graph.apply(p.CONTRACT, *operands, **node.attrs)
 
     def _indices(self, indices: tuple[Node, ...]) -> list[Node]:
-        return [self.where(self.valid(x.shape), self.fitted(x, indices[0].shape), 0) for x in indices]
+        shape = indices[0].shape
+        return [self.where(self.valid(shape), self.fitted(x, shape), 0) for x in indices]
 
     def gather(self, node: Node, x: Node, *indices: Node) -> Node:
         return self.graph.apply(p.GATHER, self.copies[x], *self._indices(indices))
@@ -241,8 +242,10 @@ _RULES: dict[Primitive, Callable[..., Node]] = {
 
 
 def _is_fixed(node: Node) -> bool:
+    if any_symbolic(node.shape + node.args[0].shape):  # most are settled here, and quickly
+        return False
     found: list[Any] = []
-    mapped(found.append, (node.shape, *node.attrs.values(), *[x.shape for x in node.args]))
+    mapped(found.append, (*node.attrs.values(), *[x.shape for x in node.args]))
     return not found
 
 

@@ -33,11 +33,21 @@ from schuss.core.modes import modes
 from schuss.core.tensors import Tensor
 from schuss.ir.arrays import is_array
 from schuss.ir.lru import LruCache
+from schuss.ir.primitives import Shape
 from schuss.ir.sizes import Binding
 
 _MOST_SIGNATURES = 64
 _PATIENCE = 10  # traces in a row before a warning
 _MOST_COMPARED_BYTES = 1 << 22
+_MOST_STATE_SHAPES = 4
+_RIGID = (
+    "needs other code for each size, as when Python loops over a length, and runs rare sizes uncompiled. "
+    "Write such a loop with `scan`, or pad the arguments to a few sizes"
+)
+_GROWING_STATE = (
+    "reads a tensor whose shape keeps changing, as a cache in an attribute does, and now runs uncompiled. "
+    "Pass that tensor as an argument, and return the new one"
+)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -95,6 +105,7 @@ class Dispatcher(Bookkeeping):
         self.families: LruCache[tuple[Any, ...], Family[Variant]] = LruCache(_MOST_SIGNATURES)
         self.latest: Variant | None = None  # what the last call found ready, if anything
         self.traces = self.traces_in_a_row = self.unrepeatable_in_a_row = 0
+        self.state_shapes: set[tuple[Shape, ...]] = set()  # of the traces in a row that could not be kept
         self.written: list[Variable] = []  # by the last trace that was observed
         self.warned = self.has_repeated = False
         self.trusted = True  # until the backstop finds a change that the guards have missed
@@ -128,6 +139,8 @@ class Dispatcher(Bookkeeping):
 
     def call_anew(self, call: Call, reason: str | None) -> Any:
         """No exact variant is ready for this call."""
+        if len(self.state_shapes) > _MOST_STATE_SHAPES:
+            return self.run_eagerly(call, _GROWING_STATE)
         key, numbers = call.signature
         family = self.families.fetch(key, lambda: self.family(call.data))
         is_exact, pattern = family.is_exact(numbers, self.has_repeated), None
@@ -140,14 +153,7 @@ class Dispatcher(Bookkeeping):
                     with Binding(member.symbols, sizes, family.pool):
                         return member.variant.executor(call.data)
             if family.is_rigid():
-                self.warn(
-                    "needs other code for each size, as when Python loops over a length, and runs rare sizes "
-                    "uncompiled. Write such a loop with `scan`, or pad the arguments to a few sizes"
-                )
-                leaves, structure = pytree.flatten((call.args, call.kwargs))
-                leaves = [ensure_tensor(leaf) if _is_data(leaf) else leaf for leaf in leaves]
-                args, kwargs = pytree.unflatten(structure, leaves)
-                return self.function(*args, **kwargs)
+                return self.run_eagerly(call, _RIGID)
             if (pattern := family.generalise(numbers)) is not None:
                 with fresh_symbols(pattern.sizes(numbers), family.pool) as symbols:
                     try:
@@ -165,6 +171,13 @@ class Dispatcher(Bookkeeping):
             earlier = self.variants.get(call.signature, ())
             self.variants.put(call.signature, [variant, *earlier][:MOST_VARIANTS])
         return executor(call.data)
+
+    def run_eagerly(self, call: Call, problem: str) -> Any:
+        """The last resort, where each call would compile a program that never runs again."""
+        self.warn(problem)
+        leaves, structure = pytree.flatten((call.args, call.kwargs))
+        args, kwargs = pytree.unflatten(structure, [ensure_tensor(x) if _is_data(x) else x for x in leaves])
+        return self.function(*args, **kwargs)
 
     def trace(
         self, call: Call, reason: str | None, numbers: Numbers | None = None
@@ -194,6 +207,8 @@ class Dispatcher(Bookkeeping):
             guards.undo()
             raise
         self.unrepeatable_in_a_row = 0 if effect is None else self.unrepeatable_in_a_row + 1
+        if effect is None:
+            self.state_shapes.clear()
         self.traces_in_a_row += bool(effect or reason)
         if self.traces_in_a_row >= _PATIENCE:
             self.warn(
@@ -244,6 +259,8 @@ class Dispatcher(Bookkeeping):
                     f"`{self.name}` changes a list or dictionary that it was given, but a compiled function "
                     "gets copies of those. Return the new values, or change the tensors in place."
                 )
+            if self.unrepeatable_in_a_row:
+                self.state_shapes.add(tuple(node.shape for node in trace.graph.states.values()))
             return Executor(trace, result, count)
 
     def warn(self, problem: str) -> None:
