@@ -151,7 +151,7 @@ class Executor:
 
         # A backward pass from outside goes through those whose tape is still whole.
         whole = {place: x for place, x in with_history.items() if not any(n.error for n in trace.behind([x]))}
-        self._dead_ends = {place: _FREED for place in with_history if place not in whole}
+        self.dead_ends = {place: _FREED for place in with_history if place not in whole}
         self._gradients: TracedGradients | None = None
         if whole:
             arguments = trace.histories | made_leaves
@@ -159,7 +159,7 @@ class Executor:
                 trace, trace.behind(whole.values()), whole, arguments
             )
             if gradients.failure or gradients.needs_python:
-                self._dead_ends |= dict.fromkeys(whole, gradients.failure or _NEEDS_PYTHON)
+                self.dead_ends |= dict.fromkeys(whole, gradients.failure or _NEEDS_PYTHON)
             if gradients.needs_python:  # the results escape with their tape, and the pass is an eager one
                 trace.unrepeatable = "runs hooks or other Python in a backward pass that starts outside it"
                 outputs = {x: place for x, place in outputs.items() if not x.requires_grad}
@@ -294,8 +294,8 @@ class Executor:
             arguments[place].requires_grad_()
         if pullback is not None:
             pullback.record(arguments, results, arrays + outputs, replay)
-        for place in self._dead_ends:
-            results[place]._grad_fn = ErrorNode(self._dead_ends[place])
+        for place in self.dead_ends:
+            results[place]._grad_fn = ErrorNode(self.dead_ends[place])
 
         for storage in self._written:
             storage.writes += 1

@@ -40,7 +40,7 @@ class CompiledOperation:
             executor = Executor(trace, self._traced(trace, placeholders), len(tensors))
             placeholders.clear()
         self._written = executor.written_arguments()
-        if executor.unrepeatable() or any(tensors[place].requires_grad for place in self._written):
+        if executor.unrepeatable() or executor.dead_ends or any(tensors[place].requires_grad for place in self._written):
             raise TraceError
         self._draws = self._generator.state.storage in trace.written
         is_dense = lengths or self._in_place is not None
@@ -109,7 +109,7 @@ class OneSize:
         if self._compiled is None:
             try:
                 self._compiled = CompiledOperation(self._function, args, kwargs)
-            except TraceError:  # it looks at values, say
+            except Exception:  # it looks at values, say. NumPy raises again what is the caller's fault
                 self._compiled = lambda _: NotImplemented
         return self._compiled(data)
 
