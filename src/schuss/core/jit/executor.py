@@ -315,7 +315,8 @@ class Executor:
 
     def _hand_over(self, arguments: list[Tensor], results: list[Tensor]) -> None:
         for tracer, output in self._escaped:
-            tracer.fill(results[output].storage.array)
+            array = results[output].storage.array  # the backward pass may rely on it, unaware of the tracer
+            tracer.fill(array if self._pullback is None else array.copy())
         for node, place in self._histories.items() if self._escaped else ():
             _continue_with(node, arguments[place])
         for place, output in self._overwritten:

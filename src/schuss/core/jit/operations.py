@@ -40,7 +40,8 @@ class CompiledOperation:
             executor = Executor(trace, self._traced(trace, placeholders), len(tensors))
             placeholders.clear()
         self._written = executor.written_arguments()
-        if executor.unrepeatable() or executor.dead_ends or any(tensors[place].requires_grad for place in self._written):
+        writes_history = any(tensors[place].requires_grad for place in self._written)
+        if writes_history or executor.dead_ends or executor.unrepeatable():
             raise TraceError
         self._draws = self._generator.state.storage in trace.written
         is_dense = lengths or self._in_place is not None
