@@ -6,6 +6,10 @@ BIN := $(VENV)/bin
 LOWEST ?= build/lowest
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
+# Few of the installed modules are ever imported. Python compiles those, and keeps them for the next process.
+INSTALL := $(BIN)/pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lowest lint bench gpu
 
 demo: $(VENV)/has-schuss
@@ -43,19 +47,19 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-schuss: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --quiet --editable .
 	touch $@
 
 $(VENV)/has-extra-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --quiet --editable ".[$*]"
 	touch $@
 
 $(VENV)/has-floors: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet uv
+	$(INSTALL) --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --resolution lowest-direct --upgrade --editable ".[test]"
 	touch $@
 
 # The oracle of the tests, and a peer in the benchmarks.
 $(VENV)/has-torch: | $(BIN)/pip
-	$(BIN)/pip install torch==2.13.0
+	$(INSTALL) torch==2.13.0
 	touch $@
