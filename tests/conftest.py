@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import re
 import shutil
@@ -23,6 +24,17 @@ def skipped_without_oracle(report, path):
     if report.failed and missing:
         report.outcome, report.longrepr = "skipped", (str(path), 0, f"needs {missing[1]}")
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries and the tests live to the end, so the collector need not search them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)
