@@ -29,6 +29,7 @@ from schuss.ir import polynomials
 from schuss.ir.polynomials import Polynomial
 
 _PACKAGE = __name__.partition(".")[0] + "."
+_COMMON = 8  # up to here, an equal number is as likely an axis or a count of something else
 _RARE_FACTOR = 32  # a multiple of an odd length above this is hardly one by chance
 
 
@@ -308,7 +309,7 @@ def length(value: Any) -> Any:
         return value
     whole = operator.index(value)
     for factor, number in symbols.pinned.items():
-        if whole == factor > 1 or (factor > _RARE_FACTOR and factor % 2 and whole % factor == 0):
+        if whole == factor > _COMMON or (factor > _RARE_FACTOR and factor % 2 and whole % factor == 0):
             return number * (whole // factor)
     return whole
 

@@ -71,7 +71,9 @@ class _Pool:
         )
         self.padding = options.sizes(owner, "padding", padding, axes, least=0)
         if any(2 * width > size for width, size in zip(self.padding, self.sliding.kernel, strict=True)):
-            options.require(False, owner, "padding", f"at most half the kernel, {self.sliding.kernel}", padding)
+            options.require(
+                False, owner, "padding", f"at most half the kernel, {self.sliding.kernel}", padding
+            )
 
     def _widths(self, input: Tensor) -> Widths:
         """Under `ceil_mode` a last window may hang over the end, unless it would start in the padding."""

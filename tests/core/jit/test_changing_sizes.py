@@ -65,6 +65,17 @@ def test_a_length_that_is_pinned_is_traced_again_but_not_compiled_again(programs
     assert (compiled.traces, len(programs)) == (10, 2)
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x, n: x.select(n % 5, 1), lambda x, n: x[0, 0, 0, 0, 0].expand(n, n, n, n)]
+)
+def test_a_bucket_of_views_stays_small(function, programs):
+    assert_agrees(function, [(schuss.randn(3, 3, 3, 3, 3), n) for n in (2, 3, 9)])
+    shapes = [
+        part[1] for _, _, nodes, *_ in programs for node in nodes for part in node[1:] if "shape" in str(part)
+    ]
+    assert max(map(math.prod, shapes)) <= 16**4
+
+
 def test_a_size_that_stays_earns_an_exact_program():
     compiled = assert_agrees(lambda x: x.mean(), rows([5, 6]) + rows([7]) * 100)
     assert compiled.traces == 3

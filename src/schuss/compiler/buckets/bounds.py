@@ -8,7 +8,7 @@ from typing import Any
 from schuss.compiler.unit import UNBOUNDED
 from schuss.ir.sizes import Symbols, mapped, source_of
 
-_PERIOD = 8  # the longest of a remainder whose peak is found
+_POINTS = 64  # tried near the upper corner, to find the peak of a remainder such as `n % 16`
 
 
 class Bounds:
@@ -28,7 +28,10 @@ class Bounds:
             values, choices = [1, formula(*self._sizes)], [[n] for n in self._sizes]
             for number, high in enumerate(self._bucket):
                 if number in named:
-                    choices[number] = [high // 4, *range(max(high - _PERIOD, 0), high + 1)]
+                    choices[number] = [
+                        high // 4,
+                        *range(max(high - round(_POINTS ** (1 / len(named))), 0), high + 1),
+                    ]
             for point in itertools.product(*choices):
                 with contextlib.suppress(ArithmeticError):
                     values.append(formula(*point))

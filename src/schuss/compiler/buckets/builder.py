@@ -78,7 +78,9 @@ class Builder:
     def valid(self, shape: tuple[Any, ...], axes: Iterable[int] | None = None) -> Node | None:
         """Where an array of `shape` has no padding along `axes`, or along any. None means everywhere."""
         room = self.room(shape)
-        padded_axes = [axis for axis in (range(len(shape)) if axes is None else axes) if is_symbolic(shape[axis])]
+        padded_axes = [
+            axis for axis in (range(len(shape)) if axes is None else axes) if is_symbolic(shape[axis])
+        ]
 
         def along(axis: int) -> Node:
             narrow = _INT32 if room[axis] < 2**31 else p.INT64  # fills a vector as float32 does

@@ -18,7 +18,8 @@ Bucket = tuple[int, ...]  # a capacity for each symbol
 # Work is counted in elementwise operations, of which a core does some ten in a nanosecond.
 _PRODUCTS_PER_OPERATION, _COPYING = 6, 10
 _NEGLIGIBLE = 50_000  # about what a call costs anyway
-_CHEAP = 1_000_000  # by which a bucket may be too large, so that fewer are compiled
+_CHEAP, _CHEAP_BATCH = 1_000_000, 8_000_000  # by which a bucket may be too large, so that fewer are compiled
+_HEAVY = 40_000_000  # from here on, a bucket between two powers of two soon repays its compiling
 _PRICE = 8_000_000  # of compiling a node. Calls must have wasted that before a closer bucket gets a program
 _FINEST_DOUBLING, _LARGEST_ROOMY = 64, 1024
 _MOST_SHARED, _MOST_REMEMBERED = 32, 1024
@@ -31,7 +32,7 @@ def _edge(size: int, per_doubling: int) -> int:
     return -(-max(size, 1) // step) * step
 
 
-def _estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., float]:
+def _estimate_work(nodes: Sequence[Node], results: Container[Node], symbols: Symbols) -> Callable[..., float]:
     """The part of one run's that depends on the symbols, as a function of them."""
     terms: dict[str, float] = defaultdict(float)
     for node in nodes:
@@ -40,9 +41,9 @@ def _estimate_work(nodes: Sequence[Node], symbols: Symbols) -> Callable[..., flo
             labels = node.attrs["left"] + node.attrs["right"]
             by_label = dict(zip(labels, lengths + node.args[1].shape, strict=True))
             weight, lengths = 1 / _PRODUCTS_PER_OPERATION, tuple(by_label.values())
-        elif node.op is p.INPUT:
+        elif node.op is p.INPUT or node in results:
             weight = _COPYING
-        if node.op.kind is not OpKind.VIEW:
+        if node.op.kind is not OpKind.VIEW or node in results:
             # A loop stops at its count. Only products are taken out of it, and done for all its capacity.
             steps = [node.step.attrs["length"]] if node.step and node.op is p.CONTRACT else []
             symbolic = [n.source for n in (*lengths, *steps) if is_symbolic(n)]
@@ -67,9 +68,20 @@ class Pool(LruCache[object, Program]):
 class Ladder:
     """Sizes take the closest bucket that has a program, until their waste has earned a closer one."""
 
-    def __init__(self, nodes: Sequence[Node], symbols: Symbols, padded: Container[int], pool: Pool) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        results: Container[Node],
+        symbols: Symbols,
+        padded: Container[int],
+        pool: Pool,
+    ) -> None:
         """`padded` has the numbers of the symbols that need a capacity."""
-        self._estimate, self._price, self._pool = _estimate_work(nodes, symbols), _PRICE * len(nodes), pool
+        self._estimate, self._price, self._pool = (
+            _estimate_work(nodes, results, symbols),
+            _PRICE * len(nodes),
+            pool,
+        )
         self._lengths = [number in padded for number in range(len(symbols.values))]
         self._fixed: LruCache[object, Bucket] = LruCache(_MOST_REMEMBERED)
         self._open: list[Bucket] = []
@@ -80,9 +92,9 @@ class Ladder:
         pairs = zip(sizes, self._lengths, strict=True)
         closest = tuple([_edge(n, 4) if is_length else 1 for n, is_length in pairs])
         if sizes[0] <= (room := self._pool.room):
-            return self._fixed.fetch((room, closest), lambda: self._roomy(closest, 1, room))
+            return self._fixed.fetch((room, closest), lambda: self._unlearned(closest, room))
         if not self._pool.learns:
-            return self._fixed.fetch(closest, lambda: self._roomy(closest, 1))
+            return self._fixed.fetch(closest, lambda: self._unlearned(closest, 0))
         bucket, waste = self._choices.get(closest) or self._choose(closest)
         if waste > _NEGLIGIBLE:
             self._wasted[closest] += waste
@@ -96,11 +108,16 @@ class Ladder:
         self._choices[closest] = bucket, self._work(bucket) - self._work(closest)
         return self._choices[closest]
 
+    def _unlearned(self, closest: Bucket, room: int) -> Bucket:
+        bucket = self._roomy(closest, 1, room)
+        return bucket if self._work(bucket) < _HEAVY else self._roomy(closest, 2, room)
+
     def _roomy(self, closest: Bucket, per_doubling: int, room: int = 0) -> Bucket:
         """The next on a coarser ladder, and then on up to a round amount of work."""
         bucket = tuple(_edge(n, per_doubling) for n in closest)
         bucket = replaced(bucket, 0, room or bucket[0])
-        allowed = math.ceil(self._work(bucket) / _CHEAP) * _CHEAP
+        spare = _CHEAP_BATCH if room else _CHEAP
+        allowed = math.ceil(self._work(bucket) / spare) * spare
         places = [place for place, is_length in enumerate(self._lengths) if is_length and (place or not room)]
         while places:
             place = min(places, key=bucket.__getitem__)

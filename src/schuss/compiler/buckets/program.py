@@ -38,8 +38,10 @@ class BucketedProgram(Program):
         lengths = _padded_lengths(graph, nodes)
         self._unbounded = {n.source for x in graph.inputs for n in x.shape if is_symbolic(n)} - lengths.keys()
         named = set().union(*(n.numbers() for n in lengths.values()))
-        bounded = [x for x in nodes if x.op is not p.INPUT or self._unbounded.isdisjoint(map(source_of, x.shape))]
-        self._ladder = Ladder(bounded, symbols, named, self._pool)
+        bounded = [
+            x for x in nodes if x.op is not p.INPUT or self._unbounded.isdisjoint(map(source_of, x.shape))
+        ]
+        self._ladder = Ladder(bounded, set(graph.results()), symbols, named, self._pool)
         self._choose(binding.values)
 
     def __call__(self, *arguments: Array, repeat: int = 1) -> list[Array]:

@@ -107,7 +107,7 @@ class Family(Generic[T]):
     def __init__(self, pool: Pool | None = None) -> None:
         self.exact: set[Numbers] = set()  # those that get a program of their own
         self.pool = Pool(learns=True) if pool is None else pool
-        self._members: deque[Member[T]] = deque(maxlen=_MOST_TRACES)
+        self._members: tuple[Member[T], ...] = ()
         self._traced: deque[Numbers] = deque(maxlen=_MOST_EXACT + 1)
         self._fitting: LruCache[Numbers, list[tuple[Member[T], Numbers]]] = LruCache(_MOST_REMEMBERED)
         self._counts: LruCache[Numbers, int] = LruCache(_MOST_REMEMBERED)
@@ -151,9 +151,8 @@ class Family(Generic[T]):
     def keep(self, member: Member[T]) -> None:
         """Older ones stay first, since they assume more and have their programs already."""
         alike = [each for each, _ in self.fitting(member.pattern.numbers(member.symbols.values))]
-        if len(alike) >= MOST_VARIANTS:
-            self._members = deque((each for each in self._members if each is not alike[0]), _MOST_TRACES)
-        self._members.append(member)
+        oldest = alike[0] if len(alike) >= MOST_VARIANTS else None
+        self._members = (*(each for each in self._members if each is not oldest), member)[-_MOST_TRACES:]
         self._fitting.clear()
 
     def is_rigid(self) -> bool:
