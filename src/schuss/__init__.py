@@ -16,6 +16,7 @@ if _typing.TYPE_CHECKING:
     from schuss.compat import cuda
     from schuss.files import export_onnx, load, save
     from schuss.nn.summary import summary
+    from schuss.pytorch.modules import from_torch as from_torch
     from schuss.train import DivergenceError, History, layer_report, to_dot
     from schuss.train.diagnostics.curvature import curvature
     from schuss.train.fit import fit
@@ -30,6 +31,7 @@ _HOMES = {
     **dict.fromkeys(("DivergenceError", "History", "curvature", "fit"), "train"),
     **dict.fromkeys(("layer_report", "predict", "to_dot"), "train"),
     **dict.fromkeys(("export_onnx", "load", "save"), "files"),
+    "from_torch": "pytorch.modules",
     "summary": "nn.summary",
 }
 _fallback = namespaces.fallback(__name__)

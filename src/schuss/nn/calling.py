@@ -1,8 +1,10 @@
 """What training, prediction, summaries and export need to know to call a model."""
 
 import itertools
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from schuss import core
 from schuss.ir.primitives import DType
@@ -14,6 +16,40 @@ def check_model(model: object) -> None:
         raise TypeError(
             f"The model must be a schuss.nn.Module, not {type(model).__module__}.{type(model).__name__}."
         )
+
+
+def as_module(model: Any) -> Module:
+    """For a use that changes nothing. A module of PyTorch's gives one of schuss's on the same memory."""
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from schuss.pytorch.modules import view_of
+
+        return view_of(model)
+    check_model(model)
+    module: Module = model
+    return module
+
+
+class ByKeyword(Module):
+    """Passes its inputs to a model under `names`."""
+
+    def __init__(self, model: Module, names: tuple[str, ...]) -> None:
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.model(**dict(zip(self.names, inputs, strict=True)))
+
+
+def keywords_of(x: Any) -> tuple[str, ...]:
+    """If the inputs are a dictionary, its keys in the order of `by_position`."""
+    return tuple(sorted(x)) if isinstance(x, Mapping) else ()
+
+
+def by_position(x: Any) -> Any:
+    return tuple(x[name] for name in keywords_of(x)) if isinstance(x, Mapping) else x
+
+
+def taking(model: Module, keywords: tuple[str, ...]) -> Module:
+    return ByKeyword(model, keywords) if keywords else model
 
 
 def float_type(model: Module) -> DType:

@@ -48,6 +48,10 @@ def holding_frozen() -> AbstractContextManager[None]:
     return _setting(_holds_frozen, True)
 
 
+def holds_frozen() -> bool:
+    return _holds_frozen.get()
+
+
 def estimating(estimate: Estimate) -> AbstractContextManager[None]:
     return _setting(_estimate, estimate)
 
@@ -348,7 +352,7 @@ class _ChannelNorm(_Norm):
 class _BatchNorm(_ChannelNorm):
     @property
     def _uses_batch(self) -> bool:
-        return self.running_mean is None or (self.training and not (_holds_frozen.get() and self._is_frozen))
+        return self.running_mean is None or (self.training and not (holds_frozen() and self._is_frozen))
 
     @property
     def _is_frozen(self) -> bool:

@@ -8,7 +8,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.core.jit import pytree
 from schuss.ir.primitives import Shape
-from schuss.nn.calling import check_model, in_mode
+from schuss.nn.calling import as_module, by_position, in_mode, keywords_of, taking
 from schuss.nn.inputs import example_inputs
 from schuss.nn.module import Module, Parameter
 
@@ -46,9 +46,9 @@ def _size(parameters: Iterable[Parameter]) -> int:
 def summary(model: Module, example: Any) -> Summary:
     """Run `model` on an example batch in evaluation mode, and list its layers in the order they finish.
 
-    Print the result to see the table. `example` is a tuple if the model has several arguments.
+    Print the result to see the table. For several arguments, `example` is a tuple or a dictionary.
     """
-    check_model(model)
+    model = as_module(model)
     paths = {id(module): path for path, module in model.named_modules()}
     rows: list[Row] = []
     counted: set[Parameter] = set()
@@ -62,10 +62,11 @@ def summary(model: Module, example: Any) -> Summary:
             rows.append(Row(paths[id(module)], module._title(), shapes, _size(own)))
 
     with in_mode(model, training=False), core.no_grad():
-        inputs = example_inputs(model, example)
+        called = taking(model, keywords_of(example))
+        inputs = example_inputs(called, by_position(example))
         handles = [module.register_forward_hook(record) for module in model.modules()]
         try:
-            model(*inputs)
+            called(*inputs)
         finally:
             for handle in handles:
                 handle.remove()

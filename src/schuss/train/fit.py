@@ -1,5 +1,6 @@
 """`fit`: put the parts of a run together."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from schuss import core
 from schuss.ir.host_memory import require_memory
 from schuss.nn import Module
-from schuss.nn.calling import device_of, in_mode
+from schuss.nn.calling import device_of, in_mode, keywords_of, taking
 from schuss.optim import Optimizer, WeightAverage
 from schuss.train import arguments
 from schuss.train.checkpoint import fingerprint
@@ -17,7 +18,7 @@ from schuss.train.checkpoint.checkpointer import Checkpointer
 from schuss.train.checkpoint.file import Checkpoint
 from schuss.train.checkpoint.train_state import TrainState
 from schuss.train.data.examples import is_mapped
-from schuss.train.data.prepare import DataPreparer, first_rows
+from schuss.train.data.prepare import DataPreparer, first_rows, shared_keywords
 from schuss.train.data.sampler import Sampler, ShardSampler
 from schuss.train.data.streaming import BatchSource
 from schuss.train.data.weighting import ClassWeight
@@ -70,10 +71,12 @@ def fit(
 ) -> History:
     """Train `model` in place on compiled code, and return the record of the run.
 
+    The model, loss, optimiser and schedule may be PyTorch's, and then hold the result too.
+
     Args:
-        x: Rows of inputs: an array, tensor, list or dataframe, or a tuple with one for each of the model's
-            arguments. The rows of a list may differ in length. Without `y`, anything that gives batches
-            `(x, y)` each time it is iterated.
+        x: Rows of inputs: an array, tensor, list or dataframe, or a tuple or dictionary with one for each
+            of the model's arguments. The rows of a list may differ in length. Without `y`, anything that
+            gives batches `(x, y)` each time it is iterated.
         y: Their targets.
         loss: A function of (output, target) that gives the batch's loss, or one value per row.
         optimizer: AdamW by default. With the same one, a second `fit` carries on.
@@ -108,6 +111,11 @@ def fit(
     """
     with ExitStack() as stack:
         world = stack.enter_context(joined(comm, sharded))
+        if "torch" in sys.modules:  # or nothing here can be PyTorch's
+            from schuss.pytorch.training import adopted
+
+            parts = adopted(model, loss, optimizer, schedule, metrics, transform, callbacks)
+            model, loss, optimizer, schedule, metrics, transform, callbacks = stack.enter_context(parts)
         arguments.check_call(model, loss, transform)
         seed, checkpoint = world.broadcast((seed, checkpoint))
         home, validates = device_of(model), validation is not None
@@ -118,9 +126,10 @@ def fit(
         stopping = arguments.stopping(epochs, tracked, patience, tol, callbacks, validates)
         rule = arguments.rule(model, optimizer, clip_norm, average, schedule, tracked, accumulate, precision)
 
-        preparer = DataPreparer(model, loss, device, world, seed or 0)
+        preparer = DataPreparer(taking(model, keywords_of(x)), loss, device, world, seed or 0)
         training, held_out = preparer.data(x, y, validation, sample_weight, class_weight)
         source, examples = training if isinstance(training, BatchSource) else None, first_rows(training)
+        model = taking(model, shared_keywords(training, x, held_out, validation))
         size = arguments.batch_size(batch_size, sum(world.by_shard(len(examples))), source)
         problem = TrainingProblem(model, loss, examples, size, transform, source, device, world)
         if isinstance(batch_size, arguments.AtMost):

@@ -24,7 +24,7 @@ from schuss.core.modes import modes
 from schuss.ir import locks
 from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
-from schuss.nn.calling import check_model, device_of
+from schuss.nn.calling import ByKeyword, as_module, by_position, device_of, keywords_of
 from schuss.nn.inputs import evaluate
 from schuss.train.data.examples import as_inputs, readable
 from schuss.train.data.sequences import batches_of_one_length, lengths_of, with_lengths
@@ -42,15 +42,17 @@ _attaching = locks.reentrant_lock()
 def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
     """The model's output for each row of `x` as a NumPy array, in evaluation mode and without gradients.
 
-    `x` is an array, a tuple with one for each of the model's arguments, or a source of batches. A list's rows
+    `x` is an array, a tuple or dictionary of the model's arguments, or a source of batches. A list's rows
     may differ in length. A model that returns a tuple or a dictionary of tensors gives the same of arrays. It
     runs on `device`, by default its own, and is not moved.
     """
     predictor = getattr(model, "_predictor", None)
     if predictor is None or predictor.model is not model:
-        predictor = _attach_predictor(model)
+        predictor = _attach_predictor(model := as_module(model))
     elif (device is None or device == "cpu") and (output := predictor.fast_path(x)) is not None:
         return output
+    if keywords := keywords_of(x):
+        return predict(predictor.taking(keywords), by_position(x), device=device)
     home = device_of(model)
     device = core.device(home if device is None else device)
     if (home, device) == ("cuda", "cpu"):
@@ -109,8 +111,13 @@ class Predictor(Bookkeeping):
         self._pool = Pool(learns=False)
         self.dispatcher = Dispatcher(MethodType(evaluate, model), "model", partial(_AnyRows, self._pool))
         self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
+        self._by_keyword: dict[tuple[str, ...], Module] = {}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
         self._lock = locks.reentrant_lock()
+
+    def taking(self, keywords: tuple[str, ...]) -> Module:
+        """The same one each time, for the sake of its programs."""
+        return self._by_keyword.setdefault(keywords, ByKeyword(self.model, keywords))
 
     def fast_path(self, x: Any) -> Array | None:
         """The output, if `x` is like an earlier chunk and its program is still valid. It makes no tensor."""
@@ -150,7 +157,6 @@ class Predictor(Bookkeeping):
 
 
 def _attach_predictor(model: Module) -> Predictor:
-    check_model(model)
     with _attaching:  # the first thread's stays
         if (kept := getattr(model, "_predictor", None)) is None or kept.model is not model:
             object.__setattr__(model, "_predictor", kept := Predictor(model))

@@ -12,6 +12,7 @@ from schuss.core import Tensor, autograd, tracing
 from schuss.core.distributed import batch_shard
 from schuss.core.distributed.batch_shard import BatchShard
 from schuss.core.distributed.collectives import Ranks
+from schuss.core.jit.warmup import on_numpy
 from schuss.ir.arrays import on_cuda
 from schuss.ir.graph import Graph
 from schuss.ir.locks import cached_property
@@ -192,7 +193,7 @@ def as_target(target: Tensor, floats: DType) -> Tensor:
 
 
 def mean_loss(loss: LossFunction, output: Any, target: Tensor, weights: Tensor | None) -> Tensor:
-    with losses.base.empty_as_zero():
+    with losses.base.empty_as_zero(), on_numpy():
         values = _unreduced(loss, weights)(output, target)
     if not isinstance(values, Tensor):
         raise TypeError(f"The loss must return a tensor, not {type(values).__name__}.")

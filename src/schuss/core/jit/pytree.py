@@ -8,6 +8,18 @@ from typing import Any
 Structure = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
+class Record(dict[str, Any]):
+    """A dictionary whose values can also be read as attributes, and by position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The output has no {name!r}, only {', '.join(map(repr, self))}.")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """A sparse tensor is a branch, whose leaves are its entries."""
     leaves: list[Any] = []
@@ -31,7 +43,7 @@ def _collect(tree: Any, leaves: list[Any], opens_sparse: bool) -> Structure:
     if is_sequence(tree):
         children = tree if kind is list else tuple.__iter__(tree)  # what `_make` takes, whatever it shows
         return kind, None, tuple([_collect(child, leaves, opens_sparse) for child in children])
-    if kind is dict or kind is OrderedDict:
+    if kind is dict or kind is OrderedDict or kind is Record:
         return kind, tuple(tree), tuple([_collect(child, leaves, opens_sparse) for child in tree.values()])
     if opens_sparse and hasattr(kind, "_from_parts") and tree.is_sparse:
         return kind, (tuple(tree.shape), tree.is_coalesced()), (_collect(tree.entries(), leaves, True),)

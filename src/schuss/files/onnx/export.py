@@ -18,7 +18,7 @@ from schuss.ir.graph import Node, ancestors
 from schuss.ir.nesting import nested
 from schuss.ir.sizes import Symbols, mapped
 from schuss.nn import Module
-from schuss.nn.calling import check_model, in_mode
+from schuss.nn.calling import ByKeyword, as_module, by_position, in_mode, keywords_of, taking
 from schuss.nn.inputs import example_inputs
 
 OPSET, IR_VERSION = 17, 8
@@ -36,7 +36,7 @@ class _Translation(NamedTuple):
 def export_onnx(model: Module, example: Any, path: StrPath, *, free_batch: bool = True) -> None:
     """Write what `model` computes in evaluation mode.
 
-    `example` is a batch, or a tuple with one for each argument. The file takes inputs of the same shapes,
+    `example` is a batch, or a tuple or dictionary of the arguments. The file takes inputs of the same shapes,
     but for the first axis, which has any length if `free_batch`.
     """
     try:
@@ -44,9 +44,9 @@ def export_onnx(model: Module, example: Any, path: StrPath, *, free_batch: bool 
     except ImportError:
         raise ImportError("export_onnx needs the onnx package: pip install 'schuss[onnx]'.") from None
 
-    check_model(model)
+    name, model = type(model).__name__, taking(as_module(model), keywords_of(example))
     with in_mode(model, training=False), core.no_grad():
-        inputs = example_inputs(model, example)
+        inputs = example_inputs(model, by_position(example))
         translation = _translation(model, inputs, batch=None)
         if free_batch:
             try:
@@ -55,7 +55,7 @@ def export_onnx(model: Module, example: Any, path: StrPath, *, free_batch: bool 
                 raise
             except (ValueError, IndexError) as error:
                 raise ExportError(f"The model fails at another batch size. {_FIX_IT}\n{error}") from error
-    proto = _model_proto(type(model).__name__, translation)
+    proto = _model_proto(name, translation)
     onnx.checker.check_model(proto)
     with atomic_write(path) as temporary:
         temporary.write_bytes(proto.SerializeToString())
@@ -80,7 +80,9 @@ def _translation(model: Module, inputs: Sequence[Tensor], batch: int | None) -> 
             "no state. Do these only if `self.training`, or take the values as inputs."
         )
     named_inputs, outputs = (
-        _numbered("input", graph.inputs[: len(inputs)]),
+        dict(zip(model.names, graph.inputs, strict=False))
+        if isinstance(model, ByKeyword)
+        else _numbered("input", graph.inputs[: len(inputs)]),
         _numbered("output", graph.outputs),
     )
     draft = Draft()

@@ -6,11 +6,11 @@ from typing import Any
 
 from schuss.ir.primitives import DType
 from schuss.nn import Module
-from schuss.nn.calling import float_type
+from schuss.nn.calling import by_position, float_type, keywords_of
 from schuss.train.data.examples import Examples, checked_sequences
 from schuss.train.data.sequences import with_lengths
 from schuss.train.data.split import split
-from schuss.train.data.streaming import BatchSource, is_source
+from schuss.train.data.streaming import BatchSource, is_source, require_keywords
 from schuss.train.data.weighting import ClassWeight, class_weights, normalised, weighted
 from schuss.train.problem import LossFunction
 from schuss.train.process_group import ProcessGroup
@@ -21,6 +21,18 @@ Data = Examples | BatchSource
 def first_rows(data: Data) -> Examples:
     """All the rows of arrays, or the first batch of a source."""
     return data.first if isinstance(data, BatchSource) else data
+
+
+def shared_keywords(training: Data, x: Any, held_out: Data | None, validation: Any) -> tuple[str, ...]:
+    """Under which the model takes the inputs, if they come as dictionaries."""
+    ours = training.keywords if isinstance(training, BatchSource) else keywords_of(x)
+    if held_out is not None and not isinstance(validation, Real):
+        require_keywords(
+            held_out.keywords if isinstance(held_out, BatchSource) else keywords_of(validation[0]),
+            ours,
+            "validation x",
+        )
+    return ours
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,7 @@ class DataPreparer:
         return float_type(self.model)
 
     def _examples(self, x: Any, y: Any, prefix: str = "") -> Examples:
-        examples = checked_sequences(x, y, self.float_type, prefix, self.device)
+        examples = checked_sequences(by_position(x), y, self.float_type, prefix, self.device)
         if examples.lengths() and self.world.sharded:
             raise ValueError("Ranks cannot shard rows of unequal length. Give all of them the same rows.")
         inputs, takes_lengths = with_lengths(self.model, examples.inputs)

@@ -14,6 +14,7 @@ from schuss.core.jit import pytree
 from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array, DType
 from schuss.nn import Module
+from schuss.nn.calling import by_position, keywords_of
 from schuss.train.data.examples import Examples, as_inputs, checked_examples
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ _MOST_AHEAD = 64  # batches
 
 
 class BatchSource:
-    """The user's batches, checked. Each is `(x, y)`, `((x1, x2), y)` or `(x1, x2, y)`."""
+    """The user's batches, checked. Each is `(x, y)`, `((x1, x2), y)`, `(x1, x2, y)` or `({...}, y)`."""
 
     def __init__(self, batches: Iterable[Any], float_type: DType, prefix: str = "") -> None:
         if isinstance(batches, Iterator):
@@ -33,6 +34,7 @@ class BatchSource:
                 "that can be iterated again: a DataLoader, a list, or an object with an `__iter__` method."
             )
         self._batches, self._float_type, self._prefix = batches, float_type, prefix
+        self.keywords: tuple[str, ...] = ()
         # The pass that shows the first batch goes on as the first epoch, so no batch is made in vain.
         begun = self._checked(iter(batches))
         self.first = next(begun)
@@ -75,10 +77,17 @@ class BatchSource:
                     f"but item {number} is {_kind(batch)}."
                 )
             prefix = f"{self._prefix}batch {number}'s "
+            self.keywords = self.keywords or (() if number else keywords_of(batch[0]))
+            require_keywords(keywords_of(batch[0]), self.keywords, f"{prefix}x")
             examples = checked_examples(_arguments(batch[:-1]), batch[-1], self._float_type, prefix)
             yield examples.copy()  # the source may fill the same buffers again
         if number < 0:
             raise ValueError(f"The source of {self._prefix}batches gave none. Can it be iterated only once?")
+
+
+def require_keywords(given: tuple[str, ...], wanted: tuple[str, ...], name: str) -> None:
+    if given != wanted:
+        raise ValueError(f"{name} has the keywords {list(given)}, and the first inputs had {list(wanted)}.")
 
 
 def _kind(batch: Any) -> str:
@@ -88,8 +97,8 @@ def _kind(batch: Any) -> str:
 
 def _arguments(items: Any) -> tuple[Any, ...]:
     """The model's, whether they stand in the batch itself or together in its first item."""
-    nested = len(items) == 1 and (isinstance(items[0], tuple) or _is_collated(items[0]))
-    return tuple(items[0] if nested else items)
+    nested = len(items) == 1 and (isinstance(items[0], tuple | Mapping) or _is_collated(items[0]))
+    return tuple(by_position(items[0]) if nested else items)
 
 
 def _without_short_end(batches: Iterator[Examples], least: int) -> Iterator[Examples]:
@@ -115,15 +124,19 @@ def is_source(data: Any) -> bool:
 def _is_batch(item: Any) -> bool:
     if not (isinstance(item, tuple) or _is_collated(item)) or not item:
         return False
-    return bool(getattr(item[0], "shape", ())) or _is_batch(item[0])
+    return bool(getattr(item[0], "shape", ())) or _is_batch(by_position(item[0]))
 
 
 def _is_collated(item: Any) -> bool:
     """A DataLoader turns each tuple into a list of its own tensors."""
-    return isinstance(item, list) and bool(item) and (hasattr(item[0], "detach") or _is_collated(item[0]))
+    return (
+        isinstance(item, list)
+        and bool(item)
+        and (hasattr(item[0], "detach") or isinstance(item[0], Mapping) or _is_collated(item[0]))
+    )
 
 
-def by_batch(predict: Callable[[Inputs], Any], model: Module, batches: Iterable[Any]) -> Any:
+def by_batch(predict: Callable[[Any], Any], model: Module, batches: Iterable[Any]) -> Any:
     """The predictions for all the batches, joined."""
     inputs = map(partial(_inputs, inspect.signature(model.forward)), batches)
     results = [pytree.flatten(predict(x)) for ready in read_ahead(inputs, 2) for x in ready]
@@ -140,8 +153,10 @@ def joined_rows(parts: Sequence[Array]) -> Array | list[Array]:
     return [row for part in parts for row in part]
 
 
-def _inputs(forward: inspect.Signature, batch: Any) -> Inputs:
+def _inputs(forward: inspect.Signature, batch: Any) -> Inputs | dict[str, Array]:
     """The last of a batch's items is a target, unless the model cannot do without it."""
+    if keywords := keywords_of(named := batch[0] if isinstance(batch, tuple | list) and batch else batch):
+        return dict(zip(keywords, (each.copy() for each in as_inputs(by_position(named))), strict=True))
     if isinstance(batch, tuple | list):
         try:
             forward.bind(*(x := _arguments(batch[:-1] or batch)))

@@ -5,7 +5,9 @@ instruction can see, `ledger` puts a guard on each such thing, and `checks` make
 What no guard can cover makes the trace *opaque*. `backstop` is for what nothing has seen.
 """
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,7 +31,10 @@ class Guards:
         self._roots = roots  # kept alive, since some are known by their ids
         self._guards, self._outputs = ledger.guards, ledger.outputs
         self.opaque, self.varies, self.asks_types = ledger.opaque, ledger.varies, ledger.asks_types
-        self.ran_foreign_code, self.compared_bytes = bool(ledger.ran), ledger.compared_bytes
+        self.ran_foreign_code, self.compared_bytes = (
+            bool(ledger.ran) or ledger.ran_unobserved,
+            ledger.compared_bytes,
+        )
         self.changed = checks.compiled(self._guards.values())
         overwritten = ledger.overwritten() if ledger.ran and self.changed() else {}
         self.initialises = any(map(ledger.is_input, overwritten))  # whether the next run may differ
@@ -81,6 +86,32 @@ def claim_outputs(accepts: Callable[[Any, Any], bool]) -> list[Variable]:
     They lose their guards, so it is for the caller to write them again.
     """
     return _observing.get().claim_outputs(accepts)
+
+
+@contextmanager
+def unobserved(
+    holder: Any = None, summary: Callable[[Any], object] | None = None, name: str = ""
+) -> Iterator[None]:
+    """Within `observed`: the block is not followed, and `summary(holder)` stands for all that it reads."""
+    if (ledger := _observing.get(None)) is None:
+        yield
+        return
+    if summary is not None:
+        ledger.meet(holder, f"the settings of {name}")
+        ledger.guard_summary(holder, summary)
+        ledger.ran_unobserved = True
+    follower = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(follower)
+
+
+def varies(cause: str) -> None:
+    """Within `observed`: unobserved code does something that comes out differently at each run."""
+    if (ledger := _observing.get(None)) is not None:
+        ledger.give_up(cause, varies=True)
 
 
 def worth_observing(failures: int) -> bool:

@@ -36,6 +36,7 @@ class Ledger:
         self.asks_types = False  # of what may be a symbolic size, which cannot pass for an `int` there
         self.compared_bytes = 0
         self.ran: dict[int, CodeType] = {}
+        self.ran_unobserved = False  # whether foreign code has run that a summary stands for
         self._lasting: dict[int, tuple[Any, str]] = {}  # each with its name in messages
         self._touched: set[object] = set()
         self._snapshots: dict[int, dict[str, Any]] = {}
