@@ -29,7 +29,7 @@ def folder() -> Path:
 def fetch(key: object, kind: Callable[..., Entry], compile: Callable[[], Entry]) -> Entry:
     """From disk, or else by compiling."""
     if (executable := read(key, kind)) is None:
-        with _collector_paused():
+        with collector_paused():
             executable = compile()
         write(key, executable)
     return executable
@@ -64,7 +64,7 @@ def write(key: object, executable: tuple[Any, ...]) -> None:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """The passes make millions of objects and few cycles. Searching them would add up to a quarter."""
     was_on = gc.isenabled()
     try:

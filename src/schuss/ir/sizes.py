@@ -76,7 +76,7 @@ class Symbols:
     def __init__(self, values: Sequence[int]) -> None:
         self.values = tuple(values)
         self.guards: dict[str, None] = {}  # in order, since an earlier one may keep a divisor from being 0
-        self.pinned: dict[int, SymInt] = {}  # by value
+        self.pinned: dict[str, Any] = {}  # by their source
         self._formulas: dict[str, Any] = {}  # one object for each, so that equal shapes compare at once
         self._test: tuple[int, Callable[..., Any]] = 0, lambda *_: True
 
@@ -293,8 +293,7 @@ def pin(number: Any) -> Any:
     """The plain number, which the trace then assumes."""
     if is_symbolic(number):
         number.symbols.guards[f"{number.source} == {number.value!r}"] = None
-        if type(number) is SymInt:
-            number.symbols.pinned[number.value] = number
+        number.symbols.pinned[number.source] = number
     return _value(number)
 
 
@@ -308,7 +307,8 @@ def length(value: Any) -> Any:
     if type(value) is SymInt and value.symbols is symbols:
         return value
     whole = operator.index(value)
-    for factor, number in symbols.pinned.items():
+    for number in symbols.pinned.values():
+        factor = number.value if type(number) is SymInt else 0
         if whole == factor > _COMMON or (factor > _RARE_FACTOR and factor % 2 and whole % factor == 0):
             return number * (whole // factor)
     return whole

@@ -82,7 +82,7 @@ def test_a_size_that_stays_earns_an_exact_program():
 
 
 def test_a_python_loop_over_lengths_stops_compiling(programs, monkeypatch):
-    monkeypatch.setattr("schuss.compiler.buckets.ladder._MOST_SHARED", 2)
+    monkeypatch.setattr(families, "_MOST_OWN_PROGRAMS", 2)
     with pytest.warns(schuss.SlowCompileWarning, match="scan"):
         assert_agrees(lambda x: sum(x[t] * t for t in range(x.shape[0])), rows(range(2, 12)))
     assert len(programs) == 3

@@ -63,6 +63,7 @@ class Pool(LruCache[object, Program]):
         """Up to `room`, that is the first symbol's capacity: a short batch then runs as the full ones do."""
         super().__init__(_MOST_SHARED)
         self.learns, self.room = learns, room
+        self.made = 0  # programs, shared or not
 
 
 class Ladder:
@@ -77,11 +78,8 @@ class Ladder:
         pool: Pool,
     ) -> None:
         """`padded` has the numbers of the symbols that need a capacity."""
-        self._estimate, self._price, self._pool = (
-            _estimate_work(nodes, results, symbols),
-            _PRICE * len(nodes),
-            pool,
-        )
+        self._estimate = _estimate_work(nodes, results, symbols)
+        self._price, self._pool = _PRICE * len(nodes), pool
         self._lengths = [number in padded for number in range(len(symbols.values))]
         self._fixed: LruCache[object, Bucket] = LruCache(_MOST_REMEMBERED)
         self._open: list[Bucket] = []

@@ -11,6 +11,7 @@ from schuss.compiler.buckets.bounds import Bounds
 from schuss.compiler.buckets.builder import TABLE_TYPES
 from schuss.compiler.buckets.ladder import Bucket, Ladder
 from schuss.compiler.buckets.padding import pad_graph
+from schuss.compiler.cache import collector_paused
 from schuss.compiler.program import Program
 from schuss.compiler.unit import UNBOUNDED, CompileUnit
 from schuss.ir import locks
@@ -65,18 +66,22 @@ class BucketedProgram(Program):
 
     def _padded(self, key: object, bucket: Bucket, sizes: Sequence[int]) -> "_Padded":
         if (padded := self._buckets.get(key)) is None:
-            with locks.compiling:
+            with locks.compiling, collector_paused():
                 bounds = Bounds(self._symbols, sizes, bucket, self._unbounded)
                 padded = self._buckets.put(key, _Padded(self._graph, self._symbols, bounds, self._compile))
         return padded
 
     def _compile(self, graph: Graph) -> Program:
+        def make() -> Program:
+            self._pool.made += 1
+            return Program(graph, *self._options)
+
         with Binding(None):
             if not self._symbols.pinned:
-                return Program(graph, *self._options)
+                return make()
             # Traces that have pinned other sizes often come to the same graph.
             key = CompileUnit(graph).structure, *graph.states, self._options
-            shared: Program = self._pool.fetch(key, lambda: Program(graph, *self._options))
+            shared: Program = self._pool.fetch(key, make)
             return shared
 
 

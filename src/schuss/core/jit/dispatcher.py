@@ -18,6 +18,7 @@ from schuss.core.jit.families import (
     Family,
     Member,
     Numbers,
+    Pattern,
     fresh_symbols,
     refuse_type_tests,
     settle,
@@ -34,7 +35,7 @@ from schuss.core.tensors import Tensor
 from schuss.ir.arrays import is_array
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Shape
-from schuss.ir.sizes import Binding
+from schuss.ir.sizes import Binding, Symbols
 
 _MOST_SIGNATURES = 64
 _PATIENCE = 10  # traces in a row before a warning
@@ -143,38 +144,53 @@ class Dispatcher(Bookkeeping):
             return self.run_eagerly(call, _GROWING_STATE)
         key, numbers = call.signature
         family = self.families.fetch(key, lambda: self.family(call.data))
-        is_exact, pattern = family.is_exact(numbers, self.has_repeated), None
-        if not is_exact:
-            for member, sizes in family.fitting(numbers):
-                if (change := member.variant.guards.changed()) is not None:
-                    reason = reason or f"depends on `{change}`, which changes"
-                elif member.variant.executor.fits() and self.still_stands(member, call):
-                    self.latest, self.traces_in_a_row = member.variant, 0
-                    with Binding(member.symbols, sizes, family.pool):
-                        return member.variant.executor(call.data)
-            if family.is_rigid():
-                return self.run_eagerly(call, _RIGID)
-            if (pattern := family.generalise(numbers)) is not None:
-                with fresh_symbols(pattern.sizes(numbers), family.pool) as symbols:
-                    try:
-                        executor, variant = self.trace(call, reason, pattern.numbers(symbols))
-                    except Exception:
-                        pass  # if plain integers fail too, it is with them that the user should see it
-                    else:
-                        if variant is not None:
-                            family.keep(Member(pattern, symbols, variant))
-                        return executor(call.data)
+        if family.is_exact(numbers, self.has_repeated):
+            return self.trace_exactly(call, reason)(call.data)
+        fitting = family.fitting(numbers)
+        for member, sizes in fitting:
+            if (change := member.variant.guards.changed()) is not None:
+                reason = reason or f"depends on `{change}`, which changes"
+            elif member.variant.executor.fits() and self.still_stands(member, call):
+                self.latest, self.traces_in_a_row = member.variant, 0
+                with Binding(member.symbols, sizes, family.pool):
+                    return member.variant.executor(call.data)
+        if family.is_rigid() and not fitting:
+            return self.run_eagerly(call, _RIGID)
+        if (pattern := family.generalise(numbers)) is not None:
+            with fresh_symbols(pattern.sizes(numbers), family.pool) as symbols:
+                if (executor := self.trace_symbolically(call, reason, family, pattern, symbols)) is not None:
+                    return executor(call.data)
+        executor = self.trace_exactly(call, reason)
+        if pattern is not None or family.refusals:
+            family.refusals, family.own_programs = family.refusals + 1, family.own_programs + 1
+        return executor(call.data)
+
+    def trace_symbolically(
+        self, call: Call, reason: str | None, family: Family[Variant], pattern: Pattern, symbols: Symbols
+    ) -> Executor | None:
+        """None if it fails. If plain integers fail too, it is with them that the user should see it."""
+        made, is_new = family.pool.made, not family.fitting(call.signature[1])
+        try:
+            executor, variant = self.trace(call, reason, pattern.numbers(symbols))
+        except Exception:
+            return None
+        if variant is not None:
+            family.keep(Member(pattern, symbols, variant))
+        if is_new and (variant is not None or symbols.pinned):
+            family.own_programs += family.pool.made - made
+        return executor
+
+    def trace_exactly(self, call: Call, reason: str | None) -> Executor:
         with Binding(None):
             executor, variant = self.trace(call, reason or "is called with other shapes or Python values")
-        family.refusals += pattern is not None or (family.refusals > 0 and not is_exact)
         if variant is not None:
             earlier = self.variants.get(call.signature, ())
             self.variants.put(call.signature, [variant, *earlier][:MOST_VARIANTS])
-        return executor(call.data)
+        return executor
 
     def run_eagerly(self, call: Call, problem: str) -> Any:
         """The last resort, where each call would compile a program that never runs again."""
-        self.warn(problem)
+        self.warn(problem, stacklevel=6)
         leaves, structure = pytree.flatten((call.args, call.kwargs))
         args, kwargs = pytree.unflatten(structure, [ensure_tensor(x) if _is_data(x) else x for x in leaves])
         return self.function(*args, **kwargs)
@@ -263,11 +279,13 @@ class Dispatcher(Bookkeeping):
                 self.state_shapes.add(tuple(node.shape for node in trace.graph.states.values()))
             return Executor(trace, result, count)
 
-    def warn(self, problem: str) -> None:
+    def warn(self, problem: str, stacklevel: int = 7) -> None:
         if not self.warned:
             self.warned = True
             warnings.warn(
-                f"The compiled `{self.name}` is slow: it {problem}.", SlowCompileWarning, stacklevel=6
+                f"The compiled `{self.name}` is slow: it {problem}.",
+                SlowCompileWarning,
+                stacklevel=stacklevel,
             )
 
 

@@ -25,7 +25,7 @@ T = TypeVar("T")
 MOST_VARIANTS = 8  # for one call: training and evaluation mode, say
 _MOST_EXACT = 3  # a batch, the last one, and that of validation, say
 _STEADY, _SHARE = 32, 8  # numbers earn a program of their own by so many calls, and one in so many of all
-_MOST_TRACES = 512
+_MOST_OWN_PROGRAMS, _MOST_TRACES = 32, 512
 _MOST_REMEMBERED = 4096
 
 
@@ -112,6 +112,7 @@ class Family(Generic[T]):
         self._fitting: LruCache[Numbers, list[tuple[Member[T], Numbers]]] = LruCache(_MOST_REMEMBERED)
         self._counts: LruCache[Numbers, int] = LruCache(_MOST_REMEMBERED)
         self._calls = 0
+        self.own_programs = 0  # that sizes have needed, for want of a trace that takes them
         self.refusals = 0  # of symbolic sizes, by calls that took plain ones
 
     def is_exact(self, numbers: Numbers, has_repeated: bool) -> bool:
@@ -157,4 +158,4 @@ class Family(Generic[T]):
 
     def is_rigid(self) -> bool:
         """Whether each size needs other code, as it does if Python loops over it."""
-        return len(self.pool) + self.refusals >= self.pool.capacity
+        return self.own_programs >= _MOST_OWN_PROGRAMS
