@@ -1,7 +1,7 @@
 """Pooling over the last one to three axes of `(N, C, ...)` or `(C, ...)`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.core.jit.warmup import accelerated
 from schuss.ir.primitives import Shape
+from schuss.ir.sizes import any_symbolic
 from schuss.nn import options
 from schuss.nn.module import Module
 from schuss.nn.options import Sizes
@@ -18,6 +19,7 @@ from schuss.nn.windows import Sliding, check_layout
 OutputSize = int | Sequence[int | None]  # None keeps an axis as it is
 
 _NOWHERE = 2**62  # after every place
+_FEW_WINDOWS, _LONG_WINDOW = 8, 8
 
 
 def _to_first_maximum(g: Tensor, y: Tensor, patches: Tensor, taps: Shape) -> Tensor:
@@ -223,6 +225,20 @@ def _uneven_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
     return patches, taps < ends
 
 
+def _are_few(x: Tensor, axis: int, count: int) -> bool:
+    """Whether the windows are few and long enough for each to be a slice of its own."""
+    return count <= _FEW_WINDOWS and not any_symbolic(x.shape) and x.shape[axis] >= _LONG_WINDOW * count
+
+
+def _by_slices(reduce: Callable[[Tensor, int], Tensor], x: Tensor, axis: int, count: int) -> Tensor:
+    """Every other window comes first: those do not overlap, so their gradients are laid side by side."""
+    axis, length, results = axis % x.ndim, x.shape[axis], {}
+    for i in (*range(0, count, 2), *range(1, count, 2)):
+        start, end = i * length // count, math.ceil((i + 1) * length / count)
+        results[i] = reduce(x.narrow(axis, start, end - start), axis)
+    return core.stack([results[i] for i in range(count)], axis)
+
+
 def _adapted(axes: int, input: Tensor, output_size: OutputSize) -> tuple[Shape, Shape | None]:
     """The number of windows along each axis, and their size if it is the same for all."""
     check_layout(_floats_only(input), axes)
@@ -237,9 +253,13 @@ def adaptive_average(axes: int, input: Tensor, output_size: OutputSize) -> Tenso
     counts, kernel = _adapted(axes, input, output_size)
     if kernel is not None:
         return core.mean(*_tiles(input, kernel))
-    for axis in range(-1, -axes - 1, -1):
-        patches, own = _uneven_windows(input, axis, counts[axis])
-        input = (core.where(own, patches, 0).sum(-1) * (1 / own.sum(-1).to(input.dtype))).movedim(-1, axis)
+    for axis in range(-axes, 0):
+        if _are_few(input, axis, counts[axis]):
+            input = _by_slices(core.mean, input, axis, counts[axis])
+        else:
+            patches, own = _uneven_windows(input, axis, counts[axis])
+            sums = core.where(own, patches, 0).sum(-1)
+            input = (sums * (1 / own.sum(-1).to(input.dtype))).movedim(-1, axis)
     return input
 
 
@@ -250,6 +270,9 @@ def _adaptive_maximum(axes: int, input: Tensor, output_size: OutputSize, return_
         return _max_pool(axes, input, kernel, return_indices=return_indices)
     places, taps = _places(input, axes) if return_indices else None, (input.ndim,)
     for axis in range(-1, -axes - 1, -1):  # the last first, so that ties go to the first in reading order
+        if places is None and _are_few(input, axis, counts[axis]):
+            input = _by_slices(lambda window, tap: _largest(window, (tap,)), input, axis, counts[axis])
+            continue
         patches, _ = _uneven_windows(input, axis, counts[axis])
         input = _largest(patches, taps).movedim(-1, axis)
         if places is not None:

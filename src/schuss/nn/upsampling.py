@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -143,7 +143,14 @@ def _check_resizing(
 
 
 def _picked(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    return core.take_rows(x.movedim(axis, 0), places.clamp(0, x.shape[axis] - 1)).movedim(0, axis)
+    rows = core.take_rows(x.movedim(axis, 0), places.clamp(0, x.shape[axis] - 1))
+    return rows.movedim(tuple(range(places.ndim)), tuple(range(axis, axis + places.ndim)))
+
+
+def _weighted(x: Tensor, axis: int, places: Tensor, weights: Tensor) -> Tensor:
+    """Each result is a weighted sum of a few elements. `places` and `weights` are `(results, taps)`."""
+    weights = weights.to(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
+    return (_picked(x, axis, places) * weights).sum(axis + 1)
 
 
 def _nearest(x: Tensor, axis: int, count: int, step: float, is_small_image: bool) -> Tensor:
@@ -180,22 +187,23 @@ def cubic_taps(share: Tensor) -> list[tuple[int, Tensor]]:
 def _blended(x: Tensor, axis: int, count: int, step: float, align_corners: bool, cubic: bool) -> Tensor:
     if count == x.shape[axis] and not cubic:
         return x.clone()
-    index = core.arange(count).double()
+    index = core.arange(count).double().unsqueeze(1)
     place = index * step if align_corners else (index + 0.5) * step - 0.5
     place = place if cubic else place.clamp(min=0)
-    below = place.floor().long()
-    share = (place - below).to(x.dtype).reshape(count, *[1] * (x.ndim - 1 - axis))
-    if cubic:
-        return reduce(core.add, (_picked(x, axis, below + tap) * weight for tap, weight in cubic_taps(share)))
-    return _picked(x, axis, below).lerp(_picked(x, axis, below + 1), share)
+    places = place.floor() + (core.arange(-1, 3) if cubic else core.arange(2))
+    distances = (places - place).abs()
+    return _weighted(x, axis, places.long(), _cubic(distances) if cubic else 1 - distances)
 
 
 def _filtered(x: Tensor, axis: int, count: int, step: float, cubic: bool) -> Tensor:
     """Pillow's resizing: the kernel widens by the factor of shrinking, so that every element counts."""
-    centres = (core.arange(count).double() + 0.5) * step
-    distances = (core.arange(x.shape[axis]).double().unsqueeze(1) + 0.5 - centres).abs() / max(step, 1)
+    width, centres = max(step, 1), (core.arange(count).double().unsqueeze(1) + 0.5) * step - 0.5
+    reach = math.ceil(width * (1 + cubic))
+    places = centres.floor() + core.arange(1 - reach, 1 + reach)
+    distances = (places - centres).abs() / width
     weights = _cubic(distances, -0.5) if cubic else core.relu(1 - distances)
-    return (x.movedim(axis, -1) @ (weights / weights.sum(0)).to(x.dtype)).movedim(-1, axis)
+    weights = core.where((places >= 0) & (places < x.shape[axis]), weights, 0)
+    return _weighted(x, axis, places.long(), weights / weights.sum(1, keepdim=True))
 
 
 @accelerated
@@ -239,7 +247,9 @@ def interpolate(
     else:
         steps = [1 / factor for factor in factors]
     is_small_image = len(counts) == 2 and sum(counts) <= _SMALL_IMAGE
-    for axis, (count, step) in enumerate(zip(counts, steps, strict=True), 2):
+    axes = list(enumerate(zip(counts, steps, strict=True), 2))
+    # Picking along the last axis is the slowest, so it is done where the array is smallest.
+    for axis, (count, step) in axes[::-1] if counts[-1] > lengths[-1] else axes:
         if mode == "nearest":
             input = _nearest(input, axis, count, step, is_small_image)
         elif mode == "nearest-exact":

@@ -70,9 +70,11 @@ class CpuCostModel(NamedTuple):
     min_panel_uses: int = 16  # tiles that must read a panel, to repay packing one that needs no transpose
     max_row_block_bytes: int = 4 << 20  # a larger broadcast operand is cut into blocks of rows
     min_row_block_tiles: int = 48  # in such a block
+    transposed_block: int = 64  # elements of each row that a transposing kernel takes before it moves on
     # Prefetching, in cache_blocking, loop_plan, microkernel and loops.
     far_stride: int = 256  # bytes from step to step, from which on a broadcast operand is prefetched
     steps_ahead: int = 16  # how far ahead that is
+    min_bytes_ahead: int = 1024  # the same for the rows of an image that is read as vectors
     min_prefetched_bytes: int = 48 << 10  # of an array that is prefetched for the epilogue
     min_prefetch_steps: int = 16  # in the reduction that runs meanwhile
     gather_row_bytes: int = 512  # the most that is prefetched of each row of a gather

@@ -123,6 +123,8 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     loops = first if first.reduced or not second.reduced else second
     if second.reduced and any(first.conflicts(store) for store in first.stores):
         return None
+    if first.segment and any(_is_across(store.access, first.segment_axes) for store in second.stores):
+        return None
     known = {store.access: store.value for store in first.stores if not first.conflicts(store)}
     written = set(writes(first))
     if any(access.buffer in written and access not in known for access in second.loads):
@@ -133,6 +135,12 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     both = replace(loops, stores=first.stores + second.stores)
     inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
     return None if any(expr.reduced for expr in inner) else both
+
+
+def _is_across(access: Access, rows: list[Axis]) -> bool:
+    """Whether `rows` are its columns. A copy of its own transposes far faster than stores lane by lane."""
+    innermost = access.buffer.innermost
+    return innermost is not None and not access.indices[innermost].axes.isdisjoint(rows)
 
 
 def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kernel]:
@@ -153,4 +161,4 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
 
 
 def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
-    return buffer.slot is not None or buffer in needed or not needed.isdisjoint(buffer.holders)
+    return any(each.slot is not None or each in needed for each in (buffer, *buffer.holders))

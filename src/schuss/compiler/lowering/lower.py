@@ -57,14 +57,29 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, inputs: list[Buffer], stored: set[Node]) -> Lowered:
-    lowering = _Lowering(graph, inputs, stored)
+    joined = _joined_results(graph)
+    lowering = _Lowering(graph, inputs, stored - joined)
     lowering.lower(nested(graph.live()))
     for slot, node in enumerate(graph.outputs, len(inputs)):
-        lowering.copy(node, Buffer(node.shape, node.dtype, slot, dense_strides(node.shape)))
+        output = Buffer(node.shape, node.dtype, slot, dense_strides(node.shape), in_parts=node in joined)
+        for part, region in parts_of(node) if node in joined else ():
+            lowering.copy(part, Buffer(part.shape, part.dtype, alias_of=(output, partial(within, region))))
+        if node not in joined:
+            lowering.copy(node, output)
     updates = {}
     for old, new in graph.updates.items():
         updates[lowering.buffers[old]] = lowering.copy(new, Buffer(new.shape, new.dtype))
     return Lowered(lowering.bodies[None], updates, lowering.checks)
+
+
+def _joined_results(graph: Graph) -> set[Node]:
+    """Concatenations that are only returned. Their parts are written straight into the output."""
+    read = {arg for node in graph.live() for arg in node.args}.union(graph.updates.values())
+    return {node for node in graph.outputs if node.op is p.PLACE and _is_covered(node) and node not in read}
+
+
+def _is_covered(place: Node) -> bool:
+    return sum(math.prod(part.shape) for part in place.args) == math.prod(place.shape)
 
 
 def build_kernel(free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> Kernel:
@@ -209,7 +224,7 @@ class _Lowering:
 
     def _place(self, node: Node, buffer: Buffer) -> None:
         buffer.in_parts = True
-        if sum(math.prod(part.shape) for part in node.args) < math.prod(node.shape):
+        if not _is_covered(node):
             buffer.written_regions = frozenset((part.shape, region) for part, region in parts_of(node))
         for part, region in parts_of(node):
             self._write_into(buffer, part, partial(within, region))

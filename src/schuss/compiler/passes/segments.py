@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from schuss.compiler.passes.builders import widened_scatter
+from schuss.compiler.passes.builders import base_of, parts_of, placed, widened_scatter
 from schuss.compiler.passes.forms import FETCH_ADD, SEGMENT_SUM, UNDEFINED
 from schuss.compiler.passes.simplify import rewrite
 from schuss.ir import primitives as p
@@ -53,7 +53,17 @@ def _segmented(graph: Graph, scatter: Node) -> Node:
     for index, length in zip(others, scatter.shape[1:], strict=False):
         key = graph.apply(p.ADD, graph.apply(p.MUL, key, graph.constant(length, INT64)), index)
     starts, ends, order = _counting_sort(graph, key, math.prod(scatter.shape[: 1 + len(others)]))
-    return graph.reshape(graph.apply(SEGMENT_SUM, x, starts, ends, *order), scatter.shape)
+    total = graph.apply(SEGMENT_SUM, _rearranged(graph, x), starts, ends, *order)
+    return graph.reshape(total, scatter.shape)
+
+
+def _rearranged(graph: Graph, x: Node, depth: int = 4) -> Node:
+    """With a copy of each large permuted operand. A sum reads whole rows, and only a copy transposes fast."""
+    if x.op is p.PERMUTE and math.prod(base_of(x).shape) >= math.prod(x.shape):
+        return placed(graph, parts_of(x), x.shape)
+    if depth and x.op in (p.MUL, p.WHERE, p.BROADCAST, p.RESHAPE):
+        return graph.apply(x.op, *(_rearranged(graph, arg, depth - 1) for arg in x.args), **x.attrs)
+    return x
 
 
 def _counting_sort(graph: Graph, key: Node, rows: int) -> tuple[Node, Node, list[Node]]:

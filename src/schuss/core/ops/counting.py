@@ -11,9 +11,10 @@ from schuss.core.arithmetic import floating, where
 from schuss.core.base import Operand, TensorBase
 from schuss.core.creation import zeros
 from schuss.core.dispatch import apply, as_type, cast, insist, promote
-from schuss.core.indexing import checked
+from schuss.core.indexing import checked, take_rows
 from schuss.core.modes import modes
 from schuss.core.ops.routines import beside, eagerly, values_of
+from schuss.core.ops.sorting import searchsorted
 from schuss.core.shapes import axis_of, expand, flatten
 from schuss.ir import primitives as p
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["bincount", "histc", "histogram", "isin", "unique", "unique_consecutive"]
 
 _SHAPE = "which makes a shape depend on values,"
+_FEW_OTHERS = 128  # with which `isin` compares each element, rather than search among them
 
 
 class Histogram(NamedTuple):
@@ -120,7 +122,11 @@ def histogram(
 
 @eagerly(np.isin)
 def _among(x: Tensor, others: Tensor) -> Tensor:
-    return (x.unsqueeze(-1) == others).any(-1)
+    if others.shape[0] <= _FEW_OTHERS:
+        return (x.unsqueeze(-1) == others).any(-1)
+    ordered = others.sort().values
+    edges = where(ordered.isnan(), np.inf, ordered) if ordered.is_floating_point() else ordered
+    return take_rows(ordered, searchsorted(edges[:-1], x)) == x
 
 
 def isin(

@@ -174,6 +174,11 @@ class TileEmitter(ExprEmitter):
             (pointer,) = self._addresses(access, point)
             safe = lanes if access.buffer.padded else point.width
             return resized(read(pointer, type.with_lanes(safe)), lanes)
+        if self._contiguous(access, point, step=-1):
+            backwards = read(self._addresses(access, point)[-1], type.with_lanes(point.width))
+            return resized(
+                backwards.shuffle(range(point.width)[::-1]) if point.width > 1 else backwards, lanes
+            )
         if self._contiguous(access, point, step=2) and point.width >= TRANSPOSED_TOGETHER:
             (pointer,) = self._addresses(access, Point(point.offsets))
             return resized(_read_every_other(pointer, type.with_lanes(point.width)), lanes)

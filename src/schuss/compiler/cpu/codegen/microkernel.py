@@ -90,6 +90,9 @@ def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[V
         if nest.far_rows:
             ahead = step.offsets | {last: step.offsets[last] + costs.steps_ahead}
             emitter.prefetch(nest.far_rows, [Point(tile[-1].offsets | ahead)])
+        if nest.far_vectors:
+            access, distance = nest.far_vectors
+            emitter.prefetch(access, [Point(own.offsets | step.offsets) for own in tile], distance)
         accumulator = step.offsets[last] // (nest.lanes if last is nest.vector else 1) % nest.accumulators
         at = accumulator * len(tile) * len(kernel.reductions)
         for own in tile:

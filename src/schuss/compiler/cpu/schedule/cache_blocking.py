@@ -45,6 +45,31 @@ def block_for_caches(nest: LoopNest, pair: tuple[Access, Access], ordered: bool,
     if one_panel_a_tile and (scattered or index.factor(columns.axis) != 1):
         panels = ceil_div(min(block.most, columns.axis.extent), width)
         return _packed(nest, pair, len(outer) + 1, width, panels)
+    if outer and uses < costs.min_panel_uses and vectors.buffer.size * itemsize > target.l2_bytes:
+        # A large image's rows, one for each channel and tap, are more streams than the processor follows.
+        distance = index.factor(outer[-1].axis) * outer[-1].most * itemsize
+        nest = replace(nest, far_vectors=(vectors, max(distance, costs.min_bytes_ahead)))
+    return nest
+
+
+def block_transposes(nest: LoopNest, target: Target) -> LoopNest:
+    """Where vectors run across a large array's rows, uses each line up before it leaves the cache.
+
+    for i: for j: y[i, j] = x[j, i]    →    for each block of i: for j: for i in the block: y[i, j] = x[j, i]
+    """
+    axes = [level.axis for level in nest.levels]
+    for access in nest.kernel.accesses if nest.vector in axes else ():
+        index, itemsize = access.indices[0], access.buffer.dtype.itemsize
+        if abs(index.factor(nest.vector)) * itemsize < CACHE_LINE:
+            continue
+        along = {*Index(tuple(term for term in index.terms if abs(term[1]) == 1)).axes}
+        if not along.isdisjoint(nest.kernel.reduced):
+            along.update(nest.kernel.segment_axes)
+        rows = next((level for level in nest.levels[::-1] if level.axis in along), None)
+        if rows and access.buffer.size * itemsize > target.l2_bytes // target.costs.blocks_in_l2:
+            block = TilingLevel(rows.axis, target.costs.transposed_block, rows.most)
+            levels = [block if level is rows else level for level in nest.levels]
+            return replace(nest, levels=[*levels, rows])
     return nest
 
 

@@ -94,11 +94,11 @@ def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int 
     """A preference that `access` takes every element, or every `step`th, along one of `axes`."""
     axes = [axis for axis in axes if not any(axis in indirect.axes for indirect in access.indirects)]
     if access.buffer.strides is not None:
-        met = any(address(access).factor(axis) == step for axis in axes)
+        met = any(abs(address(access).factor(axis)) == step for axis in axes)
         return Preference(access.buffer, (), 0 if met else penalty)
     dimensions = []
     for axis in axes:
-        factors = [index.factor(axis) for index in access.indices]
-        if sum(map(abs, factors)) == sum(factors) == step and step in factors:
+        factors = [abs(index.factor(axis)) for index in access.indices]
+        if sum(factors) == step and step in factors:
             dimensions.append(factors.index(step))
     return Preference(access.buffer, dimensions, penalty)

@@ -67,6 +67,7 @@ class LoopNest:
     accumulators: int = 1  # partial results that each reduction keeps, so as not to wait on one
     prefetched: tuple[Access, ...] = ()  # for the epilogue, while the reduction runs
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
+    far_vectors: tuple[Access, int] | None = None  # one that each step prefetches so many bytes on
     gathered: tuple[Access, ...] = ()  # the outermost loop looks up their rows, which are prefetched
     next_rows: dict[Access, int] = field(
         default_factory=dict

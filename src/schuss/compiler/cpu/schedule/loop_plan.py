@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import permutations
 
 from schuss.compiler.cpu.cost_model import CpuCostModel
-from schuss.compiler.cpu.schedule.cache_blocking import block_for_caches
+from schuss.compiler.cpu.schedule.cache_blocking import block_for_caches, block_transposes
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, lanes_of, outer_exprs, weight
 from schuss.compiler.cpu.target import Target
@@ -40,6 +40,8 @@ def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
     if pair := operands(kernel, vector):
         nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
         nest = block_for_caches(nest, pair, bool(serial), target)
+    elif not (kernel.contraction or serial or gathered):
+        nest = block_transposes(nest, target)
     return nest
 
 
