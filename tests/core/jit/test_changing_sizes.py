@@ -73,7 +73,7 @@ def test_a_bucket_of_views_stays_small(function, programs):
     shapes = [
         part[1] for _, _, nodes, *_ in programs for node in nodes for part in node[1:] if "shape" in str(part)
     ]
-    assert max(map(math.prod, shapes)) <= 16**4
+    assert max(map(math.prod, shapes)) <= 32**4
 
 
 def test_a_size_that_stays_earns_an_exact_program():

@@ -21,7 +21,7 @@ _NEGLIGIBLE = 50_000  # about what a call costs anyway
 _CHEAP, _CHEAP_BATCH = 1_000_000, 8_000_000  # by which a bucket may be too large, so that fewer are compiled
 _HEAVY = 40_000_000  # from here on, a bucket between two powers of two soon repays its compiling
 _PRICE = 8_000_000  # of compiling a node. Calls must have wasted that before a closer bucket gets a program
-_FINEST_DOUBLING, _LARGEST_ROOMY = 64, 1024
+_SOON_OUTGROWN, _FINEST_DOUBLING, _LARGEST_ROOMY = 32, 64, 1024
 _MOST_SHARED, _MOST_REMEMBERED = 32, 1024
 
 
@@ -120,7 +120,8 @@ class Ladder:
         while places:
             place = min(places, key=bucket.__getitem__)
             larger = replaced(bucket, place, _edge(bucket[place] + 1, per_doubling))
-            if larger[place] <= _LARGEST_ROOMY and self._work(larger) <= allowed:
+            limit = max(allowed, _CHEAP_BATCH) if larger[place] <= _SOON_OUTGROWN else allowed
+            if larger[place] <= _LARGEST_ROOMY and self._work(larger) <= limit:
                 bucket = larger
             else:
                 places.remove(place)
