@@ -1,5 +1,6 @@
 """Files of every format version keep loading. Never rewrite a sample: a new version adds one."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from schuss.files import weights
 from schuss.nn import functional as F
 from schuss.tabular import TabularClassifier
 from schuss.tabular import model as table_model
+from schuss.train import CheckpointMismatchError
 from schuss.train.checkpoint import format
+from schuss.utils import data
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -29,6 +32,23 @@ def sample_run(epochs, checkpoint=None):
     options |= {"optimizer": optimizer, "schedule": optim.lr_scheduler.StepLR(optimizer, 2, 0.5)}
     history = schuss.fit(model, x, y, loss=F.cross_entropy, epochs=epochs, checkpoint=checkpoint, **options)
     return history, model[0].weight.detach().numpy()
+
+
+def transposed_run(epochs, padding, checkpoint, dilation=1):
+    model = nn.ConvTranspose1d(1, 1, 3, 2, padding, output_padding=[1], dilation=dilation)
+    x, y = np.ones((2, 1, 2), np.float32), np.ones((2, 1, 2 + 2 * dilation), np.float32)
+    options = {"optimizer": optim.SGD(model.parameters(), 0.1), "checkpoint": checkpoint, "progress": False}
+    return schuss.fit(model, x, y, loss=F.mse_loss, epochs=epochs, **options)
+
+
+def sample_objects():
+    """The pickled sample holds these, as the first release made them."""
+    schuss.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(2, 1, 2, dropout=0.0)
+    optimizer = optim.SGD(layer.parameters(), 0.1)
+    decay, plateau = optim.lr_scheduler.StepLR(optimizer, 2), optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    decay.step()
+    return layer, optimizer, decay, plateau, data.DataLoader(list(range(7)), 2, True, drop_last=True)
 
 
 @pytest.mark.parametrize("version", range(1, weights.FORMAT_VERSION + 1))
@@ -57,3 +77,22 @@ def test_table_models(version):
     classifier = TabularClassifier.load(SAMPLES / f"table-model-{version}.safetensors")
     rows = pd.DataFrame({"size": [5, 95, 10], "colour": ["red", "red", "blue"]})
     assert classifier.predict(rows).tolist() == ["small", "big", "small"]
+
+
+def test_a_checkpoint_whose_text_lacks_the_paddings_that_were_lists(tmp_path):
+    path = shutil.copy(SAMPLES / "checkpoint-1-transposed.safetensors", tmp_path)
+    with pytest.raises(CheckpointMismatchError, match="dilation"):
+        transposed_run(0, [1], path, dilation=2)
+    assert len(transposed_run(0, [1], path).loss) == 1
+
+
+def test_pickled_layers_schedules_and_loaders():
+    def used(layer, optimizer, decay, plateau, loader):
+        schuss.manual_seed(1)
+        decay.step()
+        plateau.step(1.0)
+        output = layer(schuss.randn(3, 2)).flatten().tolist()
+        return [*output, optimizer.param_groups[0]["lr"], *schuss.cat(list(loader)).tolist()]
+
+    stored = pickle.loads((SAMPLES / "objects-1.pickle").read_bytes())
+    np.testing.assert_allclose(used(*stored), used(*sample_objects()), rtol=1e-4)

@@ -41,6 +41,14 @@ def test_each_pass_has_a_new_order_that_a_seed_repeats():
     assert sorted(first) == sorted(second) == Y.tolist() and first != second and passes() == [first, second]
 
 
+def test_shuffling_can_be_switched_between_passes():
+    loader = data.DataLoader(Y.tolist(), len(Y), shuffle=True, collate_fn=list, generator=schuss.Generator(0))
+    for shuffle in False, True:
+        assert loader.shuffle != shuffle
+        loader.shuffle = shuffle
+        assert (next(iter(loader)) != Y.tolist()) == shuffle
+
+
 @pytest.mark.parametrize(("lengths", "counts"), [([7, 3], [7, 3]), ([0.25, 0.25, 0.5], [3, 2, 5])])
 def test_a_split_uses_every_item_once(lengths, counts):
     parts = data.random_split(Y.tolist(), lengths)

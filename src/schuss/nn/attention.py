@@ -160,6 +160,10 @@ def scaled_dot_product_attention(
 class MultiheadAttention(Module):
     """Takes `(L, N, E)`, or `(N, L, E)` if `batch_first`, or `(L, E)`. A true mask hides a key."""
 
+    add_zero_attn = False  # these three, for a pickle that lacks them
+    bias_k: Parameter | None = None
+    bias_v: Parameter | None = None
+
     def __init__(
         self,
         embed_dim: int,

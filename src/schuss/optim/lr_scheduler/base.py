@@ -100,6 +100,11 @@ class LRScheduler(Schedule):
             self.driven += zip(self.groups, names, strict=True)
         self._start()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_last_set" in state:  # as in the first release's pickles
+            self._last_lr, self._found = vars(self).pop("_last_set"), [BEFORE, self.base_lrs]
+
     @classmethod
     def temporary(cls, *args: Any, **kwargs: Any) -> Self:
         """One that is to be undone. It ignores `initial_lr`, and a change of a rate scales its base."""

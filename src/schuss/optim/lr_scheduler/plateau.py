@@ -40,6 +40,11 @@ class ReduceLROnPlateau(Schedule):
         self.best = math.inf if mode == "min" else -math.inf
         self.num_bad_epochs = self.cooldown_counter = self.last_epoch = 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_last_lr" not in state:  # as in the first release's pickles
+            self._last_lr, self._min_lr, self.last_epoch = self._present_rates(), self.min_lrs, 0
+
     def step(self, metrics: float, epoch: int | None = None) -> None:
         self._refuse_tracing()
         if self.groups != self.optimizer.param_groups:

@@ -1,6 +1,7 @@
 """The checkpoint file: the check that it belongs to this run, and how often it is written."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -35,7 +36,8 @@ class Checkpoint:
             return None
         state: State = format.read(self._path)
         for name, own in self._identity.items():
-            if (saved := state["identity"].get(name, "")) != own:
+            saved = state["identity"].get(name, "")
+            if saved != own and ("code" in state or saved != _as_in_version_1(own, saved)):
                 before, now = first_difference(saved, own)
                 raise CheckpointMismatchError(
                     f"The checkpoint {self._path} is from another run, whose {name} differs: "
@@ -63,3 +65,13 @@ class Checkpoint:
                 "is still whole. Make room or mend the path, and run again to resume.",
             ) from error
         self._next_write = began + (time.perf_counter() - began) / _WRITING_FRACTION
+
+
+def _as_in_version_1(own: str, saved: str) -> str:
+    """Its text of a model lacks a transposed convolution's paddings, where they were given as lists."""
+    lines = own.split("\n")
+    for place, (line, old) in enumerate(zip(lines, saved.split("\n"), strict=False)):
+        for name in ("padding", "output_padding") if "ConvTranspose" in line else ():
+            if f" {name}=" not in old:
+                lines[place] = re.sub(rf", {name}=(\d+|\(.*?\))", "", lines[place])
+    return "\n".join(lines)

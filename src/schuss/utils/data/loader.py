@@ -18,7 +18,7 @@ class DataLoader:
     """Each iteration over it is one pass over the data set in batches.
 
     They are made in this process, whatever `num_workers` is. The options that tune workers and pinned memory
-    have no effect.
+    have no effect. Unless it was given a sampler, `shuffle` may be set between passes.
     """
 
     _fixed: tuple[str, ...] = ()
@@ -55,8 +55,9 @@ class DataLoader:
             )
         if orders and isinstance(dataset, IterableDataset):
             raise ValueError("An IterableDataset has its own order, so it takes no shuffle and no sampler.")
+        self._chooses_order = sampler is None and batch_sampler is None
         if sampler is None:
-            sampler = RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
+            sampler = _sampler(dataset, bool(shuffle), generator)
         if batch_sampler is not None:
             batch_size = None
         elif batch_size is not None:
@@ -66,12 +67,23 @@ class DataLoader:
         self.collate_fn = collate_fn or (default_convert if batch_sampler is None else default_collate)
         self.num_workers = options.count(self, "num_workers", num_workers, least=0)
         self.pin_memory, self.worker_init_fn = pin_memory, worker_init_fn
+        self.shuffle = bool(shuffle)
         self._fixed = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler")
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in self._fixed:
             raise ValueError(f"A DataLoader's {name} is fixed once it is made. Make another loader.")
+        if name == "shuffle" and self._fixed and self._chooses_order:
+            vars(self)["sampler"] = sampler = _sampler(self.dataset, bool(value), self.generator)
+            if self.batch_sampler is not None:
+                self.batch_sampler.sampler = sampler
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "sampler" in state:
+            vars(self).update(state)
+        else:  # the first release's pickles hold just the arguments
+            DataLoader.__init__(self, **state)
 
     def __len__(self) -> int:
         return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
@@ -108,6 +120,10 @@ class DataLoader:
         if callable(getattr(dataset, "__getitems__", None)):
             return self.collate_fn(dataset.__getitems__(rows))
         return self.collate_fn([dataset[row] for row in rows])
+
+
+def _sampler(dataset: Any, shuffle: bool, generator: Generator | None) -> RandomSampler | SequentialSampler:
+    return RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
 
 
 class _Pass(Iterator[Any]):
