@@ -83,6 +83,7 @@ class Graph:
 
     def close(self, step: Node, carries: Mapping[Node, Node]) -> Node:
         """The end of a loop, given each carry's next value."""
+        assert all(carry.dtype == new.dtype for carry, new in carries.items())
         return self.apply(LOOP, step, *carries, *carries.values())
 
     def broadcast(self, node: Node, shape: Shape) -> Node:

@@ -137,6 +137,19 @@ def test_a_compiled_python_loop_gives_the_eager_gradients():
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("start", [schuss.bool, schuss.int32, schuss.float64])
+def test_a_value_may_start_in_another_type_than_the_steps_give(start):
+    def counted(x):
+        h, counts = x[0], x[0].to(start)
+        for row in x:
+            h = (h * row).tanh() + counts.float()
+            counts = (h * 3).long() % 5
+        return h
+
+    x = schuss.randn(100, WIDTH, generator=schuss.Generator(0))
+    np.testing.assert_allclose(schuss.compile(counted)(x).numpy(), counted(x).numpy(), atol=1e-4)
+
+
 def test_layers_with_weights_of_their_own_are_no_loop():
     model, x = nn.Sequential(*[nn.Linear(WIDTH, WIDTH) for _ in range(120)]), schuss.randn(ROWS, WIDTH)
     graph, _ = traced(lambda: (model(x).sum(), x), list(model.parameters()))

@@ -46,7 +46,8 @@ def _signature(node: Node) -> Hashable:
     if node.step or node.op.kind is OpKind.LOOP or node.op is ALL_REDUCE:
         return node
     inputs = (base if base.op is p.INPUT else None for base in map(aliased, node.args))
-    return node.op, node.shape, node.dtype, *node.attrs.items(), *inputs, *(arg.shape for arg in node.args)
+    operands = ((arg.shape, arg.dtype) for arg in node.args)
+    return node.op, node.shape, node.dtype, *node.attrs.items(), *inputs, *operands
 
 
 def _longest(attempt: Callable[[int], T], most: int) -> tuple[int, T] | None:
