@@ -126,7 +126,9 @@ def test_a_step_too_large_for_memory_is_refused_with_its_size(traced):
 
     def huge(x):
         pairs = (x[:, None] * x).exp()
-        return (pairs @ x).sum() + (x @ pairs).sum()
+        for _ in range(10):  # too often to compute it again in blocks
+            x = pairs @ x
+        return x
 
     with pytest.raises(MemoryError, match=r"needs 16,0\d\d\.\d GB"):
         Program(traced(huge, x))
