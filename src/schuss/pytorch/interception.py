@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from schuss import core
 from schuss.core import Tensor, TraceError, autograd
+from schuss.core.dispatch import ensure_tensor
 from schuss.core.modes import GradMode, modes
 from schuss.ir import locks
 from schuss.ir.primitives import Array
@@ -76,7 +77,7 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             raise _refusal(
                 f"A trainable tensor of shape {tuple(x.shape)} is not among the model's parameters"
             )
-        return core.from_numpy(array_of(x))
+        return ensure_tensor(array_of(x))
 
     def values_of(self, x: Any, use: str) -> Array:
         if (values := known_values(self.value_of(x), self._literals)) is None:

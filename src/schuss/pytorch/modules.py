@@ -153,6 +153,9 @@ def from_torch(module: Any) -> Any:
 def view_of(module: Any) -> TorchModule:
     """As `from_torch`, but on the module's own memory, and the same one for as long as that stays."""
     tensors = (*module.parameters(), *module.buffers())
+    for tensor in tensors:
+        if tensor.data_ptr() % tensor.element_size():  # as it may lie in a mapped file
+            tensor.data = tensor.data.clone()
     key = [
         *map(id, module.modules()),
         *((id(x), x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors),

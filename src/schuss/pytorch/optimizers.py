@@ -80,7 +80,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _ours(value: Any) -> Any:
-    return core.from_numpy(array_of(value)) if isinstance(value, torch.Tensor) else value
+    return core.as_tensor(array_of(value)) if isinstance(value, torch.Tensor) else value
 
 
 def _present(state: dict[str, Any]) -> dict[str, Any]:

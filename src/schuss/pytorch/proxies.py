@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from schuss.core import Tensor, tracing
+from schuss.core import Tensor, dtypes, tracing
 from schuss.core.jit import pytree
 from schuss.core.jit.pytree import Record
 from schuss.ir.graph import ancestors
@@ -17,8 +17,7 @@ from schuss.ir.sizes import mapped as with_sizes
 from schuss.ir.sizes import pin
 from schuss.pytorch.sizes import their_size
 
-_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
-_OURS: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+_OURS: dict[Any, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.SUPPORTED}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 
 

@@ -87,7 +87,7 @@ def _in_step(callback: Callable[[Any], Any], pairs: Pairs, ours: Any, theirs: An
     answer = callback(history)
     with core.no_grad():
         for original, twin in pairs:
-            twin.copy_(core.from_numpy(array_of(original)))
+            twin.copy_(array_of(original))
             if twin.requires_grad != original.requires_grad:
                 twin.requires_grad_(original.requires_grad)
     if theirs is not None:
