@@ -1,8 +1,8 @@
-"""Times a fine-tuning step of a pretrained encoder: through `fit`, in eager PyTorch and under `torch.compile`.
+"""Times a fine-tuning step of a pretrained encoder: through `fit`, in eager PyTorch and compiled PyTorch.
 
     python benchmarks/pretrained.py [--model NAME] [--batch 16] [--length 64] [RUNNER ...]
 
-Each runs in a process of its own, with empty caches. `native` is an encoder of that size, written with schuss.nn.
+Each runs in a process of its own, with empty caches. `native` is the same encoder, written with schuss.nn.
 """
 
 import argparse
@@ -32,7 +32,9 @@ def native(config):
             layer = nn.TransformerEncoderLayer(width, heads, inner, activation="gelu", batch_first=True)
             layer.dropout = nn.Identity()  # BERT has none within its perceptron
             self.layers = nn.TransformerEncoder(layer, config.num_hidden_layers)
-            self.head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, 2))
+            self.head = nn.Sequential(
+                nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, 2)
+            )
 
         def forward(self, input_ids, attention_mask):
             x = self.words(input_ids) + self.places.weight[: input_ids.shape[1]] + self.kinds.weight[0]
@@ -96,7 +98,9 @@ def main():
     options = [f"--{name}={getattr(args, name)}" for name in ("model", "batch", "length", "epochs")]
     for runner in args.runners:
         with tempfile.TemporaryDirectory() as cache:
-            variables = environment(SCHUSS_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache, TRANSFORMERS_VERBOSITY="error")
+            variables = environment(
+                SCHUSS_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache, TRANSFORMERS_VERBOSITY="error"
+            )
             subprocess.run([sys.executable, __file__, "--child", *options, runner], env=variables, check=True)
 
 

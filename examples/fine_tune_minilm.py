@@ -45,7 +45,9 @@ def accuracy(model, batches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="its zip file, or a CSV of `label` and `text`")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")
+    parser.add_argument(
+        "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder"
+    )
     parser.add_argument("--epochs", type=int, default=1, help="passes over the training messages")
     parser.add_argument("--length", type=int, default=64, help="the most tokens of a message")
     parser.add_argument("--out", type=Path, help="a folder for the tuned model")
@@ -53,7 +55,10 @@ def main():
     args = parser.parse_args()
 
     names, texts = zip(*read(args.data or urlretrieve(HOME)[0]), strict=True)
-    labels, tokenizer = torch.tensor([name == "spam" for name in names]).long(), transformers.AutoTokenizer.from_pretrained(args.model)
+    labels, tokenizer = (
+        torch.tensor([name == "spam" for name in names]).long(),
+        transformers.AutoTokenizer.from_pretrained(args.model),
+    )
 
     def batches(rows):
         """Each is padded to its own longest message."""
@@ -61,7 +66,9 @@ def main():
         groups = np.split(rows, range(BATCH, len(rows), BATCH))
         return [(tokenizer([texts[row] for row in group], **options), labels[group]) for group in groups]
 
-    testing, training = map(batches, np.split(np.random.default_rng(0).permutation(len(texts)), [len(texts) // 5]))
+    testing, training = map(
+        batches, np.split(np.random.default_rng(0).permutation(len(texts)), [len(texts) // 5])
+    )
     torch.manual_seed(0)
     schuss.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=2)
@@ -69,7 +76,8 @@ def main():
 
     start = time.perf_counter()
     (with_pytorch if args.torch else with_schuss)(model, training, optimizer, args.epochs)
-    print(f"{time.perf_counter() - start:.1f} s, with any compiling; test accuracy {accuracy(model, testing):.2%}")
+    seconds = time.perf_counter() - start
+    print(f"{seconds:.1f} s, with any compiling; test accuracy {accuracy(model, testing):.2%}")
     if args.out:
         model.save_pretrained(args.out)
 

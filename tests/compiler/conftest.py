@@ -7,7 +7,7 @@ import pytest
 from random_graphs import guarded
 
 import schuss
-from schuss.compiler.cpu.runtime import loader, program, settings
+from schuss.compiler.cpu.runtime import workspace, program, settings
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros
@@ -37,7 +37,7 @@ def set_costs(monkeypatch):
 @pytest.fixture
 def threads_and_fusion_at_any_size(monkeypatch, set_costs):
     set_costs(min_thread_work=1, barrier=1, fused_byte=100)
-    for module in (loader, storage):
+    for module in (workspace, storage):
         monkeypatch.setattr(module, "aligned_zeros", lambda size: guarded(aligned_zeros(-(-size // 64) * 64)))
     monkeypatch.setattr(settings, "_threads", None)
 

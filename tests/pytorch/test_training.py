@@ -114,6 +114,16 @@ def test_a_schedule_drives_each_group_and_is_left_where_the_run_ended(make, inte
     assert_close(*([group["lr"] for group in each.param_groups] for each in optimizers))
 
 
+def test_a_large_matrix_is_trained_where_it_lies(monkeypatch):
+    monkeypatch.setattr("schuss.pytorch.training._LEAST_SHARED", 16)
+    ours, theirs = network(), network()
+    schuss.fit(
+        ours, X, Y, loss=F.cross_entropy, optimizer=torch.optim.Adam(ours.parameters()), epochs=2, **QUIET
+    )
+    train(theirs, torch.optim.Adam(theirs.parameters()))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_a_plateau_lowers_pytorchs_rate():
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)

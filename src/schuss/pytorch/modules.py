@@ -153,13 +153,8 @@ def from_torch(module: Any) -> Any:
 def view_of(module: Any) -> TorchModule:
     """As `from_torch`, but on the module's own memory, and the same one for as long as that stays."""
     tensors = (*module.parameters(), *module.buffers())
-    for tensor in tensors:
-        if tensor.data_ptr() % tensor.element_size():  # as it may lie in a mapped file
-            tensor.data = tensor.data.clone()
-    key = [
-        *map(id, module.modules()),
-        *((id(x), x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors),
-    ]
+    key: list[object] = [*map(id, module.modules())]
+    key += [(id(x), _aligned(x).data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors]
     if any(tensor.device.type != "cpu" for tensor in tensors):
         return mirrored(module, [])
     kept = vars(module).get(_VIEWS)
@@ -194,13 +189,23 @@ def mirrored(module: Any, pairs: Pairs, converted: Callable[[Any], Tensor] = cor
                     "The module has lazy parameters. Call it on one batch first, to give them shapes."
                 )
             else:
-                ours, is_parameter = converted(array_of(theirs)), isinstance(theirs, torch.nn.Parameter)
+                ours, is_parameter = (
+                    converted(array_of(_aligned(theirs))),
+                    isinstance(theirs, torch.nn.Parameter),
+                )
                 twins[id(theirs)] = nn.Parameter(ours, theirs.requires_grad) if is_parameter else ours
                 pairs.append((theirs, twins[id(theirs)]))
         return twins[id(theirs)]
 
     mirror: TorchModule = twin(module)
     return mirror
+
+
+def _aligned(tensor: Any) -> Any:
+    """One in a mapped file may lie at any byte, where schuss could not share it."""
+    if tensor.data_ptr() % tensor.element_size():
+        tensor.data = tensor.data.clone()
+    return tensor
 
 
 def _tensors_of(module: Any) -> dict[str, Any]:

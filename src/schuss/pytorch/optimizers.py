@@ -44,6 +44,7 @@ def as_optimizer(theirs: Any, twins: Mapping[int, Tensor]) -> Iterator[optim.Opt
     try:
         yield ours
     finally:
+        ours.cache.entries.clear()  # its programs hold their working memory
         give_rates(ours, theirs)
         state, weights = (
             ours.state_dict()["state"],

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 
 from schuss import core, nn
+from schuss.core import Tensor
+from schuss.ir.primitives import Array
 from schuss.pytorch.modules import Pairs, Source, TorchFunction, TorchModule, mirrored
 from schuss.pytorch.optimizers import as_optimizer, as_schedule, give_rates, take_settings
 from schuss.pytorch.proxies import array_of
 from schuss.pytorch.settings import is_pytorch_code
+
+_LEAST_SHARED = 1 << 17  # elements
 
 
 @contextmanager
@@ -26,7 +30,7 @@ def adopted(
         if (same := _same_loss(part)) is not None:
             return same
         if isinstance(part, torch.nn.Module):
-            return mirrored(part, pairs)
+            return mirrored(part, pairs, _shared_if_large)
         is_theirs = isinstance(model, nn.Module) and any(
             isinstance(each, TorchModule) for each in model.modules()
         )
@@ -55,6 +59,12 @@ def adopted(
             listed = [callbacks] if callable(callbacks) else callbacks
             callbacks = [partial(_in_step, each, pairs, optimizer, theirs) for each in listed]
         yield model, loss, optimizer, schedule, metrics, transform, callbacks
+
+
+def _shared_if_large(array: Array) -> Tensor:
+    """Weights gain from the compiler's own layout, but a large matrix is packed anyway."""
+    is_shared = array.ndim == 2 and array.size >= _LEAST_SHARED and array.flags.carray
+    return core.from_numpy(array) if is_shared else core.tensor(array)
 
 
 def _same_loss(theirs: Any) -> Any:

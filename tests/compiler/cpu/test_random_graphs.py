@@ -12,7 +12,8 @@ from random_loops import RandomLoops
 from random_rows import RandomRows, RandomRowsInLoops, rewrite_at_any_size
 
 import schuss
-from schuss.compiler.cpu.runtime import settings
+from schuss.compiler.cpu.executable import CpuExecutable
+from schuss.compiler.cpu.runtime import settings, workspace
 from schuss.compiler.cpu.runtime.thread_tuner import ThreadTuner
 from schuss.core.dispatch import apply
 
@@ -42,6 +43,15 @@ def test_writes_to_rows_agree_with_numpy(seed, set_costs, monkeypatch):
     rewrite_at_any_size(monkeypatch)
     set_costs(min_segment_width=2, min_segment_elements=1, max_plain_terms=1 + seed % 7)
     test_compiled_agrees_with_numpy_over_several_steps(seed, RandomRows if seed % 3 else RandomRowsInLoops)
+
+
+@pytest.mark.parametrize("seed", range(FIRST // 10, SEEDS // 10))
+def test_a_program_assumes_nothing_of_what_another_left_in_the_workspace(seed, monkeypatch):
+    monkeypatch.setattr(workspace, "LEAST_SHARED_BYTES", 0)
+    shared, other = workspace.Workspace.shared(), CpuExecutable(b"", 8 << 20, 1, [], [], [])
+    with shared.lent(other) as arena:
+        arena[:] = 0xFF
+    test_compiled_agrees_with_numpy_over_several_steps(seed)
 
 
 @pytest.mark.parametrize("seed", range(0, 100, 9))

@@ -11,3 +11,4 @@ class CpuExecutable(NamedTuple):
     threads: int
     moves: list[tuple[int, Shape, int]]  # an input's slot, and the strides and size that it must take
     checks: list[str]
+    zeros: list[tuple[int, int]]  # the spans of the arena that must be zero at the start

@@ -79,4 +79,5 @@ def compile_unit(
 
     code = compile_in_parallel(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
-    return CpuExecutable(code, arena.shared_size + threads * arena.own_size, threads, moves, checks)
+    size = arena.shared_size + threads * arena.own_size
+    return CpuExecutable(code, size, threads, moves, checks, arena.zeros(threads))

@@ -10,15 +10,12 @@ from schuss.compiler import cache
 from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.runtime.thread_pool import shared_pool
 from schuss.compiler.cpu.runtime.thread_tuner import ThreadTuner
+from schuss.compiler.cpu.runtime.workspace import new_arena
 from schuss.compiler.cpu.target import Target, host
 from schuss.compiler.llvm.jit import Library
 from schuss.compiler.unit import CompileUnit
-from schuss.ir.host_memory import require_memory
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
-from schuss.ir.storage import aligned_zeros
-
-_LARGEST_SPARE_ARENA = 64 << 20
 
 _loaded: LruCache[object, "LoadedCode"] = LruCache(256)
 # Those of the programs that were dropped last. Touching fresh memory can take longer than a short run.
@@ -26,7 +23,7 @@ _spare_arenas: LruCache[int, tuple["LoadedCode", Array]] = LruCache(3)
 
 
 class LoadedCode:
-    """An executable, loaded. Any number of programs may run it, each with an arena of its own."""
+    """An executable, loaded. Any number of programs may run it, each in an arena."""
 
     def __init__(self, executable: CpuExecutable, target: Target) -> None:
         self.executable = executable
@@ -59,12 +56,10 @@ class LoadedCode:
     def take_arena(self) -> Array:
         if spare := _spare_arenas.pop(self._entry, None):
             return spare[1]
-        require_memory(self.executable.arena_bytes, "This step", "Use a smaller batch or a smaller model.")
-        return aligned_zeros(self.executable.arena_bytes)
+        return new_arena(self.executable)
 
     def give_back(self, arena: Array) -> None:
-        if arena.size <= _LARGEST_SPARE_ARENA:
-            _spare_arenas.put(self._entry, (self, arena))
+        _spare_arenas.put(self._entry, (self, arena))
 
 
 def load(unit: CompileUnit, target: Target, threads: int) -> LoadedCode:

@@ -3,10 +3,12 @@
 import ctypes
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from schuss.compiler.cpu.runtime import settings
+from schuss.compiler.cpu.executable import CpuExecutable
+from schuss.compiler.cpu.runtime import settings, workspace
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.ir import locks
 from schuss.ir.primitives import Array
@@ -50,7 +52,7 @@ class CpuProgram(Program):
             if repeat == 1:
                 self._one_step()
             else:
-                self._code.run(self._table_address, repeat, self._failed)
+                self._steps(repeat)
             if self._failed.value:
                 raise failure(self._failures, self._code.executable.checks)
             return outputs
@@ -88,14 +90,45 @@ class CpuProgram(Program):
             self._code = loader.load(self._unit, self._target, threads)
             if self._release:
                 self._release()
-            arena = self._code.take_arena()
-            self._release = weakref.finalize(self, self._code.give_back, arena)
-            self._table[0] = arena.ctypes.data
-            self._failures = arena[: 8 * (1 + 2 * len(self._code.executable.checks))].view(np.int64)
-            self._failed = ctypes.c_int64.from_address(self._table[0])
+            if self._code.executable.arena_bytes < workspace.LEAST_SHARED_BYTES:
+                self._use_own_arena()
+            else:
+                self._use_workspace()
             for slot, storage in self._unit.storages.items():
                 self._table[1 + slot] = storage.array.ctypes.data
             # Another thread may move a storage in the midst of a run.
             self._leases = [storage.lease() for storage in self._unit.storages.values()]
-            self._one_step = self._code.one_step(self._table_address, self._failed)
             self._moves, self._threads = Storage.moves, threads
+
+    def _use_own_arena(self) -> None:
+        arena = self._code.take_arena()
+        self._release = weakref.finalize(self, self._code.give_back, arena)
+        self._table[0] = arena.ctypes.data
+        self._failures, self._failed = _record(arena, self._code.executable)
+        self._steps: Callable[[int], None] = partial(self._code.run, self._table_address, failed=self._failed)
+        self._one_step = self._code.one_step(self._table_address, self._failed)
+
+    def _use_workspace(self) -> None:
+        code, table, address, memory = (
+            self._code,
+            self._table,
+            self._table_address,
+            workspace.Workspace.shared(),
+        )
+
+        def steps(repeat: int) -> None:
+            with memory.lent(code.executable) as arena:
+                table[0] = arena.ctypes.data
+                failures, failed = _record(arena, code.executable)
+                code.run(address, repeat, failed)
+                if failed.value:
+                    raise failure(failures, code.executable.checks)
+
+        with memory.lent(code.executable):  # so that a step too large for the machine is refused at once
+            self._steps, self._one_step, self._failed = steps, partial(steps, 1), ctypes.c_int64()
+
+
+def _record(arena: Array, executable: CpuExecutable) -> tuple[Array, ctypes.c_int64]:
+    """That of failed checks, and its first word."""
+    words = arena[: 8 * (1 + 2 * len(executable.checks))].view(np.int64)
+    return words, ctypes.c_int64.from_address(arena.ctypes.data)

@@ -24,6 +24,16 @@ class Arena(NamedTuple):
     own_size: int
     scratch: dict[Kernel, list[Buffer]]  # among `own`: where each of a kernel's calls packs its operand
 
+    def zeros(self, threads: int) -> list[tuple[int, int]]:
+        """The spans that the program expects to find zero: the record, and the buffers that have halos."""
+        starts = [self.shared_size + thread * self.own_size for thread in range(threads)]
+        places = [
+            *self.shared.items(),
+            *((buffer, start + at) for buffer, at in self.own.items() for start in starts),
+        ]
+        halos = {(at, at + _room(buffer)) for buffer, at in places if buffer.written_regions}
+        return [(0, min(self.shared.values(), default=self.shared_size)), *sorted(halos)]
+
     def __str__(self) -> str:
         return f"{self.shared_size} bytes shared: {self.shared}\n{self.own_size} a thread: {self.own}"
 
