@@ -38,7 +38,7 @@ _fallback = namespaces.fallback(__name__)
 
 __all__ = ["cuda", "get_num_threads", "nn", "optim", "set_num_threads", "transforms", "utils"]
 __all__ += ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "summary", "to_dot"]
-__all__ += ["export_onnx", "load", "save"]
+__all__ += ["export_onnx", "load", "save"]  # not `from_torch`, or `import *` would need PyTorch
 __all__ += vars(core)["__all__"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from random_graphs import guarded
 
 import schuss
-from schuss.compiler.cpu.runtime import workspace, program, settings
+from schuss.compiler.cpu.runtime import program, settings, workspace
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros

@@ -22,7 +22,7 @@ from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array, Shape
 from schuss.ir.sizes import Binding, Symbols, is_symbolic, source_of
 
-_MOST_BUCKETS = 32  # whose programs, and so arenas, are kept
+_MOST_BUCKETS = 32  # whose programs are kept
 
 
 class BucketedProgram(Program):
