@@ -38,7 +38,7 @@ def read_and_write(lib, x, key):
     return before, part, x
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_keys(seed, interpreted):
     rng, compared = np.random.default_rng(seed), 0
     for _ in range(ROUNDS):

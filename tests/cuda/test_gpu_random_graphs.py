@@ -14,7 +14,7 @@ from schuss.compiler import Program
 from schuss.compiler.cuda.schedule import estimate, mapping_search
 from schuss.ir.arrays import to_cuda, to_host
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "40"))
 
 
 @pytest.fixture

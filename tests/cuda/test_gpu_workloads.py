@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 import subprocess
 
@@ -36,10 +37,15 @@ def traced(workload):
         return CompileUnit(trace.finish([step(*batch)]))
 
 
+@functools.cache
+def compiled_for(name, capability):
+    return pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(capability, sm_count=132))
+
+
 @pytest.mark.parametrize(("name", "capability"), [*((name, 90) for name in WORKLOADS), ("tiny", 75)])
 def test_ptxas_accepts_the_kernels(name, capability, tmp_path):
     ptxas = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("ptxas")
-    executable = pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(capability, sm_count=132))
+    executable = compiled_for(name, capability)
     (tmp_path / "step.ptx").write_bytes(executable.code)
     subprocess.run(
         [ptxas, f"-arch=sm_{capability}", "step.ptx", "-o", "step.cubin"], cwd=tmp_path, check=True
@@ -74,4 +80,4 @@ def test_compiled_steps_agree_with_eager_ones_on_the_cpu(gpu, name):
 
 @pytest.mark.parametrize(("name", "most"), [("online", 1), ("tiny", 3), ("table", 8), ("transformer", 20)])
 def test_a_step_takes_few_launches(name, most):
-    assert len(pipeline.compile_unit(traced(WORKLOADS[name]), Gpu(90, 132)).calls) <= most
+    assert len(compiled_for(name, 90).calls) <= most

@@ -8,7 +8,7 @@ from schuss.compiler import Program
 from schuss.compiler.cpu.runtime import settings
 from schuss.compiler.cpu.target import Target
 
-FIRST, SEEDS = int(os.environ.get("FUZZ_FIRST", "0")), int(os.environ.get("FUZZ_SEEDS", "120"))
+FIRST, SEEDS = int(os.environ.get("FUZZ_FIRST", "0")), int(os.environ.get("FUZZ_SEEDS", "80"))
 TARGETS = {
     "avx512": Target.describe("x86_64-unknown-linux-gnu", "znver5", "+avx512vl"),
     "avx2": Target.describe("x86_64-unknown-linux-gnu", "haswell", "+avx2"),

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-import os
 
 import numpy as np
 import pytest
+from cpu_targets import SEEDS
 from interpreter import interpret
 from mpi4py import MPI
 from random_graphs import RandomGraph
@@ -44,7 +44,7 @@ class GraphWithSums(RandomGraph):
 
 
 def random_graphs_agree_with_numpy():
-    for seed in range(int(os.environ.get("FUZZ_SEEDS", "120")) // 12):
+    for seed in range(SEEDS // 12):
         case = GraphWithSums(seed, operations=12, dtypes=["f4", "f8", "i8"])
         outputs, state = interpret(case.graph, case.contents())
         results = Program(case.graph)(*case.arguments)

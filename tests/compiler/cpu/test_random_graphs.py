@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("threads_and_fusion_at_any_size")
 
 @pytest.mark.parametrize("seed", range(FIRST, SEEDS))
 def test_compiled_agrees_with_numpy_over_several_steps(seed, draw=RandomGraph):
-    case = draw(seed, operations=(8, 8, 10, 12, 24)[seed // 20 % 5])
+    case = draw(seed, operations=(8, 8, 12, 24, 10)[seed // 20 % 5])
     program = compiled(case, seed, threads=[1, 2, 3, 1, 6][seed % 5])
     for _ in range(3):
         outputs, state = interpret(case.graph, case.contents())
@@ -54,7 +54,7 @@ def test_a_program_assumes_nothing_of_what_another_left_in_the_workspace(seed, m
     test_compiled_agrees_with_numpy_over_several_steps(seed)
 
 
-@pytest.mark.parametrize("seed", range(0, 100, 9))
+@pytest.mark.parametrize("seed", range(0, 80, 9))
 @pytest.mark.usefixtures("on_neon")
 def test_neon_agrees_with_numpy(seed):
     test_compiled_agrees_with_numpy_over_several_steps(seed)

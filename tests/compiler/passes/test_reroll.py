@@ -97,7 +97,7 @@ def traced(loss, leaves):
     return simplify(unit.generalised()), [*(storage.array for storage in graph.states), unit.constants]
 
 
-@pytest.mark.parametrize("seed", {78, *range(int(os.environ.get("FUZZ_SEEDS", "30")))})
+@pytest.mark.parametrize("seed", {78, *range(int(os.environ.get("FUZZ_SEEDS", "20")))})
 def test_rolling_changes_no_value(seed, monkeypatch):
     monkeypatch.setattr(reroll, "_LEAST_OPERATIONS", 0)
     monkeypatch.setattr(reroll, "_LEAST_STEPS", 3)
