@@ -248,7 +248,7 @@ def test_gradients_of_a_failed_run_do_not_reach_the_next(mlp, data, fit, weights
 def test_wrong_settings_are_refused(mlp, data, fit):
     model = mlp()
     lbfgs = {"optimizer": optim.LBFGS(model.parameters())}
-    wrong = [{"accumulate": value} for value in (0, 1.5, "all")] + [{"precision": "half"}, {"device": 0}]
+    wrong = [{"accumulate": value} for value in (0, 1.5, "all")] + [{"precision": "half"}, {"device": 1}]
     for options in *wrong, {"accumulate": 2, **lbfgs}, {"precision": "bfloat16", **lbfgs}:
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             fit(model, *data, **options)
