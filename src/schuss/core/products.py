@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -152,20 +154,30 @@ def _parsed(equation: str, *shapes: Shape) -> _Formula:
     return _Formula(terms, out, lengths, direct)
 
 
+def _cheapest_pair(terms: list[Shape], lengths: dict[int, int]) -> tuple[int, int]:
+    """The two operands whose product takes the fewest multiplications. Outer products come last."""
+
+    def cost(pair: tuple[int, int]) -> tuple[bool, int]:
+        left, right = (set(terms[at]) for at in pair)
+        return left.isdisjoint(right), math.prod(lengths[label] for label in left | right)
+
+    return min(itertools.combinations(range(len(terms)), 2), key=cost)
+
+
 def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
-    """Sum products of the operands, as in `einsum("bij,bjk->bik", a, b)`. They are taken left to right."""
+    """Sum products of the operands, as in `einsum("bij,bjk->bik", a, b)`. The cheapest pair comes first."""
     given: Any = operands[0] if len(operands) == 1 and isinstance(operands[0], Sequence) else operands
     tensors = _factors(*given)
     terms, out, lengths, is_one_contraction = _parsed(equation, *[x.storage.shape for x in tensors])
     if is_one_contraction:
         return contract(tensors[0], terms[0], tensors[1], terms[1], out)
-    (a, left), *rest = [
-        _drop_broadcast(*_diagonal(*term), lengths) for term in zip(tensors, terms, strict=True)
-    ]
-    for index, (b, right) in enumerate(rest, start=1):
-        later = out + tuple(label for _, labels in rest[index:] for label in labels)
+    rest = [_drop_broadcast(*_diagonal(*term), lengths) for term in zip(tensors, terms, strict=True)]
+    while len(rest) > 1:
+        first, second = _cheapest_pair([labels for _, labels in rest], lengths)
+        (b, right), (a, left) = rest.pop(second), rest.pop(first)
+        later = out + tuple(label for _, labels in rest for label in labels)
         (a, left), (b, right) = _keep(a, left, right + later), _keep(b, right, left + later)
         result = tuple(label for label in dict.fromkeys(later) if label in left + right)
-        a, left = contract(a, left, b, right, result), result
-    a, left = _keep(a, left, out)
+        rest.insert(first, (contract(a, left, b, right, result), result))
+    a, left = _keep(*rest[0], out)
     return permute(a, [left.index(label) for label in out])

@@ -134,16 +134,18 @@ def _gauss_legendre() -> tuple[list[float], list[float]]:
 
 def _log_gamma_slope(log_x: Tensor, alpha: Tensor) -> Tensor:
     """d log x / dα at a fixed quantile F(x; α), which is −(∂F/∂α) / (x·density)."""
-    digamma, log_x, alpha = (each.unsqueeze(-1) for each in (core.digamma(alpha), log_x, alpha))
-    edge = math.log(_SERIES_BELOW)
+    digamma, edge = core.digamma(alpha), math.log(_SERIES_BELOW)
 
-    # For a small x, the derivative of F's power series.
-    low, k = log_x.clamp(max=edge), core.arange(_TERMS, dtype=core.float64)
-    terms = (k * low - (alpha + k).log().cumsum(-1)).exp()
-    series = (terms * (digamma + (1 / (alpha + k)).cumsum(-1) - low)).sum(-1)
+    # For a small x, the derivative of F's power series. Each term is the last one times x / (α + k).
+    low = log_x.clamp(max=edge)
+    small, term, slope, series = low.exp(), core.ones_like(low), digamma - low, core.zeros_like(low)
+    for k in range(_TERMS):
+        reciprocal = 1 / (alpha + k)
+        term, slope = term * reciprocal, slope + reciprocal
+        term, series = term * small, series + term * slope
 
     # Else the integral over the nearer tail, in s = log(t / x), as far as the density matters.
-    high = log_x.clamp(min=edge)
+    digamma, high, alpha = (each.unsqueeze(-1) for each in (digamma, log_x.clamp(min=edge), alpha))
     x = high.exp()
     gap = (x - alpha).abs()
     upward = 2 * _DECAY / (gap + (gap * gap + 2 * _DECAY * x).sqrt())
@@ -152,7 +154,7 @@ def _log_gamma_slope(log_x: Tensor, alpha: Tensor) -> Tensor:
     nodes, weights = (core.tensor(each, core.float64) for each in _gauss_legendre())
     s = reach * nodes
     integral = (reach * weights * (alpha * s - x * s.expm1()).exp() * (high + s - digamma)).sum(-1)
-    return core.where(log_x.squeeze(-1) < edge, series, integral)
+    return core.where(log_x < edge, series, integral)
 
 
 @core.custom_gradient(lambda g, y, alpha: g * _log_gamma_slope(y, alpha))

@@ -217,3 +217,15 @@ def test_the_disk_cache_is_bounded_and_optional(compilations, monkeypatch, tmp_p
     (tmp_path / "file").touch()
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path / "file"))
     assert Program(traced(lambda x: x + 1, whole_numbers(1)))(np.ones(1, np.float32))[0] == 2
+
+
+@pytest.mark.parametrize("shape", [(1000,), (37, 19), (3, 300), (300, 3)])
+def test_a_long_check_sees_every_element_and_no_padding(shape):
+    step = schuss.compile(lambda x: schuss.checked(x.cumsum(0).T, 1, 10**6, "{} is refused.").sum())
+    ones = np.ones(shape, np.int64)
+    assert step(ones).item() == ones.cumsum(0).sum()
+    for column in range(0, ones[-1].size, 2):
+        wrong = ones.copy()
+        wrong.reshape(len(ones), -1)[-1, column] = -len(ones) - 6
+        with pytest.raises(IndexError, match="-7 is refused"):
+            step(wrong)

@@ -23,9 +23,11 @@ class CpuCostModel(NamedTuple):
     transposed: float = 0.4  # if it is read through a transpose
     gathered: float = 1.2  # if it is read lane by lane
     scattered: float = 1.8  # if it is written lane by lane
+    scattered_far: float = 12  # and each lane misses the cache
     across_rows: float = 0.1  # if it is a broadcast operand, and not contiguous along the reduction
     line_each: float = 0.5  # for each vector of products whose broadcasts all lie in different cache lines
     aliasing_stride: int = 512  # bytes: rows a multiple of this apart crowd a few cache sets, so are padded
+    min_vector_check: int = 256  # elements: fewer are checked one by one, which compiles sooner
     # split_k
     min_chunk: int = 256  # steps in a chunk of a long reduction with few results
     max_chunk: int = 1024  # the same, with many results

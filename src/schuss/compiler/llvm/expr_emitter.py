@@ -59,7 +59,7 @@ class ExprEmitter(ABC):
             return cast(args[0], type)
         if expr.op is p.CHECK:
             assert self._failures is not None
-            return checked(args[0], self._failures, *expr.payload)
+            return checked(args[0], point.width, self._failures, *expr.payload)
         return self._apply(expr, args)
 
     def _apply(self, expr: Expr, args: list[Value]) -> Value:

@@ -93,8 +93,25 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    """The product of the matrices, from left to right."""
-    return functools.reduce(matmul, tensors)
+    """The product of the matrices, in the cheapest order. The first and the last may be vectors."""
+    first, last = tensors[0], tensors[-1]
+    sizes = [first.shape[0] if first.ndim > 1 else 1, *(x.shape[0] for x in tensors[1:])]
+    sizes.append(last.shape[-1] if last.ndim > 1 else 1)
+
+    @functools.cache
+    def cheapest(start: int, end: int) -> tuple[int, int]:
+        """The multiplications that the matrices from `start` to `end` take, and where to cut them."""
+        costs = (
+            (cheapest(start, cut)[0] + cheapest(cut, end)[0] + sizes[start] * sizes[cut] * sizes[end], cut)
+            for cut in range(start + 1, end)
+        )
+        return min(costs, default=(0, end))
+
+    def product(start: int, end: int) -> Tensor:
+        cut = cheapest(start, end)[1]
+        return tensors[start] if cut == end else matmul(product(start, cut), product(cut, end))
+
+    return product(0, len(tensors))
 
 
 def kron(x: Tensor, other: Tensor) -> Tensor:

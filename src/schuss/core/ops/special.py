@@ -12,7 +12,7 @@ from schuss.core.dtypes import float32, float64
 from schuss.core.jit.warmup import accelerated
 from schuss.core.ops.elementwise import copysign, polynomial, times_logarithm, xlogy
 from schuss.core.ops.routines import real_function, scipy_special
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, DType
 
 if TYPE_CHECKING:
     from schuss.core.tensors import Tensor
@@ -21,7 +21,7 @@ __all__ = ["digamma", "erfc", "erfinv", "lgamma", "mvlgamma", "polygamma"]
 
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 _ASYMPTOTIC = 10  # from here on, series in those numbers are right to the last bit
-_TAIL, _FRACTION_DEPTH = 2.5, 16  # likewise for the continued fraction of erfc, of that many levels
+_TAIL, _LEVELS = 2.5, {float32: 5, float64: 16}  # likewise for the continued fraction of erfc
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 
 
@@ -105,11 +105,11 @@ def mvlgamma(x: Tensor, p: int) -> Tensor:
     return sum(terms[1:], terms[0]) + p * (p - 1) / 4 * math.log(math.pi)
 
 
-def _scaled_tail(x: Tensor) -> Tensor:
+def _scaled_tail(x: Tensor, precision: DType) -> Tensor:
     """exp(x²)·erfc(x) for a large `x`, by the even part of Laplace's continued fraction."""
     twice_square = 2 * x * x
-    denominator = twice_square + (4 * _FRACTION_DEPTH + 1)
-    for k in range(_FRACTION_DEPTH, 0, -1):
+    denominator = twice_square + (4 * _LEVELS[precision] + 1)
+    for k in range(_LEVELS[precision], 0, -1):
         denominator = twice_square + (4 * k - 3) - 2 * k * (2 * k - 1) / denominator
     return where(x > 1e8, 1 / x, 2 * x / denominator) / _ROOT_PI
 
@@ -119,24 +119,26 @@ def _scaled_tail(x: Tensor) -> Tensor:
 def erfc(given: Tensor, /) -> Tensor:
     """1 − erf(x), without cancellation."""
     x = cast(given, float64)
-    return cast(where(x > _TAIL, exp(-x * x) * _scaled_tail(x), 1 - erf(x)), given.dtype)
+    return cast(where(x > _TAIL, exp(-x * x) * _scaled_tail(x, given.dtype), 1 - erf(x)), given.dtype)
 
 
 @real_function(scipy_special("erfcx"), lambda g, y, x: g * (2 * x * y - 2 / _ROOT_PI))
 def erfcx(given: Tensor, /) -> Tensor:
     """exp(x²)·erfc(x)"""
     x = cast(given, float64)
-    return cast(where(x > _TAIL, _scaled_tail(x), exp(x * x) * (1 - erf(x))), given.dtype)
+    return cast(where(x > _TAIL, _scaled_tail(x, given.dtype), exp(x * x) * (1 - erf(x))), given.dtype)
 
 
-def _inverse_error(inside: Tensor, outside: Tensor, steps: int) -> Tensor:
+def _inverse_error(inside: Tensor, outside: Tensor, precision: DType, steps: int) -> Tensor:
     """The y ≥ 0 with erf(y) = inside and erfc(y) = outside: Winitzki's estimate, then Halley's method."""
     a, logarithm = 0.147, log(outside * (1 + inside))
     b = 2 / (math.pi * a) + logarithm / 2
     y = sqrt(b * b - logarithm / a) - b
     y = sqrt(where(y < 0, 0, y))
     for _ in range(steps):
-        newton = where(inside < 0.5, erf(y) - inside, outside - erfc(y)) * exp(y * y) * (_ROOT_PI / 2)
+        growth = exp(y * y)
+        gap = where(y > _TAIL, outside * growth - _scaled_tail(y, precision), (erf(y) - inside) * growth)
+        newton = gap * (_ROOT_PI / 2)
         y = y - newton / (1 + y * newton)
     return where(outside == 0, math.inf, y)
 
@@ -144,8 +146,8 @@ def _inverse_error(inside: Tensor, outside: Tensor, steps: int) -> Tensor:
 @accelerated
 @real_function(scipy_special("erfinv"), lambda g, y, x: g * exp(y * y) * (_ROOT_PI / 2))
 def erfinv(x: Tensor, /) -> Tensor:
-    size = abs(cast(x, float64))
-    return copysign(cast(_inverse_error(size, 1 - size, 2 if x.dtype == float32 else 3), x.dtype), x)
+    size, steps = abs(cast(x, float64)), 1 if x.dtype == float32 else 3
+    return copysign(cast(_inverse_error(size, 1 - size, x.dtype, steps), x.dtype), x)
 
 
 def ndtr(x: Tensor) -> Tensor:
@@ -156,8 +158,8 @@ def ndtr(x: Tensor) -> Tensor:
 @real_function(scipy_special("ndtri"), lambda g, y, x: g * exp(y * y / 2) * (_ROOT_2 * _ROOT_PI))
 def ndtri(x: Tensor, /) -> Tensor:
     """The inverse of `ndtr`."""
-    twice = 2 * cast(x, float64)
-    y = _inverse_error(abs(twice - 1), where(twice < 1, twice, 2 - twice), 2 if x.dtype == float32 else 4)
+    twice, steps = 2 * cast(x, float64), 2 if x.dtype == float32 else 4
+    y = _inverse_error(abs(twice - 1), where(twice < 1, twice, 2 - twice), x.dtype, steps)
     return cast(copysign(y * _ROOT_2, twice - 1), x.dtype)
 
 

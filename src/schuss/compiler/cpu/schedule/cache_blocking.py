@@ -57,19 +57,20 @@ def block_transposes(nest: LoopNest, target: Target) -> LoopNest:
 
     for i: for j: y[i, j] = x[j, i]    →    for each block of i: for j: for i in the block: y[i, j] = x[j, i]
     """
-    axes = [level.axis for level in nest.levels]
-    for access in nest.kernel.accesses if nest.vector in axes else ():
+    vector = next((level for level in nest.levels if level.axis is nest.vector), None)
+    for access in nest.kernel.accesses:
         index, itemsize = access.indices[0], access.buffer.dtype.itemsize
-        if abs(index.factor(nest.vector)) * itemsize < CACHE_LINE:
+        is_small = access.buffer.size * itemsize <= target.l2_bytes // target.costs.blocks_in_l2
+        if vector is None or is_small or abs(index.factor(vector.axis)) * itemsize < CACHE_LINE:
             continue
-        along = {*Index(tuple(term for term in index.terms if abs(term[1]) == 1)).axes}
+        along = {*Index(tuple(term for term in index.terms if abs(term[1]) * itemsize < CACHE_LINE)).axes}
         if not along.isdisjoint(nest.kernel.reduced):
             along.update(nest.kernel.segment_axes)
-        rows = next((level for level in nest.levels[::-1] if level.axis in along), None)
-        if rows and access.buffer.size * itemsize > target.l2_bytes // target.costs.blocks_in_l2:
-            block = TilingLevel(rows.axis, target.costs.transposed_block, rows.most)
-            levels = [block if level is rows else level for level in nest.levels]
-            return replace(nest, levels=[*levels, rows])
+        if inner := [level for level in nest.levels if level.axis in along and level is not vector]:
+            size = target.costs.transposed_block
+            blocks = {level: TilingLevel(level.axis, size, level.most) for level in inner}
+            blocks[vector] = vector._replace(most=nest.lanes)  # more rows at once would evict each other
+            return replace(nest, levels=[*(blocks.get(level, level) for level in nest.levels), *inner])
     return nest
 
 

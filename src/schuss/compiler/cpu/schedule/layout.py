@@ -57,7 +57,8 @@ def _longest(buffer: Buffer) -> int | None:
 
 
 def _candidates(kernel: Kernel, target: Target) -> Iterator[Candidate[Axis | None]]:
-    axes = () if kernel.checks else (kernel.reduced + kernel.free)[::-1]
+    is_short_check = kernel.checks and kernel.points < target.costs.min_vector_check
+    axes = () if is_short_check else (kernel.reduced + kernel.free)[::-1]
     if kernel.segment:
         axes = tuple(axis for axis in reversed(kernel.free) if axis not in kernel.segment_axes)
     vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
@@ -82,12 +83,21 @@ def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterato
             if access == vectors:
                 penalty = math.prod(axis.extent for axis in access.axes) * costs.transposed
             elif access in stored:
-                penalty = access.elements * costs.scattered
+                penalty = access.elements * (
+                    costs.scattered_far if _is_far(access, vector, target) else costs.scattered
+                )
             elif access in inner:
                 penalty = kernel.points * costs.gathered
             else:
                 penalty = access.elements * (costs.gathered if kernel.reduced else costs.transposed)
             yield _contiguous(access, [vector], penalty)
+
+
+def _is_far(access: Access, vector: Axis | None, target: Target) -> bool:
+    """Whether each lane is known to have a line of its own, in an array that the cache does not hold."""
+    if access.buffer.strides is None or access.bytes <= target.l2_bytes:
+        return False
+    return abs(address(access).factor(vector)) * access.buffer.dtype.itemsize >= CACHE_LINE
 
 
 def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Preference:
