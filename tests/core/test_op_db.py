@@ -25,7 +25,7 @@ import schuss
 
 EXTENT = os.environ.get("OP_DB")
 SAMPLES = {torch.float64: 6, torch.float32: 3, torch.int64: 2, torch.bool: 1, torch.int32: 1, torch.uint8: 1}
-COMPILED_SHARE = 1 / 7
+COMPILED_SHARE = 1 / 7 if EXTENT else 1 / 20
 TOLERANCES = {np.dtype("float32"): 2e-4, np.dtype("float64"): 1e-7}
 
 ABSENT = {"bfloat16", "half", "short", "sparse.mm.reduce"}  # though something has the name

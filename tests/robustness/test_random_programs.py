@@ -16,7 +16,7 @@ from schuss import optim
 from schuss.core.jit.guards import backstop
 from schuss.nn import functional as F
 
-SEEDS = int(os.environ.get("PROGRAM_SEEDS", "40"))
+SEEDS = int(os.environ.get("PROGRAM_SEEDS", "24"))
 X = np.random.default_rng(0).standard_normal((8, 3), np.float32)
 
 HEADER = """

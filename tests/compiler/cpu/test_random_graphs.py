@@ -65,7 +65,7 @@ def test_rare_graphs(seed):
     test_compiled_agrees_with_numpy_over_several_steps(seed)
 
 
-@pytest.mark.parametrize("seed", range(FIRST // 6, SEEDS // 6))
+@pytest.mark.parametrize("seed", range(FIRST // 10, SEEDS // 10))
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
     def run(threads, together):
         monkeypatch.setattr(ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, together))

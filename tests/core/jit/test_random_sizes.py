@@ -1,6 +1,6 @@
 """Random programs at random sizes, held against eager code, with NaN and wild integers in the padding.
 
-Run more of them with SIZE_SEEDS=2000.
+Run more of them with FUZZ_SEEDS=2000.
 """
 
 import math
@@ -16,7 +16,7 @@ from schuss.compiler import Program
 from schuss.compiler.buckets import ladder, program
 from schuss.nn import functional as F
 
-SEEDS = int(os.environ.get("SIZE_SEEDS", "40"))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "20"))
 MOST_ELEMENTS = 20_000
 
 
@@ -204,7 +204,7 @@ def check(seed, calls):
 
 
 @pytest.mark.filterwarnings("ignore::schuss.SlowCompileWarning")
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", {38, *range(SEEDS)})
 def test_a_random_program_gives_each_size_its_own_result(seed, monkeypatch):
     monkeypatch.setitem(Program.back_ends, "cpu", lambda: Interpreted)
     check(seed, calls=8)

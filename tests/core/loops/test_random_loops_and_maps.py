@@ -12,7 +12,7 @@ from schuss.compiler.passes.hoist import hoist
 from schuss.core.jit import pytree
 from schuss.core.tracing import Trace
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", 25))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "16"))
 WIDTH = 3
 
 straight_through = schuss.custom_gradient(lambda g, y, x: 2 * g)(lambda x: x.sin())

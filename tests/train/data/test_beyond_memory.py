@@ -68,12 +68,16 @@ def test_nothing_copies_a_mapped_file(layout, mapped, fit, tmp_path, monkeypatch
     )
     x = x[:, 1:] if layout == "some columns" else x
     model = nn.Linear(x.shape[1], 2)
-    for rows, name in (1024, "compiled"), (None, "measured"):
-        tracemalloc.start()
+
+    def run(rows, name):
         fit(model, x[:rows], y[:rows], epochs=1, validation=1 / 32, checkpoint=tmp_path / name)
         schuss.predict(model, x[:rows])
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+
+    run(1024, "compiled")
+    tracemalloc.start()
+    run(None, "measured")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     assert peak < x.nbytes / 2
 
 
