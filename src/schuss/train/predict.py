@@ -59,9 +59,9 @@ def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
         return predict(copy.deepcopy(model).cpu(), x)
     if is_source(x):
         return by_batch(partial(predict, model, device=device), model, x)
-    inputs = as_inputs(x, ragged=True)
+    inputs = with_lengths(model, as_inputs(x, ragged=True), x)[0]
     if lengths_of(inputs):
-        return _by_length(model, with_lengths(model, inputs)[0], device)
+        return _by_length(model, inputs, device)
     size = _chunk_size(model, inputs, device)
     return _in_chunks(partial(predictor.outputs, device, size), inputs, size)
 

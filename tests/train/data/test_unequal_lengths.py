@@ -141,3 +141,11 @@ def test_bad_rows_are_named():
         fitted(model, [np.ones((2, 2)), np.ones((3, 4))], y)
     with pytest.raises(ValueError, match=r"NaN at row 1, column \(0, 0\)"):
         fitted(model, [np.ones((2, 2)), np.full((3, 2), np.nan)], y)
+
+
+def test_rows_that_happen_to_be_of_one_length_bring_their_lengths_too(rows):
+    model, alike = Masked(), [[1, 2, 3], [4, 5, 6]]
+    history = fitted(model, *rows, validation=(alike, [0, 1]), epochs=1)
+    expected = Pooled.forward(model, schuss.tensor(alike)).detach()
+    assert history.val_loss == [pytest.approx(F.cross_entropy(expected, schuss.tensor([0, 1])).item(), 1e-4)]
+    np.testing.assert_allclose(schuss.predict(model, alike[:1]), expected[:1], atol=1e-5)

@@ -73,7 +73,7 @@ class DataPreparer:
         examples = checked_sequences(by_position(x), y, self.float_type, prefix, self.device)
         if examples.lengths() and self.world.sharded:
             raise ValueError("Ranks cannot shard rows of unequal length. Give all of them the same rows.")
-        inputs, takes_lengths = with_lengths(self.model, examples.inputs)
+        inputs, takes_lengths = with_lengths(self.model, examples.inputs, by_position(x))
         has_filler = examples.target_lengths is None or examples.target.dtype.kind == "i"
         return replace(examples, inputs=inputs, may_pad=takes_lengths and has_filler)
 

@@ -39,23 +39,35 @@ class Sequences:
         return row, step - int(self.starts[row])
 
 
+def _is_listed(data: Any) -> bool:
+    return isinstance(data, list) or (getattr(data, "dtype", None) == np.dtype(object) and data.ndim == 1)
+
+
 def is_ragged(data: Any) -> bool:
     """Whether it is a list, or a column of objects, whose rows differ in length."""
-    if not (isinstance(data, list) or (getattr(data, "dtype", None) == np.dtype(object) and data.ndim == 1)):
+    if not _is_listed(data):
         return False
     is_row = (isinstance(row, list | tuple) or bool(getattr(row, "shape", ())) for row in data)
     return all(is_row) and len(set(map(len, data))) > 1
 
 
-def with_lengths(model: Module, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], bool]:
-    """The model's arguments, and whether it takes the rows' `lengths`, so that it may get them padded."""
-    ragged = [each.lengths for each in inputs if isinstance(each, Sequences)]
-    if not ragged or any(not np.array_equal(each, ragged[0]) for each in ragged):
+def with_lengths(model: Module, inputs: Sequence[Any], x: Any) -> tuple[tuple[Any, ...], bool]:
+    """The model's arguments, and whether it takes the rows' `lengths`, so that it may get them padded.
+
+    `inputs` come from `x`. Its rows may be of one length by chance if they are listed. An array's are padded.
+    """
+    ragged, first = lengths_of(inputs), inputs[0]
+    are_sequences = len(first.shape) > 1 and _is_listed(x[0] if isinstance(x, tuple) else x)
+    if not (ragged or are_sequences) or any(not np.array_equal(each, ragged[0]) for each in ragged):
         return tuple(inputs), False
-    names = list(inspect.signature(model.forward).parameters)
-    if names[len(inputs) : len(inputs) + 1] == ["lengths"]:
+    parameters = inspect.signature(model.forward).parameters
+    names = list(parameters)
+    if names[len(inputs) : len(inputs) + 1] != ["lengths"]:
+        return tuple(inputs), "lengths" in names[: len(inputs)]
+    if ragged:
         return (*inputs, ragged[0]), True
-    return tuple(inputs), "lengths" in names[: len(inputs)]
+    is_needed = parameters["lengths"].default is inspect.Parameter.empty
+    return (*inputs, *[np.full(len(first), first.shape[1])] * is_needed), False
 
 
 def lengths_of(arrays: Sequence[Sized]) -> list[Array]:
