@@ -150,6 +150,29 @@ def test_python_that_changes_from_step_to_step_is_refused(values, interpreted):
     assert schuss.compile(total)(schuss.zeros(1), lambda: tensor([2.0])).item() == 6
 
 
+def test_a_step_that_counts_in_python_is_refused_before_the_count_tells(interpreted):
+    solver = schuss.nn.Module()
+    solver.evaluations = 0
+
+    def tallied(carry, _):
+        solver.evaluations += 1
+        return carry, None
+
+    def warmed_up(x):
+        done = 0
+
+        def step(carry, _):
+            nonlocal done
+            done += 1
+            return carry + (done > 5), None
+
+        return schuss.scan(step, x, length=9)
+
+    for function in warmed_up, lambda x: schuss.scan(tallied, x, length=9):
+        with pytest.raises(schuss.TraceError, match="Put counters in the carry"):
+            schuss.compile(function)(schuss.zeros(1))
+
+
 def test_what_leaves_a_traced_step_by_a_side_effect_is_refused(interpreted):
     w = schuss.ones(2, requires_grad=True)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -15,6 +16,7 @@ class Clock:
 
 
 clock = Clock()
+observing: ContextVar[Any] = ContextVar("observing")  # the guards' ledger, while they follow some code
 
 
 class Bookkeeping:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from schuss.core.creation import as_tensor, shape_of
 from schuss.core.dispatch import clone, move
 from schuss.core.jit import pytree
+from schuss.core.jit.versioned import observing
 from schuss.core.loops.body import Body
 from schuss.core.loops.deferred import DeferredTrace
 from schuss.core.loops.gradient import Function, Results
@@ -28,6 +30,10 @@ if TYPE_CHECKING:
 
 _CHEAP = frozenset((p.NEG, p.ABS, p.ADD, p.SUB, p.MUL, p.MAXIMUM, p.MINIMUM, p.WHERE))
 _MOST_RECOMPUTED = 4  # operations in a row
+_UNSTEADY = (
+    "A step of `scan` whose Python does something else each time that it runs",
+    "Put counters in the carry and changing data in `xs`, and draw random numbers with schuss.",
+)
 
 
 class Loop(Body):
@@ -47,10 +53,7 @@ class Loop(Body):
         first = self._computed()
         self.trace_step(function, carries, xs, self._changing)
         if self.writes.keys() != set(self._changing) or not _alike(self.trace.graph, first, self._computed()):
-            raise refusal(
-                "A step of `scan` whose Python does something else each time that it runs",
-                "Put counters in the carry and changing data in `xs`, and draw random numbers with schuss.",
-            )
+            raise refusal(*_UNSTEADY)
 
     def _computed(self) -> list[Node]:
         return [*(y.node for group in self.outputs for y in group if y is not None), *self.writes.values()]
@@ -152,8 +155,24 @@ def scan(
             function, start.tensors, rows.tensors, range(length)[:: -1 if reverse else 1]
         )
     else:
-        finals, stacks, _ = Loop(length, reverse)(function, start.tensors, rows.tensors)
+        finals, stacks, _ = Loop(length, reverse)(_uncounted(function, step), start.tensors, rows.tensors)
     return start.holding(finals), first[0].holding(stacks)
+
+
+def _uncounted(function: Function, step: Callable[..., Any]) -> Function:
+    """Refuses a step that counts in Python. A count may tell only after the few runs that are traced."""
+    earlier: dict[object, str] = {}
+
+    def checked(carries: list[Tensor], xs: list[Tensor]) -> Results:
+        results = function(carries, xs)
+        cells, ledger = getattr(step, "__closure__", None) or (), observing.get(None)
+        enclosed = [(id(cell), value) for cell in cells for value in gc.get_referents(cell)]  # if it has one
+        for key, value in (*enclosed, *(ledger.inputs().items() if ledger else ())):
+            if type(value) in (int, float) and earlier.setdefault(key, repr(value)) != repr(value):
+                raise refusal(*_UNSTEADY)
+        return results
+
+    return checked
 
 
 def _unrolled(function: Function, carries: list[Tensor], xs: list[Tensor], steps: range) -> Results:

@@ -8,11 +8,11 @@ What no guard can cover makes the trace *opaque*. `backstop` is for what nothing
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from schuss.core.jit.guards import checks
 from schuss.core.jit.guards.variables import Variable, assign
+from schuss.core.jit.versioned import observing
 
 if TYPE_CHECKING:
     from schuss.core.jit.guards.ledger import Ledger
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _PATIENCE, _SECOND_CHANCE = 10, 16
-
-_observing: ContextVar["Ledger"] = ContextVar("observing")
 
 
 class Guards:
@@ -68,7 +66,7 @@ def observed(run: Callable[[], R], roots: Mapping[str, Any]) -> tuple[R, Guards]
     """
     from schuss.core.jit.guards import ledger, reads, shadow  # here, to keep `import schuss` quick
 
-    token = _observing.set(found := ledger.Ledger())
+    token = observing.set(found := ledger.Ledger())
     try:
         with shadow.Observer(reads.Reads(found), roots):
             result = run()
@@ -76,7 +74,7 @@ def observed(run: Callable[[], R], roots: Mapping[str, Any]) -> tuple[R, Guards]
         Guards(found, roots).undo()
         raise
     finally:
-        _observing.reset(token)
+        observing.reset(token)
     return result, Guards(found, roots)
 
 
@@ -85,7 +83,8 @@ def claim_outputs(accepts: Callable[[Any, Any], bool]) -> list[Variable]:
 
     They lose their guards, so it is for the caller to write them again.
     """
-    return _observing.get().claim_outputs(accepts)
+    ledger: Ledger = observing.get()
+    return ledger.claim_outputs(accepts)
 
 
 @contextmanager
@@ -93,7 +92,7 @@ def unobserved(
     holder: Any = None, summary: Callable[[Any], object] | None = None, name: str = ""
 ) -> Iterator[None]:
     """Within `observed`: the block is not followed, and `summary(holder)` stands for all that it reads."""
-    if (ledger := _observing.get(None)) is None:
+    if (ledger := observing.get(None)) is None:
         yield
         return
     if summary is not None:
@@ -110,7 +109,7 @@ def unobserved(
 
 def varies(cause: str) -> None:
     """Within `observed`: unobserved code does something that comes out differently at each run."""
-    if (ledger := _observing.get(None)) is not None:
+    if (ledger := observing.get(None)) is not None:
         ledger.give_up(cause, varies=True)
 
 

@@ -210,6 +210,10 @@ class Ledger:
         holder = self.originals[key][0].holder
         return key in self._touched and key not in self.outputs and type(holder) not in WATCHED_CONTAINERS
 
+    def inputs(self) -> dict[object, Any]:
+        """The present values of the variables that have been read."""
+        return {key: variable.get() for key, (variable, _) in self.originals.items() if self.is_input(key)}
+
     def claim_outputs(self, accepts: Callable[[Any, Any], bool]) -> list[Variable]:
         claimed = []
         for key, variable in list(self.outputs.items()):
