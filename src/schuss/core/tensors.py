@@ -22,7 +22,7 @@ from schuss.core import (
     products,
     shapes,
 )
-from schuss.core.autograd import hooks
+from schuss.core.autograd import hooks, joint
 from schuss.core.base import DISCARDED, Operand, Size, TapeNode, TensorBase, grad_edge, wrap
 from schuss.core.jit.versioned import clock
 from schuss.core.memory import devices, inplace
@@ -162,6 +162,7 @@ class Tensor(Methods):
         if not self.requires_grad:
             raise RuntimeError("This tensor does not require a gradient, so there is none to retain.")
         if self.grad_fn is not None:
+            joint.require_whole_gradient(self.grad_fn)
             self.grad_fn.retained = weakref.ref(self)
 
     backward = autograd.backward

@@ -37,10 +37,18 @@ def _relu(incoming: Tensor, recurring: Tensor, state: State) -> State:
     return ((incoming + recurring).relu(),)
 
 
-def _lstm(incoming: Tensor, recurring: Tensor, state: State) -> State:
+def _output_gate_and_cell(incoming: Tensor, recurring: Tensor, state: State) -> State:
     input_gate, forget_gate, candidate, output_gate = (incoming + recurring).chunk(4, -1)
     cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
-    return output_gate.sigmoid() * cell.tanh(), cell
+    return output_gate.sigmoid(), cell
+
+
+def _read_out(output_gate: Tensor, cell: Tensor) -> State:
+    return output_gate * cell.tanh(), cell
+
+
+def _lstm(incoming: Tensor, recurring: Tensor, state: State) -> State:
+    return _read_out(*_output_gate_and_cell(incoming, recurring, state))
 
 
 def _gru(incoming: Tensor, recurring: Tensor, state: State) -> State:
@@ -151,8 +159,11 @@ class RNNCellBase(_Gated):
     def forward(self, input: Tensor, hx: Tensor | State | None = None) -> Any:
         if input.ndim not in (1, 2) or input.shape[-1] != self.input_size:
             raise ValueError(f"The input has shape {input.shape}, but must be (N, {self.input_size}).")
-        state = _cell(self._rule(), input, self._start(input, hx, input.shape[:-1]), self._weights(""))
-        return state if self._parts > 1 else state[0]
+        operands = input, self._start(input, hx, input.shape[:-1]), self._weights("")
+        if self._parts == 1:
+            return _cell(self._rule(), *operands)[0]
+        # Outside a hot operation's program, so that a hook on the cell sees the gradient that comes this way.
+        return _read_out(*_cell(_output_gate_and_cell, *operands))
 
 
 class RNNCell(RNNCellBase):

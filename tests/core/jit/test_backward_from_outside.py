@@ -246,6 +246,29 @@ def test_a_second_derivative_from_outside_is_refused_with_the_cure():
         model(schuss.randn(5, 3)).sum().backward(create_graph=True)
 
 
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x, loss: x.retain_grad(),
+        lambda x, loss: x.register_hook(print),
+        lambda x, loss: schuss.autograd.grad(loss, x),
+        lambda x, loss: loss.backward(inputs=x),
+    ],
+)
+def test_a_gradient_that_partly_stays_inside_is_refused(ask):
+    weight = schuss.ones(3, requires_grad=True)
+
+    @schuss.compile
+    def stages():
+        hidden = weight * 2
+        return hidden, hidden.square()
+
+    hidden, squares = stages()
+    ask(squares, squares.sum())
+    with pytest.raises(RuntimeError, match="stays within the program"):
+        ask(hidden, (squares + hidden).sum())
+
+
 def test_a_derivative_taken_inside_has_a_gradient_outside():
     def scenario(wrap):
         model = mlp()

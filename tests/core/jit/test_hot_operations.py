@@ -205,3 +205,14 @@ def test_a_cast_or_copy_of_a_leaf_serves_every_backward_pass():
     for _ in range(3):
         (weight * 2).sum().backward()
     assert leaf.grad.tolist() == [6, 6, 6]
+
+
+def test_an_lstm_cell_shows_its_whole_gradient(impatient, runs):
+    def scenario():
+        cell, state, memories = nn.LSTMCell(2, 3), None, []
+        for x in schuss.randn(6, 4, 2):
+            state = cell(x, state)
+            memories.append(state[1])
+        return schuss.autograd.grad(state[0].sum(), memories)
+
+    agree(scenario, runs)

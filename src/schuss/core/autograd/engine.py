@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from schuss.core.autograd.hooks import accumulated, hooked
-from schuss.core.autograd.joint import SOLE, JointOp, ResultGradient
+from schuss.core.autograd.joint import SOLE, JointOp, ResultGradient, require_whole_gradient
 from schuss.core.autograd.rules import RULES, SliceGradient
 from schuss.core.base import DISCARDED, CustomOp, GradEdge, Operand, TapeNode, TensorBase, grad_edge
 from schuss.core.creation import zeros_like
@@ -136,6 +136,7 @@ def _sources(inputs: Tensor | Iterable[Tensor]) -> Iterator[tuple[GradEdge, Tens
             raise RuntimeError(
                 "One of `inputs` does not require a gradient. Call `requires_grad_()` before using it."
             )
+        require_whole_gradient(source)
         yield source, x
 
 

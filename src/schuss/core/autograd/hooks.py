@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from schuss.core.autograd.joint import require_whole_gradient
 from schuss.core.base import GradEdge, TensorBase, grad_edge
 from schuss.core.dispatch import clone
 from schuss.core.jit.versioned import clock
@@ -47,6 +48,7 @@ def register_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> HookHan
     """Call `hook(gradient)` whenever this tensor's gradient is complete. What it returns replaces that."""
     if (source := grad_edge(x)) is None:
         raise RuntimeError("This tensor does not require a gradient, so a hook would never be called.")
+    require_whole_gradient(source)
     return HookHandle(source, hook, "gradient").attach()
 
 

@@ -29,6 +29,10 @@ class JointOp(CustomOp):
     """Its rule is a `JointRule`. The node may itself be the history of a sole result, whose key is `SOLE`."""
 
 
+class _InnerResult(CustomOp):
+    """Others of the operation's results were computed from it, on a path that the tape does not show."""
+
+
 class ResultGradient(NamedTuple):
     key: Hashable
     values: Tensor
@@ -48,7 +52,17 @@ def joint_of(node: TapeNode) -> TapeNode | None:
     return parent if is_joint else None  # type: ignore[return-value]
 
 
-def result_node(joint: TapeNode, key: Hashable, result: TensorStorage) -> TapeNode:
+def result_node(joint: TapeNode, key: Hashable, result: TensorStorage, inner: bool = False) -> TapeNode:
     """The history of one result. More may be asked for at any time, also under a key that has one."""
-    op = CustomOp(joint.op.name, lambda g, *_: [ResultGradient(key, g)])
+    op = (_InnerResult if inner else CustomOp)(joint.op.name, lambda g, *_: [ResultGradient(key, g)])
     return TapeNode(op, {}, [_NO_VALUE], [joint], result)
+
+
+def require_whole_gradient(source: GradEdge) -> None:
+    """Before a gradient is shown to the user."""
+    if isinstance(source, TapeNode) and type(source.op) is _InnerResult:
+        raise RuntimeError(
+            "A compiled function computed other results from this tensor, and that part of its gradient "
+            "stays within the program. Take the gradient inside the function, or call it as it was before "
+            "(a module's `_orig_mod`). A `clone()` of the tensor gets the part that comes from outside."
+        )

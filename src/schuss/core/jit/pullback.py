@@ -48,6 +48,8 @@ class TracedGradients:
         self, trace: Trace, tape: list[TapeNode], outputs: Mapping[int, Tensor], arguments: Mapping[Any, int]
     ) -> None:
         self.places, self.boundary = list(outputs), len(trace.graph.nodes)
+        read = {parent for node in tape for parent in node.parents}
+        self.inner = {place for place, x in outputs.items() if grad_edge(x) in read}  # which others come from
         self.seeds: list[Node] = []
         self.gradients: list[_Gradient] = []
         self.failure: str | None = None  # which eager code raises only if a backward pass comes
@@ -118,6 +120,7 @@ class Pullback:
         self._arguments = [(n, g.source) for n, g in enumerate(self._gradients) if isinstance(g.source, int)]
         self._split = Split(graph, traced.boundary, traced.seeds, [g.nodes for g in self._gradients], changed)
         self._places, self._graph, self._changed, self._device = traced.places, graph, changed, device
+        self._inner = traced.inner
         self._states: list[Any] = list(graph.states)
         self._strides = dict(zip(self._split.arguments, strides, strict=False))
         self._is_symbolic = Binding.present().symbols is not None
@@ -157,7 +160,7 @@ class Pullback:
             return
         joint = joint_node(NAME, self._rule, operands, parents)
         for place in self._places:
-            results[place]._grad_fn = result_node(joint, place, results[place].storage)
+            results[place]._grad_fn = result_node(joint, place, results[place].storage, place in self._inner)
 
     def _rule(self, joint: TapeNode, seeds: dict[Any, Tensor], wanted: list[bool]) -> Any:
         call: Any = joint.saved[-1]
