@@ -66,10 +66,15 @@ def functional_call(
     with ExitStack() as restoring:
         for key, x in given.items():
             path, _, name = key.rpartition(".")
-            namespace = vars(module.get_submodule(path))
-            restoring.callback(namespace.__setitem__, name, namespace[name])
-            namespace[name] = _as_parameter(x) if isinstance(members[key], Parameter) else x
+            owner = module.get_submodule(path)
+            restoring.callback(_put, owner, name, vars(owner)[name])
+            _put(owner, name, _as_parameter(x) if isinstance(members[key], Parameter) else x)
         return module(*(args if isinstance(args, tuple) else (args,)), **kwargs or {})
+
+
+def _put(owner: Module, name: str, x: Tensor) -> None:
+    """Asking for `vars` anew each time tells compiled functions to look again."""
+    vars(owner)[name] = x
 
 
 def _as_parameter(x: Tensor) -> Tensor:

@@ -198,3 +198,13 @@ def test_a_jacobian_takes_a_rule_that_looks_at_values():
 def test_mistakes_are_named(function, message):
     with pytest.raises((ValueError, RuntimeError, IndexError), match=message):
         function(schuss.ones(2, 3), schuss.ones(3))
+
+
+def test_a_compiled_layer_has_its_own_weights_again_after_a_functional_call():
+    layer, x = schuss.nn.Linear(2, 1, bias=False), schuss.ones(2)
+    model = schuss.nn.Sequential(schuss.compile(layer))
+    with schuss.no_grad():
+        for value in 1.0, 2.0, 3.0:
+            given = {"0.weight": schuss.full((1, 2), value)}
+            assert schuss.func.functional_call(model, given, x).item() == 2 * value
+            assert model(x).item() == pytest.approx(layer(x).item(), abs=1e-6)
