@@ -12,6 +12,7 @@ from schuss.compiler.lowering.inplace import resolved, update_in_place
 from schuss.compiler.lowering.lower import lower
 from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.passes.hoist import hoist
+from schuss.compiler.passes.narrow import narrow
 from schuss.compiler.passes.reroll import reroll
 from schuss.compiler.passes.slice_writes import write_slices_in_place
 from schuss.compiler.passes.sparse_updates import update_rows_in_place
@@ -45,6 +46,7 @@ def to_kernels(
 
     shared = {
         "hoist": hoist,
+        "narrow": narrow,
         "simplify": simplify,
         "slice_writes": write_slices_in_place,
         "blocking": blocking,  # or rerolling would stack the very values that this spares
