@@ -25,6 +25,15 @@ def test_the_tuner_follows_whichever_mode_is_faster(calls, monkeypatch):
         assert seconds_for(200_000, times) < 1.05 * 200_000 * min(times.values())
 
 
+@pytest.mark.parametrize(("seconds", "stays_parallel"), [(2e-5, False), (2e-4, True)])
+def test_short_steps_that_come_one_at_a_time_start_on_one_thread(seconds, stays_parallel, monkeypatch):
+    tuner, modes = thread_tuner.ThreadTuner(2, CpuCostModel()), []
+    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: len(modes) * seconds)
+    for _ in range(20):
+        tuner.run(1, lambda _, parallel: modes.append(parallel) or True)
+    assert modes == [True] + [stays_parallel] * 19
+
+
 def test_the_tuner_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
     tuner, clock, modes = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0], [True]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])

@@ -10,9 +10,11 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from schuss.compiler.cache import fetch
 from schuss.compiler.cpu.codegen.workers import IDLE, LOCK, NUMBER, POOL, SLEEP, STATE, WAKE, YIELD, emit_pool
 from schuss.compiler.cpu.runtime.settings import MOST_THREADS
 from schuss.compiler.cpu.target import host
@@ -29,10 +31,18 @@ def _python(name: str, result: type, *parameters: type) -> Callable[..., int]:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
+class _Code(NamedTuple):
+    code: bytes
+
+
+def _compile() -> _Code:
+    return _Code(machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
+
+
 class ThreadPool:
     def __init__(self) -> None:
         with locks.compiling:
-            library = Library(host(), machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
+            library = Library(host(), fetch(("pool", host()), _Code, _compile).code)
         memory = aligned_zeros((MOST_THREADS + 1) * CACHE_LINE)
         for needed in (library, memory):  # workers outlive the interpreter's last clean-up
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed))

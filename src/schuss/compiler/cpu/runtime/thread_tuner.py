@@ -24,13 +24,18 @@ class ThreadTuner:
 
     def run(self, steps: int, run_steps: Callable[[int, bool], bool]) -> None:
         """`run_steps(count, parallel)` says whether to go on."""
+        is_lone = steps == 1
         while steps:
             seconds = self._costs.trial_seconds if self._on_trial else self._costs.sample_seconds
             count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
             start = perf_counter()
             if not run_steps(count, self._parallel != self._on_trial):
                 return
-            self._seconds += perf_counter() - start
+            took = perf_counter() - start
+            if is_lone and self._other_time == math.inf and took < self._costs.short_step_seconds:
+                self._parallel, self._other_time, self._seconds, self._steps = False, took, 0.0, 0
+                return
+            self._seconds += took
             self._steps += count
             steps -= count
             if self._seconds >= seconds:
