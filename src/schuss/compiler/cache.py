@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 MOST_BYTES = 256 << 20
 _SUFFIX = ".schuss"  # no other file is ever deleted
 _UNUSABLE = OSError, RuntimeError  # the latter where the user has no home
+_is_paused = False  # whether we have turned the garbage collector off
 
 Entry = TypeVar("Entry", bound=tuple[Any, ...])  # a tuple of code, and of fields that JSON can hold
 
@@ -65,14 +67,26 @@ def write(key: object, executable: tuple[Any, ...]) -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """The passes make millions of objects and few cycles. Searching them would add up to a quarter."""
+    """Traces and passes make many objects and few cycles. Searching them would add up to a quarter."""
+    global _is_paused
     was_on = gc.isenabled()
     try:
+        _is_paused |= was_on
         gc.disable()
         yield
     finally:
         if was_on:
-            gc.enable()
+            _resume_collector()
+
+
+def _resume_collector() -> None:
+    global _is_paused
+    gc.enable()
+    _is_paused = False
+
+
+if sys.platform != "win32":  # the thread that has paused it may stay behind in the parent
+    os.register_at_fork(after_in_child=lambda: _resume_collector() if _is_paused else None)
 
 
 def _is_private(directory: Path) -> bool:

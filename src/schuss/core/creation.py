@@ -87,6 +87,8 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
         if own == dtypes.float64 and not _holds_float64(data):
             own = dtypes.float32
         source = wrap(TensorStorage(modes.quietly(array.astype, dtype_or(dtype, own))))
+        if modes.trace is None:  # the array is new already
+            return leaf(source, **options)
     converted = cast(source, dtype_or(dtype, source.dtype))
     return leaf(clone(source) if converted is source else converted, **options)
 

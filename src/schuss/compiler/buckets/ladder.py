@@ -1,5 +1,6 @@
 """Which buckets get a program. Counts decide and times do not, so that runs repeat bit for bit."""
 
+import functools
 import math
 import operator
 from collections import defaultdict
@@ -30,6 +31,11 @@ def _edge(size: int, per_doubling: int) -> int:
     power = 1 << max(size - 1, 0).bit_length()
     step = min(power, max(power // 2, _FINEST_DOUBLING) // per_doubling)
     return -(-max(size, 1) // step) * step
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _closest(sizes: tuple[int, ...], are_lengths: tuple[bool, ...]) -> Bucket:
+    return tuple([_edge(n, 4) if is_length else 1 for n, is_length in zip(sizes, are_lengths, strict=True)])
 
 
 def _estimate_work(nodes: Sequence[Node], results: Container[Node], symbols: Symbols) -> Callable[..., float]:
@@ -80,15 +86,14 @@ class Ladder:
         """`padded` has the numbers of the symbols that need a capacity."""
         self._estimate = _estimate_work(nodes, results, symbols)
         self._price, self._pool = _PRICE * len(nodes), pool
-        self._lengths = [number in padded for number in range(len(symbols.values))]
+        self._lengths = tuple(number in padded for number in range(len(symbols.values)))
         self._fixed: LruCache[object, Bucket] = LruCache(_MOST_REMEMBERED)
         self._open: list[Bucket] = []
         self._choices: dict[Bucket, tuple[Bucket, float]] = {}  # by the closest bucket, with the waste
         self._wasted: dict[Bucket, float] = defaultdict(float)
 
-    def choose(self, sizes: Sequence[int]) -> Bucket:
-        pairs = zip(sizes, self._lengths, strict=True)
-        closest = tuple([_edge(n, 4) if is_length else 1 for n, is_length in pairs])
+    def choose(self, sizes: tuple[int, ...]) -> Bucket:
+        closest = _closest(sizes, self._lengths)
         if sizes[0] <= (room := self._pool.room):
             return self._fixed.fetch((room, closest), lambda: self._unlearned(closest, room))
         if not self._pool.learns:

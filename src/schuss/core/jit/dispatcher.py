@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from schuss.compiler.cache import collector_paused
 from schuss.core.base import grad_edge
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
@@ -59,13 +60,16 @@ def _is_data(leaf: Any) -> bool:
 def _describe(arguments: Iterable[Any], key: list[Any], numbers: list[int], data: list[Tensor]) -> None:
     """Add what the program is fed to `data`, lengths and integers to `numbers`, and all else to `key`."""
     for argument in arguments:
-        if (type(argument) is Tensor and not argument._trainable) or _is_data(argument):
-            x = argument if type(argument) is Tensor else ensure_tensor(argument)
+        if (kind := type(argument)) is tuple or kind is list:
+            key += kind, len(argument)
+            _describe(argument, key, numbers, data)
+        elif (kind is Tensor and not argument._trainable) or _is_data(argument):
+            x = argument if kind is Tensor else ensure_tensor(argument)
             storage = x.storage
             data.append(x)
             numbers += storage.shape
             key += len(storage.shape), storage.dtype, storage.device, grad_edge(x) is None
-        elif type(argument) is int:
+        elif kind is int:
             numbers.append(argument)
             key.append(int)
         else:
@@ -143,7 +147,7 @@ class Dispatcher(Bookkeeping):
         if len(self.state_shapes) > _MOST_STATE_SHAPES:
             return self.run_eagerly(call, _GROWING_STATE)
         key, numbers = call.signature
-        family = self.families.fetch(key, lambda: self.family(call.data))
+        family = self.families.get(key) or self.families.put(key, self.family(call.data))
         if family.is_exact(numbers, self.has_repeated):
             return self.trace_exactly(call, reason)(call.data)
         fitting = family.fitting(numbers)
@@ -195,6 +199,7 @@ class Dispatcher(Bookkeeping):
         args, kwargs = pytree.unflatten(structure, [ensure_tensor(x) if _is_data(x) else x for x in leaves])
         return self.function(*args, **kwargs)
 
+    @collector_paused()
     def trace(
         self, call: Call, reason: str | None, numbers: Numbers | None = None
     ) -> tuple[Executor, Variant | None]:
@@ -279,7 +284,7 @@ class Dispatcher(Bookkeeping):
                 self.state_shapes.add(tuple(node.shape for node in trace.graph.states.values()))
             return Executor(trace, result, count)
 
-    def warn(self, problem: str, stacklevel: int = 7) -> None:
+    def warn(self, problem: str, stacklevel: int = 8) -> None:
         if not self.warned:
             self.warned = True
             warnings.warn(

@@ -59,7 +59,9 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure
-    children = [_build(part, leaves) for part in parts]
+    children = [next(leaves) if part is None else _build(part, leaves) for part in parts]
+    if kind is tuple or kind is list:
+        return kind(children)
     if hasattr(kind, "_from_parts"):
         return kind._from_parts(*children[0], *keys or ())
     if keys is not None:

@@ -7,6 +7,7 @@ import numbers
 import operator
 import pathlib
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -79,13 +80,16 @@ class Guard(NamedTuple):
 
 
 def compiled(guards: Iterable[Guard]) -> Check:
-    """One function with a line for each guard, which is several times as fast as a loop over them.
+    """One function for all the guards, which is several times as fast as calling one for each.
 
-    def check():
-        if (ticks := clock.ticks) != passed[0]:
-            if (value := v0['p']) is not v1 and not alike(value, v1): return names[0]
-            passed[0] = ticks
-        if (value := v2.cell_contents) is not v3 and not alike(value, v3): return names[1]
+        def check():
+            if (ticks := clock.ticks) != passed[0]:
+                for name, expected, x0, x1 in v0:
+                    if (value := x0[x1]) is not expected and not alike(value, expected): return name
+                passed[0] = ticks
+            if (value := v1.cell_contents) is not v2 and not alike(value, v2): return names[7]
+
+    Those with a clock are many and seldom run. They share loops, since Python is slow to compile a line each.
     """
     scope: dict[str, Any] = {"clock": clock, "passed": [None], "alike": _alike, "names": {}}
     lines = ["def check():", " try:", "  if (ticks := clock.ticks) != passed[0]:"]
@@ -94,22 +98,27 @@ def compiled(guards: Iterable[Guard]) -> Check:
         scope[name := f"v{len(scope)}"] = value
         return name
 
-    def add(guard: Guard) -> None:
-        reading, expected = guard.reading.format(*map(variable, guard.operands)), variable(guard.expected)
-        test = f"(value := {reading}) is not {expected} and not alike(value, {expected})"
-        scope["names"][len(lines) + 1] = guard.name
-        lines.append(f"  {' ' * guard.clocked}if {test}: return names[{len(lines) + 1}]")
+    def test(reading: str, expected: str) -> str:
+        return f"if (value := {reading}) is not {expected} and not alike(value, {expected}):"
 
-    clocked: list[Guard] = []
+    clocked: dict[tuple[str, int], list[tuple[Any, ...]]] = defaultdict(list)
     others: list[Guard] = []
     for guard in guards:
-        (clocked if guard.clocked else others).append(guard)
-    for guard in clocked:
-        add(guard)
+        if guard.clocked:
+            clocked[guard.reading, len(guard.operands)].append((guard.name, guard.expected, *guard.operands))
+        else:
+            others.append(guard)
+    for (reading, count), rows in clocked.items():
+        operands = [f"x{place}" for place in range(count)]
+        lines.append(f"   for name, expected, {', '.join(operands)} in {variable(rows)}:")
+        lines.append(f"    {test(reading.format(*operands), 'expected')} return name")
     lines.append("   passed[0] = ticks")
     for guard in others:
-        add(guard)
-    lines.append(" except Exception as error: return names[error.__traceback__.tb_lineno]")  # it has gone
+        reading, number = guard.reading.format(*map(variable, guard.operands)), len(lines) + 1
+        scope["names"][number] = guard.name
+        lines.append(f"  {test(reading, variable(guard.expected))} return names[{number}]")
+    lines.append(" except Exception as error:")  # what was read has gone
+    lines.append("  return names[line] if (line := error.__traceback__.tb_lineno) in names else name")
     return FunctionType(_code("\n".join(lines)).replace(), scope)  # a copy, which Python specialises anew
 
 
