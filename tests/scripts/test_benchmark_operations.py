@@ -30,6 +30,7 @@ def test_a_case_is_measured(case):
         "[L.cat([x, x.exp()], 1)] * 2 + [L.roll(x, 3, 1)]",
         "L.isin(L.where(mask, i / bits, 0 / bits), L.cat([labels / 2, 0 / bits[0]]))",
         "L.isin(i, labels)",
+        "F.multilabel_margin_loss(x, L.where(i < 30, -1, j // 9), reduction='none')",
         "L.stack([x[:, ::2] * 2, x[:, 1::2]], -1)",
         "L.einsum('ij,a,kj,k->ai', x, row[:3], y, column)",
         "L.linalg.multi_dot([column, x, y.T, z[:, :3], x[:3], row])",

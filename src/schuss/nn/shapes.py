@@ -19,11 +19,15 @@ def positions(length: int) -> Tensor:
     return core.arange(length, dtype=core.int32)
 
 
-def class_mask(labels: Tensor, classes: int) -> Tensor:
-    """Booleans with a new last axis, true at each label."""
+def checked_labels(labels: Tensor, classes: int) -> Tensor:
     count, last = quoted(classes), quoted(classes - 1)
     message = f"Label {{}} is out of range: with {count} classes, labels run from 0 to {last}."
-    return core.checked(labels, 0, classes, message).int().unsqueeze(-1) == positions(classes)
+    return core.checked(labels, 0, classes, message)
+
+
+def class_mask(labels: Tensor, classes: int) -> Tensor:
+    """Booleans with a new last axis, true at each label."""
+    return checked_labels(labels, classes).int().unsqueeze(-1) == positions(classes)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -1,5 +1,6 @@
 """Losses that ask for a margin: between classes, between ranks, or between embeddings."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +10,7 @@ from schuss.nn import options
 from schuss.nn.activations import softplus
 from schuss.nn.losses.base import GeneralLoss, matched, reduced, takes_legacy_reduction
 from schuss.nn.losses.classification import binary_cross_entropy_with_logits
-from schuss.nn.shapes import class_mask
+from schuss.nn.shapes import checked_labels, class_mask, pad
 from schuss.nn.similarity import pairwise_distance
 
 Distance = Callable[[Tensor, Tensor], Tensor]
@@ -143,11 +144,15 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "m
             f"The scores have shape {input.shape} and the labels {target.shape}, but both must be (N, C)."
         )
     is_listed = (target < 0).cumsum(-1) == 0
-    labels = class_mask(core.where(is_listed, target, 0), input.shape[-1]) & is_listed.unsqueeze(-1)
-    counts = labels.sum(-2)
-    shortfalls = core.relu(1 - input.unsqueeze(-1) + input.unsqueeze(-2))  # (..., label, other)
-    terms = core.where((counts == 0).unsqueeze(-2), shortfalls * counts.unsqueeze(-1), 0)
-    return reduced(terms.sum(-2).mean(-1), reduction)
+    labels, scores = core.where(is_listed, target, 0).long(), input.double()
+    counts = core.zeros_like(scores).scatter_add(
+        -1, checked_labels(labels, input.shape[-1]), is_listed.double()
+    )
+    # The classes that a label does not lead by 1 are the first few of the others, in falling order.
+    others = core.where(counts == 0, -scores, math.inf).sort().values
+    rivals = core.searchsorted(others, 1 - scores)
+    shortfalls = rivals * (1 - scores) - pad(others.cumsum(-1), (1, 0)).gather(-1, rivals)
+    return reduced(core.where(counts == 0, 0, counts * shortfalls).mean(-1).to(input.dtype), reduction)
 
 
 class MarginRankingLoss(GeneralLoss):
