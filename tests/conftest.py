@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from interpreter import Interpreted
 from packaging.version import Version
 
 import schuss
+from schuss.compiler import Program
 
 # A new Python has neither for its first months.
 OPTIONAL_ORACLES = "torch", "onnxruntime"
@@ -59,6 +61,12 @@ def private_compile_cache(tmp_path_factory):
 def numpy_reference():
     """Eager code is what compiled code is held against, so it stays on NumPy however often it runs."""
     schuss.set_eager_compilation(False)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Programs run on NumPy, for tests that would otherwise spend their time in LLVM."""
+    monkeypatch.setitem(Program.back_ends, "cpu", lambda: Interpreted)
 
 
 @pytest.fixture

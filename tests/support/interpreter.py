@@ -2,9 +2,30 @@
 
 import numpy as np
 
+from schuss.compiler import Program
+from schuss.compiler.unit import UNBOUNDED
 from schuss.ir import primitives as p
 from schuss.ir.loops import STACK
 from schuss.ir.nesting import Loop, nested
+
+
+class Interpreted(Program):
+    """A back end for tests that are not about native code. Compiling would take a hundred times as long."""
+
+    def _prepare(self):
+        pass
+
+    def __call__(self, *arguments, repeat=1):
+        given, graph, states = iter(arguments), self._unit.graph, self._unit.storages
+        inputs = [states[n].array if n in states else next(given) for n in range(len(graph.inputs))]
+        for node, x in zip(graph.inputs, inputs, strict=True):
+            assert node.shape in (x.shape, (UNBOUNDED, *x.shape[1:]))
+        for _ in range(repeat):
+            outputs, after = interpret(graph, inputs)
+            for node, old, new in zip(graph.inputs, inputs, after, strict=True):
+                if node in graph.updates:
+                    old[...] = new
+        return outputs
 
 
 def interpret(graph, inputs):

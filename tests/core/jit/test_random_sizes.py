@@ -9,31 +9,13 @@ import random
 
 import numpy as np
 import pytest
-from interpreter import interpret
 
 import schuss
-from schuss.compiler import Program
 from schuss.compiler.buckets import ladder, program
 from schuss.nn import functional as F
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", "20"))
 MOST_ELEMENTS = 20_000
-
-
-class Interpreted(Program):
-    """Compiling takes a hundred times as long, and has fuzzers of its own."""
-
-    def _prepare(self):
-        pass
-
-    def __call__(self, *arguments, repeat=1):
-        given, graph, states = iter(arguments), self._unit.graph, self._unit.storages
-        inputs = [states[n].array if n in states else next(given) for n in range(len(graph.inputs))]
-        assert [x.shape for x in inputs] == [node.shape for node in graph.inputs]
-        outputs, after = interpret(graph, inputs)
-        for slot, storage in states.items():
-            storage.array[...] = after[slot]
-        return outputs
 
 
 @pytest.fixture(autouse=True)
@@ -205,8 +187,7 @@ def check(seed, calls):
 
 @pytest.mark.filterwarnings("ignore::schuss.SlowCompileWarning")
 @pytest.mark.parametrize("seed", {38, *range(SEEDS)})
-def test_a_random_program_gives_each_size_its_own_result(seed, monkeypatch):
-    monkeypatch.setitem(Program.back_ends, "cpu", lambda: Interpreted)
+def test_a_random_program_gives_each_size_its_own_result(seed, interpreted):
     check(seed, calls=8)
 
 
