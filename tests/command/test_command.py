@@ -200,7 +200,7 @@ def test_the_model_file_holds_no_rows(train):
         )
     )
     assert b"secret" not in Path("model").read_bytes().lower()
-    assert load_metadata("model")["version"] == 2
+    assert load_metadata("model")["version"] == 3
 
 
 def test_users_text_stays_text(run):
@@ -350,7 +350,7 @@ def test_what_cannot_be_trained_is_refused(run, data, options, code, message):
     ("metadata", "message"),
     [
         (None, "not how to read a table"),
-        ({"format": "table model", "version": 3}, "Upgrade schuss"),
+        ({"format": "table model", "version": 4}, "Upgrade schuss"),
         ({"format": "table model", "version": 1}, "is damaged"),
     ],
 )

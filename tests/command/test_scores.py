@@ -119,7 +119,7 @@ def test_the_report_flags_a_column_that_gives_the_answer_away(train):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--target", "marker"], "a model has one target"), (["--group", "Y"], "cannot be the target")],
+    [(["--time", "y"], "cannot be the target"), (["--group", "Y"], "cannot be the target")],
 )
 def test_options_that_contradict_the_target_are_refused(run, options, message):
     result = run("train", saved(visits(0, seed=0)), "--target", "y", *options)

@@ -2,19 +2,18 @@
 
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from schuss.command import options
 from schuss.command.report import render
-from schuss.command.scores import rare_class, remarks, score_table
-from schuss.command.terminal import say, say_json, say_table
+from schuss.command.scores import rare_class, remarks, score_table, scored_rows
+from schuss.command.terminal import by_target, say, say_json, say_table
 from schuss.files import atomic_write
 from schuss.tabular import Conventions, read_table
-from schuss.tabular.answers import answers_for
+from schuss.tabular.answers import answers_for, exposed, with_weights
 from schuss.tabular.assessment import Assessment
 from schuss.tabular.model import TableModel, encode
-from schuss.tabular.table import counted
+from schuss.tabular.table import Table, listed
 
 
 def evaluate(
@@ -22,8 +21,9 @@ def evaluate(
     data: options.Data,
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="The true values. By default, the training target."),
+        typer.Option(metavar="COLUMN", help="The true values. By default, the training targets."),
     ] = None,
+    weight: options.Weight = None,
     report: options.Report = None,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
@@ -34,38 +34,54 @@ def evaluate(
 ) -> None:
     """Score a model on a table that has the target column."""
     options.check_outputs(model, data, report=report)
-    if len(set(target or ())) > 1:
-        raise typer.BadParameter("a model has one target.", param_hint="--target")
     trained, _ = TableModel.load(model)
-    truth = target[0] if target else trained.target.column
+    truths = list(dict.fromkeys(target)) if target else [each.column for each in trained.targets]
+    if len(truths) != len(trained.targets):
+        own = listed([each.column for each in trained.targets])
+        raise typer.BadParameter(f"give one for each of the model's, which are {own}.", param_hint="--target")
     conventions = Conventions(decimal, dates, labels=trained.labels)
     table = read_table(
-        data, [*trained.needs, truth], conventions, sheet, header=not no_header, encoding=encoding
+        data, [*trained.needs, *truths], conventions, sheet, header=not no_header, encoding=encoding
     )
-    answers = answers_for(trained.target, table[truth], table.notes)
-    rows = np.flatnonzero(answers.known)
-    assessment = Assessment(trained, encode(trained.features, table, table.notes, rows), answers.values[rows])
+    assessments = _assess(trained, table, truths, weight)
     if report:
         with atomic_write(report) as temporary:
-            temporary.write_bytes(render([assessment], data, table.notes))
+            temporary.write_bytes(render([[each] for each in assessments], data, table.notes))
     if as_json:
-        say_json(
+        results = [
             {
-                "target": answers.column,
-                "task": trained.target.task,
-                "notes": table.notes,
-                "rows": {"read": len(table), "scored": len(rows)},
-                "score": assessment.score,
-                "baseline": assessment.baseline,
-                **rare_class(trained.target),
-                "remarks": remarks(assessment),
+                "target": table[name].name,
+                "task": each.target.task,
+                "rows": {"read": len(table), "scored": len(each.truth)},
+                "score": each.score,
+                "baseline": each.baseline,
+                **rare_class(each.target),
+                "remarks": remarks(each),
             }
-        )
+            for name, each in zip(truths, assessments, strict=True)
+        ]
+        say_json(by_target(results) | {"notes": table.notes})
         return
     for note in table.notes:
         say(note)
-    say(f"Score on {counted(len(rows), 'row')} from {data}:")
-    say_table(score_table(assessment))
-    for remark in remarks(assessment):
-        say(remark)
+    for each in assessments:
+        subject = f" for {each.target.column!r}" * (len(assessments) > 1)
+        say(f"Score{subject} on {scored_rows(each)} from {data}:")
+        say_table(score_table(each))
+        for remark in remarks(each):
+            say(remark)
     say("Rows that the model was trained on flatter it.")
+
+
+def _assess(model: TableModel, table: Table, truths: list[str], weight: str | None) -> list[Assessment]:
+    notes = table.notes
+    answers = [
+        answers_for(each, table[name], notes) for each, name in zip(model.targets, truths, strict=True)
+    ]
+    answers = with_weights(answers, table[weight] if weight else None, notes)
+    answers = exposed(answers, model.exposure, table, notes)
+    x = encode(model.features, table, notes)
+    return [
+        Assessment.of(model, index, x if each.known.all() else x[each.known], each, each.known)
+        for index, each in enumerate(answers)
+    ]

@@ -1,50 +1,61 @@
 """`schuss info`"""
 
+from typing import Any
+
 from schuss.command import options
-from schuss.command.scores import rare_class
-from schuss.command.terminal import say, say_json, say_table
+from schuss.command.scores import loss_name, rare_class
+from schuss.command.terminal import by_target, say, say_json, say_table
 from schuss.files import load_metadata
 from schuss.tabular.features import LabelFeature
 from schuss.tabular.model import TableModel
 from schuss.tabular.table import counted, listed
-from schuss.tabular.targets import ClassTarget, QuantileTarget
+from schuss.tabular.targets import ClassTarget, QuantileTarget, Target
 
 
 def info(model: options.Model, as_json: options.Json = False) -> None:
     """Show what a model predicts, and from which columns."""
     trained, _ = TableModel.load(model)
-    target = trained.target
-    classes = list(map(str, target.classes)) if isinstance(target, ClassTarget) else None
-    quantiles = target.levels if isinstance(target, QuantileTarget) else None
+    targets = list(map(_described, trained.targets))
     categories = {each.column: each.names for each in trained.features if isinstance(each, LabelFeature)}
     weights = sum(weight.numel() for weight in trained.ensemble.parameters())
-    networks = trained.ensemble.design.networks
-    rare = rare_class(target)
+    networks, importances = trained.ensemble.design.networks, trained.importance_by_column
     if as_json:
-        columns = trained.columns.items()
-        say_json(
+        columns = [
             {
-                "target": target.column,
-                "task": target.task,
-                "classes": classes,
-                **rare,
-                "quantiles": quantiles,
-                "columns": [
-                    {"name": name, "kind": kind, "categories": categories.get(name)} for name, kind in columns
-                ],
-                "networks": networks,
-                "weights": weights,
-                "format_version": load_metadata(model)["version"],
+                "name": name,
+                "kind": kind,
+                "categories": categories.get(name),
+                "importance": importances.get(name),
             }
-        )
+            for name, kind in trained.columns.items()
+        ]
+        version = load_metadata(model)["version"]
+        sizes = {"networks": networks, "weights": weights, "format_version": version}
+        say_json(by_target(targets) | {"columns": columns} | sizes)
         return
-    say(f"Task: {target.task} of {target.column!r}.")
-    if classes:
-        say(f"Classes: {listed(classes, 10)}.")
-    if rare["threshold"] is not None:
-        say(f"Rare class: {rare['rare_class']!r}, flagged from a probability of {rare['threshold']:.3g}.")
-    if quantiles:
-        say(f"Quantiles: {', '.join(map(str, quantiles))}.")
-    rows = [(name, kind, listed(categories.get(name, []))) for name, kind in trained.columns.items()]
-    say_table([("column", "read as", "categories"), *rows])
+    for each in targets:
+        say(f"Task: {each['task']} of {each['target']!r}. Loss: {each['loss']}.")
+        if each["classes"]:
+            say(f"Classes: {listed(each['classes'], 10)}.")
+        if each["threshold"] is not None:
+            say(f"Rare class: {each['rare_class']!r}, flagged from a probability of {each['threshold']:.3g}.")
+        if each["quantiles"]:
+            say(f"Quantiles: {', '.join(map(str, each['quantiles']))}.")
+    shares = {name: f"{share:.1%}" for name, share in importances.items()}
+    rows = [
+        (name, kind, shares.get(name, ""), listed(categories.get(name, [])))
+        for name, kind in trained.columns.items()
+    ]
+    say_table([("column", "read as", "importance", "categories"), *rows])
     say(f"{counted(networks, 'network')}, with {counted(weights, 'weight')} in all.")
+
+
+def _described(target: Target) -> dict[str, Any]:
+    return {
+        "target": target.column,
+        "task": target.task,
+        "loss": loss_name(target),
+        "classes": list(map(str, target.classes)) if isinstance(target, ClassTarget) else None,
+        **rare_class(target),
+        "quantiles": target.levels if isinstance(target, QuantileTarget) else None,
+    }

@@ -36,6 +36,9 @@ NoHeader = Annotated[
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="The encoding of a text file, such as cp1251 or gbk.")
 ]
+Weight = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="How much each row counts. The column is no input.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Report = Annotated[
     Path | None,

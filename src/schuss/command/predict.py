@@ -15,7 +15,9 @@ from schuss.files import atomic_write
 from schuss.ir.primitives import Array
 from schuss.tabular import Conventions, read_table
 from schuss.tabular.model import TableModel, encode
-from schuss.tabular.table import counted, for_each
+from schuss.tabular.reasons import main_reasons
+from schuss.tabular.table import TableError, counted, for_each
+from schuss.tabular.targets import named_for, with_places
 
 _FORMULA = re.compile(r"[=@].|[+-](?![\d.,]*$)")  # a signed number or a lone sign is none
 
@@ -33,6 +35,12 @@ def predict(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy a column, such as an id, to the output. May be repeated."),
     ] = None,
+    reasons: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=0, help="Add the N columns that move each prediction most, and by how much."
+        ),
+    ] = 0,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
@@ -51,7 +59,7 @@ def predict(
     kept = {column.name: column for column in for_each(table.__getitem__, keep)}
     notes, rows, x = table.notes, len(table), encode(trained.features, table, table.notes)
     del table  # makes room for the predictions
-    predictions = trained.target.named(trained.predict(x))
+    predictions = _predictions(trained, x, reasons)
     if taken := sorted(kept.keys() & {*predictions, *(("rows", "notes") if as_json and not out else ())}):
         raise typer.BadParameter(f"the output has a column {taken[0]!r} of its own.", param_hint="--keep")
     predictions = {name: column.written() for name, column in kept.items()} | predictions
@@ -72,6 +80,21 @@ def predict(
         warn(f"Wrote {counted(rows, 'prediction')} to {out}.")
     else:
         _write_csv(predictions, sys.stdout.buffer)
+
+
+def _predictions(model: TableModel, x: Array, reasons: int) -> dict[str, Array]:
+    predictions, columns = model.predict(x), {}
+    for index, (target, place) in enumerate(with_places(model.targets)):
+        own = target.named(predictions[:, place])
+        if reasons:
+            names, effects = main_reasons(model, x, predictions, index, reasons)
+            for rank in range(names.shape[1]):
+                own |= {f"reason_{rank + 1}": names[:, rank], f"effect_{rank + 1}": effects[:, rank]}
+        for output, values in own.items():
+            if (name := named_for(target, output, model.targets)) in columns:
+                raise TableError(f"Two targets would both write {name!r}. Rename one, and train again.")
+            columns[name] = values
+    return columns
 
 
 def _write_csv(columns: dict[str, Array], file: BinaryIO) -> None:

@@ -6,6 +6,7 @@ Users' text goes only into the template, which escapes it. The plots hold none.
 import base64
 import io
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,14 +32,14 @@ _CHANCE: dict[str, Any] = {"color": "gray", "linewidth": 0.8, "linestyle": "--"}
 
 
 def render(
-    assessments: Sequence[Assessment],
+    assessments: Sequence[Sequence[Assessment]],
     data: Path,
     notes: Sequence[str],
     columns: Sequence[ColumnReport] = (),
     history: History | None = None,
-    giveaways: Sequence[str] = (),
+    giveaways: Sequence[Sequence[str]] = (),
 ) -> bytes:
-    """The first assessment is plotted. The defaults stand for a model that has not just been trained."""
+    """A part for each target. The defaults stand for a model that has not just been trained."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -49,25 +50,33 @@ def render(
         trim_blocks=True,
     )
     environment.filters["figure"] = figure
-    assessment = assessments[0]
-    target = assessment.model.target
+    errors = {own[0].target.error_name for own in assessments}
     page = environment.get_template("report.html").render(
-        target=target,
         data=data.name,
-        rows=scored_rows(assessment),
         notes=notes,
-        scores=[(scored_rows(each), score_table(each)) for each in assessments],
-        remarks=remarks(assessment, giveaways),
-        giveaways=giveaways,
-        ranking=_ranking(assessment, target) if isinstance(target, ClassTarget) else None,
-        confusion=_confusion(assessment, target) if isinstance(target, ClassTarget) else None,
-        residuals=_residuals(assessment, target) if isinstance(target, MeanTarget) else None,
-        importances=assessment.importances(),
-        main_loss=METRICS[target.main_loss],
-        curves=_curves(history, target.error_name) if history else None,
+        parts=[_part(*each) for each in zip_longest(assessments, giveaways, fillvalue=())],
+        curves=_curves(history, errors.pop() if len(errors) == 1 else "error") if history else None,
         columns=columns,
     )
     return page.encode(errors="backslashreplace")
+
+
+def _part(assessments: Sequence[Assessment], giveaways: Sequence[str]) -> dict[str, Any]:
+    """On one target. Its first assessment is plotted."""
+    assessment = assessments[0]
+    target = assessment.target
+    return {
+        "target": target,
+        "rows": scored_rows(assessment),
+        "scores": [(scored_rows(each), score_table(each)) for each in assessments],
+        "remarks": remarks(assessment, giveaways),
+        "giveaways": giveaways,
+        "ranking": _ranking(assessment, target) if isinstance(target, ClassTarget) else None,
+        "confusion": _confusion(assessment, target) if isinstance(target, ClassTarget) else None,
+        "residuals": _residuals(assessment, target) if isinstance(target, MeanTarget) else None,
+        "importances": assessment.importances(),
+        "main_loss": METRICS[target.main_loss],
+    }
 
 
 def _confusion(assessment: Assessment, target: ClassTarget) -> list[tuple[str, list[int]]]:
@@ -90,12 +99,13 @@ def _ranking(assessment: Assessment, target: ClassTarget) -> tuple[str, str] | N
         return None
     chosen = min(present[present >= 0], key=lambda index: target.frequencies[index] or np.inf)
     chances, positive = assessment.predictions[:, chosen], assessment.truth == chosen
-    ranking, score = Ranking.of(chances, positive), assessment.score
+    weights = np.ones(len(chances)) if assessment.weights is None else assessment.weights
+    ranking, score = Ranking.of(chances, positive, weights), assessment.score
     plot, (roc, trade, calibration) = _panels(3)
     roc.plot([0, 1], [0, 1], **_CHANCE)
     roc.plot(*ranking.roc, color=_INK)
     roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
-    trade.axhline(positive.mean(), **_CHANCE)
+    trade.axhline(np.average(positive, weights=weights), **_CHANCE)
     trade.plot(
         np.append(0, ranking.recall),
         [ranking.precision[0], *ranking.precision],
@@ -110,7 +120,9 @@ def _ranking(assessment: Assessment, target: ClassTarget) -> tuple[str, str] | N
         )
     trade.set(title="Precision-recall", xlabel="recall", ylabel="precision", ylim=(-0.05, 1.05))
     bins = np.array_split(np.argsort(chances), np.clip(len(chances) // _ROWS_PER_BIN, 2, 10))
-    predicted, observed = ([each[rows].mean() for rows in bins] for each in (chances, positive))
+    predicted, observed = (
+        [np.average(each[rows], weights=weights[rows]) for rows in bins] for each in (chances, positive)
+    )
     calibration.plot(*[[0, max(*predicted, *observed)]] * 2, **_CHANCE)
     calibration.plot(predicted, observed, color=_INK, marker="o", markersize=4)
     calibration.set(title="Calibration", xlabel="predicted probability", ylabel="share of rows")

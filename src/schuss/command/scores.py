@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from schuss.tabular.assessment import Assessment
 from schuss.tabular.intervals import LEVEL
 from schuss.tabular.table import counted
-from schuss.tabular.targets import ClassTarget, Target
+from schuss.tabular.targets import ClassTarget, CountTarget, Target
 
 METRICS = {
     "accuracy": "accuracy",
@@ -17,6 +17,7 @@ METRICS = {
     "mae": "MAE",
     "r2": "R²",
     "pinball": "pinball loss",
+    "deviance": "deviance",
 }
 
 
@@ -28,14 +29,21 @@ def score_table(assessment: Assessment) -> list[list[str]]:
         ["", *(METRICS[metric] for metric in score)],
         ["model", *map(figure, score.values())],
         *([[f"{LEVEL:.0%} interval", *ranges]] if interval else []),
-        [f"baseline ({assessment.model.target.baseline_name})", *map(figure, baseline.values())],
+        [f"baseline ({assessment.target.baseline_name})", *map(figure, baseline.values())],
     ]
 
 
 def scored_rows(assessment: Assessment) -> str:
+    noun = "row" if assessment.weights is None else "weighted row"
     if assessment.held_out is None:
-        return counted(len(assessment.truth), "row")
-    return f"{counted(len(assessment.truth), 'held-out row')} {assessment.held_out.description}"
+        return counted(len(assessment.truth), noun)
+    return f"{counted(len(assessment.truth), f'held-out {noun}')} {assessment.held_out.description}"
+
+
+def loss_name(target: Target) -> str:
+    if isinstance(target, CountTarget):
+        return "poisson" if target.power == 1 else "tweedie"
+    return {"rmse": "squared_error"}.get(target.main_loss, target.main_loss)
 
 
 def rare_class(target: Target) -> dict[str, str | float | None]:
@@ -47,7 +55,7 @@ def rare_class(target: Target) -> dict[str, str | float | None]:
 
 def remarks(assessment: Assessment, giveaways: Sequence[str] = ()) -> list[str]:
     """What a reader must know to take the score rightly."""
-    target, lines = assessment.model.target, []
+    target, lines = assessment.target, []
     if isinstance(target, ClassTarget):
         rarest = str(target.classes[target.rarest])
         if (only := assessment.only_class) is not None:
@@ -61,6 +69,14 @@ def remarks(assessment: Assessment, giveaways: Sequence[str] = ()) -> list[str]:
             )
         elif "auc" in assessment.score and target.outputs > 2:
             lines.append(f"AUC is for the rare class {rarest!r}.")
+        if target.class_weights:
+            lines.append("The class weights shift the probabilities on purpose, and so raise the log loss.")
+    if isinstance(target, CountTarget):
+        family = "Poisson's" if target.power == 1 else f"Tweedie's with the power {target.power:g}"
+        total, predicted = map(figure, assessment.totals)
+        lines.append(
+            f"The deviance is {family}. These rows total {total}, and their predictions {predicted}."
+        )
     lines += [
         f"Column {name!r} alone gives the answer away. If it is not known at the time of a prediction, "
         f"pass --column {f'{name}=ignore'!r}."

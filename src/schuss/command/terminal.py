@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len
 
@@ -24,6 +24,11 @@ def warn(line: str) -> None:
 
 def say_json(result: object) -> None:
     print(json.dumps(result, indent=2))
+
+
+def by_target(results: Sequence[Mapping[str, object]]) -> dict[str, object]:
+    """For JSON: the first target's keys stand at the top, and all are listed."""
+    return {**results[0], "targets": results}
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:

@@ -13,11 +13,12 @@ import typer
 from schuss import core, tabular
 from schuss.command import options
 from schuss.command.report import render
-from schuss.command.scores import rare_class, remarks, score_table, scored_rows
-from schuss.command.terminal import say, say_json, say_table
+from schuss.command.scores import loss_name, rare_class, remarks, score_table, scored_rows
+from schuss.command.terminal import by_target, say, say_json, say_table
 from schuss.files import atomic_write
 from schuss.tabular import Conventions, Kind, names, read_table
-from schuss.tabular.answers import Answers, read_answers
+from schuss.tabular.aims import Aims, Loss
+from schuss.tabular.answers import Answers, exposed, read_answers, with_weights
 from schuss.tabular.assessment import Assessment, assess
 from schuss.tabular.dependence import find_time, giveaways
 from schuss.tabular.ids import are_rounded
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 
 def train(
     data: options.Data,
-    target: Annotated[list[str], typer.Option(metavar="COLUMN", help="The column to predict.")],
+    target: Annotated[
+        list[str], typer.Option(metavar="COLUMN", help="The column to predict. May be repeated.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="MODEL", dir_okay=False, help="The safetensors file to save to.")
     ] = None,
@@ -56,6 +59,23 @@ def train(
             help="Score on the latest rows too. By default, a date that the target drifts with; '' for none.",
         ),
     ] = None,
+    weight: options.Weight = None,
+    class_weight: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLASS=W", help="How much a class counts, or 'balanced'. May be repeated."),
+    ] = None,
+    exposure: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="What the target is in proportion to, such as the years insured."
+        ),
+    ] = None,
+    loss: Annotated[
+        Loss, typer.Option(help="For regression: poisson suits counts, and tweedie amounts with many zeros.")
+    ] = Loss.AUTO,
+    tweedie_power: Annotated[
+        float, typer.Option(metavar="P", help="The power of the mean with which an amount's variance grows.")
+    ] = 1.5,
     quantile: Annotated[
         list[float] | None,
         typer.Option(metavar="Q", help="Predict this quantile and not the mean. May be repeated."),
@@ -84,7 +104,11 @@ def train(
 ) -> None:
     """Train a model on a table, and score it on held-out rows."""
     asked = dict(map(_parse_kind, column or []))
-    _check_settings(task, quantile, time_limit)
+    asked |= {exposure: Kind.EXPOSURE} if exposure else {}
+    has_mean = loss is not Loss.AUTO or Kind.EXPOSURE in asked.values()
+    _check_settings(task, quantile, has_mean, tweedie_power, time_limit)
+    task = Task.REGRESSION if quantile or has_mean else task
+    by_class = _parse_class_weights(class_weight or [])
     options.check_outputs(data, out=out, report=report)
     core.device(device)  # a missing GPU is reported before a large table is read
     labels = [name for name, kind in asked.items() if kind in LABEL_KINDS]
@@ -94,44 +118,46 @@ def train(
     if rounded := [each.name for each in ids if are_rounded(each.values)]:
         table = read(conventions=Conventions(decimal, dates, labels=labels + rounded))
     kinds = {table[name].name: kind for name, kind in asked.items()}
-    goal, notes = _goal(table, target, group=group, time=time), table.notes
-    answers = read_answers(goal, kinds.pop(goal.name, None), Task.REGRESSION if quantile else task, notes)
-    inputs = Table([each for each in table.columns if each is not goal])
-    found = survey(inputs, answers, kinds, group)
-    clock = find_time(inputs, found.features, answers, time)
-    sets = hold_out(answers, found.groups, clock, seed)
+    goals, notes = (
+        _goals(table, target, group=group, time=time, weight=weight, exposure=exposure),
+        table.notes,
+    )
+    weights = table[weight] if weight else None
+    answers = [read_answers(each, kinds.pop(each.name, None), task, notes) for each in goals]
+    answers = with_weights(answers, weights, notes)
+    if by_class and not any(each.classes for each in answers):
+        raise typer.BadParameter("the task is regression, which has no classes.", param_hint="--class-weight")
+    # The weights are an input only on request, since new rows may well have none.
+    apart = [*goals, *([weights] if weights and weights.name not in kinds else [])]
+    inputs = Table([each for each in table.columns if all(each is not other for other in apart)])
+    found = survey(inputs, answers[0], kinds, group)
+    answers = exposed(answers, found.exposure, inputs, notes)
+    clock = find_time(inputs, found.inputs, answers[0], time)
+    sets = hold_out(answers[0], found.groups, clock, seed, answers[1:])
     held_out = np.concatenate([each.rows for each in sets])
 
     verbose = sys.stderr.isatty() if progress is None else progress
     settings = {"kinds": kinds, "time_limit": time_limit, "random_state": seed, "verbose": verbose}
-    estimator = _estimator(answers, quantile, **settings, device=device, precision=precision)
-    scored, complete = estimator.fit_without(held_out, inputs, answers, found)
+    settings |= {"device": device, "precision": precision}
+    aims = Aims(by_class, quantile and sorted(set(quantile)), loss, tweedie_power)
+    estimator = _estimator(answers[0], aims, **settings)
+    scored, complete = estimator.fit_without(held_out, inputs, answers, found, aims)
     if out:
         complete()
     assessments, history = assess(scored, inputs, answers, sets), estimator.history_
-    suspects = [each for each in found.features if not clock or each.column != clock.column]
-    headline, leaks = assessments[0], giveaways(inputs, suspects, answers, found.groups)
-    result = {
-        "target": goal.name,
-        "task": scored.target.task,
-        "task_reason": answers.reason,
-        "classes": answers.classes and list(map(str, answers.classes)),
+    suspects = [each for each in found.inputs if not clock or each.column != clock.column]
+    leaks = [giveaways(inputs, suspects, each, found.groups) for each in answers]
+    training = int(np.any([each.known for each in answers], axis=0).sum()) - len(held_out)
+    result = by_target(list(map(_on_target, answers, assessments, leaks))) | {
         "columns": list(map(asdict, estimator.columns_)),
         "notes": notes,
-        "rows": {
-            "read": len(table),
-            "training": int(answers.known.sum()) - len(held_out),
-            "held_out": len(held_out),
-        },
+        "rows": {"read": len(table), "training": training, "held_out": len(held_out)},
         "epochs": len(history.loss),
         "best_epoch": (history.best_epoch or 0) + 1,
-        **_as_json(headline),
-        "scores": [_as_json(each) | {"rows": len(each.truth)} for each in assessments],
         "group": found.groups and found.groups.column,
         "time": clock and clock.column,
-        **rare_class(scored.target),
-        "giveaways": leaks,
-        "remarks": remarks(headline, leaks),
+        "weight": weights and weights.name,
+        "exposure": found.exposure and found.exposure.column,
         "seed": seed,
         "model": out and str(out),
     }
@@ -162,34 +188,61 @@ def _parse_kind(text: str) -> tuple[str, Kind]:
     return name, Kind(kind)
 
 
-def _goal(table: Table, targets: list[str], **splitters: str | None) -> Column:
-    """The column to predict. Each of the `splitters` is named after its option."""
-    goal = table[targets[0]]
-    if any(table[name] is not goal for name in targets):
-        problem = (
-            f"a model has one target, and these are {listed(targets)}. Train a model for each, and keep the "
-            "others out of its inputs with --column NAME=ignore."
-        )
-        raise typer.BadParameter(problem, param_hint="--target")
-    for option, name in splitters.items():
-        if name and table[name] is goal:
+def _parse_class_weights(texts: list[str]) -> dict[str, float] | str | None:
+    if texts == ["balanced"]:
+        return texts[0]
+    try:
+        return {name: float(weight) for name, weight in (text.rsplit("=", 1) for text in texts)} or None
+    except ValueError:
+        problem = "it is 'balanced', or CLASS=W with a number for W."
+        raise typer.BadParameter(problem, param_hint="--class-weight") from None
+
+
+def _goals(table: Table, targets: list[str], **others: str | None) -> list[Column]:
+    """The columns to predict. Each of the `others` is named after its option."""
+    goals = {table[name].name: table[name] for name in targets}
+    for option, name in others.items():
+        if name and table[name].name in goals:
             raise typer.BadParameter("it cannot be the target.", param_hint=f"--{option}")
-    return goal
+    return list(goals.values())
 
 
-def _check_settings(task: Task | None, quantiles: list[float] | None, time_limit: float | None) -> None:
+def _check_settings(
+    task: Task | None, quantiles: list[float] | None, has_mean: bool, power: float, time_limit: float | None
+) -> None:
     if quantiles and task is Task.CLASSIFICATION:
         raise typer.BadParameter("classes have no quantiles.", param_hint="--quantile")
+    if has_mean and (quantiles or task is Task.CLASSIFICATION):
+        raise typer.BadParameter("they are not for classes or quantiles.", param_hint="--loss and --exposure")
     if not all(0 < level < 1 for level in quantiles or ()):
         raise typer.BadParameter("it must lie between 0 and 1.", param_hint="--quantile")
+    if not 1 < power < 2:
+        raise typer.BadParameter("it must lie between 1 and 2.", param_hint="--tweedie-power")
     if time_limit is not None and not time_limit > 0:
         raise typer.BadParameter("it must be above 0.", param_hint="--time-limit")
 
 
-def _estimator(answers: Answers, quantiles: list[float] | None, **settings: Any) -> "TabularEstimator":
-    if answers.classes:
-        return tabular.TabularClassifier(**settings)
-    return tabular.TabularRegressor(quantiles=sorted(set(quantiles)) if quantiles else None, **settings)
+def _estimator(first: Answers, aims: Aims, **settings: Any) -> "TabularEstimator":
+    if first.classes:
+        return tabular.TabularClassifier(class_weight=aims.class_weight, **settings)
+    settings |= {"loss": str(aims.loss), "tweedie_power": aims.tweedie_power}
+    return tabular.TabularRegressor(quantiles=aims.quantiles, **settings)
+
+
+def _on_target(answers: Answers, assessments: list[Assessment], leaks: list[str]) -> dict[str, Any]:
+    headline = assessments[0]
+    return {
+        "target": answers.column,
+        "task": headline.target.task,
+        "task_reason": answers.reason,
+        "loss": loss_name(headline.target),
+        "classes": answers.classes and list(map(str, answers.classes)),
+        **_as_json(headline),
+        "scores": [_as_json(each) | {"rows": len(each.truth)} for each in assessments],
+        **rare_class(headline.target),
+        "giveaways": leaks,
+        "remarks": remarks(headline, leaks),
+    }
 
 
 def _as_json(assessment: Assessment) -> dict[str, Any]:
@@ -203,7 +256,7 @@ def _as_json(assessment: Assessment) -> dict[str, Any]:
     }
 
 
-def _say_result(data: Path, result: dict[str, Any], assessments: list[Assessment]) -> None:
+def _say_result(data: Path, result: dict[str, Any], assessments: list[list[Assessment]]) -> None:
     rows = result["rows"]
     say(f"Read {counted(rows['read'], 'row')} from {data}.")
     for note in result["notes"]:
@@ -212,15 +265,18 @@ def _say_result(data: Path, result: dict[str, Any], assessments: list[Assessment
         (each["name"], each["kind"], f"{each['gaps']:,}", each["details"]) for each in result["columns"]
     ]
     say_table([("column", "read as", "gaps", "values"), *columns])
-    say(f"Task: {result['task']} of {result['target']!r} ({result['task_reason']}).")
-    if result["classes"]:
-        say(f"Classes: {listed(result['classes'], 10)}.")
+    for each in result["targets"]:
+        say(f"Task: {each['task']} of {each['target']!r} ({each['task_reason']}).")
+        if each["classes"]:
+            say(f"Classes: {listed(each['classes'], 10)}.")
     say("--column NAME=KIND, --task, --group and --time override these choices.")
     say()
-    networks, epochs = assessments[0].model.ensemble.design.networks, counted(result["epochs"], "epoch")
+    networks, epochs = assessments[0][0].model.ensemble.design.networks, counted(result["epochs"], "epoch")
     say(f"Trained {networks} networks on {counted(rows['training'], 'row')} for {epochs}.")
-    for each in assessments:
-        say(f"{'Score' if each is assessments[0] else 'Less cautious score'} on {scored_rows(each)}:")
-        say_table(score_table(each))
-    for remark in result["remarks"]:
-        say(remark)
+    for own, described in zip(assessments, result["targets"], strict=True):
+        subject = f" for {described['target']!r}" * (len(assessments) > 1)
+        for each in own:
+            say(f"{'Score' if each is own[0] else 'Less cautious score'}{subject} on {scored_rows(each)}:")
+            say_table(score_table(each))
+        for remark in described["remarks"]:
+            say(remark)

@@ -1,17 +1,26 @@
 """The column to predict: its values, and which task they set."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from schuss.ir.primitives import Array
 from schuss.tabular import names
-from schuss.tabular.columns import FEW_VALUES, Labels, interpret, key_of, read_labels, read_quantities
+from schuss.tabular.columns import (
+    FEW_VALUES,
+    Labels,
+    interpret,
+    key_of,
+    read_amounts,
+    read_labels,
+    read_quantities,
+)
+from schuss.tabular.features import ExposureFeature
 from schuss.tabular.spellings import number_readings
-from schuss.tabular.table import Column, Kind, TableError
-from schuss.tabular.targets import ClassTarget, Target, Task
+from schuss.tabular.table import Column, Kind, Table, TableError
+from schuss.tabular.targets import ClassTarget, CountTarget, Target, Task, Weights
 
 _LARGEST_COUNT, _THIN = 100, 0.02  # the share of rows that the largest count may have
 
@@ -25,6 +34,20 @@ class Answers:
     known: Array  # a mask of the rows that have one
     classes: list[Any] | None
     reason: str = "as asked"  # for the task
+    weights: Weights = None  # positive where `known`
+
+    def weights_of(self, rows: Array) -> Weights:
+        return None if self.weights is None else self.weights[rows]
+
+    def weighted(self, weights: Array) -> Self:
+        """With these `weights` as a further factor. A row of weight zero is as good as absent."""
+        product = weights if self.weights is None else weights * self.weights
+        if not (known := self.known & (product > 0)).any():
+            raise TableError(f"Every row with a value for {self.column!r} has a weight or exposure of zero.")
+        return replace(self, known=known, weights=product if np.ptp(product[known]) else None)
+
+    def as_rates(self, exposures: Array) -> Self:
+        return replace(self, values=self.values / np.where(self.known, exposures, 1)).weighted(exposures)
 
 
 def read_answers(column: Column, kind: Kind | None, task: Task | None, notes: list[str]) -> Answers:
@@ -89,6 +112,11 @@ def is_count(name: str, values: Array) -> bool:
     return names.is_count(name) or bool(rows[0] and rows.argmax() <= 2 and falls and thin)
 
 
+def are_events(totals: Array) -> bool:
+    """Small whole numbers, but for the rounding of a rate that was multiplied by its exposure again."""
+    return bool(totals.max() <= _LARGEST_COUNT and np.allclose(totals, totals.round(), rtol=0.01, atol=0))
+
+
 def _classes(column: Column, labels: Labels, known: Array, reason: str, notes: list[str]) -> Answers:
     classes: dict[int, Any] = {code: labels.spellings[code][0] for code in np.unique(labels.codes[known])}
     _require_variety(column, len(classes))
@@ -114,6 +142,8 @@ def answers_for(target: Target, column: Column, notes: list[str]) -> Answers:
             column.object_to(
                 numbers.strays, "but the model predicts numbers", "Correct the cell, or empty it."
             )
+        if isinstance(target, CountTarget) and (negative := numbers.values() < 0).any():
+            raise TableError(f"{column.cite(negative)}, but the model predicts counts or amounts, from 0.")
         return _noting_gaps(Answers(column.name, numbers.values(), numbers.understood, None), column, notes)
     classes = list(map(str, target.classes))
     stay_apart = len({key_of(name, Kind.CATEGORY) for name in classes} - {""}) == len(classes)
@@ -127,3 +157,30 @@ def answers_for(target: Target, column: Column, notes: list[str]) -> Answers:
             f"{column.cite(unknown)}, a class that the model does not know. Such rows count as wrong."
         )
     return _noting_gaps(Answers(column.name, values, known, target.classes), column, notes)
+
+
+def with_weights(answers: list[Answers], column: Column | None, notes: list[str]) -> list[Answers]:
+    if column is None:
+        return answers
+    needed = np.any([each.known for each in answers], axis=0)
+    weights = read_amounts(column, "a weight", rows=needed)
+    if (weightless := needed & (weights == 0)).any():
+        notes.append(f"{column.cite(weightless)}. Rows of no weight are left out.")
+    return [each.weighted(weights) for each in answers]
+
+
+def exposed(
+    answers: list[Answers], exposure: ExposureFeature | None, table: Table, notes: list[str]
+) -> list[Answers]:
+    """Without the rows that were not exposed, which say nothing of a rate."""
+    if exposure is None:
+        return answers
+    exposures = exposure.read(column := table[exposure.column], notes)
+    for each in answers:
+        if each.classes:
+            raise TableError(f"An exposure is for counts and amounts, but {each.column!r} holds classes.")
+        if (lost := each.known & (exposures == 0) & (each.values != 0)).any():
+            notes.append(
+                f"{column.cite(lost)}, though {each.column!r} is not 0 there. Such rows are left out."
+            )
+    return [each.weighted(np.sign(exposures)) for each in answers]

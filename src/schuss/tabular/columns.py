@@ -94,6 +94,14 @@ def read_quantities(column: Column, kind: Kind, unit: str | None = None) -> Quan
     return Quantities(column, kind, readings.T.take(codes, axis=1), gaps[codes], unit)
 
 
+def read_amounts(column: Column, role: str, unit: str | None = None, rows: Array | None = None) -> Array:
+    """A column in which each row, or each that the mask `rows` selects, needs a number from 0."""
+    values = read_quantities(column, Kind.NUMBER, unit).values()
+    if (wrong := ~(values >= 0) & (True if rows is None else rows)).any():
+        raise TableError(f"{column.cite(wrong)}, but {role} is a number, and at least 0.")
+    return np.nan_to_num(values)
+
+
 def _each(read: Callable[[str], spellings.Readings], texts: list[str]) -> Array:
     return np.fromiter(map(read, texts), np.dtype((np.float64, 2)), len(texts))
 
@@ -149,6 +157,11 @@ class Labels:
     def names(self) -> list[str]:
         pairs = zip(self.keys, self.spellings, strict=True)
         return [texts[0] for key, texts in pairs if key not in self._gap_keys]
+
+    @property
+    def recurring_names(self) -> list[str]:
+        pairs = zip(self.keys, self.spellings, np.bincount(self.codes), strict=True)
+        return [texts[0] for key, texts, rows in pairs if key not in self._gap_keys and rows > 1]
 
     @property
     def mostly_unique(self) -> bool:

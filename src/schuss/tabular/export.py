@@ -13,7 +13,7 @@ from schuss.tabular.features import LabelFeature
 from schuss.tabular.model import TableModel
 from schuss.tabular.onnx_text import IR_VERSION, ML_DOMAIN, ML_OPSET, OPSET, encoding_nodes
 from schuss.tabular.table import Kind
-from schuss.tabular.targets import ClassTarget
+from schuss.tabular.targets import ClassTarget, named_for, with_places
 
 _INNER = "schuss/"  # keeps the graph's own names apart from the columns'
 _TAKES = {
@@ -21,6 +21,7 @@ _TAKES = {
     Kind.DATE: "double, days since 1970-01-01 UTC, NaN for a gap",
     Kind.CATEGORY: "string, empty for a gap",
     Kind.CODE: "string, empty for a gap",
+    Kind.EXPOSURE: "double",
 }
 
 
@@ -42,7 +43,10 @@ class _Whole(nn.Module):
     def forward(self, *columns: Tensor) -> Tensor:
         pairs = zip(self._model.features, columns, strict=True)
         x = core.stack([part for feature, column in pairs for part in feature.inputs(column)], dim=1)
-        return self._model.combine(self.ensemble(core.stack([x] * self.ensemble.design.folds, dim=1)), x)
+        design = self.ensemble.design
+        return self._model.combine(
+            self.ensemble(core.stack([x[:, : design.inputs]] * design.folds, dim=1)), x
+        )
 
 
 def export_model(model: TableModel, path: StrPath) -> Signature:
@@ -83,16 +87,27 @@ def _exits(model: TableModel, inner: str) -> tuple[list[Any], list[Any]]:
     def unused(name: str) -> str:
         return unused(f"{name}_") if name in model.columns else name
 
-    target, prediction = model.target, unused("prediction")
-    rows = unused("probabilities") if isinstance(target, ClassTarget) else prediction
-    nodes = [helper.make_node("Identity", [inner], [rows])]
-    outputs = [helper.make_tensor_value_info(rows, TensorProto.DOUBLE, ["batch", target.outputs])]
-    if isinstance(target, ClassTarget):
-        classes = numpy_helper.from_array(np.array(target.classes))
-        nodes += [
-            helper.make_node("Constant", [], [f"{inner}/classes"], value=classes),
-            helper.make_node("ArgMax", [inner], [f"{inner}/best"], axis=1, keepdims=0),
-            helper.make_node("Gather", [f"{inner}/classes", f"{inner}/best"], [prediction]),
-        ]
-        outputs.insert(0, helper.make_tensor_value_info(prediction, classes.data_type, ["batch"]))
+    def constant(name: str, values: Any) -> str:
+        nodes.append(
+            helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(values)))
+        )
+        return name
+
+    nodes: list[Any] = []
+    outputs = []
+    for target, place in with_places(model.targets):
+        own = f"{inner}/{place.start}"
+        prediction, rows = (
+            unused(named_for(target, each, model.targets)) for each in ("prediction", "probabilities")
+        )
+        rows = rows if isinstance(target, ClassTarget) else prediction
+        columns = constant(f"{own}/columns", range(place.start, place.stop))
+        nodes.append(helper.make_node("Gather", [inner, columns], [rows], axis=1))
+        if isinstance(target, ClassTarget):
+            classes = constant(f"{own}/classes", target.classes)
+            kind = nodes[-1].attribute[0].t.data_type
+            nodes.append(helper.make_node("ArgMax", [rows], [f"{own}/best"], axis=1, keepdims=0))
+            nodes.append(helper.make_node("Gather", [classes, f"{own}/best"], [prediction]))
+            outputs.append(helper.make_tensor_value_info(prediction, kind, ["batch"]))
+        outputs.append(helper.make_tensor_value_info(rows, TensorProto.DOUBLE, ["batch", target.outputs]))
     return nodes, outputs

@@ -2,18 +2,21 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
 
 from schuss import core
 from schuss.core import Tensor
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
-from schuss.tabular.columns import Labels, Quantities, key_of, read_labels, read_quantities
+from schuss.tabular.columns import Labels, Quantities, key_of, read_amounts, read_labels, read_quantities
+from schuss.tabular.sources.cells import gathered
 from schuss.tabular.spellings import LARGEST
-from schuss.tabular.table import LABEL_KINDS, Column, Kind, counted, listed
+from schuss.tabular.table import LABEL_KINDS, Column, Conventions, Kind, Places, counted, listed
 
 BOUND = 3.0  # no number's input gets as far from zero
 GAP = 4.0  # the input for a gap
@@ -83,7 +86,7 @@ class QuantityFeature:
         known = values == values
         parts = _parts(core.where(known, values, 0.0), self.kind)
         return [
-            core.where(known, _squashed((part - centre) * scale), GAP if self.knows_gaps else 0.0)
+            core.where(known, squashed((part - centre) * scale), GAP if self.knows_gaps else 0.0)
             for part, centre, scale in zip(parts, self.centres, self.scales, strict=True)
             if scale
         ]
@@ -94,7 +97,7 @@ def _parts(values: Tensor, kind: Kind) -> list[Tensor]:
     return [values, *(values - (values / cycle).floor() * cycle for cycle in cycles)]
 
 
-def _squashed(scaled: Tensor) -> Tensor:
+def squashed(scaled: Tensor) -> Tensor:
     scaled = scaled.clamp(-1e6, 1e6).float()
     return scaled / (1 + (scaled / BOUND).square()).sqrt()
 
@@ -135,7 +138,7 @@ class LabelFeature:
     def is_sound(self) -> bool:
         return self.kind in LABEL_KINDS and bool(self.names)
 
-    @property
+    @cached_property
     def keys(self) -> list[str]:
         return [key_of(name, self.kind) for name in self.names]
 
@@ -151,6 +154,10 @@ class LabelFeature:
             )
         return codes
 
+    def codes_of(self, texts: list[str]) -> dict[str, int]:
+        column = Column(self.column, *gathered(texts), Places("row", range(len(texts))), Conventions())
+        return dict(zip(texts, self.read(column, []).tolist(), strict=True))
+
     def inputs(self, codes: Tensor) -> list[Tensor]:
         return [codes.float()]
 
@@ -159,7 +166,47 @@ def _unpadded(keys: list[str]) -> list[str]:
     return [_LEADING_ZEROS.sub("", key) for key in keys]
 
 
-Feature = QuantityFeature | LabelFeature
+@dataclass(frozen=True)
+class ExposureFeature:
+    """It follows the networks' inputs, and multiplies the rate that they predict."""
+
+    column: str
+    kind: Kind = Kind.EXPOSURE
+    unit: str = ""
+
+    width = 1
+    is_sound = True
+
+    def read(self, column: Column, notes: list[str]) -> Array:
+        return read_amounts(column, "an exposure", self.unit)
+
+    def inputs(self, values: Tensor) -> list[Tensor]:
+        return [values.float()]
+
+
+Feature = QuantityFeature | LabelFeature | ExposureFeature
+FEATURES: dict[Kind, type[Feature]] = {
+    Kind.NUMBER: QuantityFeature,
+    Kind.DATE: QuantityFeature,
+    Kind.CATEGORY: LabelFeature,
+    Kind.CODE: LabelFeature,
+    Kind.EXPOSURE: ExposureFeature,
+}
+
+
+def in_order(features: Sequence[Feature]) -> list[Feature]:
+    """As the networks take their inputs."""
+    return sorted(features, key=lambda each: list(FEATURES.values()).index(type(each)))
+
+
+def exposure_among(features: Sequence[Feature]) -> ExposureFeature | None:
+    return last if isinstance(last := features[-1], ExposureFeature) else None
+
+
+def with_inputs(features: Sequence[Feature]) -> Iterator[tuple[Feature, slice]]:
+    """Each with its part of a row of encoded inputs."""
+    ends = pairwise(accumulate((each.width for each in features), initial=0))
+    return zip(features, (slice(*each) for each in ends), strict=True)
 
 
 @dataclass(frozen=True)
@@ -168,8 +215,11 @@ class ColumnReport:
 
     name: str
     kind: Kind
-    gaps: int
-    details: str
+    gaps: int | None  # None from a file of version 1 or 2
+    details: str  # after a semicolon it may quote cells
+
+    def without_cells(self) -> Self:
+        return replace(self, details=self.details.partition("; ")[0])
 
 
 def shown(value: float, kind: Kind) -> str:

@@ -31,10 +31,12 @@ def knots(values: Array, pieces: int) -> Array:
     return np.asarray(found[np.diff(found, prepend=-np.inf) > _SHORTEST_PIECE])
 
 
-def thresholds(x: Array, y: Array, random: np.random.Generator) -> dict[Threshold, float]:
+def thresholds(
+    x: Array, y: Array, random: np.random.Generator, weights: Array | None = None
+) -> dict[Threshold, float]:
     """The splits of a few small boosted trees with the squared error that each removes, the best first.
 
-    `y` holds a column of numbers, or the index of each row's class.
+    `y` holds columns of numbers, or the index of each row's class.
     """
     residuals = (
         y.astype(np.float64) if y.ndim == 2 else np.equal.outer(y, np.unique(y)[1:]).astype(np.float64)
@@ -47,13 +49,16 @@ def thresholds(x: Array, y: Array, random: np.random.Generator) -> dict[Threshol
         if (width := goals.shape[1]) > _MOST_RESIDUALS:
             goals = goals @ random.normal(size=(width, _MOST_RESIDUALS))
         grower = DecisionTreeRegressor(max_leaf_nodes=_LEAVES, min_samples_leaf=5, random_state=0)
-        tree = grower.fit(x[rows], goals).tree_
-        errors = tree.impurity * tree.n_node_samples
+        tree = grower.fit(x[rows], goals, None if weights is None else weights[rows]).tree_
+        errors = tree.impurity * tree.weighted_n_node_samples
         removed = errors - errors[tree.children_left] - errors[tree.children_right]
         for node in np.flatnonzero((tree.feature >= 0) & (removed > 0)):
             split = Threshold(int(tree.feature[node]), float(tree.threshold[node]))
             gains[split] += float(removed[node])
         leaves = tree.apply(x)
         for leaf in np.unique(leaves):
-            residuals[leaves == leaf] -= _SHRINKAGE * residuals[leaves == leaf].mean(axis=0)
+            own = leaves == leaf
+            residuals[own] -= _SHRINKAGE * np.average(
+                residuals[own], 0, None if weights is None else weights[own]
+            )
     return dict(sorted(gains.items(), key=lambda item: -item[1]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -10,23 +9,35 @@ import numpy as np
 from schuss import core, files
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
-from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
+from schuss.tabular.features import (
+    FEATURES,
+    ColumnReport,
+    ExposureFeature,
+    Feature,
+    LabelFeature,
+    exposure_among,
+    in_order,
+    with_inputs,
+)
+from schuss.tabular.few_rows import FewRows
 from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.stored import checksum, record, require
 from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, for_each
-from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, QuantileTarget, Target
+from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, QuantileTarget, Target, with_places
 from schuss.train import predict
 
-FORMAT, FORMAT_VERSION = "table model", 2
+FORMAT, FORMAT_VERSION = "table model", 3
 _TARGETS: dict[str, type[Target]] = {
     "class": ClassTarget,
     "mean": MeanTarget,
     "count": CountTarget,
     "quantile": QuantileTarget,
 }
-_BATCH_ROWS = 128
-_BLOCK_ROWS = 64 * _BATCH_ROWS  # whose outputs are combined at a time
+_NAMES = {kind: name for name, kind in _TARGETS.items()}
+_BATCH_ROWS = 32
+_BLOCK_ROWS = 256 * _BATCH_ROWS  # whose outputs are combined at a time
 
 
 def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Array | None = None) -> Array:
@@ -47,10 +58,9 @@ def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Ar
 
 def id_inputs(features: Sequence[Feature]) -> list[int]:
     """Which of the inputs are ids."""
-    ends = accumulate(each.width for each in features)
     return [
-        end - 1
-        for each, end in zip(features, ends, strict=True)
+        inputs.start
+        for each, inputs in with_inputs(features)
         if isinstance(each, LabelFeature) and each.is_id
     ]
 
@@ -63,8 +73,38 @@ def for_each_fold(rows: Array, folds: int) -> Array:
 class TableModel:
     columns: dict[str, Kind]  # all that it was given, in their order
     features: list[Feature]  # in the order of the networks' inputs
-    target: Target
+    targets: list[Target]
     ensemble: Ensemble
+    reports: Sequence[ColumnReport] = ()  # these three came with version 3
+    average: Tensor | None = None  # of the training rows' embeddings
+    importances: list[float] | None = None  # of the `inputs`
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "target" in state:  # a pickle from before there were several
+            state["targets"] = [state.pop("target")]
+        vars(self).update(state)
+
+    @property
+    def target(self) -> Target:
+        """The first."""
+        return self.targets[0]
+
+    @property
+    def exposure(self) -> ExposureFeature | None:
+        return exposure_among(self.features)
+
+    @property
+    def inputs(self) -> list[Feature]:
+        """The features that the networks see."""
+        return self.features[:-1] if self.exposure else self.features
+
+    @cached_property
+    def few_rows(self) -> FewRows:
+        return FewRows(list(self.columns), self.features)
+
+    @property
+    def importance_by_column(self) -> dict[str, float]:
+        return {each.column: share for each, share in zip(self.inputs, self.importances or (), strict=False)}
 
     @property
     def needs(self) -> list[str]:
@@ -77,19 +117,22 @@ class TableModel:
         return [name for name, kind in self.columns.items() if kind in LABEL_KINDS]
 
     def predict(self, x: Array) -> Array:
-        """A row as the target defines it for each row of encoded inputs."""
-        predictions = np.empty((len(x), self.target.outputs))
+        """For each row of encoded inputs, a row as the targets define it, one after the other."""
+        predictions = np.empty((len(x), self.ensemble.design.outputs))
         for start in range(0, len(x), _BLOCK_ROWS):
             block = x[start : start + _BLOCK_ROWS]
-            batches = np.split(block, range(_BATCH_ROWS, len(block), _BATCH_ROWS))
+            batches = np.split(
+                block[:, : self.ensemble.design.inputs], range(_BATCH_ROWS, len(block), _BATCH_ROWS)
+            )
             outputs = core.from_numpy(np.concatenate(list(map(self._outputs, batches))))
             predictions[start : start + _BLOCK_ROWS] = self.combine(outputs, core.from_numpy(block)).numpy()
         return predictions
 
     def mostly_unknown(self, x: Array) -> list[str]:
         """The columns of labels for which most rows of encoded inputs have the code for unknown values."""
-        labels = self.features[len(self.features) - len(self.ensemble.design.categories) :]
-        unknown = (x[:, self.ensemble.design.numbers :] == 0).mean(axis=0)
+        design = self.ensemble.design
+        labels = self.inputs[len(self.inputs) - len(design.categories) :]
+        unknown = (x[:, design.numbers : design.inputs] == 0).mean(axis=0)
         return [each.column for each, share in zip(labels, unknown, strict=True) if share > 0.5]
 
     def _outputs(self, x: Array) -> Array:
@@ -98,14 +141,22 @@ class TableModel:
         return np.asarray(predict(self.ensemble, batch)[: len(x)])
 
     def combine(self, outputs: Tensor, x: Tensor) -> Tensor:
+        """From the outputs of all the networks to the predictions."""
+        pooled = self._pooled(outputs, x)
+        predictions = core.cat(
+            [each.decode(pooled[:, place]) for each, place in with_places(self.targets)], 1
+        )
+        return predictions * x[:, -1:].double() if self.exposure else predictions
+
+    def _pooled(self, outputs: Tensor, x: Tensor) -> Tensor:
         """A fold that held out a row's id has no say, unless all of them did."""
         if not (places := id_inputs(self.features)):
-            return self.target.decode(outputs.double().mean(dim=(1, 2)))
+            return outputs.double().mean(dim=(1, 2))
         numbers, categories = self.ensemble.design.numbers, self.ensemble.categories
         knows = [categories.knows(place - numbers, x[:, place]).double() for place in places]
         known = core.stack(knows).sum(0)  # (rows, folds)
         weights = (known == known.amax(1, keepdim=True)).double().unsqueeze(-1)
-        return self.target.decode((outputs.double().mean(2) * weights).sum(1) / weights.sum(1))
+        return (outputs.double().mean(2) * weights).sum(1) / weights.sum(1)
 
     def save(self, path: StrPath, settings: dict[str, Any]) -> None:
         """`settings` is JSON that `load` hands back."""
@@ -115,11 +166,12 @@ class TableModel:
             "settings": settings,
             "columns": self.columns,
             "features": list(map(asdict, self.features)),
-            "predicts": next(name for name, kind in _TARGETS.items() if type(self.target) is kind),
-            "target": asdict(self.target),
+            "targets": [{"predicts": _NAMES[type(each)], "target": asdict(each)} for each in self.targets],
             "design": asdict(self.ensemble.design),
+            "reports": [asdict(each.without_cells()) for each in self.reports],
+            "importances": self.importances,
         }
-        weights = self.ensemble.state_dict()
+        weights = self.ensemble.state_dict() | ({} if self.average is None else {"average": self.average})
         files.save(weights, path, metadata | {"checksum": checksum(metadata, weights)})
 
     @classmethod
@@ -149,21 +201,32 @@ class TableModel:
     @classmethod
     def _assembled(cls, metadata: dict[str, Any], weights: dict[str, Tensor]) -> Self:
         columns = {name: Kind(kind) for name, kind in metadata["columns"].items()}
-        numbers = [
-            record(QuantityFeature, each) for each in metadata["features"] if each["kind"] not in LABEL_KINDS
-        ]
-        labels = [record(LabelFeature, each) for each in metadata["features"][len(numbers) :]]
-        features: list[Feature] = [*numbers, *labels]
-        target = record(_TARGETS[metadata["predicts"]], metadata["target"])
+        features: list[Feature] = [record(FEATURES[each["kind"]], each) for each in metadata["features"]]
+        stored = metadata.get("targets", [metadata])  # up to version 2 there was one, at the top
+        targets = [record(_TARGETS[each["predicts"]], each["target"]) for each in stored]
+        reports = [record(ColumnReport, each) for each in metadata.get("reports", ())]
         design = record(Design, metadata["design"])
         used = [(name, kind) for name, kind in columns.items() if kind is not Kind.IGNORE]
         require(
             sorted(used) == sorted((each.column, each.kind) for each in features), "it lists other columns"
         )
         require(features and all(each.is_sound for each in features), "a column cannot be encoded")
-        require(target.is_sound, "the target cannot be decoded")
-        sizes = sum(each.width for each in numbers), [len(each.names) + 1 for each in labels], target.outputs
+        require(features == in_order(features), "its columns are out of order")
+        require(targets and all(each.is_sound for each in targets), "a target cannot be decoded")
+        labels = [len(each.names) + 1 for each in features if isinstance(each, LabelFeature)]
+        inputs = sum(each.width for each in features if each.kind is not Kind.EXPOSURE)
+        sizes = inputs, labels, sum(each.outputs for each in targets)
         require(
-            sizes == (design.numbers, design.categories, design.outputs), "the networks are for other columns"
+            sizes == (design.inputs, design.categories, design.outputs), "the networks are for other columns"
         )
-        return cls(columns, features, target, Ensemble.restored(design, weights))
+        average, importances = weights.pop("average", None), metadata.get("importances")
+        ensemble = Ensemble.restored(design, weights)
+        model = cls(columns, features, targets, ensemble, reports, average, importances)
+        require(
+            average is None or average.shape == (design.folds, 1, design.width), "the average is misshapen"
+        )
+        require(
+            importances is None or len([*map(float, importances)]) == len(model.inputs),
+            "importances are lost",
+        )
+        return model

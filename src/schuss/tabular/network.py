@@ -38,6 +38,11 @@ class Design:
         return self.numbers + len(self.categories)
 
     @property
+    def width(self) -> int:
+        """Of a row's embeddings and steps."""
+        return self.inputs * self.embedding + self.steps * bool(self.numbers)
+
+    @property
     def networks(self) -> int:
         return self.folds * TWINS
 
@@ -49,7 +54,7 @@ class Design:
     @property
     def least_weights(self) -> int:
         """The entries of the networks' large tensors."""
-        widths = [self.inputs * self.embedding + self.steps * bool(self.numbers), *self.hidden, self.outputs]
+        widths = [self.width, *self.hidden, self.outputs]
         layers = TWINS * sum(inputs * outputs for inputs, outputs in pairwise(widths))
         embeddings = (self.numbers * self.pieces + sum(self.categories)) * self.embedding
         return self.folds * (layers + embeddings + self.numbers * self.steps)
@@ -155,14 +160,13 @@ class Ensemble(nn.Module):
     def __init__(self, design: Design) -> None:
         super().__init__()
         self.design = design
-        folds, width, last = design.folds, design.inputs * design.embedding, design.hidden[-1]
+        folds, last = design.folds, design.hidden[-1]
         if design.numbers:
             self.curves, self.steps = Curves(design), Steps(design)
-            width += design.steps
         if design.categories:
             self.categories = Categories(design)
         self.gate = nn.Parameter(core.ones(folds, 1, design.inputs, 1))
-        first = Dense(folds, width, design.hidden[0], 0.7 / math.sqrt(design.inputs + 4))
+        first = Dense(folds, design.width, design.hidden[0], 0.7 / math.sqrt(design.inputs + 4))
         others = (Dense(folds, *pair, 1 / math.sqrt(pair[0])) for pair in pairwise(design.hidden))
         self.layers = nn.ModuleList([first, *others])
         self.head = Dense(folds, last, design.outputs, 0.1 / math.sqrt(last))
@@ -193,6 +197,10 @@ class Ensemble(nn.Module):
         return ensemble
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.respond(self.embed(x))
+
+    def embed(self, x: Tensor) -> Tensor:
+        """What the perceptrons get: (folds, rows, width)."""
         design, embedded, steps = self.design, [], []
         x = x.transpose(0, 1)
         if design.numbers:
@@ -200,8 +208,21 @@ class Ensemble(nn.Module):
             steps.append(self.steps(x[..., : design.numbers]))
         if design.categories:
             embedded.append(self.categories(x[..., design.numbers :]))
-        hidden = core.cat([(core.cat(embedded, 2) * self.gate).flatten(2), *steps], 2)
+        return core.cat([(core.cat(embedded, 2) * self.gate).flatten(2), *steps], 2)
+
+    def respond(self, embedded: Tensor) -> Tensor:
+        hidden = embedded
         for layer in self.layers:
-            hidden = F.dropout(F.silu(layer(hidden)), design.dropout, self.training)
+            hidden = F.dropout(F.silu(layer(hidden)), self.design.dropout, self.training)
         outputs: Tensor = self.head(hidden)
         return outputs.permute(2, 0, 1, 3)
+
+    def by_input(self, parts: Tensor) -> Tensor:
+        """Sums a number for each entry of `embed` into one for each row and input."""
+        design = self.design
+        width = design.inputs * design.embedding
+        sums = parts[..., :width].reshape(design.folds, -1, design.inputs, design.embedding).sum((0, 3))
+        if not design.numbers:
+            return sums
+        steps = core.einsum("frs,fns->rn", parts[..., width : width + design.steps], self.steps.choice)
+        return sums + F.pad(steps, (0, len(design.categories)))

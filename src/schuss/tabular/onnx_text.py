@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from schuss.tabular.features import LabelFeature
-from schuss.tabular.sources.cells import gathered
 from schuss.tabular.spellings import FLAGS, GAPS
-from schuss.tabular.table import Column, Conventions, Kind, Places
+from schuss.tabular.table import Kind
 
 OPSET, IR_VERSION = 20, 9  # the first to split and join strings
 ML_DOMAIN, ML_OPSET = "ai.onnx.ml", 2
@@ -85,9 +84,8 @@ def _vocabulary(feature: LabelFeature) -> dict[str, int]:
     texts += [
         case(text) for text in texts if not text.isascii() for case in (str.lower, str.upper, str.title)
     ]
-    column = Column(feature.column, *gathered(texts), Places("row", range(len(texts))), Conventions())
     vocabulary: dict[str, int] = {}
-    for text, code in zip(texts, feature.read(column, []).tolist(), strict=True):
+    for text, code in feature.codes_of(texts).items():
         tidy = "".join(f"{word} " for word in re.findall(f"[^ {_SPACES}]+", text))
         if code:  # bytes change the case of ASCII alone, as the locale does
             vocabulary.setdefault(

@@ -15,10 +15,10 @@ class Ranking(NamedTuple):
     false_alarms: Array
 
     @classmethod
-    def of(cls, probabilities: Array, positive: Array) -> Self:
-        cuts, codes, counts = np.unique(-probabilities, return_inverse=True, return_counts=True)
-        hits = np.cumsum(np.bincount(codes, positive))
-        return cls(-cuts, hits, np.cumsum(counts) - hits)
+    def of(cls, probabilities: Array, positive: Array, weights: Array | None = None) -> Self:
+        cuts, codes = np.unique(-probabilities, return_inverse=True)
+        counted = 1 if weights is None else weights
+        return cls(-cuts, *(np.cumsum(np.bincount(codes, each * counted)) for each in (positive, ~positive)))
 
     @property
     def recall(self) -> Array:

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +12,15 @@ from schuss import core, optim
 from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.tabular import landmarks, strangers
+from schuss.tabular.answers import Answers
 from schuss.tabular.dependence import Groups
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
 from schuss.tabular.folds import Folds, deal
 from schuss.tabular.model import encode, for_each_fold, id_inputs
-from schuss.tabular.network import TWINS, Design, Ensemble
+from schuss.tabular.network import Design, Ensemble
+from schuss.tabular.objective import Objective
 from schuss.tabular.table import Table
-from schuss.tabular.targets import ERROR, Target
+from schuss.tabular.targets import ERROR, CountTarget, Target
 from schuss.train import History, fit, predict
 from schuss.train.arguments import AtMost
 
@@ -29,6 +30,7 @@ _RATE, _BEND_RATE, _GATE_RATE = 1e-2, 3e-3, 2e-2
 _DECAY = 0.05
 _AVERAGED_STEPS = 200
 _PATIENCE = 20
+_EVENTS, _FEWEST_BATCHES, _LARGEST_BATCH = 32, 12, 4096  # in a batch; in an epoch; in rows
 _MOST_ROWS_SEEN = 2_000_000  # by each fold, over all epochs
 _MOST_CELLS = 1 << 25  # of inputs, in all the folds together
 _ROWS_PER_SECOND = 10_000  # of each fold: a third of what one core manages
@@ -39,12 +41,22 @@ _FREE_ROWS = 4000  # and so many rows more, which take less time than starting d
 
 class Labelled(NamedTuple):
     table: Table
-    values: Array  # of the target, as in `Answers`
+    answers: Sequence[Answers]  # the folds are balanced for the first
+    exposures: Array | None = None  # then the answers are rates
+
+    @property
+    def rows(self) -> Array:
+        """Those with a value for some target."""
+        return np.flatnonzero(np.any([each.known for each in self.answers], axis=0))
+
+    @property
+    def is_weighted(self) -> bool:
+        return len(self.answers) > 1 or self.answers[0].weights is not None
 
 
 class Trained(NamedTuple):
     ensemble: Ensemble
-    target: Target  # calibrated
+    targets: list[Target]  # calibrated
     history: History
     folds: Folds  # as rows of the table
 
@@ -52,7 +64,7 @@ class Trained(NamedTuple):
 @dataclass(frozen=True)
 class Recipe:
     features: Sequence[Feature]
-    target: Target
+    objective: Objective
     folds: int
     max_epochs: int
     deadline: float  # on `time.monotonic`
@@ -88,8 +100,24 @@ class Recipe:
         """`rows` are some of a `total` that the folds will have."""
         most = math.ceil(self._most_rows(self._design(), total) * len(rows) / total)
         units = strangers.kept_whole(self.groups, rows, random) if holds_out else None
-        dealt = deal(data.values[rows], self.folds, most, holds_out, random, units, batch_size)
-        return Folds(rows[dealt.training], rows[dealt.validation], dealt.batch_size)
+        dealt = deal(
+            np.nan_to_num(data.answers[0].values[rows]),
+            self.folds,
+            most,
+            holds_out,
+            random,
+            units,
+            batch_size,
+        )
+        size = batch_size or max(dealt.batch_size, self._least_batch(data, rows, len(dealt.training)))
+        return Folds(rows[dealt.training], rows[dealt.validation], size)
+
+    def _least_batch(self, data: Labelled, rows: Array, length: int) -> int:
+        """The gradient of a rate comes from its events, and is mostly noise in a batch with only a few."""
+        if not self.objective.is_weighted or not isinstance(self.objective.targets[0], CountTarget):
+            return 1
+        for_events = _EVENTS / np.mean(data.answers[0].values[rows] > 0)
+        return 1 << int(math.log2(max(1, min(for_events, length / _FEWEST_BATCHES, _LARGEST_BATCH))))
 
     def _run(
         self,
@@ -105,31 +133,31 @@ class Recipe:
         x, y = self._encoded(data, np.concatenate([folds.training, folds.validation]))
         (x, x_unseen), (y, y_unseen) = (np.split(each, [len(folds.training)]) for each in (x, y))
         if validation is not None:
-            encoded = self._encoded(validation, np.arange(len(validation.table)))
+            encoded = self._encoded(validation, validation.rows)
             x_unseen, y_unseen = (for_each_fold(each, design.folds) for each in encoded)
         strangers.hide_unseen(x_unseen, x, ids)
         with core.random.using(core.Generator(int(random.integers(2**63)))):
             if start is None:
-                ensemble = _started(design, x[:_SURVEYED_ROWS], y[:_SURVEYED_ROWS], random)
+                ensemble = _started(design, self.objective, x[:_SURVEYED_ROWS], y[:_SURVEYED_ROWS], random)
             else:
                 ensemble = Ensemble.holding(design, start.state_dict())
             epochs = min(self.max_epochs, max(1, math.ceil(rows_seen / len(x))))
             history = self._fit(ensemble, x, y, (x_unseen, y_unseen), folds, epochs)
         outputs = predict(ensemble, x_unseen).mean(axis=2)
         if validation is None:
-            target = self.target.calibrated(_joined(outputs), _joined(y_unseen))
+            targets = self.objective.calibrated(_joined(outputs), _joined(y_unseen))
         else:
-            target = self.target.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
+            targets = self.objective.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
         # Training chose the weights' device and layout, and so the order of sums. A copy is on the CPU, and
         # predicts as a loaded one does.
         ensemble = Ensemble.holding(design, ensemble.state_dict())
         strangers.forget_unseen(ensemble, x, ids)
-        return Trained(ensemble, target, history, folds)
+        return Trained(ensemble, targets, history, folds)
 
     def _design(self) -> Design:
         numbers = sum(each.width for each in self.features if isinstance(each, QuantityFeature))
         categories = [len(each.names) + 1 for each in self.features if isinstance(each, LabelFeature)]
-        inputs, outputs = numbers + len(categories), self.target.outputs
+        inputs, outputs = numbers + len(categories), sum(each.outputs for each in self.objective.targets)
         embedding = 8 if inputs <= 24 else 4 if inputs <= 128 else 2
         return Design(self.folds, numbers, categories, outputs, embedding, _PIECES, _STEPS, _HIDDEN, _DROPOUT)
 
@@ -139,7 +167,7 @@ class Recipe:
         return int(min(in_memory, max(1, self.deadline - time.monotonic()) * _ROWS_PER_SECOND))
 
     def _encoded(self, data: Labelled, rows: Array) -> tuple[Array, Array]:
-        return encode(self.features, data.table, [], rows), self.target.encode(data.values[rows])
+        return encode(self.features, data.table, [], rows), self.objective.encode(data.answers, rows)
 
     def _fit(
         self,
@@ -157,13 +185,13 @@ class Recipe:
             ensemble,
             x,
             y,
-            loss=partial(_loss, self.target),
+            loss=self.objective.loss,
             optimizer=_optimizer(ensemble),
             epochs=epochs,
             batch_size=AtMost(batch_size),
             average=1 - 1 / min(_AVERAGED_STEPS, 3 * len(x) / batch_size),
             validation=validation,
-            metrics={ERROR: partial(_ensemble_error, self.target)},
+            metrics={ERROR: self.objective.ensemble_error},
             monitor=ERROR,
             mode="min",
             patience=_PATIENCE,
@@ -175,13 +203,16 @@ class Recipe:
         )
 
 
-def _started(design: Design, x: Array, y: Array, random: np.random.Generator) -> Ensemble:
+def _started(
+    design: Design, objective: Objective, x: Array, y: Array, random: np.random.Generator
+) -> Ensemble:
     """New networks, each with the knots and thresholds that suit the rows of its own fold."""
     ensemble = Ensemble(design)
     for fold in range(design.folds if design.numbers else 0):
         for number in range(design.numbers):
             ensemble.curves.place(fold, number, landmarks.knots(x[:, fold, number], design.pieces))
-        gains = landmarks.thresholds(x[:, fold], y[:, fold], random)
+        goals, weights = objective.signals(y[:, fold]) if objective.is_weighted else (y[:, fold], None)
+        gains = landmarks.thresholds(x[:, fold], goals, random, weights)
         best = [split for split in gains if split.column < design.numbers][: design.steps]
         for step, split in enumerate(best):
             ensemble.steps.place(fold, step, *split, _STEP_HEIGHT * math.sqrt(gains[split] / gains[best[0]]))
@@ -209,22 +240,6 @@ def _optimizer(ensemble: Ensemble) -> optim.Optimizer:
         {"params": named("gate"), "lr": _GATE_RATE},
     ]
     return optim.AdamW([each for each in groups if each["params"]], _RATE, (0.9, 0.99), weight_decay=0)
-
-
-def _loss(target: Target, outputs: Tensor, y: Tensor) -> Tensor:
-    """Each twin answers for itself, so that they stay different."""
-    return target.loss(outputs.flatten(0, 2), core.stack([y] * TWINS, dim=2).flatten(0, 2))
-
-
-def _ensemble_error(target: Target, outputs: Tensor, y: Tensor) -> float:
-    """The error of a large ensemble, from what one twin gains by the other.
-
-    A network soon starts to follow the noise, but the others cancel that, and the ensemble goes on improving.
-    The mean of two removes half of such error, so the mean of many removes twice as much.
-    """
-    twins, truth = target.guesses(outputs.flatten(0, 1)).numpy(), _joined(y.numpy())
-    alone = np.mean([target.error(twins[:, twin], truth) for twin in range(TWINS)])
-    return float(2 * target.error(twins.mean(axis=1), truth) - alone)
 
 
 def _joined(by_fold: Array) -> Array:

@@ -1,5 +1,6 @@
 """Which rows are held out, so that a score on them holds for rows that are yet to come."""
 
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -32,13 +33,20 @@ class HeldOut(NamedTuple):
     units: Array  # for each of them. Rows of different units are independent
 
 
-def hold_out(answers: Answers, groups: Groups | None, time: Time | None, seed: int) -> list[HeldOut]:
-    """Sets that share no row: the latest, whole groups among the rest, and rows at random among the rest."""
-    rows = np.flatnonzero(answers.known)
+def hold_out(
+    answers: Answers, groups: Groups | None, time: Time | None, seed: int, others: Sequence[Answers] = ()
+) -> list[HeldOut]:
+    """Sets that share no row: the latest, whole groups among the rest, and rows at random among the rest.
+
+    Their rows have a value for the `others` among the targets too.
+    """
+    targets = [answers, *others]
+    rows = np.flatnonzero(np.all([each.known for each in targets], axis=0))
     if len(rows) < (least := max(_MIN_ROWS, 2 * len(answers.classes or ()))):
+        wanted = " and ".join(repr(each.column) for each in targets)
         why = ", two for each class" if least > _MIN_ROWS else ""
         raise TableError(
-            f"The table has {counted(len(rows), 'row')} with a value for {answers.column!r}. "
+            f"The table has {counted(len(rows), 'row')} with a value for {wanted}. "
             f"Training and scoring need at least {least:,}{why}."
         )
     sets = []

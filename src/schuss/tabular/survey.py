@@ -12,10 +12,19 @@ from schuss.tabular import names
 from schuss.tabular.answers import Answers
 from schuss.tabular.columns import FEW_VALUES, Labels, Quantities, interpret, read_labels, read_quantities
 from schuss.tabular.dependence import SIGNIFICANT, Groups, effect_on_target
-from schuss.tabular.features import ColumnReport, Feature, LabelFeature, QuantityFeature, shown
+from schuss.tabular.features import (
+    ColumnReport,
+    ExposureFeature,
+    Feature,
+    LabelFeature,
+    QuantityFeature,
+    exposure_among,
+    in_order,
+    shown,
+)
 from schuss.tabular.ids import IdFinder, Verdict, are_rounded, codes_of
 from schuss.tabular.spellings import folded
-from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError, counted, for_each, listed
+from schuss.tabular.table import Column, Kind, Table, TableError, counted, for_each, listed
 
 AS_ASKED = "as asked"
 _VOCABULARY, _LEAST_CATEGORIES = 12_000, 1000  # of the table, and of a column. Each costs time at every step
@@ -27,6 +36,14 @@ class Survey(NamedTuple):
     reports: list[ColumnReport]  # in the table's order
     features: list[Feature]  # in the order of the networks' inputs
     groups: Groups | None
+
+    @property
+    def inputs(self) -> list[Feature]:
+        return [each for each in self.features if each is not self.exposure]
+
+    @property
+    def exposure(self) -> ExposureFeature | None:
+        return exposure_among(self.features)
 
 
 class _Finding(NamedTuple):
@@ -41,21 +58,23 @@ def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str 
     if unknown := [kind for kind in kinds.values() if kind not in list(Kind)]:
         raise ValueError(f"A column's kind is one of {listed(list(map(str, Kind)))}, not {unknown[0]!r}.")
     asked = {table[str(name)].name: Kind(kind) for name, kind in kinds.items()}
+    if len(exposures := [name for name, kind in asked.items() if kind is Kind.EXPOSURE]) > 1:
+        raise TableError(f"A model has one exposure, and these are {listed(exposures)}.")
     group = group and table[group].name
     surveyor = _Surveyor(IdFinder(table), answers, group, len(table.columns) == 1, [])
     columns = [table[column.name] for column in table.columns]  # refuses twins
     # The order of the table's columns does not change the model.
-    in_order = sorted(columns, key=lambda each: (each.name != group, folded(each.name)))
-    findings = for_each(lambda column: surveyor.look_at(column, asked.get(column.name)), in_order)
+    by_name = sorted(columns, key=lambda each: (each.name != group, folded(each.name)))
+    findings = for_each(lambda column: surveyor.look_at(column, asked.get(column.name)), by_name)
     found = {each.report.name: each for each in _within_vocabulary(findings)}
     reports = [found[column.name].report for column in columns]
-    features = [found[name].feature for name in sorted(found, key=folded)]
-    if not any(features):
+    features = [feature for name in sorted(found, key=folded) if (feature := found[name].feature)]
+    if len(features) == len(exposures):
         reasons = "".join(f" {report.name!r} is left out: {report.details}." for report in reports[:5])
         raise TableError(f"There is no column to predict {answers.column!r} from.{reasons}")
     grouping = [each for name, each in found.items() if each.groups and group in (None, name)]
     groups = max(grouping, key=lambda each: each.leak).groups if grouping else None
-    return Survey(reports, sorted(filter(None, features), key=lambda each: each.kind in LABEL_KINDS), groups)
+    return Survey(reports, in_order(features), groups)
 
 
 def _within_vocabulary(findings: list[_Finding]) -> list[_Finding]:
@@ -86,6 +105,10 @@ class _Surveyor:
         is_group = column.name == self.group
         if asked is Kind.IGNORE:
             return self._left_out(column, is_group)
+        if asked is Kind.EXPOSURE:
+            amounts = read_quantities(column, Kind.NUMBER)
+            report = replace(_describe(column, Kind.NUMBER, amounts), kind=asked)
+            return _Finding(report, ExposureFeature(column.name, unit=amounts.unit))
         kind, read = _interpreted(column, asked, is_group)
         report = _describe(column, kind, read)
         if report.gaps == len(column):
@@ -180,7 +203,7 @@ def _ignored(report: ColumnReport, reason: str) -> _Finding:
 
 def _describe(column: Column, kind: Kind, read: Quantities | Labels) -> ColumnReport:
     if isinstance(read, Labels):
-        details = [listed(read.names, 4), *read.merges()]
+        details = [listed(read.recurring_names, 4), *read.merges()]
         return ColumnReport(column.name, kind, int(read.gaps.sum()), "; ".join(details))
     details = []
     if read.understood.any():

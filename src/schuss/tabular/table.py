@@ -22,6 +22,7 @@ class Kind(StrEnum):
     DATE = auto()
     CATEGORY = auto()
     CODE = auto()  # a category taken letter for letter: `Aa` is not `AA`, and `NA` is no gap
+    EXPOSURE = auto()  # no input: the target is in proportion to it
     IGNORE = auto()
 
 

@@ -1,7 +1,12 @@
-"""What a network's outputs stand for: how they are trained, calibrated, decoded and scored."""
+"""What a network's outputs stand for: how they are trained, calibrated, decoded and scored.
 
+`weights` has a positive number for each row, or is None where all rows count alike.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +23,20 @@ _LEAST_PROBABILITY = 1e-15  # keeps the log loss finite
 _RARE = 0.4  # of an even share: a fifth of the rows, if there are two classes
 _MOST_LOG_RATE = 12.0
 
+Weights = Array | None
+
+
+def _mean(values: Array, weights: Weights) -> float:
+    """Of all entries, each with the weight of its row."""
+    if weights is None:
+        return float(values.mean())
+    return float(np.average(values.reshape(len(values), -1).mean(axis=1), weights=weights))
+
+
+def _quantiles(values: Array, levels: float | list[float], weights: Weights) -> Any:
+    method: Any = "linear" if weights is None else "inverted_cdf"  # the only one that takes weights
+    return np.quantile(values, levels, method=method, weights=weights).tolist()
+
 
 class Task(StrEnum):
     CLASSIFICATION = auto()
@@ -33,6 +52,7 @@ class ClassTarget:
     frequencies: list[float]
     temperature: float = 1.0
     threshold: float | None = None  # on the rare class's probability, where it has the best F1 score
+    class_weights: list[float] | None = None  # multiply the odds, which is where a weighted loss is least
 
     task: ClassVar = Task.CLASSIFICATION
     baseline_name: ClassVar = "commonest class"
@@ -40,8 +60,9 @@ class ClassTarget:
     error_name: ClassVar = "Brier score"
 
     @classmethod
-    def fit(cls, column: str, classes: list[Any], values: Array) -> Self:
-        return cls(column, classes, (np.bincount(values, minlength=len(classes)) / len(values)).tolist())
+    def fit(cls, column: str, classes: list[Any], values: Array, weights: Weights = None) -> Self:
+        totals = np.bincount(values, weights, minlength=len(classes))
+        return cls(column, classes, (totals / totals.sum()).tolist())
 
     @property
     def outputs(self) -> int:
@@ -49,7 +70,9 @@ class ClassTarget:
 
     @property
     def is_sound(self) -> bool:
-        return len(set(self.classes)) == len(self.frequencies) == self.outputs > 1 and self.temperature > 0
+        weights = self.class_weights or self.frequencies
+        counts = {len(set(self.classes)), len(self.frequencies), len(weights)}
+        return counts == {self.outputs} and self.outputs > 1 and min(weights) >= 0 and self.temperature > 0
 
     @property
     def baseline(self) -> list[float]:
@@ -67,22 +90,26 @@ class ClassTarget:
     def encode(self, values: Array) -> Array:
         return values
 
+    def signals(self, encoded: Array) -> Array:
+        """What least squares can aim at in the place of each output."""
+        return np.equal.outer(encoded, range(self.outputs)).astype(np.float32)
+
     @on_numpy()
-    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, encoded)
+    def losses(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, encoded, reduction="none")
 
     @on_numpy()
     def guesses(self, outputs: Tensor) -> Tensor:
         return F.softmax(outputs, dim=-1)
 
-    def error(self, guesses: Array, encoded: Array) -> float:
+    def error(self, guesses: Array, encoded: Array, weights: Weights = None) -> float:
         """The log loss would end training at the first confident mistakes, which calibration mends."""
         misses = guesses.copy()
         misses[np.arange(len(encoded)), encoded] -= 1
-        return float(np.square(misses).sum(axis=1).mean())
+        return _mean(np.square(misses).sum(axis=1), weights)
 
     @on_numpy()
-    def calibrated(self, outputs: Array, encoded: Array) -> Self:
+    def calibrated(self, outputs: Array, encoded: Array, weights: Weights = None) -> Self:
         """One imagined row of no class keeps the temperature above zero where no real row is mistaken."""
         from scipy.optimize import minimize_scalar
 
@@ -90,39 +117,50 @@ class ClassTarget:
 
         def log_loss(log_temperature: float) -> float:
             scaled = logits / float(np.exp(log_temperature))
-            return float(F.cross_entropy(scaled, core.from_numpy(encoded), label_smoothing=doubt))
+            losses = F.cross_entropy(
+                scaled, core.from_numpy(encoded), label_smoothing=doubt, reduction="none"
+            )
+            return _mean(losses.numpy(), weights)
 
         tempered = replace(self, temperature=float(np.exp(minimize_scalar(log_loss, bounds=(-2, 3)).x)))
         if not self.has_rare_class or not (rare := encoded == self.rarest).any():
             return tempered
         chances = tempered.decode(logits).numpy()[:, self.rarest]
-        return replace(tempered, threshold=Ranking.of(chances, rare).best_cut)
+        return replace(tempered, threshold=Ranking.of(chances, rare, weights).best_cut)
 
     @on_numpy()
     def decode(self, outputs: Tensor) -> Tensor:
-        return F.softmax(outputs / self.temperature, dim=1)
+        logits = outputs / self.temperature
+        if self.class_weights:
+            logits = logits + core.from_numpy(np.log(np.maximum(self.class_weights, 1e-300)))
+        return F.softmax(logits, dim=1)
+
+    def direction(self, predictions: Array) -> Array:
+        """The mix of outputs that reasons explain: the log-odds of the predicted class against the others."""
+        chosen = self.signals(predictions.argmax(axis=1))
+        return np.asarray((chosen - (1 - chosen) / (self.outputs - 1)) / self.temperature)
 
     def named(self, predictions: Array) -> dict[str, Array]:
         names, shown = np.array(list(map(str, self.classes)), object), predictions.astype(np.float32).T
         by_class = {f"probability_{name}": each for name, each in zip(names, shown, strict=True)}
         return {"prediction": names[predictions.argmax(axis=1)], **by_class}
 
-    def score(self, predictions: Array, values: Array) -> dict[str, float]:
+    def score(self, predictions: Array, values: Array, weights: Weights = None) -> dict[str, float]:
         """A value of -1 is a class that the model does not know."""
         given = np.where(values < 0, 0, predictions[np.arange(len(values)), values])
         score = {
-            "accuracy": float(np.mean(predictions.argmax(axis=1) == values)),
-            "log_loss": float(-np.log(given.clip(_LEAST_PROBABILITY)).mean()),
+            "accuracy": _mean(predictions.argmax(axis=1) == values, weights),
+            "log_loss": _mean(-np.log(given.clip(_LEAST_PROBABILITY)), weights),
         }
         rare, chances = values == self.rarest, predictions[:, self.rarest]
         if (self.outputs == 2 or self.has_rare_class) and 0 < rare.sum() < len(rare):
-            score["auc"] = Ranking.of(chances, rare).auc
+            score["auc"] = Ranking.of(chances, rare, weights).auc
             if self.threshold is not None:
                 flagged = chances >= self.threshold
-                found = (flagged & rare).sum()
+                found = _mean(flagged & rare, weights)
                 score |= {
-                    "precision": float(found / max(1, flagged.sum())),
-                    "recall": float(found / rare.sum()),
+                    "precision": found and found / _mean(flagged, weights),
+                    "recall": found / _mean(rare, weights),
                 }
         return score
 
@@ -141,8 +179,9 @@ class MeanTarget:
     error_name: ClassVar[str] = "squared error"
 
     @classmethod
-    def fit(cls, column: str, values: Array) -> Self:
-        return cls(column, float(values.mean()), float(values.std()) or 1.0)
+    def fit(cls, column: str, values: Array, weights: Weights = None) -> Self:
+        mean = _mean(values, weights)
+        return cls(column, mean, float(np.sqrt(_mean(np.square(values - mean), weights))) or 1.0)
 
     @property
     def outputs(self) -> int:
@@ -159,21 +198,28 @@ class MeanTarget:
     def encode(self, values: Array) -> Array:
         return ((values[..., None] - self.mean) / self.deviation).astype(np.float32)
 
+    def signals(self, encoded: Array) -> Array:
+        return encoded.repeat(self.outputs, axis=1)
+
     @on_numpy()
-    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        return F.mse_loss(outputs, encoded)
+    def losses(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return F.mse_loss(outputs, encoded, reduction="none")
 
     def guesses(self, outputs: Tensor) -> Tensor:
         return outputs
 
-    def error(self, guesses: Array, encoded: Array) -> float:
-        return float(self.loss(core.from_numpy(guesses), core.from_numpy(encoded)))
+    def error(self, guesses: Array, encoded: Array, weights: Weights = None) -> float:
+        return _mean(self.losses(core.from_numpy(guesses), core.from_numpy(encoded)).numpy(), weights)
 
-    def calibrated(self, outputs: Array, encoded: Array) -> Self:
+    def calibrated(self, outputs: Array, encoded: Array, weights: Weights = None) -> Self:
         return self
 
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs * self.deviation + self.mean
+
+    def direction(self, predictions: Array) -> Array:
+        """Reasons explain the central prediction, in the target's unit."""
+        return np.tile(self.central(np.eye(self.outputs)) * self.deviation, (len(predictions), 1))
 
     def central(self, predictions: Array) -> Array:
         """One number for each row."""
@@ -185,34 +231,79 @@ class MeanTarget:
     def _rounded(self, values: Array) -> Array:
         return values.round(7 - int(np.log10(self.deviation)))  # as exact as the networks are
 
-    def score(self, predictions: Array, values: Array) -> dict[str, float]:
+    def score(self, predictions: Array, values: Array, weights: Weights = None) -> dict[str, float]:
         errors = self.central(predictions) - values
-        score = {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
-        return score | ({"r2": float(1 - np.mean(errors**2) / values.var())} if np.ptp(values) else {})
+        squared = _mean(errors**2, weights)
+        score = {"rmse": float(np.sqrt(squared)), "mae": _mean(np.abs(errors), weights)}
+        variance = _mean(np.square(values - _mean(values, weights)), weights)
+        return score | ({"r2": 1 - squared / variance} if np.ptp(values) else {})
 
 
 @dataclass(frozen=True)
 class CountTarget(MeanTarget):
-    """The networks give the logarithm of the expected count over the mean, as in Poisson regression."""
+    """The networks give the logarithm of the expected count or amount over the mean.
 
-    error_name: ClassVar = "Poisson loss"
+    The loss is Tweedie's, for a variance that grows as the mean to a `power`. At 1 that is Poisson's.
+    """
+
+    power: float = 1.0
+    balance: float = 1.0  # the factor with which the predictions for the training rows add up to their total
+
+    main_loss: ClassVar = "deviance"
+    error_name: ClassVar = "deviance"
+
+    @property
+    def is_sound(self) -> bool:
+        return super().is_sound and min(self.mean, self.balance) > 0 and 1 <= self.power < 2
 
     def encode(self, values: Array) -> Array:
         return (values[..., None] / self.mean).astype(np.float32)
 
+    def signals(self, encoded: Array) -> Array:
+        return encoded - 1
+
     @on_numpy()
-    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        rates = self.guesses(outputs)  # past the bound, the loss goes on as its tangent
-        return (rates * (1 + F.relu(outputs - _MOST_LOG_RATE)) - encoded * outputs).mean()
+    def losses(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        if self.power > 1:
+            rise, fall = 2 - self.power, self.power - 1
+            return _bounded_exp(outputs * rise) / rise + encoded * _bounded_exp(outputs * -fall) / fall
+        return _bounded_exp(outputs) - encoded * outputs
 
     def guesses(self, outputs: Tensor) -> Tensor:
         return outputs.clamp(max=_MOST_LOG_RATE).exp()
 
-    def error(self, guesses: Array, encoded: Array) -> float:
-        return float(np.mean(guesses - encoded * np.log(guesses.clip(_LEAST_PROBABILITY))))
+    def error(self, guesses: Array, encoded: Array, weights: Weights = None) -> float:
+        """The mean deviance."""
+        means, truth = guesses.clip(_LEAST_PROBABILITY).astype(np.float64), encoded.astype(np.float64)
+        if self.power > 1:
+            rise, fall = 2 - self.power, self.power - 1
+            halves = means**rise / rise + truth * means**-fall / fall - truth**rise / (rise * fall)
+        else:
+            halves = truth * np.log(np.where(truth > 0, truth / means, 1)) - truth + means
+        return 2 * _mean(halves, weights)
+
+    def balanced(self, predictions: Array, values: Array, weights: Weights) -> Self:
+        """A mean of logarithms loses some of the total, and so does stopping early."""
+        return replace(self, balance=self.balance * _mean(values, weights) / _mean(predictions, weights))
 
     def decode(self, outputs: Tensor) -> Tensor:
-        return self.guesses(outputs) * self.mean
+        return self.guesses(outputs) * (self.mean * self.balance)
+
+    def direction(self, predictions: Array) -> Array:
+        """Reasons explain the logarithm."""
+        return np.ones_like(predictions)
+
+    def _rounded(self, values: Array) -> Array:
+        return values.astype(np.float32)  # a small rate keeps its digits
+
+    def score(self, predictions: Array, values: Array, weights: Weights = None) -> dict[str, float]:
+        deviance = self.error(self.central(predictions), values, weights)
+        return super().score(predictions, values, weights) | {"deviance": deviance}
+
+
+def _bounded_exp(exponents: Tensor) -> Tensor:
+    """Past the bound, it goes on as its tangent."""
+    return exponents.clamp(max=_MOST_LOG_RATE).exp() * (1 + F.relu(exponents - _MOST_LOG_RATE))
 
 
 @dataclass(frozen=True)
@@ -228,8 +319,8 @@ class QuantileTarget(MeanTarget):
     error_name: ClassVar = "pinball loss"
 
     @classmethod
-    def at_levels(cls, column: str, values: Array, levels: list[float]) -> Self:
-        plain, overall = MeanTarget.fit(column, values), np.quantile(values, levels).tolist()
+    def at_levels(cls, column: str, values: Array, levels: list[float], weights: Weights = None) -> Self:
+        plain, overall = MeanTarget.fit(column, values, weights), _quantiles(values, levels, weights)
         return cls(column, plain.mean, plain.deviation, levels, overall, [0.0] * len(levels))
 
     @property
@@ -244,14 +335,14 @@ class QuantileTarget(MeanTarget):
     def baseline(self) -> list[float]:
         return self.overall
 
-    def loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         misses, levels = encoded - outputs, core.tensor(self.levels)
-        return core.maximum(misses * levels, misses * (levels - 1)).mean()
+        return core.maximum(misses * levels, misses * (levels - 1))
 
-    def calibrated(self, outputs: Array, encoded: Array) -> Self:
+    def calibrated(self, outputs: Array, encoded: Array, weights: Weights = None) -> Self:
         """Each output moves until its share of the unseen rows lies below it."""
         misses = zip((encoded - outputs).T, self.levels, strict=True)
-        return replace(self, shifts=[float(np.quantile(each, level)) for each, level in misses])
+        return replace(self, shifts=[_quantiles(each, level, weights) for each, level in misses])
 
     def decode(self, outputs: Tensor) -> Tensor:
         rising: list[Tensor] = []
@@ -269,8 +360,21 @@ class QuantileTarget(MeanTarget):
         by_level = zip(self.levels, self._rounded(predictions).T, strict=True)
         return super().named(predictions) | {f"quantile_{level}": each for level, each in by_level}
 
-    def score(self, predictions: Array, values: Array) -> dict[str, float]:
-        return super().score(predictions, values) | {"pinball": self.error(predictions, values[:, None])}
+    def score(self, predictions: Array, values: Array, weights: Weights = None) -> dict[str, float]:
+        pinball = self.error(predictions, values[:, None], weights)
+        return super().score(predictions, values, weights) | {"pinball": pinball}
 
 
 Target = ClassTarget | MeanTarget | QuantileTarget
+
+
+def with_places(targets: Sequence[Target]) -> Iterator[tuple[Target, slice]]:
+    """Each with its part of the networks' outputs, and so of a row of predictions."""
+    ends = pairwise(accumulate((each.outputs for each in targets), initial=0))
+    return zip(targets, (slice(*each) for each in ends), strict=True)
+
+
+def named_for(target: Target, output: str, targets: Sequence[Target]) -> str:
+    """Among several targets, `probability_red` is `probability_colour_red`."""
+    first, *rest = output.split("_", 1)
+    return "_".join([first, target.column, *rest]) if len(targets) > 1 else output

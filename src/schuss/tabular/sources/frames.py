@@ -46,6 +46,28 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
     )
 
 
+def few_cells(data: Any, names: list[str] | None, most_rows: int) -> Array | None:
+    """A short matrix, or a short dataframe with just these `names`, as objects. None for anything else."""
+    if type(data) is np.ndarray:
+        is_short = (
+            names is None and data.ndim == 2 and data.dtype.kind in "fiu" and 0 < len(data) <= most_rows
+        )
+        return data.astype(object) if is_short else None
+    is_pandas = nw.dependencies.is_pandas_dataframe(data)
+    if not (is_pandas or nw.dependencies.is_polars_dataframe(data)) or not 0 < len(data) <= most_rows:
+        return None
+    if (data.columns.tolist() if is_pandas else data.columns) != names:
+        return None
+    cells = np.empty(data.shape, object)
+    cells[:] = data.to_numpy(object) if is_pandas else data.rows()
+    return cells
+
+
+def some_columns(data: Any, places: list[int], names: list[str]) -> Table:
+    """Of data that `few_cells` takes."""
+    return as_table(nw.from_native(data, pass_through=True)[:, places], names)
+
+
 def _series(series: "nw.Series[Any]") -> Contents:
     dtype = series.dtype
     if dtype.is_float() or dtype.is_integer():
