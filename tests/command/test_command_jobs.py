@@ -59,6 +59,19 @@ def test_weighted_targets_of_both_tasks_with_gaps_and_reasons(run, train):
     assert score["accuracy"] == pytest.approx(expected)
 
 
+def test_text_beside_a_number(run, train):
+    rooms, tones = RANDOM.integers(1, 6, 200), RANDOM.choice(["a sunny", "a damp"], 200)
+    adverts = [f'{tone} flat, "number" {row}\nto let' for row, tone in enumerate(tones)]
+    frame = pd.DataFrame({"advert": adverts, "rooms": rooms, "y": 10.5 * rooms + 20 * (tones == "a sunny")})
+    result = train(saved(frame), "--task", "regression", "--report", "page.html")
+    assert result["columns"][0]["kind"] == "text"
+    assert result["score"]["r2"] > 0.95
+    columns = predicted(run, "--reasons", "1")
+    assert set(columns.reason_1[rooms == 3]) == {"advert"}
+    refusal = run("export", "model")
+    assert (refusal.code, "free text" in refusal.err) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("options", "code", "message"),
     [

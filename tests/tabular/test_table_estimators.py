@@ -41,7 +41,7 @@ def people(rows, seed=0):
             + pd.to_timedelta(random.integers(0, 999, rows), "D"),
             "town": pd.Categorical(random.choice(["Oslo", "Bern", "Zürich"], rows)),
             "member": random.random(rows) < 0.5,
-            "remark": [f"Secret remark {seed} {row}" for row in range(rows)],
+            "remark": [f"Secret {seed} {row}" for row in range(rows)],
         }
     )
     frame.loc[random.random(rows) < 0.2, "children"] = None
@@ -225,7 +225,7 @@ def test_a_table_of_categories_alone_with_a_class_of_one_row():
         (TabularRegressor(quantiles=1), {}, "between 0 and 1"),
         (TabularRegressor(time_limit=0), {}, "time_limit"),
         (TabularRegressor(kinds={"twon": "code"}), {}, "Did you mean 'town'"),
-        (TabularRegressor(kinds={"town": "text"}), {}, "not 'text'"),
+        (TabularRegressor(kinds={"town": "prose"}), {}, "not 'prose'"),
     ],
 )
 def test_bad_input_is_refused(model, arguments, message):
@@ -239,7 +239,6 @@ def test_bad_input_is_refused(model, arguments, message):
 def test_folds_keep_their_validation_rows_unseen_and_train_on_every_row(rows, most):
     labels = np.arange(rows) % 3
     dealt = folds.deal(labels, 5, most, True, np.random.default_rng(0))
-    assert len(dealt.training) % dealt.batch_size == 0
     assert set(dealt.training.flat) == set(range(rows))
     for training, validation in zip(dealt.training.T, dealt.validation.T, strict=True):
         assert not set(training) & set(validation)

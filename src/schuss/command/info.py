@@ -1,5 +1,6 @@
 """`schuss info`"""
 
+from collections import Counter
 from typing import Any
 
 from schuss.command import options
@@ -41,12 +42,10 @@ def info(model: options.Model, as_json: options.Json = False) -> None:
             say(f"Rare class: {each['rare_class']!r}, flagged from a probability of {each['threshold']:.3g}.")
         if each["quantiles"]:
             say(f"Quantiles: {', '.join(map(str, each['quantiles']))}.")
-    shares = {name: f"{share:.1%}" for name, share in importances.items()}
-    rows = [
-        (name, kind, shares.get(name, ""), listed(categories.get(name, [])))
-        for name, kind in trained.columns.items()
-    ]
-    say_table([("column", "read as", "importance", "categories"), *rows])
+    rows = [(name, kind, listed(categories.get(name, []))) for name, kind in trained.columns.items()]
+    say_table([("column", "read as", "categories"), *rows])
+    if foremost := Counter(importances).most_common(10):
+        say(f"Importance: {', '.join(f'{name!r} {share:.0%}' for name, share in foremost)}.")
     say(f"{counted(networks, 'network')}, with {counted(weights, 'weight')} in all.")
 
 

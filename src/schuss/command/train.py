@@ -24,7 +24,7 @@ from schuss.tabular.dependence import find_time, giveaways
 from schuss.tabular.ids import are_rounded
 from schuss.tabular.splits import hold_out
 from schuss.tabular.survey import survey
-from schuss.tabular.table import LABEL_KINDS, Column, Table, counted, listed
+from schuss.tabular.table import CHOICES, SPELLED_KINDS, Column, Table, counted, listed
 from schuss.tabular.targets import Task
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ def train(
     task: Annotated[Task | None, typer.Option(help="By default, guessed from the target's values.")] = None,
     column: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=KIND", help=f"How to read a column: {', '.join(Kind)}. May be repeated."),
+        typer.Option(
+            metavar="NAME=KIND", help=f"How to read a column: {', '.join(CHOICES)}. May be repeated."
+        ),
     ] = None,
     group: Annotated[
         str | None,
@@ -111,7 +113,7 @@ def train(
     by_class = _parse_class_weights(class_weight or [])
     options.check_outputs(data, out=out, report=report)
     core.device(device)  # a missing GPU is reported before a large table is read
-    labels = [name for name, kind in asked.items() if kind in LABEL_KINDS]
+    labels = [name for name, kind in asked.items() if kind in SPELLED_KINDS]
     read = partial(read_table, data, target, sheet=sheet, header=not no_header, encoding=encoding)
     table = read(conventions=Conventions(decimal, dates, labels=labels))
     ids = (each for each in table.columns if each.name == group or names.is_id(each.name))
@@ -182,8 +184,8 @@ def train(
 
 def _parse_kind(text: str) -> tuple[str, Kind]:
     name, _, kind = text.rpartition("=")
-    if not name or kind not in list(Kind):
-        problem = f"{text!r} is not NAME=KIND, where KIND is one of {', '.join(Kind)}."
+    if not name or kind not in CHOICES:
+        problem = f"{text!r} is not NAME=KIND, where KIND is one of {', '.join(CHOICES)}."
         raise typer.BadParameter(problem, param_hint="--column")
     return name, Kind(kind)
 

@@ -66,6 +66,8 @@ def _noting_gaps(answers: Answers, column: Column, notes: list[str]) -> Answers:
 def _interpreted(column: Column, kind: Kind | None, task: Task | None, notes: list[str]) -> Answers:
     if kind is Kind.IGNORE:
         raise TableError(f"The target {column.name!r} cannot be ignored.")
+    if kind is Kind.EXPOSURE:
+        raise TableError(f"The target {column.name!r} cannot be the exposure.")
     kind, read = interpret(column, kind)
     if isinstance(read, Labels):
         if task is Task.REGRESSION:

@@ -11,7 +11,7 @@ from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
 from schuss.tabular import spellings, units
 from schuss.tabular.spellings import folded
-from schuss.tabular.table import LABEL_KINDS, Column, Kind, TableError, factorize
+from schuss.tabular.table import SPELLED_KINDS, Column, Kind, TableError, factorize
 
 FEW_VALUES = 12  # so few different numbers may as well be categories
 _SAMPLE_TEXTS = 500  # that show a column's unit
@@ -202,7 +202,7 @@ def read_labels(column: Column, kind: Kind) -> Labels:
 def interpret(column: Column, kind: Kind | None = None) -> tuple[Kind, Quantities | Labels]:
     """Reads a column as `kind`, or else as the kind that it seems to be."""
     kind = kind or (_kind_of_labels(column) if column.declared is Kind.CATEGORY else column.declared)
-    if kind in LABEL_KINDS:
+    if kind in SPELLED_KINDS:
         return kind, read_labels(column, kind)
     if kind is not None:
         return kind, _require_some(read_quantities(column, kind))

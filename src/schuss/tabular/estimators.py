@@ -5,7 +5,7 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -24,18 +24,20 @@ from schuss.files.atomic import StrPath
 from schuss.ir.primitives import Array
 from schuss.tabular import few_rows, reasons
 from schuss.tabular.aims import Aims, Loss
-from schuss.tabular.answers import Answers, exposed
+from schuss.tabular.answers import Answers
+from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.dependence import Groups
 from schuss.tabular.export import export_model
 from schuss.tabular.features import ColumnReport
+from schuss.tabular.fitting import finished, labelled, objective_for
 from schuss.tabular.model import TableModel, encode
 from schuss.tabular.objective import Objective
-from schuss.tabular.recipe import Labelled, Recipe, Trained
-from schuss.tabular.sources.frames import as_table, few_cells, some_columns
+from schuss.tabular.recipe import Recipe
+from schuss.tabular.sources.frames import as_table, few_cells, is_wide, place_of, some_columns, wide_table
 from schuss.tabular.spellings import spell
 from schuss.tabular.survey import AS_ASKED, Survey, survey
 from schuss.tabular.table import Kind, Table, factorize
-from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, with_places
+from schuss.tabular.targets import ClassTarget, MeanTarget, with_places
 
 _SCORING_TIME = 0.7  # of a time limit; the rest is for the held-out rows
 
@@ -45,7 +47,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     """What the classifier and the regressor share.
 
     Args:
-        kinds: How to read some columns, by name: "number", "date", "category", "code" or "ignore".
+        kinds: How to read some columns, by name: "number", "date", "category", "code", "text" or "ignore".
         folds: The number of cross-validation folds, each with two networks.
         max_epochs: Training stops earlier once the validation score no longer improves.
         time_limit: Seconds within which `fit` ends, provided that they cover compiling and one epoch.
@@ -83,7 +85,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.multi_output = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
+        tags.target_tags.multi_output = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -113,7 +116,11 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         # A fit that fails must not leave the old model with the new columns and classes.
         if self.__sklearn_is_fitted__():
             delattr(self, "model_")
-        table = as_table(X)
+        table = wide_table(X) if (wide := is_wide(X)) else as_table(X)
+        if wide and self._kinds():
+            raise ValueError(
+                "The columns of a wide sparse matrix are all numbers, so it takes no kinds or exposure."
+            )
         validate_data(self, X, y, skip_check_array=True)
         answers = self._answers(table, y, sample_weight, None)
         if answers[0].known.sum() < 2:
@@ -124,36 +131,36 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             found = _grouped(found, groups, len(table))
         _warn_of_dropped(found)
         notes: list[str] = []
-        data, validation = _labelled(found, table, answers, notes), None
+        data, validation = labelled(found, table, answers, notes), None
         if X_val is not None:
-            other = self._table(X_val, [column.name for column in table.columns])
-            validation = _labelled(
+            other = self._table(X_val, [column.name for column in table.columns], wide)
+            validation = labelled(
                 found, other, self._answers(other, y_val, sample_weight_val, answers), notes
             )
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        recipe = self._recipe(found, _objective(self._aims(), data, data.rows, validation), began)
+        recipe = self._recipe(found, objective_for(self._aims(), data, data.rows, validation), began)
         trained = recipe.train(data, data.rows, validation, self._random())
         self.columns_, self.history_ = found.reports, trained.history
-        self.model_ = _model(found, trained, data, data.rows)
+        self.model_ = finished(found, trained, data.rows)
         return self
 
     def fit_without(
         self, held_out: Array, table: Table, answers: list[Answers], found: Survey, aims: Aims
     ) -> tuple[TableModel, Callable[[], None]]:
         """A model to score on the `held_out` rows, and a function that completes `fit` with them."""
-        began, data, random = time.monotonic(), _labelled(found, table, answers, []), self._random()
+        began, data, random = time.monotonic(), labelled(found, table, answers, []), self._random()
         self._validate_params()
         first = np.setdiff1d(data.rows, held_out, assume_unique=True)
-        recipe = self._recipe(found, _objective(aims, data, first), began, _SCORING_TIME)
+        recipe = self._recipe(found, objective_for(aims, data, first), began, _SCORING_TIME)
         trained = recipe.train(data, first, None, random)
         self.columns_, self.history_ = found.reports, trained.history
 
         def complete() -> None:
-            recipe = self._recipe(found, _objective(aims, data, data.rows), began)
-            self._adopt(_model(found, recipe.extend(trained, data, held_out, random), data, data.rows))
+            recipe = self._recipe(found, objective_for(aims, data, data.rows), began)
+            self._adopt(finished(found, recipe.extend(trained, data, held_out, random), data.rows))
 
-        return _model(found, trained, data, first), complete
+        return finished(found, trained, first), complete
 
     def _recipe(self, found: Survey, objective: Objective, began: float, share: float = 1) -> Recipe:
         """It may take a `share` of the time limit."""
@@ -192,15 +199,21 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         self.model_ = model
         self.columns_ = [*model.reports] or [ColumnReport(*each, None, "") for each in model.columns.items()]
         self.n_features_in_, self.feature_names_in_ = len(model.columns), np.array([*model.columns], object)
+        if matrix := _matrix_of(model):
+            self.n_features_in_ = matrix.size
 
-    def _table(self, X: Any, names: Sequence[str]) -> Table:
+    def _table(self, X: Any, names: Sequence[str], wide: bool) -> Table:
+        if wide:
+            validate_data(self, X, reset=False, skip_check_array=True)
+            return wide_table(X, names)
         table = as_table(X, names)
         validate_data(self, X, reset=False, skip_check_array=True)
         return table
 
     def _encoded(self, X: Any, notes: list[str]) -> Array:
         check_is_fitted(self)
-        return encode(self.model_.features, self._table(X, list(self.model_.columns)), notes)
+        table = self._table(X, list(self.model_.columns), _matrix_of(self.model_) is not None)
+        return encode(self.model_.features, table, notes)
 
     def _quickly_encoded(self, X: Any) -> Array:
         """The same, without notes."""
@@ -208,7 +221,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             check_is_fitted(self)
         names = list(self.model_.columns)
         cells = few_cells(X, names if hasattr(self, "feature_names_in_") else None, few_rows.MOST_ROWS)
-        if cells is None or cells.shape[1] != len(names):
+        if cells is None or not cells.shape[1] == len(names) == self.n_features_in_:
             return self._encoded(X, [])
         x, left = self.model_.few_rows.encode(cells)
         if left:
@@ -231,7 +244,11 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         check_is_fitted(self)
         if not (shares := self.model_.importance_by_column):
             raise AttributeError("This model was saved without feature_importances_. Train it again.")
-        return np.array([shares.get(name, 0.0) for name in self.model_.columns])
+        if (matrix := _matrix_of(self.model_)) is None:
+            return np.array([shares.get(name, 0.0) for name in self.model_.columns])
+        importances = matrix.shares * shares.pop(matrix.column)
+        importances[list(map(place_of, shares))] += list(shares.values())
+        return importances
 
     def reasons(self, X: Any, count: int = 3, target: int = 0) -> list[dict[str, float]]:
         """For each row, the `count` columns that move its prediction furthest from an average row's.
@@ -285,6 +302,13 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         export_model(self.model_, path)
 
 
+def _matrix_of(model: TableModel) -> BagFeature | None:
+    """The wide sparse matrix that it reads."""
+    return next(
+        (each for each in model.features if isinstance(each, BagFeature) and each.kind is Kind.SPARSE), None
+    )
+
+
 def _target_columns(y: Any) -> dict[str, Array]:
     frame = nw.from_native(y, pass_through=True, eager_only=True)
     if isinstance(frame, nw.DataFrame) and frame.shape[1] > 1:
@@ -294,38 +318,6 @@ def _target_columns(y: Any) -> dict[str, Array]:
         return {f"y{index}": each for index, each in enumerate(matrix.T)}
     name = getattr(y, "name", None)
     return {name if isinstance(name, str) and name else "target": column_or_1d(y, warn=True)}
-
-
-def _labelled(found: Survey, table: Table, answers: list[Answers], notes: list[str]) -> Labelled:
-    """With an exposure the networks learn a rate, in which each row counts as much as it was exposed."""
-    if found.exposure is None:
-        return Labelled(table, answers)
-    exposures = found.exposure.read(table[found.exposure.column], notes)
-    rates = [each.as_rates(exposures) for each in exposed(answers, found.exposure, table, notes)]
-    return Labelled(table, rates, exposures)
-
-
-def _objective(aims: Aims, data: Labelled, rows: Array, validation: Labelled | None = None) -> Objective:
-    is_weighted = data.is_weighted or (validation is not None and validation.is_weighted)
-    return Objective(aims.targets(data.answers, rows, data.exposures), is_weighted)
-
-
-def _model(found: Survey, trained: Trained, data: Labelled, rows: Array) -> TableModel:
-    """`rows` are those that it was trained on."""
-    kinds = {report.name: report.kind for report in found.reports}
-    model = TableModel(kinds, found.inputs, list(trained.targets), trained.ensemble, found.reports)
-    if any(isinstance(each, CountTarget) for each in model.targets):
-        rates = model.predict(encode(model.features, data.table, [], rows))
-        for index, (target, place) in enumerate(with_places(trained.targets)):
-            if isinstance(target, CountTarget):
-                answers = data.answers[index]
-                own = rows[known := answers.known[rows]]
-                model.targets[index] = target.balanced(
-                    rates[known, place], answers.values[own], answers.weights_of(own)
-                )
-    sample = np.random.default_rng(0).permutation(rows)[: reasons.SAMPLED_ROWS]
-    model = reasons.with_importances(model, encode(model.features, data.table, [], sample))
-    return replace(model, features=found.features)
 
 
 def _warn_of_dropped(found: Survey) -> None:

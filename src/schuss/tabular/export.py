@@ -9,10 +9,11 @@ import numpy as np
 from schuss import core, files, nn
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath
+from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.features import LabelFeature
 from schuss.tabular.model import TableModel
 from schuss.tabular.onnx_text import IR_VERSION, ML_DOMAIN, ML_OPSET, OPSET, encoding_nodes
-from schuss.tabular.table import Kind
+from schuss.tabular.table import Kind, TableError, listed
 from schuss.tabular.targets import ClassTarget, named_for, with_places
 
 _INNER = "schuss/"  # keeps the graph's own names apart from the columns'
@@ -41,7 +42,9 @@ class _Whole(nn.Module):
         self.ensemble = model.ensemble
 
     def forward(self, *columns: Tensor) -> Tensor:
-        pairs = zip(self._model.features, columns, strict=True)
+        pairs = zip(
+            (each for each in self._model.features if not isinstance(each, BagFeature)), columns, strict=True
+        )
         x = core.stack([part for feature, column in pairs for part in feature.inputs(column)], dim=1)
         design = self.ensemble.design
         return self._model.combine(
@@ -50,6 +53,11 @@ class _Whole(nn.Module):
 
 
 def export_model(model: TableModel, path: StrPath) -> Signature:
+    if bags := [each.column for each in model.features if isinstance(each, BagFeature)]:
+        raise TableError(
+            f"ONNX export covers neither free text nor a wide sparse matrix, and the model reads "
+            f"{listed(bags)}. Predict with schuss, or train with such columns of the kind 'ignore'."
+        )
     with TemporaryDirectory() as folder:
         files.export_onnx(_Whole(model), (np.zeros(2),) * len(model.features), Path(folder, "whole.onnx"))
         import onnx  # which the export has just found, or asked for

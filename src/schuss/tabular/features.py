@@ -13,6 +13,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
+from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.columns import Labels, Quantities, key_of, read_amounts, read_labels, read_quantities
 from schuss.tabular.sources.cells import gathered
 from schuss.tabular.spellings import LARGEST
@@ -184,10 +185,12 @@ class ExposureFeature:
         return [values.float()]
 
 
-Feature = QuantityFeature | LabelFeature | ExposureFeature
+Feature = QuantityFeature | BagFeature | LabelFeature | ExposureFeature
 FEATURES: dict[Kind, type[Feature]] = {
     Kind.NUMBER: QuantityFeature,
     Kind.DATE: QuantityFeature,
+    Kind.TEXT: BagFeature,
+    Kind.SPARSE: BagFeature,
     Kind.CATEGORY: LabelFeature,
     Kind.CODE: LabelFeature,
     Kind.EXPOSURE: ExposureFeature,

@@ -47,6 +47,6 @@ class FewRows:
         for row, own in zip(x, cells.tolist(), strict=True):
             for place, start, codes in self._labels:
                 row[start] = codes.get(spell(own[place]).strip(), np.nan)
-        if not (left := np.isnan(x).any(axis=0)).any():
+        if not (left := set(np.nonzero(np.isnan(x))[1].tolist())):
             return x, []
-        return x, [(each, inputs) for each, inputs in with_inputs(self._features) if left[inputs.start]]
+        return x, [(each, inputs) for each, inputs in with_inputs(self._features) if inputs.start in left]

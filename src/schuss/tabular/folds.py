@@ -51,6 +51,15 @@ def deal(
     return Folds(training, validation, size)
 
 
+def assigned(values: Array, count: int, random: np.random.Generator, groups: Array | None) -> Array:
+    """Just the fold of each row."""
+    hands = _hands(values, count, random) if groups is None else _whole_hands(values, count, random, groups)
+    folds = np.empty(len(values), np.int64)
+    for fold, hand in enumerate(hands):
+        folds[hand] = fold
+    return folds
+
+
 def _hands(values: Array, count: int, random: np.random.Generator) -> list[Array]:
     order = random.permutation(len(values))
     order = order[np.argsort(values[order], kind="stable")]

@@ -1,7 +1,7 @@
 """Trained networks with everything that they need to read a table, and their file."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,9 @@ from schuss.core import Tensor
 from schuss.files.atomic import StrPath
 from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
+from schuss.tabular.bags.feature import BagFeature, Scorer
 from schuss.tabular.features import (
+    BOUND,
     FEATURES,
     ColumnReport,
     ExposureFeature,
@@ -24,7 +26,7 @@ from schuss.tabular.features import (
 from schuss.tabular.few_rows import FewRows
 from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.stored import checksum, record, require
-from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, for_each
+from schuss.tabular.table import SPELLED_KINDS, Column, Kind, Table, for_each
 from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, QuantileTarget, Target, with_places
 from schuss.train import predict
 
@@ -40,17 +42,32 @@ _BATCH_ROWS = 32
 _BLOCK_ROWS = 256 * _BATCH_ROWS  # whose outputs are combined at a time
 
 
-def encode(features: Sequence[Feature], table: Table, notes: list[str], rows: Array | None = None) -> Array:
-    """The inputs for an array of row numbers, or for all. `notes` learns of gaps and unknown values."""
+def encode(
+    features: Sequence[Feature],
+    table: Table,
+    notes: list[str],
+    rows: Array | None = None,
+    scores: Mapping[str, Array] | None = None,
+) -> Array:
+    """The inputs for an array of row numbers, or for all. `notes` learns of gaps and unknown values.
+
+    `scores` has those of the bags for the whole table, if they are known already.
+    """
     shape = (len(table),) if rows is None else rows.shape
     x = np.empty((*shape, sum(each.width for each in features)), np.float32)
     places = iter(np.moveaxis(x, -1, 0))
 
     def fill(pair: tuple[Feature, Column]) -> None:
         feature, column = pair
-        values = feature.read(column, notes)
-        for part in feature.inputs(core.from_numpy(values if rows is None else values[rows])):
-            next(places)[:] = part.numpy()
+        if isinstance(feature, BagFeature):
+            own = np.arange(len(table)) if rows is None else rows
+            found = scores[feature.column][own] if scores else feature.scores(column, own)
+            parts = list(np.moveaxis(found.clip(-BOUND, BOUND), -1, 0))
+        else:
+            values = core.from_numpy(feature.read(column, notes)[slice(None) if rows is None else rows])
+            parts = [each.numpy() for each in feature.inputs(values)]
+        for part in parts:
+            next(places)[:] = part
 
     for_each(fill, zip(features, table.select([each.column for each in features]), strict=True))
     return x
@@ -113,8 +130,8 @@ class TableModel:
 
     @property
     def labels(self) -> list[str]:
-        """The columns that it reads as labels."""
-        return [name for name, kind in self.columns.items() if kind in LABEL_KINDS]
+        """The columns that it reads as labels or text."""
+        return [name for name, kind in self.columns.items() if kind in SPELLED_KINDS]
 
     def predict(self, x: Array) -> Array:
         """For each row of encoded inputs, a row as the targets define it, one after the other."""
@@ -165,13 +182,20 @@ class TableModel:
             "version": FORMAT_VERSION,
             "settings": settings,
             "columns": self.columns,
-            "features": list(map(asdict, self.features)),
+            "features": [
+                asdict(replace(each, scorer=None) if isinstance(each, BagFeature) else each)
+                for each in self.features
+            ],
             "targets": [{"predicts": _NAMES[type(each)], "target": asdict(each)} for each in self.targets],
             "design": asdict(self.ensemble.design),
             "reports": [asdict(each.without_cells()) for each in self.reports],
             "importances": self.importances,
         }
         weights = self.ensemble.state_dict() | ({} if self.average is None else {"average": self.average})
+        for index, feature in enumerate(self.features):
+            if isinstance(feature, BagFeature) and feature.scorer:
+                arrays = feature.scorer._asdict().items()
+                weights |= {f"scorers.{index}.{name}": core.from_numpy(each) for name, each in arrays}
         files.save(weights, path, metadata | {"checksum": checksum(metadata, weights)})
 
     @classmethod
@@ -202,6 +226,10 @@ class TableModel:
     def _assembled(cls, metadata: dict[str, Any], weights: dict[str, Tensor]) -> Self:
         columns = {name: Kind(kind) for name, kind in metadata["columns"].items()}
         features: list[Feature] = [record(FEATURES[each["kind"]], each) for each in metadata["features"]]
+        for index, feature in enumerate(features):
+            if isinstance(feature, BagFeature):
+                arrays = (weights.pop(f"scorers.{index}.{name}").numpy() for name in Scorer._fields)
+                features[index] = replace(feature, scorer=Scorer(*arrays))
         stored = metadata.get("targets", [metadata])  # up to version 2 there was one, at the top
         targets = [record(_TARGETS[each["predicts"]], each["target"]) for each in stored]
         reports = [record(ColumnReport, each) for each in metadata.get("reports", ())]
@@ -219,11 +247,14 @@ class TableModel:
         require(
             sizes == (design.inputs, design.categories, design.outputs), "the networks are for other columns"
         )
+        bags = [each.width for each in features if isinstance(each, BagFeature)]
+        require(sum(bags) == design.scores and set(bags) <= {design.outputs}, "scores are lost")
         average, importances = weights.pop("average", None), metadata.get("importances")
         ensemble = Ensemble.restored(design, weights)
         model = cls(columns, features, targets, ensemble, reports, average, importances)
         require(
-            average is None or average.shape == (design.folds, 1, design.width), "the average is misshapen"
+            average is None or average.shape == (design.folds, 1, design.width + design.scores),
+            "the average is misshapen",
         )
         require(
             importances is None or len([*map(float, importances)]) == len(model.inputs),

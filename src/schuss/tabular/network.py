@@ -19,6 +19,7 @@ from schuss.tabular.features import BOUND, GAP
 from schuss.tabular.stored import require
 
 TWINS = 2
+SCORE_UNIT = 5.0  # a bag's score of 1 adds so much to an output, so that scores fit the range of numbers
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Design:
     steps: int
     hidden: list[int]
     dropout: float
+    scores: int = 0  # the last of the numbers: for each bag, one for each output
 
     @property
     def inputs(self) -> int:
@@ -166,6 +168,8 @@ class Ensemble(nn.Module):
         if design.categories:
             self.categories = Categories(design)
         self.gate = nn.Parameter(core.ones(folds, 1, design.inputs, 1))
+        if design.scores:
+            self.score_gate = nn.Parameter(core.full((folds, 1, 1), SCORE_UNIT))
         first = Dense(folds, design.width, design.hidden[0], 0.7 / math.sqrt(design.inputs + 4))
         others = (Dense(folds, *pair, 1 / math.sqrt(pair[0])) for pair in pairwise(design.hidden))
         self.layers = nn.ModuleList([first, *others])
@@ -200,7 +204,7 @@ class Ensemble(nn.Module):
         return self.respond(self.embed(x))
 
     def embed(self, x: Tensor) -> Tensor:
-        """What the perceptrons get: (folds, rows, width)."""
+        """(folds, rows, entries): what the perceptrons get, and then the scores, which pass them by."""
         design, embedded, steps = self.design, [], []
         x = x.transpose(0, 1)
         if design.numbers:
@@ -208,13 +212,23 @@ class Ensemble(nn.Module):
             steps.append(self.steps(x[..., : design.numbers]))
         if design.categories:
             embedded.append(self.categories(x[..., design.numbers :]))
-        return core.cat([(core.cat(embedded, 2) * self.gate).flatten(2), *steps], 2)
+        scores = (
+            [x[..., design.numbers - design.scores : design.numbers] * self.score_gate]
+            if design.scores
+            else []
+        )
+        return core.cat([(core.cat(embedded, 2) * self.gate).flatten(2), *steps, *scores], 2)
 
     def respond(self, embedded: Tensor) -> Tensor:
-        hidden = embedded
+        design = self.design
+        hidden = embedded[..., : design.width] if design.scores else embedded
         for layer in self.layers:
-            hidden = F.dropout(F.silu(layer(hidden)), self.design.dropout, self.training)
+            hidden = F.dropout(F.silu(layer(hidden)), design.dropout, self.training)
         outputs: Tensor = self.head(hidden)
+        if design.scores:
+            outputs = outputs + embedded[..., design.width :].unflatten(2, (-1, design.outputs)).sum(
+                2
+            ).unsqueeze(1)
         return outputs.permute(2, 0, 1, 3)
 
     def by_input(self, parts: Tensor) -> Tensor:
@@ -225,4 +239,6 @@ class Ensemble(nn.Module):
         if not design.numbers:
             return sums
         steps = core.einsum("frs,fns->rn", parts[..., width : width + design.steps], self.steps.choice)
+        if design.scores:
+            steps = steps + F.pad(parts[..., design.width :].sum(0), (design.numbers - design.scores, 0))
         return sums + F.pad(steps, (0, len(design.categories)))

@@ -13,6 +13,8 @@ from schuss.tabular.answers import Answers
 from schuss.tabular.network import TWINS
 from schuss.tabular.targets import ClassTarget, Target, Weights, with_places
 
+_MOST_GAIN = 20
+
 
 class _Part(NamedTuple):
     """The rows that have a value for one target."""
@@ -91,6 +93,11 @@ class Objective:
             signals.append(np.where(known, own, (own * known).sum(axis=0) / max(1, known.sum())))
         return np.concatenate(signals, axis=1, dtype=np.float32), y[:, :, 1].mean(axis=1)
 
+    def gains(self, scores: Array, y: Array) -> Array:
+        """For each output, the factor that turns `scores` for the `signals` into the best outputs."""
+        gains = [_best_gain(*each) for each in self._parts(scores, y)]
+        return np.repeat(gains, [each.outputs for each in self.targets]).astype(np.float32)
+
     def _parts(self, outputs: Array, y: Array) -> Iterator[_Part]:
         if not self.is_weighted:
             yield _Part(self.targets[0], outputs, y, None)
@@ -98,6 +105,16 @@ class Objective:
         for index, (target, place) in enumerate(with_places(self.targets)):
             pairs = y[known := y[:, index, 1] > 0, index]
             yield _Part(target, outputs[..., place][known], _values(target, pairs), pairs[:, 1])
+
+
+def _best_gain(target: Target, scores: Array, encoded: Array, weights: Weights) -> float:
+    from scipy.optimize import minimize_scalar
+
+    def loss(gain: float) -> float:
+        losses = target.losses(core.from_numpy(scores) * float(gain), core.from_numpy(encoded)).numpy()
+        return float(np.average(losses.reshape(len(scores), -1).mean(axis=1), weights=weights))
+
+    return float(minimize_scalar(loss, bounds=(0, _MOST_GAIN), options={"xatol": 0.01}).x)
 
 
 def _values(target: Target, pairs: Array) -> Array:

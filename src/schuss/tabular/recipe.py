@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.tabular import landmarks, strangers
 from schuss.tabular.answers import Answers
+from schuss.tabular.bags import stacking
+from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.dependence import Groups
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
-from schuss.tabular.folds import Folds, deal
+from schuss.tabular.folds import Folds, assigned, deal
 from schuss.tabular.model import encode, for_each_fold, id_inputs
 from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.objective import Objective
@@ -43,6 +45,7 @@ class Labelled(NamedTuple):
     table: Table
     answers: Sequence[Answers]  # the folds are balanced for the first
     exposures: Array | None = None  # then the answers are rates
+    scores: Mapping[str, Array] | None = None  # of the bags, out of fold
 
     @property
     def rows(self) -> Array:
@@ -59,6 +62,8 @@ class Trained(NamedTuple):
     targets: list[Target]  # calibrated
     history: History
     folds: Folds  # as rows of the table
+    features: list[Feature]  # whose bags have scorers
+    data: Labelled
 
 
 @dataclass(frozen=True)
@@ -77,16 +82,30 @@ class Recipe:
         self, data: Labelled, rows: Array, validation: Labelled | None, random: np.random.Generator
     ) -> Trained:
         """With a `validation` set, every fold trains on all the `rows`."""
-        folds = self._deal(data, rows, len(rows), validation is None, random)
-        return self._run(data, folds, validation, _MOST_ROWS_SEEN, None, random)
+        recipe, data = self._stacked(data, rows, random)
+        folds = recipe._deal(data, rows, len(rows), validation is None, random)
+        return recipe._run(data, folds, validation, _MOST_ROWS_SEEN, None, random)
 
     def extend(self, trained: Trained, data: Labelled, rows: Array, random: np.random.Generator) -> Trained:
         """Carries on with more `rows` in the folds, for a fraction of the work that `trained` took."""
         before = trained.folds
         total = len(np.union1d(before.training, before.validation)) + len(rows)
-        folds = before.joined(self._deal(data, rows, total, True, random, before.batch_size), random)
+        recipe, data = self._stacked(data, data.rows, random)
+        folds = before.joined(recipe._deal(data, rows, total, True, random, before.batch_size), random)
         work = _EXTRA_WORK * len(trained.history.loss) * len(before.training) + _FREE_ROWS
-        return self._run(data, folds, None, work - len(folds.training) / 2, trained.ensemble, random)
+        return recipe._run(data, folds, None, work - len(folds.training) / 2, trained.ensemble, random)
+
+    def _stacked(self, data: Labelled, rows: Array, random: np.random.Generator) -> tuple[Self, Labelled]:
+        """With the bags' scorers fitted to these `rows`, in at most half of the time."""
+        if not any(isinstance(each, BagFeature) for each in self.features):
+            return self, data
+        units = strangers.kept_whole(self.groups, rows, random)
+        folds = assigned(np.nan_to_num(data.answers[0].values[rows]), stacking.FOLDS, random, units)
+        y, deadline = self.objective.encode(data.answers, rows), (time.monotonic() + self.deadline) / 2
+        features, scores = stacking.stacked(
+            self.features, data.table, rows, folds, y, self.objective, deadline
+        )
+        return replace(self, features=features), data._replace(scores=scores)
 
     def _deal(
         self,
@@ -152,14 +171,17 @@ class Recipe:
         # predicts as a loaded one does.
         ensemble = Ensemble.holding(design, ensemble.state_dict())
         strangers.forget_unseen(ensemble, x, ids)
-        return Trained(ensemble, targets, history, folds)
+        return Trained(ensemble, targets, history, folds, list(self.features), data)
 
     def _design(self) -> Design:
-        numbers = sum(each.width for each in self.features if isinstance(each, QuantityFeature))
+        scores = sum(each.width for each in self.features if isinstance(each, BagFeature))
+        numbers = scores + sum(each.width for each in self.features if isinstance(each, QuantityFeature))
         categories = [len(each.names) + 1 for each in self.features if isinstance(each, LabelFeature)]
         inputs, outputs = numbers + len(categories), sum(each.outputs for each in self.objective.targets)
         embedding = 8 if inputs <= 24 else 4 if inputs <= 128 else 2
-        return Design(self.folds, numbers, categories, outputs, embedding, _PIECES, _STEPS, _HIDDEN, _DROPOUT)
+        return Design(
+            self.folds, numbers, categories, outputs, embedding, _PIECES, _STEPS, _HIDDEN, _DROPOUT, scores
+        )
 
     def _most_rows(self, design: Design, rows: int) -> int:
         """Each fold has a copy of its rows, so a large table is shared out. An epoch must fit in the time."""
@@ -167,7 +189,9 @@ class Recipe:
         return int(min(in_memory, max(1, self.deadline - time.monotonic()) * _ROWS_PER_SECOND))
 
     def _encoded(self, data: Labelled, rows: Array) -> tuple[Array, Array]:
-        return encode(self.features, data.table, [], rows), self.objective.encode(data.answers, rows)
+        return encode(self.features, data.table, [], rows, data.scores), self.objective.encode(
+            data.answers, rows
+        )
 
     def _fit(
         self,
@@ -180,7 +204,9 @@ class Recipe:
     ) -> History:
         """Ends with the running average of the weights as it was in the best epoch."""
         design, batch_size = ensemble.design, folds.batch_size
-        attributes = strangers.attributes(x[:, 0, : design.numbers], folds.training[:, 0], self.groups)
+        attributes = strangers.attributes(
+            x[:, 0, : design.numbers - design.scores], folds.training[:, 0], self.groups
+        )
         return fit(
             ensemble,
             x,

@@ -10,6 +10,8 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.tabular import names
 from schuss.tabular.answers import Answers
+from schuss.tabular.bags import ngrams
+from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.columns import FEW_VALUES, Labels, Quantities, interpret, read_labels, read_quantities
 from schuss.tabular.dependence import SIGNIFICANT, Groups, effect_on_target
 from schuss.tabular.features import (
@@ -24,11 +26,12 @@ from schuss.tabular.features import (
 )
 from schuss.tabular.ids import IdFinder, Verdict, are_rounded, codes_of
 from schuss.tabular.spellings import folded
-from schuss.tabular.table import Column, Kind, Table, TableError, counted, for_each, listed
+from schuss.tabular.table import CHOICES, Column, Kind, Table, TableError, counted, for_each, listed
 
 AS_ASKED = "as asked"
 _VOCABULARY, _LEAST_CATEGORIES = 12_000, 1000  # of the table, and of a column. Each costs time at every step
 _FEW_SUBJECTS = 5
+_UNCOVERED = 0.1  # of a column's rows
 _LARGE_GROUP = 20  # rows: enough to learn from, even where the mean of the target shows no effect
 
 
@@ -55,8 +58,8 @@ class _Finding(NamedTuple):
 
 def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str | None = None) -> Survey:
     """A column's kind is guessed unless `kinds` names it, and so is the column of groups. "" is none."""
-    if unknown := [kind for kind in kinds.values() if kind not in list(Kind)]:
-        raise ValueError(f"A column's kind is one of {listed(list(map(str, Kind)))}, not {unknown[0]!r}.")
+    if unknown := [kind for kind in kinds.values() if kind not in CHOICES]:
+        raise ValueError(f"A column's kind is one of {listed(CHOICES, 10)}, not {unknown[0]!r}.")
     asked = {table[str(name)].name: Kind(kind) for name, kind in kinds.items()}
     if len(exposures := [name for name, kind in asked.items() if kind is Kind.EXPOSURE]) > 1:
         raise TableError(f"A model has one exposure, and these are {listed(exposures)}.")
@@ -105,6 +108,10 @@ class _Surveyor:
         is_group = column.name == self.group
         if asked is Kind.IGNORE:
             return self._left_out(column, is_group)
+        if column.declared is Kind.SPARSE:
+            size = column.values.shape[1]
+            report = ColumnReport(column.name, Kind.SPARSE, 0, counted(size, "column"))
+            return _Finding(report, BagFeature(column.name, Kind.SPARSE, size))
         if asked is Kind.EXPOSURE:
             amounts = read_quantities(column, Kind.NUMBER)
             report = replace(_describe(column, Kind.NUMBER, amounts), kind=asked)
@@ -113,6 +120,13 @@ class _Surveyor:
         report = _describe(column, kind, read)
         if report.gaps == len(column):
             return _ignored(report, "it is empty")
+        if isinstance(read, Labels) and (
+            asked is Kind.TEXT or (not (asked or is_group) and _is_text(column, read))
+        ):
+            report = replace(report, kind=Kind.TEXT, details=counted(len(read.names), "different text"))
+            finding = _Finding(report, BagFeature(column.name, Kind.TEXT, 2 * ngrams.BUCKETS))
+            is_id = is_group or names.is_id(column.name)
+            return self._with_groups(finding, codes_of(read)) if is_id else finding
         if is_group and (asked is Kind.NUMBER or kind is Kind.DATE):
             return self._with_groups(self._input(report, read), codes_of(read))
         may_be_id = Kind.NUMBER not in (asked, column.declared) and not self.alone
@@ -122,7 +136,7 @@ class _Surveyor:
         if verdict is Verdict.ID_OR_ATTRIBUTE:  # any true id goes first
             return self._with_groups(self._input(report, read), codes_of(read))._replace(leak=-math.inf)
         if isinstance(read, Labels) and read.mostly_unique and not (asked or column.declared):
-            return _ignored(report, f"free text or an id, with {len(read.names):,} different values")
+            return _ignored(report, f"names or ids, with {len(read.names):,} different values")
         return self._input(report, read)
 
     def _left_out(self, column: Column, is_group: bool) -> _Finding:
@@ -195,6 +209,14 @@ def _interpreted(column: Column, asked: Kind | None, is_group: bool) -> tuple[Ki
         if (has_text and len(column.values) > FEW_VALUES) or are_rounded(numbers.readings[0]):
             asked = Kind.CATEGORY
     return interpret(column, asked)
+
+
+def _is_text(column: Column, read: Labels) -> bool:
+    """Several words to a cell, and too many cells that come only once for a category to cover them."""
+    if column.declared or len(texts := read.names) <= 2 * FEW_VALUES or not ngrams.is_prose(texts):
+        return False
+    once = (np.bincount(read.codes) == 1).sum()
+    return read.mostly_unique or (once > _UNCOVERED * (~read.gaps).sum() and not names.is_id(column.name))
 
 
 def _ignored(report: ColumnReport, reason: str) -> _Finding:

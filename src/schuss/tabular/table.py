@@ -22,11 +22,15 @@ class Kind(StrEnum):
     DATE = auto()
     CATEGORY = auto()
     CODE = auto()  # a category taken letter for letter: `Aa` is not `AA`, and `NA` is no gap
+    TEXT = auto()
+    SPARSE = auto()  # a whole matrix, as one column
     EXPOSURE = auto()  # no input: the target is in proportion to it
     IGNORE = auto()
 
 
 LABEL_KINDS = Kind.CATEGORY, Kind.CODE
+SPELLED_KINDS = *LABEL_KINDS, Kind.TEXT  # whose cells must not be held as numbers
+CHOICES = [str(kind) for kind in Kind if kind is not Kind.SPARSE]  # that a user can ask for
 
 
 class TableError(ValueError):

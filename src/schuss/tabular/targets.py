@@ -157,10 +157,11 @@ class ClassTarget:
             score["auc"] = Ranking.of(chances, rare, weights).auc
             if self.threshold is not None:
                 flagged = chances >= self.threshold
-                found = _mean(flagged & rare, weights)
+                counted = np.ones(len(rare)) if weights is None else weights
+                found = float(counted[flagged & rare].sum())
                 score |= {
-                    "precision": found and found / _mean(flagged, weights),
-                    "recall": found / _mean(rare, weights),
+                    "precision": found and found / float(counted[flagged].sum()),
+                    "recall": found / float(counted[rare].sum()),
                 }
         return score
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
+from scipy import sparse
 from sklearn.utils import check_array
 
 from schuss.ir.primitives import Array
@@ -14,6 +15,8 @@ from schuss.tabular.table import Column, Conventions, Kind, Places, Table, Table
 
 _CONVENTIONS = Conventions("point", in_file=False)
 _MICROSECONDS_A_DAY = 86_400e6
+_FEW_COLUMNS, _FULLEST = 128, 32
+_FILLED = 0.05  # with this share of its cells, a matrix or a column may as well be dense
 
 
 class Contents(NamedTuple):
@@ -36,7 +39,8 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
     elif isinstance(frame, nw.LazyFrame):
         raise TypeError("The dataframe is lazy. Collect it first.")
     else:
-        matrix = check_array(data, dtype=None, ensure_all_finite=False, input_name="X")
+        matrix = check_array(data, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
+        matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
         own, rows = [f"x{index}" for index in range(matrix.shape[1])], len(matrix)
         contents = list(map(_array, matrix.T))
     places = Places("row", range(rows))
@@ -44,6 +48,38 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
     return Table(
         [Column(name, places=places, conventions=_CONVENTIONS, **each._asdict()) for name, each in named]
     )
+
+
+def is_wide(data: Any) -> bool:
+    """Whether it is a sparse matrix that should stay one."""
+    if not sparse.issparse(data) or data.ndim != 2 or data.shape[1] <= _FEW_COLUMNS:
+        return False
+    return bool(data.nnz < _FILLED * data.shape[0] * data.shape[1])
+
+
+def wide_table(data: Any, names: Sequence[str] | None = None) -> Table:
+    """The whole matrix as one column, after its fullest columns on their own, or those with these `names`."""
+    checked = check_array(
+        data, accept_sparse="csr", dtype=np.float32, ensure_all_finite="allow-nan", input_name="X"
+    )
+    matrix = sparse.csr_array(checked, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    if names is None:
+        places, filled = np.unique(matrix.indices, return_counts=True)
+        fullest = np.argsort(-filled, kind="stable")[:_FULLEST]
+        places = np.sort(places[fullest[filled[fullest] >= _FILLED * matrix.shape[0]]])
+    else:
+        places = np.array([place_of(name) for name in names[:-1]], np.int64)
+    own = as_table(matrix[:, places], [f"x{each}" for each in places]).columns if len(places) else []
+    matrix.data[np.isnan(matrix.data)] = 0
+    rows = Places("row", range(matrix.shape[0]))
+    return Table([*own, Column("sparse matrix", matrix, None, rows, _CONVENTIONS, Kind.SPARSE)])
+
+
+def place_of(name: str) -> int:
+    """Of a matrix's column."""
+    return int(name.removeprefix("x"))
 
 
 def few_cells(data: Any, names: list[str] | None, most_rows: int) -> Array | None:
