@@ -70,6 +70,13 @@ def interpreted(monkeypatch):
 
 
 @pytest.fixture
+def narrow_networks(monkeypatch):
+    """Tables get small networks, for tests that are not about how well those learn."""
+    monkeypatch.setattr("schuss.tabular.recipe._HIDDEN", [32])
+    monkeypatch.setattr("schuss.tabular.recipe._STEPS", 16)
+
+
+@pytest.fixture
 def samples_of(tmp_path, monkeypatch):
     """Gives a page's Python samples as one script, to run in a folder that holds only the examples' table."""
     (tmp_path / "examples").mkdir()
