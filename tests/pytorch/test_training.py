@@ -124,6 +124,31 @@ def test_a_large_matrix_is_trained_where_it_lies(monkeypatch):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_a_single_layer_reaches_least_squares_with_lbfgs():
+    model, y = nn.Linear(4, 3, bias=False), X[:, 1:].sin()
+    optimizer = torch.optim.LBFGS(model.parameters())
+    schuss.fit(model, X, y, loss=nn.MSELoss(), optimizer=optimizer, batch_size=None, progress=False)
+    torch.testing.assert_close(model.weight.T, torch.linalg.lstsq(X, y).solution, rtol=0, atol=2e-3)
+
+
+def test_an_automatic_rate_and_the_best_average_reach_the_users_objects():
+    model, other = network(), (Y + 1) % 3
+    optimizer = torch.optim.AdamW([{"params": model.parameters(), "lr": "auto"}])
+    options = {"validation": (X, other), "patience": 2, "average": 0.5}
+    history = schuss.fit(model, X, Y, loss=F.cross_entropy, optimizer=optimizer, **options, **QUIET)
+    assert F.cross_entropy(model.eval()(X), other).item() == pytest.approx(min(history.val_loss), rel=1e-4)
+    assert optimizer.param_groups[0]["lr"] > 0
+
+
+def test_batches_with_labels_serve_a_model_that_computes_its_loss():
+    ours, theirs = Custom(lambda self, x, labels: F.cross_entropy(self.linear(x), labels)), Custom(None)
+    loader = torch.utils.data.DataLoader([{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)], 4)
+    optimizer = torch.optim.SGD(ours.parameters(), 0.1)
+    schuss.fit(ours, loader, loss=lambda output, y: output, optimizer=optimizer, epochs=2, progress=False)
+    train(theirs.linear, torch.optim.SGD(theirs.parameters(), 0.1))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_a_plateau_lowers_pytorchs_rate():
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
@@ -183,7 +208,11 @@ def drawing(self, x):
     return self.linear(x) * np.random.rand()
 
 
-FORWARDS = [without_gradient, running_mean, carried, counting, written_rows, slope, drawing]
+def own_generator(self, x):
+    return self.linear(x) * vars(self).setdefault("generator", np.random.default_rng(0)).random()
+
+
+FORWARDS = [without_gradient, running_mean, carried, counting, written_rows, slope, drawing, own_generator]
 
 
 @pytest.mark.parametrize("forward", [*FORWARDS, lambda self, x: Reversed.apply(self.linear(x), 0.5)])
@@ -210,6 +239,13 @@ def test_a_loss_may_read_the_models_weights_and_tensors_of_its_own():
         ours, X, Y, loss=penalised(ours), optimizer=torch.optim.SGD(ours.parameters(), 0.1), epochs=2, **QUIET
     )
     train(theirs, torch.optim.SGD(theirs.parameters(), 0.1), penalised(theirs))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_class_weights_are_scaled_in_each_batch():
+    ours, theirs, loss = network(), network(), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
+    schuss.fit(ours, X, Y, loss=loss, optimizer=torch.optim.SGD(ours.parameters(), 0.1), epochs=2, **QUIET)
+    train(theirs, torch.optim.SGD(theirs.parameters(), 0.1), loss)
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -345,7 +381,7 @@ def test_what_cannot_be_done_names_the_users_line(forward, error, words):
     model = Custom(forward)
     model.stray = torch.ones(4, requires_grad=True)
     with pytest.raises(error, match=words):
-        schuss.predict(model, X)
+        schuss.fit(model, X, Y, loss=F.cross_entropy, **QUIET)
 
 
 def test_schuss_alone_never_imports_pytorch():

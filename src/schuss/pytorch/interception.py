@@ -4,6 +4,7 @@ Autograd's keys are left out of the dispatch, so operations such as `linear` and
 One that schuss lacks is taken apart by PyTorch's own decomposition.
 """
 
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -12,26 +13,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from schuss import core
 from schuss.core import Tensor, TraceError, autograd
-from schuss.core.dispatch import ensure_tensor
+from schuss.core.jit import pytree
 from schuss.core.modes import GradMode, modes
 from schuss.ir import locks
 from schuss.ir.primitives import Array
 from schuss.pytorch.operations import keywords, operation
 from schuss.pytorch.proxies import (
     Proxy,
-    array_of,
     dense_strides,
     known_values,
     mapped,
     our_dtype,
     plain,
     proxied,
+    tensor_of,
 )
 from schuss.pytorch.sizes import our_size
 
@@ -47,12 +50,13 @@ class UnsupportedOperationError(NotImplementedError):
 
 
 class Interpreter(TorchDispatchMode):  # type: ignore[misc]
-    """One call of PyTorch's code. `read` has the ids of the tensors that it has used."""
+    """One call of PyTorch's code. `read` has the tensors that it has used, by their ids."""
 
     def __init__(self, twins: Twins) -> None:
         super().__init__()
         self.twins = twins
-        self.read: set[int] = set()
+        self.read: dict[int, Any] = {}
+        self._others: dict[int, Tensor] = {}  # on the memory of the real tensors that have no twin
         self._literals: dict[Any, None] = {}  # the storages of `torch.tensor([...])`
 
     @classmethod
@@ -68,16 +72,19 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
     def value_of(self, x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return our_dtype(x) if isinstance(x, torch.dtype) else our_size(x)
-        self.read.add(id(x))
+        self.read[id(x)] = x
         if type(x) is Proxy:
             return x.value
         if id(x) in self.twins:
             return self.twins[id(x)]
-        if x.requires_grad:
+        if x.requires_grad and torch.is_grad_enabled():
             raise _refusal(
-                f"A trainable tensor of shape {tuple(x.shape)} is not among the model's parameters"
+                f"A trainable tensor of shape {tuple(x.shape)} is not among the model's parameters. "
+                "Make it one, freeze it, or use it under `torch.no_grad()`"
             )
-        return ensure_tensor(array_of(x))
+        if id(x) not in self._others:
+            self._others[id(x)] = tensor_of(x)
+        return self._others[id(x)]
 
     def values_of(self, x: Any, use: str) -> Array:
         if (values := known_values(self.value_of(x), self._literals)) is None:
@@ -87,6 +94,8 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op._schema.name.partition("::")[2], kwargs or {}
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
         match name:
             case "is_contiguous" | "sym_is_contiguous":
                 return args[1:] in ((), (torch.contiguous_format,)) and self.value_of(args[0]).is_contiguous()
@@ -101,6 +110,13 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
                 return Proxy(
                     core.zeros(args[0].shape, dtype=core.bool)
                 )  # layer drop, where it is switched off
+            case "detach_" | "squeeze_" | "unsqueeze_" | "t_" | "transpose_" | "swapaxes_" | "swapdims_" if (
+                type(args[0]) is Proxy
+            ):
+                with self:
+                    return args[0].become(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
+            case "squeeze" if args[1:] == ([],):  # elsewhere, no axes means all of them
+                return args[0]
             case "lift_fresh":
                 args = (Proxy(literal := self.value_of(args[0])),)
                 self._literals[literal.storage] = None
@@ -133,7 +149,10 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             stack.enter_context(_set(_thread, "interpreter", self))
             # Libraries ask this before they branch on a mask's values to save time.
             stack.enter_context(_set(torch.compiler, "_is_compiling_flag", True))
+            stack.enter_context(_set(torch.distributions.Distribution, "_validate_args", False))
             stack.enter_context(_set(torch.autograd.Function, "apply", classmethod(_apply)))
+            if "torch._dynamo" in sys.modules:  # or nothing can have been through `torch.compile`
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.set_grad_enabled(modes.grad))
             stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
             stack.enter_context(_Methods(self))
@@ -145,15 +164,35 @@ def _translated(op: Any, name: str, given: dict[str, Any], values: dict[str, Any
     """`given` has PyTorch's arguments by name, and `values` has schuss's."""
     if op.namespace not in ("aten", "prims") or (function := operation(name)) is None:
         raise NotImplementedError
+    if torch.Tag.inplace_view in op.tags:  # PyTorch's tensor would keep its old shape
+        raise NotImplementedError
     first, out = op._schema.arguments[0], values.pop("out", None)
     with GradMode(torch.is_grad_enabled()):
-        result = function(values.pop(first.name), **keywords(values))
+        x, options = values.pop(first.name), keywords(values)
+        result = function(x, **options)
+        if _is_too_narrow(result, [x, *options.values()]):
+            has_type = any(each.name == "dtype" for each in op._schema.arguments)
+            result = (
+                function(x, **options, dtype=core.float64) if has_type else function(x.double(), **options)
+            )
         if out is not None:
+            if out.shape != result.shape:
+                raise NotImplementedError(f"`out` must have the result's shape, {result.shape}")
             out.copy_(result)
             return given["out"]
     if first.alias_info and first.alias_info.is_write:
         return given[first.name]
     return proxied(list(result) if isinstance(result, tuple) and len(op._schema.returns) == 1 else result)
+
+
+def _is_too_narrow(result: Any, arguments: list[Any]) -> bool:
+    """Whether it is float32 only by default, where PyTorch's default has been set to float64."""
+    if torch.get_default_dtype() != torch.float64 or not isinstance(result, Tensor):
+        return False
+    types = [x.dtype if isinstance(x, Tensor) else x for x in pytree.flatten(arguments)[0]]
+    return result.dtype == core.float32 and not any(
+        isinstance(x, np.dtype) and x == core.float32 for x in types
+    )
 
 
 class _Methods(TorchFunctionMode):  # type: ignore[misc]
@@ -216,6 +255,8 @@ def _apply(theirs: Any, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`, whose own backward pass would otherwise be lost without a word."""
     if (interpreter := current_interpreter()) is None:
         return _REAL_APPLY(theirs, *args, **kwargs)
+    if theirs is CheckpointFunction:  # the compiler decides what to keep
+        return args[0](*args[2:])
     call = interpreter.call
 
     def forward(context: Any, *args: Any) -> Any:

@@ -3,9 +3,10 @@
 import inspect
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +15,10 @@ import torch
 from schuss import core, nn
 from schuss.core import Tensor
 from schuss.core.jit.guards import unobserved, varies
-from schuss.core.jit.versioned import Bookkeeping
+from schuss.core.jit.versioned import Bookkeeping, namespace_of
 from schuss.nn.normalization import holds_frozen
 from schuss.pytorch.interception import Interpreter, current_interpreter
-from schuss.pytorch.proxies import array_of, mapped, plain
+from schuss.pytorch.proxies import array_of, is_dense, mapped, plain
 from schuss.pytorch.settings import settings_of
 from schuss.pytorch.sizes import pin_all_sizes
 
@@ -34,8 +35,12 @@ class Source(Bookkeeping):
         self.code, self.pairs = code, pairs
         self.name: str = getattr(code, "__name__", type(code).__name__)
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Interpreter]:
-        interpreter, drawn = Interpreter({id(theirs): ours for theirs, ours in self.pairs}), _random_state()
+    def run(
+        self, args: Any, kwargs: Any, present: Iterable[tuple[Any, Tensor]] = ()
+    ) -> tuple[Any, Interpreter]:
+        """The `present` pairs take the place of those that were made at first."""
+        interpreter = Interpreter({id(theirs): ours for theirs, ours in (*self.pairs, *present)})
+        function, drawn = self.code, _random_state()
         try:
             with trace.undone_on_error() if (trace := core.tracing.active()) else nullcontext():
                 result = interpreter.call(function, *args, **kwargs)
@@ -45,6 +50,8 @@ class Source(Bookkeeping):
             result = interpreter.call(function, *args, **kwargs)  # some code takes only plain integers
         if _random_state() != drawn:
             varies("draws from NumPy's or Python's random numbers")
+        if core.is_grad_enabled():
+            _require_own_memory(interpreter.read.values())
         return result, interpreter
 
     def settings(self) -> object:
@@ -57,8 +64,9 @@ class Source(Bookkeeping):
 class TorchFunction:
     """A function of PyTorch's tensors, as one of schuss's."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.__name__ = source, source.name
+    def __init__(self, source: Source, model: "TorchModule | None" = None) -> None:
+        """It may call parts of the `model`'s original, which are then in that one's modes."""
+        self.source, self.model, self.__name__ = source, model, source.name
         with suppress(ValueError):  # `fit` counts a transform's parameters
             self.__signature__ = inspect.signature(source.code)
 
@@ -66,8 +74,8 @@ class TorchFunction:
         return f"from_torch({self.__name__})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.source.watched():
-            return self.source.run(self.source.code, args, kwargs)[0]
+        with self.source.watched(), self.model._lending_modes() if self.model is not None else nullcontext():
+            return self.source.run(args, kwargs)[0]
 
 
 class TorchModule(nn.Module):
@@ -78,14 +86,25 @@ class TorchModule(nn.Module):
         for name, parameter in module._parameters.items():
             vars(self)[name] = None if parameter is None else twin(parameter)
         for name, buffer in module._buffers.items():
-            if buffer is not None:
+            if buffer is not None and is_dense(buffer):
                 self.register_buffer(name, twin(buffer), name not in module._non_persistent_buffers_set)
         for name, child in module._modules.items():
             vars(self)[name] = None if child is None else twin(child)
         self.training = module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._source.code, args, kwargs)
+        with self._source.watched(), self._lending_modes() as pairs, _hooks_routed(pairs[1:]):
+            present = [pair for ours, _ in pairs for pair in ours._present_pairs()]
+            held = [(theirs, _tensors_of(theirs)) for _, theirs in pairs]
+            try:
+                result, interpreter = self._source.run(args, kwargs, present)
+                for theirs, before in held:
+                    _follow_assignments(theirs, before, interpreter)
+            except BaseException:
+                for theirs, before in held:
+                    theirs._buffers.update({name: before.get(name) for name in theirs._buffers})
+                raise
+        return result
 
     def train(self, mode: bool = True) -> Self:
         """The original may have its own idea of that, such as to leave a part in evaluation mode."""
@@ -112,19 +131,21 @@ class TorchModule(nn.Module):
     def extra_repr(self) -> str:
         return str(self._source.code.extra_repr())
 
-    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self._source.watched(), self._lending_modes() as pairs, _hooks_routed(pairs[1:]):
-            for ours, theirs in pairs:
-                theirs.training = ours._uses_batch() if isinstance(theirs, _BatchNorm) else ours.training
-            held = [(theirs, _tensors_of(theirs)) for _, theirs in pairs]
-            try:
-                result, interpreter = self._source.run(function, args, kwargs)
-                for theirs, before in held:
-                    _follow_assignments(theirs, before, interpreter)
-            finally:
-                for theirs, before in held:
-                    theirs._buffers.update({name: before.get(name) for name in theirs._buffers})
-        return result
+    def _present_pairs(self) -> Pairs:
+        """Its tensors may have been replaced, as by `functional_call`. Its layers may not."""
+        theirs, own = self._source.code, namespace_of(self)
+        for name, child in theirs._modules.items():
+            if (
+                child is not None
+                and getattr(getattr(own.get(name), "_source", None), "code", None) is not child
+            ):
+                raise ValueError(f"`{name}` was replaced after `from_torch`. Change PyTorch's module first.")
+        if core.is_grad_enabled() and (theirs._backward_hooks or theirs._backward_pre_hooks):
+            raise NotImplementedError(
+                f"{self._get_name()} has a backward hook, which would not be called. One on a tensor would."
+            )
+        tensors = theirs._parameters | theirs._buffers
+        return [(x, own[name]) for name, x in tensors.items() if x is not None and own.get(name) is not None]
 
     @contextmanager
     def _lending_modes(self) -> Iterator[list[tuple["TorchModule", Any]]]:
@@ -132,6 +153,8 @@ class TorchModule(nn.Module):
         pairs = [(ours, ours._source.code) for ours in self.modules() if isinstance(ours, TorchModule)]
         flags = [theirs.training for _, theirs in pairs]
         try:
+            for ours, theirs in pairs:
+                theirs.training = ours._uses_batch() if isinstance(theirs, _BatchNorm) else ours.training
             yield pairs
         finally:
             for (_, theirs), flag in zip(pairs, flags, strict=True):
@@ -152,7 +175,7 @@ def from_torch(module: Any) -> Any:
 
 def view_of(module: Any) -> TorchModule:
     """As `from_torch`, but on the module's own memory, and the same one for as long as that stays."""
-    tensors = (*module.parameters(), *module.buffers())
+    tensors = [x for x in (*module.parameters(), *module.buffers()) if is_dense(x)]
     key: list[object] = [*map(id, module.modules())]
     key += [(id(x), _aligned(x).data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors]
     if any(tensor.device.type != "cpu" for tensor in tensors):
@@ -182,6 +205,10 @@ def mirrored(module: Any, pairs: Pairs, converted: Callable[[Any], Tensor] = cor
 
     def twin(theirs: Any) -> Any:
         if id(theirs) not in twins:
+            if isinstance(theirs, torch.jit.ScriptModule):
+                raise TypeError(
+                    "schuss runs a module's Python. Pass the module that TorchScript was made from."
+                )
             if isinstance(theirs, torch.nn.Module):
                 twins[id(theirs)] = TorchModule(theirs, pairs, twin)
             elif torch.nn.parameter.is_lazy(theirs):
@@ -189,16 +216,39 @@ def mirrored(module: Any, pairs: Pairs, converted: Callable[[Any], Tensor] = cor
                     "The module has lazy parameters. Call it on one batch first, to give them shapes."
                 )
             else:
-                ours, is_parameter = (
-                    converted(array_of(_aligned(theirs))),
-                    isinstance(theirs, torch.nn.Parameter),
-                )
-                twins[id(theirs)] = nn.Parameter(ours, theirs.requires_grad) if is_parameter else ours
+                twins[id(theirs)] = _like(theirs, converted(array_of(_aligned(theirs))), pairs)
                 pairs.append((theirs, twins[id(theirs)]))
         return twins[id(theirs)]
 
     mirror: TorchModule = twin(module)
     return mirror
+
+
+def _like(theirs: Any, values: Tensor, pairs: Pairs) -> Tensor:
+    """A buffer's twin, or a parameter's with its hooks."""
+    if not isinstance(theirs, torch.nn.Parameter):
+        return values
+    ours = nn.Parameter(values)
+    for hook in (theirs._backward_hooks or {}).values():
+        ours.register_hook(TorchFunction(Source(hook, pairs)))
+    for hook in (theirs._post_accumulate_grad_hooks or {}).values():
+        ours.register_post_accumulate_grad_hook(TorchFunction(Source(hook, pairs)))
+    return ours.requires_grad_(theirs.requires_grad)
+
+
+def _require_own_memory(tensors: Iterable[Any]) -> None:
+    """Tensors that share memory change together in PyTorch, and their twins would not."""
+    by_storage: dict[int, list[Any]] = {}
+    for x in tensors:
+        if is_dense(x) and x.is_cpu:
+            by_storage.setdefault(x.untyped_storage().data_ptr(), []).append(x)
+    for group in by_storage.values():
+        for x, y in pairwise(sorted(group, key=torch.Tensor.data_ptr)):
+            if (x.requires_grad or y.requires_grad) and np.shares_memory(array_of(x), array_of(y)):
+                raise NotImplementedError(
+                    f"Two tensors of shapes {tuple(x.shape)} and {tuple(y.shape)} share memory, and one is "
+                    "trained. To tie them, use the one parameter in both places. Otherwise clone one."
+                )
 
 
 def _aligned(tensor: Any) -> Any:
@@ -217,9 +267,15 @@ def _follow_assignments(module: Any, before: dict[str, Any], interpreter: Interp
     for name, new in _tensors_of(module).items():
         if (old := before.get(name)) is new or old is None:
             continue
-        if name in module._buffers and (old.shape, old.dtype) == (new.shape, new.dtype):
+        is_buffer = name in module._buffers
+        if is_buffer and id(old) in interpreter.twins and (old.shape, old.dtype) == (new.shape, new.dtype):
             core.no_grad()(interpreter.value_of(old).copy_)(interpreter.value_of(new))
-        elif name not in module._buffers and id(old) in interpreter.read:
+            module._buffers[name] = old
+        elif is_buffer and id(old) in interpreter.twins and name not in module._non_persistent_buffers_set:
+            raise NotImplementedError(
+                f"The buffer `{name}` changes its shape or type, which only one that is not persistent may."
+            )
+        elif id(old) in interpreter.read:
             varies(f"carries `{name}` from call to call")
 
 

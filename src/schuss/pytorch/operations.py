@@ -24,8 +24,9 @@ _WITHOUT_EFFECT |= {
     "deterministic",
     "allow_tf32",
 }
-_KEYWORDS = {"train": "training"}
+_KEYWORDS = {"train": "training", "self": "input"}
 _REDUCTIONS = ("none", "mean", "sum")
+_DISTANCES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 
 
 def _embedding(
@@ -87,6 +88,16 @@ def _convolution(x: Tensor, weight: Tensor, transposed: bool, output_padding: An
     return result
 
 
+def _grid_sampler(
+    x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
+    modes = (
+        ("bilinear", "nearest", "bicubic")[interpolation_mode],
+        ("zeros", "border", "reflection")[padding_mode],
+    )
+    return F.grid_sample(x, grid, *modes, align_corners)
+
+
 def _recurrence(
     kind: Callable[..., nn.Module],
     x: Tensor,
@@ -145,7 +156,7 @@ _SPELLED_OTHERWISE: dict[str, Operation] = {
     "fill_": lambda x, value: x.copy_(value),
     "rsub": lambda x, other, alpha=1: other - (x if alpha == 1 else x * alpha),
     "pow": lambda x, exponent: core.pow(x, exponent),
-    "where": lambda condition, self, other: core.where(condition, self, other),
+    "where": lambda condition, input, other: core.where(condition, input, other),
     "scalar_tensor": lambda value, dtype=core.float32: core.full((), value, dtype=dtype),
     "arange": lambda first, end=None, step=1, **options: (
         core.arange(first, **options) if end is None else core.arange(first, end, step, **options)
@@ -157,6 +168,12 @@ _SPELLED_OTHERWISE: dict[str, Operation] = {
     "new_zeros": partial(_empty, Tensor.new_zeros),
     "new_ones": partial(_empty, Tensor.new_ones),
     "embedding": _embedding,
+    "uniform_": lambda x, **bounds: x.uniform_(bounds.get("from", 0), bounds.get("to", 1)),
+    "broadcast_tensors": lambda tensors: core.broadcast_tensors(*tensors),
+    "cartesian_prod": lambda tensors: core.cartesian_prod(*tensors),
+    "cdist": lambda x1, x2, p=2, compute_mode=None: core.cdist(x1, x2, p, _DISTANCES[compute_mode or 0]),
+    "unfold": lambda x, dimension, size, step: x.unfold(dimension, size, step),
+    "_sparse_mm": lambda x, dense: x @ dense,
     "convolution": _convolution,
     "constant_pad_nd": lambda x, pad, value=0: F.pad(x, pad, value=value),
     "cross_entropy_loss": F.cross_entropy,
@@ -167,6 +184,7 @@ _SPELLED_OTHERWISE: dict[str, Operation] = {
     "feature_dropout": lambda x, p, training: (
         x * F.dropout(x.new_ones(x.shape[:2] + (1,) * (x.ndim - 2)), p, training)
     ),
+    "grid_sampler": _grid_sampler,
     "im2col": F.unfold,
     "col2im": F.fold,
     "lstm": partial(_recurrence, nn.LSTM),

@@ -31,16 +31,19 @@ def as_optimizer(theirs: Any, twins: Mapping[int, Tensor]) -> Iterator[optim.Opt
         )
     if not all(id(weight) in twins for group in theirs.param_groups for weight in group["params"]):
         raise ValueError("The optimiser has a parameter that is neither the model's nor the loss's.")
+    if theirs._optimizer_step_pre_hooks or theirs._optimizer_step_post_hooks:
+        raise ValueError("The optimiser has hooks on its step, which `fit` would not call.")
     groups = [
         _settings(group) | {"params": [twins[id(x)] for x in group["params"]]}
         for group in theirs.param_groups
     ]
     ours: optim.Optimizer = getattr(optim, name)(groups)
+    if name == "LBFGS":  # the two keep their curvature in different forms, so each starts afresh
+        theirs.state.clear()
     saved = theirs.state_dict()
     state = {number: _present(mapped(_ours, own)) for number, own in saved["state"].items()}
-    ours.load_state_dict(
-        {"state": state, "param_groups": [{"params": group["params"]} for group in saved["param_groups"]]}
-    )
+    numbers = [{"params": group["params"]} for group in saved["param_groups"]]
+    ours.load_state_dict(ours.state_dict() | {"state": state, "param_groups": numbers})
     try:
         yield ours
     finally:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from schuss.core import Tensor, dtypes, tracing
+from schuss.core import Tensor, dtypes, sparse_coo_tensor, tracing
+from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
 from schuss.core.jit.pytree import Record
 from schuss.ir.graph import ancestors
@@ -43,6 +44,26 @@ class Proxy(torch.Tensor):  # type: ignore[misc]
         args, kwargs = mapped(lambda x: to_torch(x.value) if type(x) is Proxy else x, (args, kwargs or {}))
         return op(*args, **kwargs)
 
+    def become(self, other: "Proxy") -> "Proxy":
+        """Take its value and its shape, as `unsqueeze_` needs."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self.data, self.value = other, other.value
+        return self
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return (
+            torch.Tensor.numpy(self) if torch._C._len_torch_dispatch_stack() else self.value.numpy(force=True)
+        )
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return to_torch(self.value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return to_torch(self.value).__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return f"Proxy({self.value!r})"
 
@@ -63,6 +84,20 @@ def array_of(tensor: Any) -> Array:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         array: Array = tensor.numpy(force=True)
     return array
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a real tensor with memory of the usual kind."""
+    return type(tensor) is not Proxy and tensor.layout == torch.strided
+
+
+def tensor_of(tensor: Any) -> Tensor:
+    """On the memory of a real tensor, or a copy of a sparse one."""
+    if is_dense(tensor):
+        return ensure_tensor(array_of(tensor))
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), tracing.suspended():
+        entries = tensor.to_sparse_coo().coalesce()
+        return sparse_coo_tensor(array_of(entries.indices()), array_of(entries.values()), tuple(tensor.shape))
 
 
 def to_torch(tensor: Tensor) -> Any:

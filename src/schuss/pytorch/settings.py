@@ -4,7 +4,8 @@ Following a large library's bytecode, as guards do for schuss's own modules, wou
 So this reads the modules' attributes and configurations, and what the user's functions name.
 """
 
-from collections import OrderedDict
+import pickle
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -21,11 +22,16 @@ _MOST_DEPTH = 4  # below a module or a function
 _MOST_ITEMS = 4096  # of a container, beyond which only its length counts
 _HOLDERS = (dict, OrderedDict, set)  # of which a module has a dozen empty ones, for its hooks
 _LIBRARIES = ("torch", "transformers", "numpy", "schuss", "logging", "builtins")  # whose globals stand still
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+)
 
 
 def settings_of(root: object) -> list[Any]:
     found: list[Any] = []
     _read(root, _MOST_DEPTH, found, set())
+    _read(_GLOBAL_HOOKS, _MOST_DEPTH, found, set())
     return found
 
 
@@ -35,8 +41,15 @@ def _read(value: Any, depth: int, found: list[Any], seen: set[int]) -> None:
         found.append((kind, value))
     elif kind is np.ndarray:
         found.append(fingerprint(value))
+    elif kind in (np.random.Generator, np.random.RandomState):
+        found.append(pickle.dumps(value))
     elif kind is Proxy:  # a result that a module has kept
         found.append(Proxy)
+    elif kind is torch.Tensor and value.layout == torch.strided:  # one that is not shared is copied
+        is_shared = value.is_contiguous() and value.is_cpu
+        found.append(
+            (id(value), value.data_ptr(), value.shape, is_shared or value.is_inference() or value._version)
+        )
     else:
         if kind not in (tuple, list, dict, MethodType):
             found.append(id(value))
@@ -47,7 +60,7 @@ def _read(value: Any, depth: int, found: list[Any], seen: set[int]) -> None:
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple | set):
+    if isinstance(value, dict | list | tuple | set | deque):
         yield len(value)
         if len(value) <= _MOST_ITEMS:
             yield from (*value, *value.values()) if isinstance(value, dict) else value
@@ -57,30 +70,36 @@ def _parts(value: Any) -> Iterator[Any]:
             for name, part in vars(value).items()
             if name != "training" and (type(part) not in _HOLDERS or part)
         )
-        yield from (
-            each for kind in type(value).__mro__ if not _is_library(kind) for each in vars(kind).values()
-        )
+        yield from _parts(type(value))
+    elif isinstance(value, type):
+        yield from (each for kind in value.__mro__ if not _is_library(kind) for each in vars(kind).values())
+    elif isinstance(value, property | staticmethod | classmethod):
+        yield from _parts(value.fget if isinstance(value, property) else value.__func__)
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, FunctionType):
         yield from () if _is_library(value) else named_by(value)
-    elif not isinstance(value, torch.Tensor | ModuleType | type) and (
+    elif not isinstance(value, torch.Tensor | ModuleType) and (
         _is_configuration(value) or not _is_library(type(value))
     ):
         yield from getattr(value, "__dict__", {}).values()
+        yield from _parts(type(value))
 
 
 def named_by(function: FunctionType) -> Iterator[Any]:
-    """Its code, its defaults, and the globals and enclosing variables that it names."""
+    """Its code, its defaults, and the variables that it names: enclosing, global, or another module's."""
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    yield from (
-        function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__
-    )
+    names = dict.fromkeys(_names(function.__code__))
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is still empty
-            yield cell.cell_contents
+            values.append(cell.cell_contents)
+    yield from values
+    for value in values:
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES:
+            yield from (vars(value)[name] for name in names if name in vars(value))
 
 
 def _names(code: CodeType) -> Iterator[str]:

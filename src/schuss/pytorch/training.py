@@ -31,14 +31,11 @@ def adopted(
             return same
         if isinstance(part, torch.nn.Module):
             return mirrored(part, pairs, _shared_if_large)
-        is_theirs = isinstance(model, nn.Module) and any(
-            isinstance(each, TorchModule) for each in model.modules()
-        )
-        return (
-            TorchFunction(Source(part, pairs))
-            if is_theirs and callable(part) and is_pytorch_code(part)
-            else part
-        )
+        layers = model.modules() if isinstance(model, nn.Module) else ()
+        mirror = next((each for each in layers if isinstance(each, TorchModule)), None)
+        if mirror is not None and callable(part) and is_pytorch_code(part):
+            return TorchFunction(Source(part, pairs), mirror)
+        return part
 
     model = adopt(model)
     loss, transform = adopt(loss), adopt(transform)
@@ -72,9 +69,12 @@ def _same_loss(theirs: Any) -> Any:
     name = getattr(theirs, "__name__", type(theirs).__name__)
     if inspect.isroutine(theirs) and theirs is getattr(torch.nn.functional, name, None):
         return getattr(nn.functional, name, None)
-    is_plain = type(theirs) is getattr(torch.nn.modules.loss, name, None) and not theirs._forward_hooks
-    if not (is_plain and hasattr(nn, name)):
+    if not (name.endswith("Loss") and type(theirs) is getattr(torch.nn, name, None) and hasattr(nn, name)):
         return None
+    if theirs._forward_hooks or theirs._forward_pre_hooks or theirs._modules or theirs._parameters:
+        return None
+    if name in ("CrossEntropyLoss", "NLLLoss") and theirs.weight is not None:
+        return None  # PyTorch scales class weights in each batch, where `fit` would over all rows
     options = {
         key: getattr(theirs, key)
         for key in inspect.signature(type(theirs)).parameters

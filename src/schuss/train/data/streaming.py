@@ -70,7 +70,9 @@ class BatchSource:
 
     def _checked(self, batches: Iterator[Any]) -> Iterator[Examples]:
         number = -1
-        for number, batch in enumerate(batches):
+        for number, given in enumerate(batches):
+            has_labels = isinstance(given, Mapping) and "labels" in given  # as transformers' collators give
+            batch = (given, given["labels"]) if has_labels else given
             if not isinstance(batch, tuple | list) or len(batch) < 2:
                 raise TypeError(
                     f"Without y, the {self._prefix}data must give batches such as (x, y), "
