@@ -56,7 +56,7 @@ def test_a_stream_moves_from_the_gpu_to_a_machine_without_one(gpu, tmp_path):
     assert float(elsewhere.stdout) == pytest.approx(here.partial_fit(X, Y).score(X, Y), abs=1e-4)
 
 
-def test_a_table_model_trains_on_the_gpu_and_lives_on_the_cpu(gpu, tmp_path):
+def test_a_table_model_trains_on_the_gpu_and_lives_on_the_cpu(gpu, narrow_networks, tmp_path):
     settings = {"folds": 2, "max_epochs": 2, "random_state": 0}
     here, there = (tabular.TabularClassifier(**settings, device=d).fit(X, Y) for d in ("cpu", "cuda"))
     np.testing.assert_allclose(there.history_.loss, here.history_.loss, rtol=1e-3)
