@@ -115,10 +115,10 @@ def test_predict_follows_whatever_the_code_names():
         shift = property(lambda self: shifts[0])
 
         def forward(self, x):
-            return x * Config.factor * settings.factor * weights + self.shift
+            return outsider(x) * Config.factor * settings.factor * weights + self.shift
 
     settings, weights, shifts = types.ModuleType("settings"), torch.ones(4), [0.0]
-    settings.factor, model = 1.0, Model()
+    settings.factor, model, outsider = 1.0, Model(), nn.Dropout(1.0).eval()
     for change in (
         lambda: None,
         lambda: setattr(Config, "factor", 2.0),
@@ -126,6 +126,7 @@ def test_predict_follows_whatever_the_code_names():
         lambda: weights.mul_(2),
         lambda: setattr(weights, "data", weights * 2),
         lambda: shifts.insert(0, 1.0),
+        outsider.train,
     ):
         change()
         for _ in range(4):

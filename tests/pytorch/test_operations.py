@@ -16,6 +16,12 @@ def reshaped_in_place(x, y):
     return z.squeeze_(1) * z.shape[0] * z.dim()
 
 
+def with_other_data(x, y):
+    z = x.detach().clone()
+    z.data = z.data[:1]
+    return x * y * z * len(z) * (z.is_leaf + (z.grad_fn is None) + (x * y).is_leaf)
+
+
 OPERATIONS = {
     "mse_loss": F.mse_loss,
     "l1_loss": F.l1_loss,
@@ -30,6 +36,7 @@ OPERATIONS = {
     "uniform_": lambda x, y: torch.empty_like(x).uniform_(2, 3).floor() * x * y,
     "grid_sample": lambda x, y: F.grid_sample(x[None, None], y.view(1, 3, 4, 2), "bicubic", "border", False),
     "sparse": lambda x, y: torch.sparse.mm(ADJACENCY, x) + torch.spmm(ADJACENCY, y) + ADJACENCY @ x,
+    "with_other_data": with_other_data,
     "reshaped_in_place": reshaped_in_place,
 }
 

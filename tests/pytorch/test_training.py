@@ -252,10 +252,14 @@ def test_class_weights_are_scaled_in_each_batch():
 def test_callbacks_work_on_the_users_objects_and_an_interruption_keeps_the_result():
     ours, theirs = network(), network()
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (ours, theirs)]
+    for model in ours, theirs:
+        model[3].register_buffer("factor", torch.tensor(1.0))
+        model[3].register_forward_hook(lambda layer, args, output: output * layer.factor)
 
     def change(model, optimizer):
         model[0].requires_grad_(False)
         model[3].weight.data.mul_(0.5)
+        model[3].factor = torch.tensor(2.0)
         optimizer.param_groups[0]["lr"] /= 2
 
     def callback(history):

@@ -70,6 +70,8 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             return mapped(self.value_of, plain(function(*args, **kwargs)))
 
     def value_of(self, x: Any) -> Any:
+        if isinstance(x, torch.Generator):
+            raise _refusal("A generator of PyTorch's cannot be used here, since draws come from schuss's")
         if not isinstance(x, torch.Tensor):
             return our_dtype(x) if isinstance(x, torch.dtype) else our_size(x)
         self.read[id(x)] = x
@@ -210,8 +212,12 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
             case "__get__data":
                 return Proxy(value_of(args[0]).data)
             case "__set__data":
-                value_of(args[0]).data = value_of(args[1])
+                (x := value_of(args[0])).data = value_of(args[1])
+                if type(args[0]) is Proxy:
+                    args[0].become(Proxy(x))
                 return None
+            case "__get__is_leaf" | "__get__grad_fn" if type(args[0]) is Proxy:
+                return getattr(args[0].value, name.removeprefix("__get__"))
             case "__get__requires_grad":
                 return (
                     value_of(args[0]).requires_grad

@@ -39,7 +39,10 @@ class Source(Bookkeeping):
         self, args: Any, kwargs: Any, present: Iterable[tuple[Any, Tensor]] = ()
     ) -> tuple[Any, Interpreter]:
         """The `present` pairs take the place of those that were made at first."""
-        interpreter = Interpreter({id(theirs): ours for theirs, ours in (*self.pairs, *present)})
+        twins = {id(theirs): ours for theirs, ours in self.pairs}
+        interpreter = Interpreter(
+            twins | {id(theirs): ours for theirs, ours in present if id(theirs) in twins}
+        )
         function, drawn = self.code, _random_state()
         try:
             with trace.undone_on_error() if (trace := core.tracing.active()) else nullcontext():

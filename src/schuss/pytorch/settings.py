@@ -30,12 +30,15 @@ _GLOBAL_HOOKS = (
 
 def settings_of(root: object) -> list[Any]:
     found: list[Any] = []
-    _read(root, _MOST_DEPTH, found, set())
-    _read(_GLOBAL_HOOKS, _MOST_DEPTH, found, set())
-    return found
+    seen: dict[int, Any] = {}
+    _read(root, _MOST_DEPTH, found, seen)
+    _read(_GLOBAL_HOOKS, _MOST_DEPTH, found, seen)
+    for module in root.modules() if isinstance(root, torch.nn.Module) else ():
+        seen.pop(id(module), None)  # its mirror sets its mode
+    return found + [each.training for each in seen.values() if isinstance(each, torch.nn.Module)]
 
 
-def _read(value: Any, depth: int, found: list[Any], seen: set[int]) -> None:
+def _read(value: Any, depth: int, found: list[Any], seen: dict[int, Any]) -> None:
     kind = type(value)
     if issubclass(kind, PLAIN):
         found.append((kind, value))
@@ -54,7 +57,7 @@ def _read(value: Any, depth: int, found: list[Any], seen: set[int]) -> None:
         if kind not in (tuple, list, dict, MethodType):
             found.append(id(value))
         if id(value) not in seen and (depth or isinstance(value, torch.nn.Module)):
-            seen.add(id(value))
+            seen[id(value)] = value
             for part in _parts(value):
                 _read(part, _MOST_DEPTH if isinstance(part, torch.nn.Module) else depth - 1, found, seen)
 
