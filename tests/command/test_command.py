@@ -19,6 +19,8 @@ import schuss
 from schuss.files import load_metadata
 from schuss.tabular import TabularClassifier, recipe
 
+pytestmark = pytest.mark.usefixtures("narrow_networks")
+
 PENGUINS = Path(__file__).parents[2] / "examples" / "penguins.csv"
 
 

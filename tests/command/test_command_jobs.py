@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 from sklearn.metrics import accuracy_score, mean_poisson_deviance
 
+pytestmark = pytest.mark.usefixtures("narrow_networks")
+
 RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame({"=size<b>": RANDOM.normal(size=200).round(2), "years": RANDOM.integers(0, 5, 200)})
 ROWS["claims"] = RANDOM.poisson(np.exp(ROWS["=size<b>"]) * ROWS.years)

@@ -12,6 +12,8 @@ import pytest
 
 from schuss.command import main
 
+pytestmark = pytest.mark.usefixtures("narrow_networks")
+
 A, B = np.random.default_rng(0).uniform(1, 2, (2, 200)).round(2)
 ROWS = [
     f"{a},{b},{('да', 'нет')[n % 2]},{'up' if a > b else 'down'}"

@@ -16,5 +16,5 @@ RANDOM_TRAINING = {
 @parametrize_with_checks(
     [TabularClassifier(**QUICK), TabularRegressor(**QUICK)], expected_failed_checks=lambda _: RANDOM_TRAINING
 )
-def test_estimator_checks(estimator, check):
+def test_estimator_checks(estimator, check, narrow_networks):
     check(estimator)
