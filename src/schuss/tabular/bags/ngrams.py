@@ -1,13 +1,13 @@
 """Texts to counts of hashed n-grams. Stored models depend on every detail of this."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
 from schuss.ir.primitives import Array
+from schuss.tabular.spellings import folded
 
 _BITS = 20
 BUCKETS = 1 << _BITS  # for words and their pairs, and as many again for runs of characters
@@ -29,9 +29,7 @@ def is_prose(texts: Sequence[str]) -> bool:
 
 def counts(texts: Sequence[str]) -> sparse.csr_array:
     """A row for each text. It takes about 200 bytes for each character meanwhile."""
-    spaced = [
-        " ".join(["", *_TOKEN.findall(unicodedata.normalize("NFKC", text).casefold()), ""]) for text in texts
-    ]
+    spaced = [" ".join(["", *_TOKEN.findall(folded(text)), ""]) for text in texts]
     signs = np.frombuffer("".join(spaced).encode("utf-32-le", "surrogatepass"), "<u4").astype(np.uint64)
     lengths = np.array(list(map(len, spaced)))
     owners = np.repeat(np.arange(len(texts)), lengths)

@@ -19,6 +19,7 @@ from schuss.tabular.table import Column, Kind, Table
 FOLDS = 5
 _MOST_WEIGHTS = 1 << 22  # of a column's scorer
 _GOALS_AT_ONCE = 8
+_STRIP_ROWS = 4096
 
 
 def stacked(
@@ -42,10 +43,9 @@ def stacked(
         *(_read(each, table[each.column], rows, outputs) for each in bags), strict=True
     )
     ends = list(pairwise(accumulate((each.shape[1] for each in matrices), initial=0)))
-    ridge = Ridge(
-        sparse.hstack([*matrices, *_covariates(features, table, rows)], "csr"), weights, folds, deadline
-    )
+    parts = [*matrices, *_covariates(features, table, rows)]
     del matrices
+    ridge = Ridge(_side_by_side(parts), weights, folds, deadline)
     coefficients, scores = _fitted(ridge, signals - means, ends)
 
     offsets = [means / len(bags) - np.average(each, 0, weights).astype(np.float32) for each in scores]
@@ -97,6 +97,14 @@ def _covariates(features: Sequence[Feature], table: Table, rows: Array) -> list[
         else:
             found.append(sparse.csr_array(x[:, inputs]))
     return found
+
+
+def _side_by_side(parts: list[sparse.csr_array]) -> sparse.csr_array:
+    """It empties the list. Given whole matrices, `hstack` would hold three copies of them at once."""
+    starts = range(0, parts[0].shape[0], _STRIP_ROWS)
+    strips = [sparse.hstack([each[start : start + _STRIP_ROWS] for each in parts], "csr") for start in starts]
+    parts.clear()
+    return sparse.vstack(strips, "csr")
 
 
 def _fitted(ridge: Ridge, goals: Array, ends: list[tuple[int, int]]) -> tuple[Array, list[Array]]:
