@@ -3,7 +3,8 @@
     python benchmarks/sampling.py [--tokens 200] [--width 96] [--layers 3]
 
 The same code runs in schuss, under `compile`, and in PyTorch, at its better of one thread and all. Each run
-is a fresh process. `first_s` is its first sample, with tracing and loading counted; `again_s` is the next.
+is a fresh process. `first_s` is its first sample, with tracing and loading counted; `again_s` is the median
+of the next five.
 """
 
 import argparse
@@ -79,7 +80,7 @@ def child(library, way, threads, args):
                 tokens.append(int(edges[:-1].searchsorted(random.random())))
         return round(time.perf_counter() - began, 3)
 
-    print(json.dumps({"first_s": sample(), "again_s": sample()}))
+    print(json.dumps({"first_s": sample(), "again_s": sorted(sample() for _ in range(5))[2]}))
 
 
 def run(library, way, threads, cache):

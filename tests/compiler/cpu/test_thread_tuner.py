@@ -1,5 +1,6 @@
 """The choice between parallel and serial runs, on a simulated clock."""
 
+import numpy as np
 import pytest
 
 from schuss.compiler.cpu.cost_model import CpuCostModel
@@ -25,13 +26,20 @@ def test_the_tuner_follows_whichever_mode_is_faster(calls, monkeypatch):
         assert seconds_for(200_000, times) < 1.05 * 200_000 * min(times.values())
 
 
-@pytest.mark.parametrize(("seconds", "stays_parallel"), [(2e-5, False), (2e-4, True)])
-def test_short_steps_that_come_one_at_a_time_start_on_one_thread(seconds, stays_parallel, monkeypatch):
-    tuner, modes = thread_tuner.ThreadTuner(2, CpuCostModel()), []
-    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: len(modes) * seconds)
-    for _ in range(20):
-        tuner.run(1, lambda _, parallel: modes.append(parallel) or True)
-    assert modes == [True] + [stays_parallel] * 19
+@pytest.mark.parametrize(("cycles", "steps"), [(1e4, 1), (1e4, 5), (1e7, 1)])
+def test_only_a_short_lone_step_starts_on_one_thread(cycles, steps, monkeypatch):
+    tuner, clock, modes = thread_tuner.ThreadTuner(2, CpuCostModel(), cycles), [0.0], []
+    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
+
+    def run_steps(count, parallel):
+        clock[0] += count * (3e-5 if parallel else 5e-5)
+        modes.extend([parallel] * count)
+        return True
+
+    for _ in range(10_000 // steps):
+        tuner.run(steps, run_steps)
+    assert modes[0] == ((cycles, steps) != (1e4, 1))
+    assert np.mean(modes) > 0.8  # which is faster here
 
 
 def test_the_tuner_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):

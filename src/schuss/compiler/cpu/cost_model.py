@@ -94,7 +94,7 @@ class CpuCostModel(NamedTuple):
     yields_before_sleep: int = 12  # by an idle worker
     sample_seconds: float = 0.01  # over which the current mode is timed
     trial_seconds: float = 0.003  # over which the other is, after as long again to warm it up
-    short_step_seconds: float = 6e-5  # a lone step this short starts serial: waking a worker takes as long
+    short_step_cycles: float = 200_000  # about what it takes to wake a worker
     long_run_seconds: float = 0.02  # a run of the program this long hides that warm-up, and gets none
     max_serial_backoff: int = 128  # the time between trials, as a multiple of what one loses
     max_parallel_backoff: int = 256  # the same while parallel, where a trial is less likely to pay

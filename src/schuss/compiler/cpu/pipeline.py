@@ -1,5 +1,6 @@
 """The passes for a CPU, in order, each with the name by which `Program.explain` prints its result."""
 
+import math
 from functools import partial
 
 from schuss.compiler.cpu.codegen.entry import emit_program
@@ -80,4 +81,8 @@ def compile_unit(
     code = compile_in_parallel(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
     size = arena.shared_size + threads * arena.own_size
-    return CpuExecutable(code, size, threads, moves, checks, arena.zeros(threads))
+    cycles = sum(
+        each.cycles * each.kernel.repeats * math.prod(split.partitions for split in each.splits)
+        for each in members
+    )
+    return CpuExecutable(code, size, threads, moves, checks, arena.zeros(threads), cycles)

@@ -30,7 +30,8 @@ class LoadedCode:
         self._library = Library(host(), *marshal.loads(executable.code))
         self._entry = self._library.address("run")
         self._run_serial = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
-        self._tuner = ThreadTuner(executable.threads, target.costs) if executable.threads > 1 else None
+        threads = executable.threads
+        self._tuner = ThreadTuner(threads, target.costs, executable.cycles) if threads > 1 else None
 
     def run(self, table: int, repeats: int, failed: ctypes.c_int64) -> None:
         def run_steps(count: int, parallel: bool) -> bool:

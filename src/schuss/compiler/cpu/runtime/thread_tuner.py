@@ -14,8 +14,9 @@ from schuss.compiler.cpu.cost_model import CpuCostModel
 class ThreadTuner:
     """Keeps to the faster mode, parallel or serial, and tries the other, with exponential back-off."""
 
-    def __init__(self, threads: int, costs: CpuCostModel) -> None:
-        self._threads, self._costs = threads, costs
+    def __init__(self, threads: int, costs: CpuCostModel, cycles: float = math.inf) -> None:
+        """A step of few `cycles` starts serial if it comes alone, since the workers may sleep in between."""
+        self._threads, self._costs, self._is_short = threads, costs, cycles < costs.short_step_cycles
         self._parallel, self._on_trial, self._warm = True, False, False
         self._time = self._other_time = self._time_at_trial = math.inf  # seconds a step
         self._backoff = costs.max_serial_backoff
@@ -24,18 +25,15 @@ class ThreadTuner:
 
     def run(self, steps: int, run_steps: Callable[[int, bool], bool]) -> None:
         """`run_steps(count, parallel)` says whether to go on."""
-        is_lone = steps == 1
+        if self._time == math.inf and not self._steps:
+            self._parallel = steps > 1 or not self._is_short
         while steps:
             seconds = self._costs.trial_seconds if self._on_trial else self._costs.sample_seconds
             count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
             start = perf_counter()
             if not run_steps(count, self._parallel != self._on_trial):
                 return
-            took = perf_counter() - start
-            if is_lone and self._other_time == math.inf and took < self._costs.short_step_seconds:
-                self._parallel, self._other_time, self._seconds, self._steps = False, took, 0.0, 0
-                return
-            self._seconds += took
+            self._seconds += perf_counter() - start
             self._steps += count
             steps -= count
             if self._seconds >= seconds:
@@ -51,7 +49,8 @@ class ThreadTuner:
 
     def _judge_sample(self, time: float) -> None:
         if self._other_time == math.inf:
-            self._other_time, self._time_at_trial = time * self._threads, time
+            self._other_time = time * self._threads if self._parallel else time / self._threads
+            self._time_at_trial = time
             self._left = self._backoff * (self._other_time - time)
         self._left -= self._seconds
         least, most = sorted((time, self._time))  # one odd sample is a passing disturbance
