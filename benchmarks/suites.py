@@ -44,13 +44,6 @@ def suites(seed: int) -> dict[str, Suite]:
         "random": Suite("fit on random architectures", "schuss:fit", drawn, trainers),
         "physics": Suite("A physics-informed loss", "schuss:fit", ["physics"], {"Lead": TRAINERS[2:5]}),
         "step": Suite("A compiled step in one's own loop", "schuss:step", eight[:2], {"Lead": ["jax:jit"]}),
-        "eager": Suite(
-            "Eager mode",
-            "schuss:eager",
-            eight[1:3],
-            {"Over the default optimiser": ["torch:plain"], "Over the fused one": ["torch:eager"]},
-        ),
-        "fused": Suite("Eager mode, fused optimisers", "schuss:fused", eight[1:3], {"Lead": ["torch:eager"]}),
         "row": Suite(
             "predict on one row",
             "schuss:predict",

@@ -1,8 +1,4 @@
-"""The workloads in schuss.
-
-Modes: `fit`, `predict`, and three loops of one's own: `step` is compiled, `eager` is not, and `fused` is
-eager with a fused optimiser.
-"""
+"""The workloads in schuss. Modes: `fit`, `predict`, and `step`, a compiled step in a loop of one's own."""
 
 from functools import partial
 
@@ -21,7 +17,7 @@ def prepare(workload: Workload, mode: str, isa: str = "", **placement: str) -> T
     if mode == "predict":
         return predictor(workload, partial(schuss.predict, model))
     x, y = workload.data()
-    optimizer = networks.optimizer(schuss, workload, model, **{"fused": True} if mode == "fused" else {})
+    optimizer = networks.optimizer(schuss, workload, model)
     loss_of = networks.loss(schuss, workload)
     target = Target.describe(host().triple, "haswell", "+avx2,+fma") if isa == "avx2" else host()
 
@@ -37,7 +33,7 @@ def prepare(workload: Workload, mode: str, isa: str = "", **placement: str) -> T
         optimizer.step()
         return loss
 
-    run = schuss.compile(step) if mode == "step" else step
+    run = schuss.compile(step)
 
     def loop(epochs: int) -> float:
         for _ in range(epochs):
@@ -47,4 +43,4 @@ def prepare(workload: Workload, mode: str, isa: str = "", **placement: str) -> T
                 loss = run(schuss.from_numpy(x.take(rows, 0)), schuss.from_numpy(y.take(rows, 0)))
         return loss.item()
 
-    return {"fit": fit, "step": loop, "eager": loop, "fused": loop}[mode]
+    return {"fit": fit, "step": loop}[mode]

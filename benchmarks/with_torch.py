@@ -1,7 +1,7 @@
 """The workloads in PyTorch, tuned as an expert would: no DataLoader, a fused optimiser, channels last.
 
 Modes: `eager`, `compile`, and on a GPU `graph`, which captures whole steps in CUDA graphs. After any of them,
-`-nchw` keeps the channels first. `plain` is eager with the optimiser's defaults.
+`-nchw` keeps the channels first.
 """
 
 import os
@@ -31,7 +31,7 @@ def prepare(workload: Workload, mode: str, device: str = "cpu", precision: str =
     if channels_last := x.ndim == 4 and not channels_first:
         x = x.permute(0, 2, 3, 1).contiguous()
         model = model.to(memory_format=torch.channels_last)
-    options = {} if mode == "plain" else {"foreach" if workload.optimizer == "RMSprop" else "fused": True}
+    options = {"foreach" if workload.optimizer == "RMSprop" else "fused": True}
     if mode == "graph" and workload.optimizer != "SGD":
         options["capturable"] = True
     optimizer, criterion = (

@@ -65,7 +65,9 @@ def outcome(lib, program):
         "torch.jit.script(nn.ReLU())(x - 2)",
     ],
 )
-def test_boilerplate_gives_pytorchs_result(program):
+def test_boilerplate_gives_pytorchs_result(program, monkeypatch):
+    # Importing `op_db`, as other tests do, freezes PyTorch's flags.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "flags_frozen", lambda: False)
     assert outcome(schuss, program) == outcome(torch, program)
 
 

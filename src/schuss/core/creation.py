@@ -82,7 +82,7 @@ def tensor(data: Any, dtype: DTypeLike | None = None, **options: Unpack[Leaf]) -
     elif _holds_tensors(data):
         source = stack([tensor(view(item, ()) if _is_single(item) else item, dtype) for item in data])
     else:
-        array = np.array(data)
+        array = np.asarray(data)
         own = dtypes.holding(array.dtype)
         if own == dtypes.float64 and not _holds_float64(data):
             own = dtypes.float32

@@ -38,27 +38,31 @@ def as_optimizer(theirs: Any, twins: Mapping[int, Tensor]) -> Iterator[optim.Opt
         for group in theirs.param_groups
     ]
     ours: optim.Optimizer = getattr(optim, name)(groups)
-    if name == "LBFGS":  # the two keep their curvature in different forms, so each starts afresh
-        theirs.state.clear()
-    saved = theirs.state_dict()
-    state = {number: _present(mapped(_ours, own)) for number, own in saved["state"].items()}
-    numbers = [{"params": group["params"]} for group in saved["param_groups"]]
-    ours.load_state_dict(ours.state_dict() | {"state": state, "param_groups": numbers})
+    if name != "LBFGS":  # whose curvature the two keep in different forms, so that each starts afresh
+        _take_state(ours, theirs)
+    theirs.state.clear()  # or memory would hold it twice
     try:
         yield ours
     finally:
         ours.cache.entries.clear()  # its programs hold their working memory
         give_rates(ours, theirs)
-        state, weights = (
-            ours.state_dict()["state"],
-            [x for group in theirs.param_groups for x in group["params"]],
-        )
-        for number, own in state.items():
-            tensors = {key: torch.from_numpy(value.numpy(force=True)) for key, value in own.items()}
-            theirs.state[weights[number]] = {
-                key: x.float() if key == "step" else x.to(weights[number].device)
-                for key, x in tensors.items()
-            }
+        _give_state(ours, theirs)
+
+
+def _take_state(ours: optim.Optimizer, theirs: Any) -> None:
+    saved = theirs.state_dict()
+    state = {number: _present(mapped(_ours, own)) for number, own in saved["state"].items()}
+    numbers = [{"params": group["params"]} for group in saved["param_groups"]]
+    ours.load_state_dict(ours.state_dict() | {"state": state, "param_groups": numbers})
+
+
+def _give_state(ours: optim.Optimizer, theirs: Any) -> None:
+    weights = [x for group in theirs.param_groups for x in group["params"]]
+    for number, own in ours.state_dict()["state"].items():
+        tensors = {key: torch.from_numpy(value.numpy(force=True)) for key, value in own.items()}
+        theirs.state[weights[number]] = {
+            key: x.float() if key == "step" else x.to(weights[number].device) for key, x in tensors.items()
+        }
 
 
 def give_rates(ours: optim.Optimizer, theirs: Any) -> None:
