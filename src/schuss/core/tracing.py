@@ -310,12 +310,17 @@ def suspended() -> Iterator[None]:
 
 def refusal(action: str, advice: str) -> TraceError:
     """An error for what cannot be traced, which points at the user's line."""
-    libraries: Any = (Path(__file__).parents[1], Path(np.__file__).parent)
-    stack = traceback.extract_stack()
-    users = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, libraries))]
-    frame = (users or stack)[-1]
     purpose = (modes.trace or Trace).purpose
     return TraceError(
         f"{action} cannot be {purpose}: the code is traced once, before any tensor has a value. {advice}\n"
-        f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+        + users_line(np)
     )
+
+
+def users_line(library: Any) -> str:
+    """The innermost line on the stack that is neither schuss's nor `library`'s, as a traceback shows it."""
+    folders = Path(__file__).parents[1], Path(library.__file__).parent
+    stack = traceback.extract_stack()
+    users = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, folders))]
+    frame = (users or stack)[-1]
+    return f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'

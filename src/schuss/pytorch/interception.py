@@ -6,11 +6,9 @@ One that schuss lacks is taken apart by PyTorch's own decomposition.
 
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,15 +18,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from schuss import core
+from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.core import Tensor, TraceError, autograd
 from schuss.core.jit import pytree
 from schuss.core.modes import GradMode, modes
+from schuss.core.tracing import users_line
 from schuss.ir import locks
 from schuss.ir.primitives import Array
 from schuss.pytorch.operations import keywords, operation
 from schuss.pytorch.proxies import (
     Proxy,
-    dense_strides,
     known_values,
     mapped,
     our_dtype,
@@ -40,7 +39,6 @@ from schuss.pytorch.sizes import our_size
 
 Twins = Mapping[int, Tensor]  # by the id of a parameter or buffer of PyTorch's
 
-_LIBRARIES = Path(__file__).parents[1], Path(torch.__file__).parent
 _patching = locks.reentrant_lock()
 _thread = threading.local()
 
@@ -91,7 +89,7 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
     def values_of(self, x: Any, use: str) -> Array:
         if (values := known_values(self.value_of(x), self._literals)) is None:
             advice = "The code is traced once, before any tensor has a value. Use `torch.where` for a branch."
-            raise TraceError(f"{use} cannot be compiled. {advice}\n{_users_line()}")
+            raise TraceError(f"{use} cannot be compiled. {advice}\n{users_line(torch)}")
         return values
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,7 +100,7 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
             case "is_contiguous" | "sym_is_contiguous":
                 return args[1:] in ((), (torch.contiguous_format,)) and self.value_of(args[0]).is_contiguous()
             case "stride" | "sym_stride":
-                return tuple(dense_strides(args[0].shape))
+                return dense_strides(args[0].shape)
             case "_local_scalar_dense" | "item" | "is_nonzero":
                 value = self.values_of(args[0], "Reading a tensor's value").item()
                 return bool(value) if name == "is_nonzero" else value
@@ -291,11 +289,4 @@ def _set(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def _refusal(problem: str) -> UnsupportedOperationError:
-    return UnsupportedOperationError(f"{problem.removesuffix('.')}.\n{_users_line()}")
-
-
-def _users_line() -> str:
-    stack = traceback.extract_stack()
-    users = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES))]
-    frame = (users or stack)[-1]
-    return f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+    return UnsupportedOperationError(f"{problem.removesuffix('.')}.\n{users_line(torch)}")

@@ -1,13 +1,13 @@
 """Tensors of PyTorch's that stand for schuss's own, and have no memory."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from schuss.compiler.loopir.view_indexing import dense_strides
 from schuss.core import Tensor, dtypes, sparse_coo_tensor, tracing
 from schuss.core.dispatch import ensure_tensor
 from schuss.core.jit import pytree
@@ -31,7 +31,7 @@ class Proxy(torch.Tensor):  # type: ignore[misc]
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, value: Tensor) -> "Proxy":
-        shape, dtype = list(map(their_size, value.shape)), _THEIRS[value.dtype]
+        shape, dtype = tuple(map(their_size, value.shape)), _THEIRS[value.dtype]
         proxy: Proxy = cls._make_wrapper_subclass(
             cls, shape, dense_strides(shape), 0, dtype=dtype, dispatch_sizes_strides_policy="strides"
         )
@@ -66,10 +66,6 @@ class Proxy(torch.Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"Proxy({self.value!r})"
-
-
-def dense_strides(shape: list[Any]) -> list[Any]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def our_dtype(dtype: Any) -> DType:
