@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from schuss.pytorch.modules import from_torch as from_torch
     from schuss.train import DivergenceError, History, layer_report, to_dot
     from schuss.train.diagnostics.curvature import curvature
+    from schuss.train.diagnostics.profile import profile
     from schuss.train.fit import fit
     from schuss.train.predict import predict
 else:
@@ -29,7 +30,7 @@ device = Device  # type: ignore[assignment]
 # Everything above the tensors loads on first use, which keeps `import schuss` quick.
 _HOMES = {
     **dict.fromkeys(("DivergenceError", "History", "curvature", "fit"), "train"),
-    **dict.fromkeys(("layer_report", "predict", "to_dot"), "train"),
+    **dict.fromkeys(("layer_report", "predict", "profile", "to_dot"), "train"),
     **dict.fromkeys(("export_onnx", "load", "save"), "files"),
     "from_torch": "pytorch.modules",
     "summary": "nn.summary",
@@ -38,7 +39,7 @@ _fallback = namespaces.fallback(__name__)
 
 __all__ = ["cuda", "get_num_threads", "nn", "optim", "set_num_threads", "transforms", "utils"]
 __all__ += ["DivergenceError", "History", "curvature", "fit", "layer_report", "predict", "summary", "to_dot"]
-__all__ += ["export_onnx", "load", "save"]  # not `from_torch`, or `import *` would need PyTorch
+__all__ += ["export_onnx", "load", "profile", "save"]  # not `from_torch`, or `import *` would need PyTorch
 __all__ += vars(core)["__all__"]
 
 

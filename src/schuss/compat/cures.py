@@ -41,7 +41,7 @@ _CURES = {
     r"(hub|utils\.model_zoo)(\..*)?": "Download the weights yourself, and open them with `load`.",
     r"testing(\..*)?": "Use `allclose`, or `numpy.testing`.",
     r"library|ops|utils\.cpp_extension(\..*)?": "Write it as tensor code, which `compile` makes native.",
-    r"(autograd\.)?profiler\..*": "Use `cProfile` on eager code, or time a compiled step as a whole.",
+    r"(autograd\.)?profiler\..*": "Use `schuss.profile()` on compiled code, and `cProfile` on eager code.",
     r"(distributed|nn\.parallel)\..*": RANKS,
     r"cuda\..*": "schuss manages the GPU's streams and memory. `cuda.synchronize()` waits for it.",
     r"transforms\.[A-Z].*": "torchvision's own works on PIL pictures, so put that before `ToTensor`.",

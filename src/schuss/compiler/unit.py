@@ -1,5 +1,7 @@
 """The compilation unit: a graph, split into what its code depends on and what is only data to that code."""
 
+from collections.abc import Collection
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +41,7 @@ class CompileUnit:
 
     def __init__(self, graph: Graph, precision: str = "float32") -> None:
         self.graph, self.precision = graph, precision
+        self._unmoved: Collection[int] = ()
         self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
         nodes = graph.live()
         self._lifted = {node: n for n, node in enumerate(filter(is_data, nodes))}
@@ -65,7 +68,14 @@ class CompileUnit:
             node: Layout.of(storage, node in self.graph.updates)
             for storage, node in self.graph.states.items()
         }
+        held |= {self.graph.inputs[slot]: Layout(None) for slot in self._unmoved}
         return tuple(map(held.get, self.graph.inputs))
+
+    def before_moving(self, slots: Collection[int]) -> "CompileUnit":
+        """As it was before these inputs took the layouts that its code chose for them."""
+        unit = copy(self)
+        unit._unmoved = slots
+        return unit
 
     def generalised(self) -> Graph:
         """The graph with one more input, the last, from which it reads `constants`."""

@@ -144,7 +144,18 @@ class CustomOp:
 class TapeNode:
     """One operation on the autograd tape: `op` made `output` from `inputs` and `attrs`."""
 
-    __slots__ = ("_hooks", "attrs", "error", "op", "parents", "retained", "saved", "serial", "versions")
+    __slots__ = (
+        "_hooks",
+        "attrs",
+        "error",
+        "op",
+        "origin",
+        "parents",
+        "retained",
+        "saved",
+        "serial",
+        "versions",
+    )
 
     def __init__(
         self,
@@ -164,6 +175,7 @@ class TapeNode:
         self._hooks: tuple[Any, ...] = ()
         if modes.trace is not None:
             modes.trace.tape.append(self)
+            self.origin = modes.trace.graph.origin
 
     @property
     def output(self) -> Tensor:

@@ -17,6 +17,7 @@ from schuss.core.base import DISCARDED, TapeNode, wrap
 from schuss.core.dtypes import as_dtype
 from schuss.core.memory.buffers import TensorStorage, TraceError, Tracer, View
 from schuss.core.modes import modes
+from schuss.ir import profiling
 from schuss.ir.arrays import overlap, to_cuda
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Array
@@ -64,6 +65,14 @@ class Scope:
         return key
 
 
+class LocatedGraph(Graph):
+    """Is traced within a profile, so its nodes know where they came from."""
+
+    @property
+    def origin(self) -> profiling.Origin | None:  # type: ignore[override]
+        return None if profiling.session is None else profiling.session.locate()
+
+
 class Trace:
     """Within `with Trace() as trace:`, this thread's tensor operations add nodes to `trace.graph`.
 
@@ -74,7 +83,7 @@ class Trace:
     purpose = "compiled"
 
     def __init__(self) -> None:
-        self.graph = Graph()
+        self.graph = Graph() if profiling.session is None else LocatedGraph()
         self.scopes: list[Scope] = []  # the open ones, outermost first
         self.uses_cuda = False  # whether an argument or a result is on the GPU
         self.tape: list[TapeNode] = []

@@ -8,6 +8,7 @@ from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE
 from schuss.ir.loops import CARRY, EXITS, LOOP, STEP
 from schuss.ir.primitives import DType, OpKind, Primitive, Shape
+from schuss.ir.profiling import Origin
 from schuss.ir.sizes import is_symbolic, source_of
 from schuss.ir.storage import Storage
 
@@ -24,6 +25,7 @@ class Node:
     shape: Shape
     dtype: DType
     step: "Node | None" = None  # of the innermost loop that it varies with
+    origin: Origin | None = None  # for a profile. No code depends on it
 
     def __repr__(self) -> str:
         operands = [f"%{arg.number}" for arg in self.args]
@@ -37,6 +39,8 @@ class Graph:
     An input is an argument, which each call supplies, or the state in a `Storage`. Asking twice for the
     same operation gives the same node.
     """
+
+    origin: Origin | None = None  # that new nodes get. A pass sets it to that of the node that it is copying
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -108,6 +112,7 @@ class Graph:
         self, key: tuple[object, ...], op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any]
     ) -> Node:
         node = self._known[key] = Node(len(self.nodes), op, args, attrs, *op.infer(*args, **attrs))
+        node.origin = self.origin
         self.nodes.append(node)
         if op is STEP:
             node.step = node

@@ -4,6 +4,7 @@ from schuss.train.checkpoint.file import CheckpointMismatchError
 from schuss.train.diagnostics.curvature import curvature
 from schuss.train.diagnostics.graphviz import to_dot
 from schuss.train.diagnostics.layer_report import layer_report
+from schuss.train.diagnostics.profile import profile
 from schuss.train.divergence import DivergenceError
 from schuss.train.fit import fit
 from schuss.train.history import History
@@ -17,5 +18,6 @@ __all__ = [
     "fit",
     "layer_report",
     "predict",
+    "profile",
     "to_dot",
 ]

@@ -21,7 +21,7 @@ from schuss.core.jit.guards.backstop import Backstop
 from schuss.core.jit.guards.checks import Check
 from schuss.core.jit.versioned import Bookkeeping
 from schuss.core.modes import modes
-from schuss.ir import locks
+from schuss.ir import locks, profiling
 from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
 from schuss.nn.calling import ByKeyword, as_module, by_position, device_of, keywords_of
@@ -124,7 +124,7 @@ class Predictor(Bookkeeping):
         if type(x) is not np.ndarray or (known := self._programs.get(x.shape)) is None:
             return None
         dtype, changed, backstop, function = known
-        if x.dtype != dtype or modes.trace is not None or changed() is not None:
+        if x.dtype != dtype or modes.trace is not None or profiling.session or changed() is not None:
             return None
         backstop.calls_left -= 1
         if backstop.calls_left < 0 and backstop.is_due():

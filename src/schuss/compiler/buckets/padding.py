@@ -43,9 +43,12 @@ class _Padding(Builder):
     def __init__(self, bounds: Bounds, graph: Graph, factors: set[Node], shares: bool) -> None:
         super().__init__(bounds, graph.inputs)
         self.copies = dict(zip(graph.inputs, self.graph.inputs, strict=False))
+        for node, copy in self.copies.items():
+            copy.origin = node.origin
         self._unmasked, self._factors, self._shares = dict(self.copies), factors, shares
 
     def add(self, node: Node) -> None:
+        self.graph.origin = node.origin
         rule = _RULES.get(node.op) or _BY_KIND.get(node.op.kind, _Padding.exactly)
         if node.op.kind in (OpKind.VIEW, OpKind.MOVEMENT) and _is_fixed(node):
             rule = _Padding.unchanged

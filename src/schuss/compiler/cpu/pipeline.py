@@ -5,6 +5,7 @@ from functools import partial
 
 from schuss.compiler.cpu.codegen.entry import emit_program
 from schuss.compiler.cpu.codegen.parallel_compile import compile_in_parallel
+from schuss.compiler.cpu.codegen.stopwatch import Stopwatch
 from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.schedule.barriers import place_barriers
 from schuss.compiler.cpu.schedule.bf16_packing import pack_bfloat16
@@ -32,7 +33,11 @@ from schuss.ir.graph import Graph
 
 
 def compile_unit(
-    unit: CompileUnit, target: Target, most_threads: int, observe: Observer = lambda name, text: None
+    unit: CompileUnit,
+    target: Target,
+    most_threads: int,
+    observe: Observer = lambda name, text: None,
+    stopwatch: Stopwatch | None = None,
 ) -> CpuExecutable:
     bfloat16, costs = unit.precision == "bfloat16" and target.fast_bfloat16, target.costs
 
@@ -74,7 +79,7 @@ def compile_unit(
     observe("loop_plan", lambda: listed(nests.values()))
     arena = plan_arena(supersteps, calls, nests, len(checks))
     observe("memory", arena.__str__)
-    module, inlined = emit_program(supersteps, threads, calls, nests, arena, target)
+    module, inlined = emit_program(supersteps, threads, calls, nests, arena, target, stopwatch)
     observe("llvm", lambda: module.text(jit.ATTRIBUTES))
     observe("assembly", lambda: jit.assembly(module.text(jit.ATTRIBUTES), target, inlined))
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from schuss.ir import primitives as p
 from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape
+from schuss.ir.profiling import Origin
 
 _numbers = count()  # for a repeatable order: sets of axes and buffers are ordered by address
 
@@ -291,6 +292,7 @@ class Kernel:
     stores: tuple[Store, ...]
     contraction: bool = False  # its inner loop is the sum of products of two loads, and nothing else
     loop: LoopIndex | None = None  # the innermost that repeats it
+    origins: tuple[Origin, ...] = ()  # for a profile: of its main operation, and of those fused into it
 
     @cached_property
     def exprs(self) -> list[Expr]:

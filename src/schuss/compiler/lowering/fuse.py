@@ -132,7 +132,8 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     if not written.isdisjoint(writes(second, own=True)):
         return None
     second = second.rewritten(exprs={load(access): value for access, value in known.items()})
-    both = replace(loops, stores=first.stores + second.stores)
+    origins = tuple(dict.fromkeys(loops.origins + first.origins + second.origins))
+    both = replace(loops, stores=first.stores + second.stores, origins=origins)
     inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
     return None if any(expr.reduced for expr in inner) else both
 

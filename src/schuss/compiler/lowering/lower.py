@@ -7,6 +7,7 @@ s = sum(exp(permute(x)), axis 1); return s    becomes    for i reduce j: s[i] = 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ from schuss.ir.graph import Graph, Node
 from schuss.ir.loops import FINAL, STACK, STEP
 from schuss.ir.nesting import Loop, nested
 from schuss.ir.primitives import OpKind, Primitive, Shape
+from schuss.ir.profiling import Origin
 
 Body = Callable[[Indices, Indices], Store | list[Store]]  # from the indices of the free and the reduced loops
 
@@ -108,6 +110,7 @@ class _Lowering:
         self.step: Node | None = None  # of the loop that is being lowered
         self.loop_indices: dict[Node | None, LoopIndex] = {}
         self.checks: list[str] = []
+        self.origins: dict[Origin | None, None] = {}  # of the nodes that the next kernel computes
         self._turn = Buffer((), p.INT64)  # every all-reduce writes it, which keeps them in order
         self.value = cache(self._value)
         self._flat_copy = cache(self._make_flat_copy)
@@ -125,6 +128,7 @@ class _Lowering:
 
     def store(self, node: Node) -> None:
         buffer = self.buffers[node] = Buffer(node.shape, node.dtype)
+        self.origins = {node.origin: None}
         if node.op is p.PLACE:
             self._place(node, buffer)
         elif node.op in (p.COL2IM, p.SCATTER):
@@ -182,7 +186,9 @@ class _Lowering:
 
     def _add(self, free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> None:
         if 0 not in free:
-            self.bodies[self.step].append(build_kernel(free, reduced, body, contraction))
+            kernel = build_kernel(free, reduced, body, contraction)
+            origins, self.origins = tuple(filter(None, self.origins)), {}
+            self.bodies[self.step].append(replace(kernel, origins=origins) if origins else kernel)
 
     def _value(self, node: Node, at: Indices) -> Expr:
         return load(Access(self.buffers[node], at)) if node in self.stored else self._computed(node, at)
@@ -202,6 +208,7 @@ class _Lowering:
             except NotLinear:
                 return load(Access(self._flat_copy(node.args[0]), (flattened(at, node.shape),)))
             return self.value(node.args[0], source)
+        self.origins[node.origin] = None
         checks = node.op is p.CHECK
         payload = (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if checks else None
         return expression(node.op, tuple(self.value(arg, at) for arg in node.args), node.dtype, payload)

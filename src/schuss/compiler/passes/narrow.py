@@ -45,6 +45,7 @@ def narrow(graph: Graph) -> Graph:
     result = Graph()
     copies = {node: result.argument(node.shape, node.dtype) for node in graph.inputs}
     for node in sorted((node for node in nodes if node.op is not p.INPUT), key=turn):
+        result.origin = node.origin
         operands, attrs = [copies[x] for x in node.args], dict(node.attrs)
         if (part := parts.get(node)) is not None:
             for place, wanted in enumerate(_operand_parts(node, part)):

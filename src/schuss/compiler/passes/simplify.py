@@ -24,6 +24,7 @@ def rewrite(
         result.argument(shape, dtype)
     for node in graph.live():
         if node.op is not p.INPUT:
+            result.origin = node.origin
             copy = result.apply(node.op, *(copies[arg] for arg in node.args), **node.attrs)
             copies[node] = visit(result, node, copy)
     result.outputs = [copies[node] for node in graph.outputs]

@@ -20,7 +20,8 @@ from schuss.core.jit.versioned import clock
 from schuss.core.memory.buffers import Pinned, TensorStorage, TraceError
 from schuss.core.modes import GradMode
 from schuss.core.tensors import Tensor
-from schuss.core.tracing import Trace, refuse_overlap
+from schuss.core.tracing import LocatedGraph, Trace, refuse_overlap
+from schuss.ir import profiling
 from schuss.ir.arrays import is_array, on_cuda
 from schuss.ir.graph import Node
 from schuss.ir.primitives import Array, Shape
@@ -252,6 +253,8 @@ class Executor:
 
     def fits(self) -> bool:
         """Whether assigned memory is still unshared, and gradients are present and absent as they were."""
+        if profiling.session is not None and not isinstance(self._graph, LocatedGraph):
+            return False
         if self._assigned and any(storage.shared for storage in self._assigned):
             return False
         if self._discarded and any(x._grad is not DISCARDED for x in self._discarded):

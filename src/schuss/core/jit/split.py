@@ -153,6 +153,7 @@ class Split:
         for node in nodes:
             if node in copies or node in zeros:
                 continue
+            graph.origin = node.origin
             if node in self._storages:
                 copies[node] = graph.state(self._storages[node])
             else:

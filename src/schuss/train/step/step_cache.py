@@ -4,6 +4,7 @@ from schuss import core
 from schuss.core import Tensor
 from schuss.core.jit.guards.checks import all_alike
 from schuss.core.jit.versioned import WatchedDict
+from schuss.ir import profiling
 from schuss.train.problem import TrainingProblem
 from schuss.train.step.epoch_runner import Programs
 from schuss.train.update_rule import UpdateRule
@@ -32,7 +33,7 @@ class Workspace:
 def _parts(problem: TrainingProblem, rule: UpdateRule) -> tuple[object, ...]:
     driven = tuple(rule.step_schedule.driven) if rule.step_schedule else ()
     code = problem.model, problem.loss, problem.transform, core.random.current()
-    place = problem.device, problem.ranks, rule.precision
+    place = problem.device, problem.ranks, rule.precision, profiling.session is None
     return *code, *place, rule.optimizer, rule.clip_norm, rule.average, rule.accumulate > 1, driven
 
 

@@ -1,7 +1,7 @@
 """Emits the function that every thread runs: it repeats all the supersteps, with a barrier after each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
@@ -9,6 +9,7 @@ from operator import attrgetter
 from schuss.compiler.cpu.codegen.allreduce import emit_all_reduce
 from schuss.compiler.cpu.codegen.loops import emit_kernel
 from schuss.compiler.cpu.codegen.parallel_compile import call_indirect
+from schuss.compiler.cpu.codegen.stopwatch import Stopwatch
 from schuss.compiler.cpu.codegen.workers import emit_barrier
 from schuss.compiler.cpu.schedule.barriers import Superstep
 from schuss.compiler.cpu.schedule.dedup import Calls
@@ -24,7 +25,13 @@ from schuss.compiler.loopir.loops import by_inner_loop
 
 
 def emit_program(
-    supersteps: list[Superstep], threads: int, calls: Calls, nests: Nests, arena: Arena, target: Target
+    supersteps: list[Superstep],
+    threads: int,
+    calls: Calls,
+    nests: Nests,
+    arena: Arena,
+    target: Target,
+    stopwatch: Stopwatch | None = None,
 ) -> tuple[IRModule, bool]:
     """The module, and whether its kernels are to be inlined.
 
@@ -38,7 +45,7 @@ def emit_program(
     attributes = "alwaysinline" if inlined else "noinline"
     names = {each: emit_kernel(module, each, nest, attributes, costs) for each, nest in nests.items()}
     barrier = emit_barrier(module, threads, target) if threads > 1 else None
-    emitter, functions = _SuperstepEmitter(module, threads, calls, names, barrier, arena), []
+    emitter, functions = _SuperstepEmitter(module, threads, calls, names, barrier, arena, stopwatch), []
     for own in _outline(supersteps, target):
         name = module.define(emitter.emit(own), attributes=attributes if optimised else "noinline optnone")
         functions.append((own[0].guarded, name))
@@ -47,6 +54,8 @@ def emit_program(
     table, repeats, caller, pool = run.parameters
     with _denormals_flushed(run, target):
         failures, end = table.load(POINTER), run.fresh("end")
+        if stopwatch:
+            stopwatch.lap(caller, None)
         with run.loop(repeats):
             for guarded, name in functions:
                 if guarded:
@@ -101,6 +110,7 @@ class _SuperstepEmitter:
     names: dict[CanonicalKernel, str]
     barrier: str | None
     plan: Arena
+    stopwatch: Stopwatch | None
 
     def emit(self, supersteps: list[Superstep]) -> IRFunction:
         self.function = IRFunction(self.module, [POINTER, I64, POINTER])
@@ -129,6 +139,8 @@ class _SuperstepEmitter:
                 self._emit_barrier()
 
     def _emit_superstep(self, superstep: Superstep) -> None:
+        if self.stopwatch:
+            self.stopwatch.count(self.caller, [member.kernel for member in superstep.members])
         turns = self.serial.select(self.threads, self.caller.like(1)) if self.barrier else 1
         with self.function.loop(turns) as turn:
             self.thread = self.caller + turn.index
@@ -141,6 +153,7 @@ class _SuperstepEmitter:
                     with self._first_threads(1):  # which is always the one that Python called
                         message, handles = (self._start(arg.payload.buffer, []) for arg in all_reduce.args)
                         emit_all_reduce(all_reduce, message, handles, self.arena)
+                    self._lap(group.members[0].kernel)
                 else:
                     self._emit_partition(group.members[0])
         if superstep.synchronised:
@@ -150,6 +163,11 @@ class _SuperstepEmitter:
         if self.barrier:
             with self.function.when(~self.serial):
                 call_indirect(self.function, self.barrier, self.pool, self.caller)
+                self._lap("barrier")
+
+    def _lap(self, key: Hashable) -> None:
+        if self.stopwatch:
+            self.stopwatch.lap(self.caller, key)
 
     @contextmanager
     def _first_threads(self, count: int) -> Iterator[None]:
@@ -185,6 +203,7 @@ class _SuperstepEmitter:
                 call_indirect(
                     self.function, self.names[call.canonical], *starts, *self.steps, *pointers, *context
                 )
+        self._lap(member.kernel)
 
     def _start(self, buffer: Buffer, starts: list[Value]) -> Value:
         if buffer.slot is not None:

@@ -26,7 +26,7 @@ class LoadedCode:
     """An executable, loaded. Any number of programs may run it, each in an arena."""
 
     def __init__(self, executable: CpuExecutable, target: Target) -> None:
-        self.executable = executable
+        self.executable, self.moved = executable, [slot for slot, _, _ in executable.moves]
         self._library = Library(host(), *marshal.loads(executable.code))
         self._entry = self._library.address("run")
         self._run_serial = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)

@@ -10,7 +10,7 @@ import numpy as np
 from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.runtime import settings, workspace
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
-from schuss.ir import locks
+from schuss.ir import locks, profiling
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage, Strided
 
@@ -88,6 +88,11 @@ class CpuProgram(Program):
         with locks.compiling:
             threads = settings.get_num_threads()
             self._code = loader.load(self._unit, self._target, threads)
+            if (session := profiling.session) is not None:
+                from schuss.compiler.cpu.runtime.timed import timed
+
+                self._code = timed(self._code, self._unit, self._target, threads)
+                session.meters[self._code.meter] = None
             if self._release:
                 self._release()
             if self._code.executable.arena_bytes < workspace.LEAST_SHARED_BYTES:

@@ -89,6 +89,7 @@ def _rewritten(graph: Graph, schedule: list[Node | Sweep], plans: list[Plan]) ->
     copies = {node: result.argument(node.shape, node.dtype) for node in graph.inputs}
     totals: Totals = {}
     for item in schedule:
+        result.origin = (item.sinks[0] if isinstance(item, Sweep) else item).origin
         if isinstance(item, Sweep):
             totals |= emit_sweep(result, plan_of[item], item, copies)
         elif item in totals:

@@ -91,6 +91,7 @@ class _Copier:
 
     def copy(self, node: Node) -> Node:
         if node not in self.copies:
+            self.graph.origin = node.origin or self.graph.origin
             if node.op is p.PLACE:
                 self.copies[node] = placed(self.graph, list(self._joined(parts_of(node))), node.shape)
             else:
