@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Index, Kernel
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Index, Kernel, extents
 
 
 class WriteConflict(NamedTuple):
@@ -24,42 +24,46 @@ def address(access: Access) -> Index:
 def by_stride(kernel: Kernel, axes: tuple[Axis, ...], vector: Axis | None) -> list[Axis]:
     """Outermost first: the axes that move furthest through the most memory, and `vector` last."""
 
-    def jump(index: Index, axis: Axis) -> int:
-        looked_up = index.bounds[1] if axis in index.axes else 0
-        return abs(index.factor(axis)) or looked_up
-
-    def reach(axis: Axis) -> float:
-        return -1 if axis is vector else sum(jump(index, axis) * elements for index, elements in weighted)
-
-    weighted = [(address(access), access.elements) for access in kernel.accesses]
-    return sorted(axes, key=reach, reverse=True)
+    if len(axes) < 2:
+        return list(axes)
+    reach = dict.fromkeys(axes, 0)
+    for access in kernel.accesses:
+        index, elements = address(access), access.elements
+        for axis in index.axes.intersection(axes):
+            reach[axis] += (abs(index.factor(axis)) or index.bounds[1]) * elements  # or it is looked up
+    return sorted(axes, key=lambda axis: -1 if axis is vector else reach[axis], reverse=True)
 
 
 def operands(kernel: Kernel, vector: Axis | None) -> tuple[Access, Access] | None:
     """A contraction's broadcast operand and its vector operand, if `vector` runs along only one."""
-    factors = kernel.reductions[0].args[0].args if kernel.contraction else ()
-    if [factor.op for factor in factors] != [LOAD, LOAD] or vector not in kernel.free:
+    factors = kernel.reductions[0].args[0].args if kernel.contraction and vector in kernel.free else ()
+    if len(factors) != 2:
         return None
-    scalars, vectors = sorted(factors, key=lambda factor: vector in factor.axes)
-    return (scalars.payload, vectors.payload) if vector in vectors.axes - scalars.axes else None
+    scalars, vectors = factors[::-1] if vector in factors[0].axes else factors
+    suited = scalars.op is LOAD and vectors.op is LOAD and vector in vectors.axes - scalars.axes
+    return (scalars.payload, vectors.payload) if suited else None
 
 
 def write_conflict(kernel: Kernel, vector: Axis | None) -> WriteConflict:
-    pair = operands(kernel, vector)
-
     def worth_tiling(axis: Axis) -> tuple[bool, bool, int]:
+        pair = operands(kernel, vector)
         return axis is vector, pair is not None and axis not in pair[1].axes, axis.extent
 
     serial: set[Axis] = set()
     sliding: set[Axis] = set()
-    for store in kernel.outer_stores:
-        serial |= set(kernel.free) - store.access.axes
-        serial.update(*(indirect.axes for indirect in store.access.indirects))
-        for index in store.access.indices:
-            axes = sorted((term for term, _ in index.terms if isinstance(term, Axis)), key=worth_tiling)
+    for access, _, combine in kernel.outer_stores:
+        serial |= set(kernel.free) - access.axes
+        for indirect in access.indirects:
+            serial |= indirect.axes
+        for index in access.indices:
+            if len(index.terms) < 2:
+                continue
+            axes = [term for term, _ in index.terms if isinstance(term, Axis)]
             least, greatest = index.bounds
-            crowded = math.prod(axis.extent for axis in axes) > greatest - least + 1
-            if len(axes) > 1 and (store.combine or crowded):
-                serial.update(axes[:-1])
-                sliding.add(axes[-1])
+            if len(axes) > 1 and (combine or math.prod(extents(axes)) > greatest - least + 1):
+                *others, last = sorted(axes, key=worth_tiling)
+                serial.update(others)
+                sliding.add(last)
+    if not serial:
+        return WriteConflict([], [])
     return WriteConflict(*([a for a in kernel.free if a in axes] for axes in (serial, sliding - serial)))

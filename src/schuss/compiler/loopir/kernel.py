@@ -25,7 +25,7 @@ class Axis:
 
 
 def extents(axes: Iterable[Axis]) -> Shape:
-    return tuple(axis.extent for axis in axes)
+    return tuple([axis.extent for axis in axes])
 
 
 class Indirect(NamedTuple):
@@ -87,7 +87,7 @@ class Index(NamedTuple):
                 factors[term] = factors.get(term, 0) + factor * scale
         terms = [item for item in factors.items() if item[1]]
         if len(terms) > 1:
-            terms.sort(key=lambda item: item[0].number)
+            terms.sort(key=_number_of_term)
         return Index(tuple(terms), constant)
 
     @property
@@ -118,6 +118,10 @@ class Index(NamedTuple):
     def __repr__(self) -> str:
         terms = [f"{term}" if factor == 1 else f"{factor}*{term}" for term, factor in self.terms]
         return "+".join([*terms, str(self.constant)] if self.constant or not terms else terms)
+
+
+def _number_of_term(item: tuple[Term, int]) -> int:
+    return item[0].number
 
 
 def _axes_of(indices: Iterable[Index]) -> frozenset[Axis]:
@@ -175,12 +179,16 @@ class Buffer:
         return f"b{self.number}" if self.slot is None else f"slot{self.slot}"
 
 
-class Access(NamedTuple):
+class _Access(NamedTuple):
     buffer: Buffer
     indices: tuple[Index, ...]
     flat: bool = False  # it has one index, the address, in place of one for each dimension
 
-    @property
+
+class Access(_Access):
+    """A subclass, since a named tuple itself has no room for cached properties."""
+
+    @cached_property
     def axes(self) -> frozenset[Axis]:
         return _axes_of(self.indices)
 
@@ -193,7 +201,7 @@ class Access(NamedTuple):
     def bytes(self) -> int:
         return self.elements * self.buffer.dtype.itemsize
 
-    @property
+    @cached_property
     def indirects(self) -> list["Expr"]:
         return [term.expr for index in self.indices for term, _ in index.terms if isinstance(term, Indirect)]
 
@@ -237,6 +245,7 @@ class Expr:
 
 # Not a WeakValueDictionary, whose callbacks are Python code: a Ctrl-C that lands in one is lost.
 _known: dict[tuple[object, ...], Callable[[], Expr | None]] = {}
+_NO_AXES: frozenset[Axis] = frozenset()
 
 
 def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any = None) -> Expr:
@@ -244,9 +253,11 @@ def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any
     key = (op, args, dtype, repr(payload) if op is p.CONSTANT else payload)
     known = _known.get(key)
     if (expr := known() if known else None) is None:
-        axes = payload.axes if op in (LOAD, IOTA) else frozenset().union(*(arg.axes for arg in args))
-        reduces = op.kind is OpKind.REDUCTION
-        reduced = reduces or any(arg.reduced for arg in args)
+        axes = payload.axes if op is LOAD or op is IOTA else _NO_AXES
+        reduced = reduces = op.kind is OpKind.REDUCTION
+        for arg in args:
+            axes = arg.axes if axes <= arg.axes else axes | arg.axes
+            reduced |= arg.reduced
         expr = Expr(op, args, dtype, payload, axes - payload if reduces else axes, reduced)
         _known[key] = weakref.ref(expr, partial(_known.pop, key))
     return expr
@@ -270,7 +281,8 @@ def walk(roots: Iterable[Expr], leaves: Iterable[Expr] = ()) -> list[Expr]:
 def _visit(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
     for expr in exprs:
         if expr not in seen:
-            _visit(expr.args, seen)
+            if expr.args:
+                _visit(expr.args, seen)
             seen[expr] = None
 
 
@@ -330,7 +342,23 @@ class Kernel:
     def outer_stores(self) -> list[Store]:
         return [store for store in self.stores if store not in self.inner_stores]
 
-    @property
+    @cached_property
+    def inner_exprs(self) -> list[Expr]:
+        """Those that the inner loop computes."""
+        terms = [reduction.args[0] for reduction in self.reductions]
+        return walk(terms + [store.value for store in self.inner_stores])
+
+    @cached_property
+    def outer_exprs(self) -> list[Expr]:
+        """Those of the epilogue, and the reductions' results."""
+        return walk((store.value for store in self.outer_stores), leaves=self.reductions)
+
+    @cached_property
+    def has_doubles(self) -> bool:
+        """Whether any value that varies is a float64."""
+        return any(expr.axes and expr.dtype.char == "d" for expr in self.exprs)
+
+    @cached_property
     def points(self) -> int:
         return math.prod(extents(self.free + self.reduced)) // math.prod(extents(self.segment_axes)) or 1
 
@@ -342,7 +370,8 @@ class Kernel:
     @property
     def segment_axes(self) -> list[Axis]:
         """Those along which the segment changes. Neither vectors nor tiles can run along them."""
-        return [axis for axis in self.free if any(axis in bound.axes for bound in self.segment)]
+        bounds = self.segment
+        return [axis for axis in self.free if any(axis in each.axes for each in bounds)] if bounds else []
 
     @property
     def repeats(self) -> int:
@@ -362,7 +391,7 @@ class Kernel:
         """Put indices in place of `axes` or loop indices, pass accesses through `access`, replace `exprs`."""
 
         def renamed(old: Iterable[Axis]) -> tuple[Axis, ...]:
-            indices = (axes.get(axis, Index.of(axis)) for axis in old)
+            indices = [axes.get(axis) or Index.of(axis) for axis in old]
             return tuple(dict.fromkeys(t for index in indices for t, _ in index.terms if isinstance(t, Axis)))
 
         def new_term(term: Term) -> Index:
@@ -371,18 +400,22 @@ class Kernel:
             return axes.get(term) or Index.of(term)
 
         def new_index(old: Index) -> Index:
-            if not any(term in axes or isinstance(term, Indirect) for term, _ in old.terms):
-                return old
-            return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
+            for term, _ in old.terms:
+                if term in axes or isinstance(term, Indirect):
+                    return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
+            return old
 
         def new_access(old: Access) -> Access:
-            return access(Access(old.buffer, tuple(map(new_index, old.indices)), old.flat))
+            if axes or old.indirects:
+                old = Access(old.buffer, tuple(map(new_index, old.indices)), old.flat)
+            return access(old)
 
         reduced = renamed(self.reduced)
         done: dict[Expr, Expr] = {}
         for old in self.exprs:
             if old.op is LOAD:
-                new = load(new_access(old.payload))
+                moved = new_access(old.payload)
+                new = old if moved is old.payload else load(moved)
             elif old.op is IOTA:
                 new = iota(new_index(old.payload), old.dtype)
             else:

@@ -5,6 +5,7 @@ Layouts and partitions are chosen by the same estimate. With 16 registers of 8 l
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Instruction, sea
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, extents, walk
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, extents
 
 
 class RegisterTile(NamedTuple):
@@ -25,22 +26,20 @@ def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:
     """The kernel's vector width. A short row gets a narrower one, which divides and shuffles faster."""
     if vector is None:
         return 1
-    double = any(expr.axes and expr.dtype == "float64" for expr in kernel.exprs)
-    return min(target.lanes // (1 + double), max(4, 1 << (vector.extent - 1).bit_length()))
+    return min(target.lanes // (1 + kernel.has_doubles), max(4, 1 << (vector.extent - 1).bit_length()))
 
 
 def weight(exprs: Sequence[Expr]) -> int:
     """Roughly the instructions for one point."""
-    return sum(SHARED_COSTS.of(expr.op) for expr in exprs if expr.axes)
+    return sum([SHARED_COSTS.of(expr.op) for expr in exprs if expr.axes])
 
 
 def inner_exprs(kernel: Kernel) -> list[Expr]:
-    terms = [reduction.args[0] for reduction in kernel.reductions]
-    return walk(terms + [store.value for store in kernel.inner_stores])
+    return kernel.inner_exprs
 
 
 def outer_exprs(kernel: Kernel) -> list[Expr]:
-    return walk((store.value for store in kernel.outer_stores), leaves=kernel.reductions)
+    return kernel.outer_exprs
 
 
 def best_tile(
@@ -51,7 +50,7 @@ def best_tile(
     widths = {axis: lanes if axis is vector else 1 for axis in kernel.free + kernel.reduced}
     units = {axis: ceil_div(sizes.get(axis, axis.extent), width) for axis, width in widths.items()}
     outputs = math.prod(units[axis] for axis in kernel.free)
-    epilogue = weight(outer_exprs(kernel)) + _store_weight(kernel.outer_stores)
+    epilogue = weight(kernel.outer_exprs) + _store_weight(kernel.outer_stores)
     if not kernel.reduced:
         vectors = 4 if epilogue <= costs.max_unrolled_by_4 else 1 + (epilogue <= costs.max_unrolled_by_2)
         rows = outputs // units[vector] if vector else outputs
@@ -84,9 +83,10 @@ def _instructions(
     kernel: Kernel, vector: Axis | None, axes: list[Axis], target: Target
 ) -> Iterator[Instruction]:
     def positions(own: Container[Axis]) -> frozenset[int]:
-        return frozenset(at for at, axis in enumerate(axes) if axis in own)
+        return frozenset([at for at, axis in enumerate(axes) if axis in own])
 
-    loads = [expr for expr in inner_exprs(kernel) if expr.op is LOAD and expr.axes]
+    varying = [expr for expr in kernel.inner_exprs if expr.axes]
+    loads = [expr for expr in varying if expr.op is LOAD]
     vector_traffic = min(target.costs.vector_traffic, target.vector_bytes / 128)
     if kernel.contraction and vector in kernel.free and all(vector in load.axes for load in loads):
         vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
@@ -99,9 +99,11 @@ def _instructions(
             yield Instruction(positions(load.axes - {vector}), traffic=target.costs.vector_traffic)
         elif vector not in load.axes and (near := _near_axes(load.payload)).isdisjoint(kernel.reduced):
             yield Instruction(positions(load.axes - near), traffic=target.costs.line_traffic)
-    for expr in inner_exprs(kernel):
-        if expr.op is not LOAD and expr.axes:
-            yield Instruction(positions(expr.axes), operations=SHARED_COSTS.of(expr.op))
+    operations: dict[frozenset[Axis], int] = defaultdict(int)
+    for expr in varying:
+        if expr.op is not LOAD:
+            operations[expr.axes] += SHARED_COSTS.of(expr.op)
+    yield from (Instruction(positions(own), operations=count) for own, count in operations.items())
     sums = 0 if kernel.contraction else len(kernel.reductions)  # a multiply-add includes the sum
     yield Instruction(positions(axes), _store_weight(kernel.inner_stores), sums)
 

@@ -1,13 +1,17 @@
 """Searches for the register tile with the fewest cycles, given the inner loop's instructions as numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations, product
+from itertools import combinations
 from typing import NamedTuple
 
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.target import Target
+
+Sizes = list[tuple[int, int]]  # lengths, each with its count
+
+_ROUNDING = 1e-12  # of tiles that only rounding tells apart, the first wins
 
 
 class Instruction(NamedTuple):
@@ -26,8 +30,8 @@ class InnerLoop(NamedTuple):
     contraction: bool
 
 
-def even_sizes(units: int, most: int) -> list[tuple[int, int]]:
-    """Cuts `units` into the fewest nearly equal lengths of at most `most`, each with its count."""
+def even_sizes(units: int, most: int) -> Sizes:
+    """Cuts `units` into the fewest nearly equal lengths of at most `most`."""
     count = math.ceil(units / most)
     size, larger = divmod(units, count)
     return [(size + 1, larger), (size, count - larger)] if larger else [(size, count)]
@@ -40,53 +44,74 @@ def search(loop: InnerLoop, units: tuple[int, ...], target: Target) -> tuple[dic
     results, costs = math.prod(units), target.costs
     latency = min(costs.latency, max(1, results / 2))  # few results get several accumulators
     best: tuple[dict[int, int], float] = {}, math.inf
-    for axes in combinations(range(len(units)), 2):
-        for most in _largest_tiles(loop, axes, units, target):
-            shapes = list(product(*(even_sizes(units[axis], most[axis]) for axis in axes)))
-            tiles = [({axes[0]: m, axes[1]: n}, times * repeats) for (m, times), (n, repeats) in shapes]
-            cycles = sum(count * _cycles(loop, tile, latency, costs) for tile, count in tiles)
-            cycles *= results / (units[axes[0]] * units[axes[1]])
-            cycles *= (1 + costs.tile_shape * len(tiles)) * (1 + costs.tile_spread * (axes[1] - 1))
-            if cycles < best[1]:
-                best = tiles[0][0], cycles
+    for first, second in combinations(range(len(units)), 2):
+        plane = _Plane(loop, first, second)
+        for rows, columns in _cuts(plane, units[first], units[second], target):
+            cycles = 0.0
+            for m, times in rows:
+                for n, repeats in columns:
+                    cycles += times * repeats * plane.cycles(m, n, latency, costs)
+            cycles *= results / (units[first] * units[second])
+            cycles *= (1 + costs.tile_shape * len(rows) * len(columns)) * (
+                1 + costs.tile_spread * (second - 1)
+            )
+            if cycles < best[1] * (1 - _ROUNDING):
+                best = {first: rows[0][0], second: columns[0][0]}, cycles
     return best
 
 
-def _copies(instruction: Instruction, tile: dict[int, int]) -> int:
-    return math.prod([count for axis, count in tile.items() if axis in instruction.axes])
+class _Plane:
+    """The inner loop for tiles of m by n along two of the axes. An instruction then has 1, m, n or m * n
+    copies, so the instructions are added up in those four kinds.
+    """
+
+    def __init__(self, loop: InnerLoop, first: int, second: int) -> None:
+        self.loop = loop
+        self.loads, self.operations, self.traffic = [0] * 4, [0] * 4, [0.0] * 4
+        self.operands = []  # the kind of each load
+        for axes, loads, operations, traffic in loop.instructions:
+            kind = (first in axes) + 2 * (second in axes)
+            self.loads[kind] += loads
+            self.operations[kind] += operations
+            self.traffic[kind] += traffic
+            if loads:
+                self.operands.append(kind)
+
+    def cycles(self, m: int, n: int, latency: float, costs: CpuCostModel) -> float:
+        busiest = max(
+            _total(self.operations, m, n) / costs.operations_per_cycle,
+            _total(self.loads, m, n) / costs.loads_per_cycle,
+            latency,
+        )
+        return self.loop.length * (busiest + _total(self.traffic, m, n)) + costs.tile_start
+
+    def fits(self, m: int, n: int, target: Target) -> bool:
+        points, registers, costs = m * n, target.registers, target.costs
+        if not self.loop.contraction:
+            return (
+                points * self.loop.sums <= costs.busy_accumulators
+                and _total(self.loads, m, n) + _total(self.operations, m, n) <= costs.max_tile_instructions
+            )
+        if points > registers * 3 // 4:
+            return False
+        # One operand's values are held while the other's pass through one register.
+        copies = 1, m if n > 1 else 1, n if m > 1 else 1, 1
+        return points + min(map(copies.__getitem__, self.operands), default=0) + 1 <= registers
 
 
-def _cycles(loop: InnerLoop, tile: dict[int, int], latency: float, costs: CpuCostModel) -> float:
-    loads, operations, traffic = 0, 0, 0.0
-    for instruction in loop.instructions:
-        copies = _copies(instruction, tile)
-        loads += copies * instruction.loads
-        operations += copies * instruction.operations
-        traffic += copies * instruction.traffic
-    busiest = max(operations / costs.operations_per_cycle, loads / costs.loads_per_cycle, latency)
-    return loop.length * (busiest + traffic) + costs.tile_start
+def _total(by_kind: Sequence[float], m: int, n: int) -> float:
+    return by_kind[0] + by_kind[1] * m + (by_kind[2] + by_kind[3] * m) * n
 
 
-def _fits(loop: InnerLoop, tile: dict[int, int], target: Target) -> bool:
-    points, registers, costs = math.prod(tile.values()), target.registers, target.costs
-    if not loop.contraction:
-        count = sum(_copies(each, tile) * (each.loads + each.operations) for each in loop.instructions)
-        return points * loop.sums <= costs.busy_accumulators and count <= costs.max_tile_instructions
-    # One operand's values are held while the other's pass through one register.
-    operands = [_copies(instruction, tile) for instruction in loop.instructions if instruction.loads]
-    held = min((count if count < points else 1 for count in operands), default=0)
-    return points <= registers * 3 // 4 and points + held + 1 <= registers
-
-
-def _largest_tiles(
-    loop: InnerLoop, axes: tuple[int, int], units: tuple[int, ...], target: Target
-) -> Iterator[dict[int, int]]:
+def _cuts(plane: _Plane, rows: int, columns: int, target: Target) -> Iterator[tuple[Sizes, Sizes]]:
     """For each count along the first axis, the most along the second that stay in registers."""
-    first, second = axes
-    yield {first: 1, second: 1}
-    n = min(units[second], target.registers)
-    for m in range(1, min(units[first], target.registers) + 1):
-        while n and not _fits(loop, {first: m, second: n}, target):
+    cut = even_sizes(rows, 1), even_sizes(columns, 1)
+    yield cut
+    n = min(columns, target.registers)
+    for m in range(1, min(rows, target.registers) + 1):
+        while n and not plane.fits(m, n, target):
             n -= 1
-        if n:
-            yield {first: m, second: n}
+        if not n:
+            return
+        if cut != (cut := (even_sizes(rows, m), even_sizes(columns, n))):
+            yield cut
