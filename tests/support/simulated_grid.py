@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from schuss.compiler.cpu.target import host
-from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, Gpu
+from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, WARP, Gpu
 from schuss.compiler.llvm import jit
 
 STACK_BYTES = 64 << 10
@@ -27,6 +27,7 @@ SCHEDULER = f"""
 @kernel = internal global ptr null
 @arguments = internal global ptr null
 @finished = internal global i32 0
+@rewind = internal global i32 0
 @scheduler = internal global ptr null
 @stacks = internal global [{BLOCK} x ptr] zeroinitializer
 
@@ -43,6 +44,13 @@ define internal void @barrier() noinline {{
   %own = getelementptr ptr, ptr @stacks, i32 %tid
   %scheduler = load ptr, ptr @scheduler
   call void @switch(ptr %own, ptr %scheduler)
+  ret void
+}}
+
+; The warp's threads take another turn each, before any other warp goes on.
+define internal void @wait_for_warp() {{
+  store i32 {WARP}, ptr @rewind
+  call void @barrier()
   ret void
 }}
 
@@ -81,11 +89,18 @@ resume:
   %own = getelementptr ptr, ptr @stacks, i32 %tid
   %stack = load ptr, ptr %own
   call void @switch(ptr @scheduler, ptr %stack)
-  %after = add i32 %turn, 1
+  %following = add i32 %turn, 1
+  %lane = urem i32 %following, {WARP}
+  %last = icmp eq i32 %lane, 0
+  %asked = load i32, ptr @rewind
+  %back = select i1 %last, i32 %asked, i32 0
+  %left = sub i32 %asked, %back
+  store i32 %left, ptr @rewind
+  %after = sub i32 %following, %back
   %next = urem i32 %after, {BLOCK}
   %finished = load i32, ptr @finished
   %some = icmp ne i32 %finished, 0
-  %round = icmp eq i32 %next, 0
+  %round = icmp eq i32 %after, {BLOCK}
   %done = and i1 %some, %round
   br i1 %done, label %leave, label %resume
 leave:
@@ -93,10 +108,92 @@ leave:
 }}
 """
 
+SUMS = "{float, float, float, float}"
+
+# After the PTX manual's figures of the fragments of mma.m16n8k16. A word holds two neighbouring terms.
+TENSOR_CORES = f"""
+@words = internal global [{WARP} x [6 x i32]] zeroinitializer
+
+define internal i32 @rounded(float %x) {{
+  %bits = bitcast float %x to i32
+  %high = lshr i32 %bits, 16
+  %odd = and i32 %high, 1
+  %half = add i32 %odd, 32767
+  %sum = add i32 %bits, %half
+  %nearest = lshr i32 %sum, 16
+  %nan = fcmp uno float %x, %x
+  %result = select i1 %nan, i32 32767, i32 %nearest
+  ret i32 %result
+}}
+
+define internal i32 @pair(float %a, float %b) noinline {{
+  %high = call i32 @rounded(float %a)
+  %low = call i32 @rounded(float %b)
+  %shifted = shl i32 %high, 16
+  %word = or i32 %shifted, %low
+  ret i32 %word
+}}
+
+define internal float @term(i32 %group, i32 %k, i32 %first, i32 %spacing) {{
+  %pair = lshr i32 %k, 1
+  %member = urem i32 %pair, 4
+  %base = mul i32 %group, 4
+  %lane = add i32 %base, %member
+  %half = udiv i32 %k, 8
+  %skipped = mul i32 %half, %spacing
+  %register = add i32 %first, %skipped
+  %within = urem i32 %k, 2
+  %place = getelementptr [6 x [2 x i16]], ptr @words, i32 %lane, i32 %register, i32 %within
+  %short = load i16, ptr %place
+  %wide = zext i16 %short to i32
+  %bits = shl i32 %wide, 16
+  %value = bitcast i32 %bits to float
+  ret float %value
+}}
+
+define internal float @sum(i32 %lane, i32 %lower, i32 %odd, float %start) {{
+entry:
+  %row = udiv i32 %lane, 4
+  %member = urem i32 %lane, 4
+  %even = mul i32 %member, 2
+  %column = add i32 %even, %odd
+  br label %loop
+loop:
+  %k = phi i32 [0, %entry], [%next, %loop]
+  %total = phi float [%start, %entry], [%more, %loop]
+  %a = call float @term(i32 %row, i32 %k, i32 %lower, i32 2)
+  %b = call float @term(i32 %column, i32 %k, i32 4, i32 1)
+  %product = fmul float %a, %b
+  %more = fadd float %total, %product
+  %next = add i32 %k, 1
+  %done = icmp eq i32 %next, 16
+  br i1 %done, label %leave, label %loop
+leave:
+  ret float %more
+}}
+
+define internal {SUMS} @mma(i32 %w0, i32 %w1, i32 %w2, i32 %w3, i32 %w4, i32 %w5,
+    float %c0, float %c1, float %c2, float %c3) noinline {{
+  %tid = load i32, ptr @tid
+  %lane = urem i32 %tid, {WARP}
+  {" ".join(f"%p{n} = getelementptr [6 x i32], ptr @words, i32 %lane, i32 {n}" for n in range(6))}
+  {" ".join(f"store i32 %w{n}, ptr %p{n}" for n in range(6))}
+  call void @wait_for_warp()
+  {" ".join(f"%d{n} = call float @sum(i32 %lane, i32 {n // 2}, i32 {n % 2}, float %c{n})" for n in range(4))}
+  call void @wait_for_warp()
+  %r0 = insertvalue {SUMS} poison, float %d0, 0
+  {" ".join(f"%r{n} = insertvalue {SUMS} %r{n - 1}, float %d{n}, {n}" for n in range(1, 4))}
+  ret {SUMS} %r3
+}}
+"""
+
 HOST_FORMS = {
     r"(declare .*@llvm\.nvvm|call void @llvm\.nvvm\.griddepcontrol|@shared\d+ =).*": "",
     r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)": r"load i32, ptr @\1",
     r"@llvm\.nvvm\.barrier.*": "@barrier()",
+    r"@llvm\.nvvm\.mma[\w.]*": "@mma",
+    r"@llvm\.nvvm\.ff2bf16x2\.rn": "@pair",
+    r"<2 x bfloat>": "i32",
     r"addrspacecast \(ptr addrspace\(3\) @shared\d+ to ptr\)": "%shared",
     r"entry:": "entry:\n%shared = load ptr, ptr @shared",
     r"ptx_kernel": "internal",
@@ -117,7 +214,7 @@ def assemble(text, gpu):
         callers += [f"define void @call_{name}(ptr %all) {{", *loads, call, "ret void }"]
     for pattern, form in HOST_FORMS.items():
         text = re.sub(pattern, form, text)
-    return jit.machine_code("\n".join([text, SCHEDULER, *callers]), host())
+    return jit.machine_code("\n".join([text, SCHEDULER, TENSOR_CORES * ("@mma(" in text), *callers]), host())
 
 
 def memory_at(address, shape, dtype, strides=None):

@@ -31,6 +31,9 @@ class CudaCostModel(NamedTuple):
     max_epilogue_accesses: int = 24
     max_epilogue_unroll: int = 8
     max_partials: int = 32  # of one result, that a thread adds up
+    # tensor_cores
+    min_tensor_core_side: int = 16  # rows, columns and terms
+    tensor_core_instruction: int = 4  # as long as so many others
     # estimate: the price of each field of a block's `Effort`.
     start: float = 60
     wait: float = 170

@@ -34,6 +34,7 @@ _Call = Callable[[_Steps], CudaCall]
 
 
 def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, text: None) -> CudaExecutable:
+    gpu = gpu._replace(bfloat16=unit.precision == "bfloat16" and gpu.capability >= 80)
     rewrites: dict[str, Rewrite] = {
         "blocking": partial(block_regions, costs=gpu.costs.blocking),
         "sorting": partial(expand_sorts, long_sort=bitonic_sort),

@@ -15,6 +15,7 @@ class Gpu(NamedTuple):
     capability: int  # 90 for an H100
     sm_count: int  # streaming multiprocessors
     costs: CudaCostModel = CudaCostModel()
+    bfloat16: bool = False  # products may run on tensor cores, which round their factors
 
     @property
     def triple(self) -> str:

@@ -29,11 +29,11 @@ def digits(number: Value, radices: Sequence[int]) -> list[Value]:
     return [number, *reversed(result)][: len(radices)]
 
 
-def _joined(figures: Sequence[Value], radices: Sequence[int], zero: Value) -> Value:
+def joined(figures: Sequence[Value], radices: Sequence[int], zero: Value) -> Value:
     return reduce(lambda total, pair: total * pair[1] + pair[0], zip(figures, radices, strict=True), zero)
 
 
-def _least(value: Value, limit: int) -> Value:
+def least(value: Value, limit: int) -> Value:
     return (value < limit).select(value, limit)
 
 
@@ -56,7 +56,7 @@ class BlockEmitter:
         self._first = {axis: at * self._span[axis] for axis, at in zip(kernel.free, places, strict=True)}
         self._ragged = [axis for axis in axes if axis.extent % self._span[axis]]
         self._corner = {
-            axis: _least(first, axis.extent - self._span[axis]) if axis in self._ragged else first
+            axis: least(first, axis.extent - self._span[axis]) if axis in self._ragged else first
             for axis, first in self._first.items()
         }
         self._may_update: Conditions = []
@@ -76,7 +76,9 @@ class BlockEmitter:
             x, y = thread % width, thread // width
         active, slot = self._below(thread, width * height), y * (width | 1) + x
         with self._when(active):
-            totals = self._reduce(x, y)
+            free, reduced = self._kernel.free, self._kernel.reduced
+            lanes = self._digits(x, free, self._threads) | self._digits(y, reduced, self._threads)
+            totals = self._reduce(lanes, [])
             if not mapping.uses_shared:
                 self._commit(*self._epilogue(thread, dict(zip(self._kernel.reductions, totals, strict=True))))
                 return
@@ -96,23 +98,20 @@ class BlockEmitter:
     def _accumulators(self) -> list[tuple[Expr, int]]:
         return list(product(self._kernel.reductions, range(self._mapping.accumulators)))
 
-    def _reduce(self, x: Value, y: Value) -> list[Value]:
-        kernel, mapping = self._kernel, self._mapping
-        lanes = self._digits(x, kernel.free, self._threads) | self._digits(y, kernel.reduced, self._threads)
-        origin = {axis: self._corner[axis] + lanes[axis] * self._tile[axis] for axis in kernel.free}
+    def _empty_sums(self) -> list[Value]:
         types = [(reduction.op, Type.of(reduction.dtype)) for reduction, _ in self._accumulators()]
-        empty = [self._function.constant(type, identity(op, type)) for op, type in types]
+        return [self._function.constant(type, identity(op, type)) for op, type in types]
+
+    def _reduce(self, lanes: dict[Axis, Value], has_terms: Conditions) -> list[Value]:
+        kernel, mapping = self._kernel, self._mapping
+        origin = {axis: self._corner[axis] + lanes[axis] * self._tile[axis] for axis in kernel.free}
         unroll = mapping.unroll
-        with self._function.loop(ceil_div(mapping.trips, unroll), empty) as loop:
+        with self._function.loop(ceil_div(mapping.trips, unroll), self._empty_sums()) as loop:
             stores: list[tuple[Conditions, Pending]] = []
             for n in range(unroll):
                 place, inside = self._trip(cast(loop.index, self._integer) * unroll + n, lanes)
                 emitter = self._emitter(origin | place)
-                totals = self._accumulated(emitter, loop.carried)
-                if inside:
-                    keep = reduce(operator.and_, inside)
-                    totals = [keep.select(new, old) for new, old in zip(totals, loop.carried, strict=True)]
-                loop.carried = totals
+                loop.carried = self._accumulated(emitter, loop.carried, has_terms + inside)
                 stores += self._inner_stores(emitter, origin, inside)
             for pending in stores:
                 self._commit(*pending)
@@ -126,7 +125,7 @@ class BlockEmitter:
             place[axis] = span * self._span[axis] + lanes[axis] * self._tile[axis]
             if axis in self._ragged or (overruns and axis is reduced[0]):
                 inside.append(place[axis] < axis.extent)
-                place[axis] = _least(place[axis], axis.extent - self._tile[axis])
+                place[axis] = least(place[axis], axis.extent - self._tile[axis])
         return place, inside
 
     def _emitter(self, origin: dict[Axis, Value]) -> ThreadEmitter:
@@ -138,8 +137,8 @@ class BlockEmitter:
     def _offsets(self, axes: tuple[Axis, ...]) -> list[dict[Axis, int]]:
         return [dict(zip(axes, at, strict=True)) for at in product(*(range(self._tile[a]) for a in axes))]
 
-    def _accumulated(self, emitter: ThreadEmitter, totals: list[Value]) -> list[Value]:
-        kernel, totals = self._kernel, list(totals)
+    def _accumulated(self, emitter: ThreadEmitter, before: list[Value], inside: Conditions) -> list[Value]:
+        kernel, totals = self._kernel, list(before)
         targets = list(product(kernel.reductions, self._offsets(kernel.free)))
         for step in self._offsets(kernel.reduced):
             for n, (reduction, point) in enumerate(targets):
@@ -149,7 +148,10 @@ class BlockEmitter:
                     totals[n] = left.fma(right, totals[n])
                 else:
                     totals[n] = STEPS[reduction.op](totals[n], emitter.value(term, Point(point | step)))
-        return totals
+        if not inside:
+            return totals
+        keep = reduce(operator.and_, inside)
+        return [keep.select(new, old) for new, old in zip(totals, before, strict=True)]
 
     def _inner_stores(
         self, emitter: ThreadEmitter, origin: dict[Axis, Value], inside: Conditions
@@ -178,8 +180,8 @@ class BlockEmitter:
     def _shared_totals(self, point: Value) -> dict[Expr, Value]:
         free, zero = self._kernel.free, point.like(0)
         local = self._digits(point, free, self._span)
-        x = _joined([local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero)
-        register = _joined([local[a] % self._tile[a] for a in free], [self._tile[a] for a in free], zero)
+        x = joined([local[a] // self._tile[a] for a in free], [self._threads[a] for a in free], zero)
+        register = joined([local[a] % self._tile[a] for a in free], [self._tile[a] for a in free], zero)
         slot, count = register * self._mapping.pitch + x, self._mapping.partials
         return {r: self._combined(r, self._shared_slot(r, slot), count, 1) for r in self._kernel.reductions}
 
@@ -195,7 +197,7 @@ class BlockEmitter:
             stores = []
             for n in range(unroll):
                 point = (cast(loop.index, self._integer) * unroll + n) * BLOCK + self._thread
-                inside, point = ([point < count], _least(point, count - 1)) if overruns else ([], point)
+                inside, point = ([point < count], least(point, count - 1)) if overruns else ([], point)
                 own, pending = self._epilogue(point, self._shared_totals(point))
                 stores.append((inside + own, pending))
             for conditions, pending in stores:

@@ -4,9 +4,13 @@ from contextlib import ExitStack
 
 from schuss.compiler.cuda.codegen.block import BlockEmitter, digits
 from schuss.compiler.cuda.codegen.emitter import LaunchContext
+from schuss.compiler.cuda.codegen.tensor_cores import TensorCoreEmitter
 from schuss.compiler.cuda.schedule.launch_groups import Launch
+from schuss.compiler.cuda.schedule.mapping import Mapping
+from schuss.compiler.cuda.schedule.tensor_cores import TensorCoreMapping
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
 from schuss.compiler.llvm.builder import I32, I64, POINTER, IRFunction, IRModule, Value
+from schuss.compiler.loopir.kernel import Kernel
 from schuss.compiler.loopir.loops import loops_of
 
 ATTRIBUTES = (
@@ -49,7 +53,7 @@ def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> int:
     # Blocks start in order, so the slowest go first.
     for kernel, plan in sorted(launch.horizontal, key=lambda entry: -sum(entry[1].cost)):
         with function.when((block >= first) & (block < first + plan.mapping.blocks)):
-            BlockEmitter(context, kernel, plan.mapping, block - first).emit()
+            _emit_block(context, kernel, plan.mapping, block - first)
         first += plan.mapping.blocks
     return first
 
@@ -58,8 +62,13 @@ def _emit_vertical(context: LaunchContext, launch: Launch, number: Value) -> Non
     for strip, plan in launch.vertical:
         context.known = dict(zip(strip.digits, digits(number, list(strip.digits.values())), strict=True))
         with context.function.loop(plan.mapping.blocks) as loop:
-            BlockEmitter(context, strip.kernel, plan.mapping, loop.index).emit()
+            _emit_block(context, strip.kernel, plan.mapping, loop.index)
             context.barrier()
+
+
+def _emit_block(context: LaunchContext, kernel: Kernel, mapping: Mapping, number: Value) -> None:
+    emitter = TensorCoreEmitter if isinstance(mapping, TensorCoreMapping) else BlockEmitter
+    emitter(context, kernel, mapping, number).emit()
 
 
 def _shared(function: IRFunction, launch: Launch) -> Value:

@@ -1,10 +1,8 @@
 """Estimates how long a mapping takes, in nanoseconds, by counting what one block does."""
 
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from schuss.compiler.cuda.schedule.mapping import AccessPattern, Mapping, cover
+from schuss.compiler.cuda.schedule.mapping import AccessPattern, Mapping, cover, first_warp
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, WARP
 from schuss.compiler.intmath import ceil_div
 from schuss.ir.primitives import Shape
@@ -58,13 +56,11 @@ def effort(mapping: Mapping) -> Effort:
 
 def _main_loop(mapping: Mapping) -> Effort:
     signature, tiles, trips = mapping.signature, mapping.tiles, mapping.trips
-    free, axes = signature.free, range(len(tiles))
-    order = axes[::-1] if mapping.reduction_first else [*axes[:free][::-1], *axes[free:][::-1]]
-    lanes = _first_warp(mapping.threads, order)
+    free, axes, lanes, warps = signature.free, range(len(tiles)), mapping.lanes, mapping.warps
     box = mapping.spans[:free] + signature.extents[free:]
 
     loops = sum(count > 1 for count in mapping.counts[free:])
-    instructions = math.prod(tiles) * signature.inner.operations + 2 * loops
+    instructions = mapping.operations + 2 * loops
     if any(signature.extents[axis] % mapping.spans[axis] for axis in axes[free:]):
         instructions += mapping.accumulators + 4
     cycles = fetched = 0.0
@@ -77,10 +73,9 @@ def _main_loop(mapping: Mapping) -> Effort:
         cycles += loads * max(_units(pattern, steps, lanes, _LINE, width), width * pattern.itemsize / 8)
         fetched += _units(pattern, pattern.strides, box, _SECTOR) * _SECTOR
 
-    shared = mapping.uses_shared * mapping.accumulators * signature.result_bytes / 4
+    shared = mapping.uses_shared * mapping.sums * signature.result_bytes / 4
     narrows = mapping.partials < mapping.reduction_threads
     narrowing = narrows * shared * mapping.reduction_threads / mapping.partials
-    warps = ceil_div(mapping.output_threads * mapping.reduction_threads, WARP)
     total = instructions * trips + shared + 6 * len(tiles)
     return Effort(
         start=0,
@@ -96,7 +91,7 @@ def _main_loop(mapping: Mapping) -> Effort:
 def _epilogue(mapping: Mapping) -> Effort:
     signature = mapping.signature
     box = mapping.spans[: signature.free] + (1,) * (len(signature.extents) - signature.free)
-    lanes = _first_warp(box, range(len(box))[::-1])
+    lanes = first_warp(box, range(len(box))[::-1])
     cycles = shared = mapping.uses_shared * mapping.partials * signature.result_bytes / 4
     instructions = signature.outer.operations + 2 * shared + 4 * sum(span > 1 for span in box)
     fetched = 0.0
@@ -114,14 +109,6 @@ def _epilogue(mapping: Mapping) -> Effort:
         cache_cycles=warps * cycles,
         fetched_bytes=fetched,
     )
-
-
-def _first_warp(counts: Shape, fastest_first: Sequence[int]) -> Shape:
-    lanes, left = [1] * len(counts), WARP
-    for axis in fastest_first:
-        lanes[axis] = min(counts[axis], left)
-        left = ceil_div(left, lanes[axis])
-    return tuple(lanes)
 
 
 def _units(pattern: AccessPattern, strides: Shape, counts: Shape, unit: int, width: int = 1) -> int:

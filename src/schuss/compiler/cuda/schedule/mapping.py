@@ -5,6 +5,7 @@ threads of a row each load 4 terms on each of 4 trips, and then add their sums t
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -130,6 +131,27 @@ class Mapping:
         return math.prod(self.tiles[: self.signature.free])
 
     @property
+    def sums(self) -> int:
+        """How many results of each reduction a thread holds in registers."""
+        return self.accumulators
+
+    @property
+    def warps(self) -> int:
+        return ceil_div(math.prod(self.threads), WARP)
+
+    @property
+    def lanes(self) -> Shape:
+        """How many of the first warp's threads lie along each axis."""
+        free, axes = self.signature.free, range(len(self.threads))
+        order = axes[::-1] if self.reduction_first else [*axes[:free][::-1], *axes[free:][::-1]]
+        return first_warp(self.threads, order)
+
+    @property
+    def operations(self) -> int:
+        """A thread's arithmetic in one trip."""
+        return math.prod(self.tiles) * self.signature.inner.operations
+
+    @property
     def trips(self) -> int:
         """The trip count of the main loop, over the reduced axes."""
         return math.prod(self.counts[self.signature.free :])
@@ -168,8 +190,8 @@ class Mapping:
     @property
     def unroll(self) -> int:
         """How many trips the main loop's body holds. Their loads are all in flight at once."""
-        costs, operations = self.signature.costs, math.prod(self.tiles) * self.signature.inner.operations
-        limits = costs.max_loads // max(1, self.loaded), costs.max_operations // max(1, operations)
+        costs = self.signature.costs
+        limits = costs.max_loads // max(1, self.loaded), costs.max_operations // max(1, self.operations)
         return balanced(self.trips, max(1, min(costs.max_unroll, *limits)))
 
     @property
@@ -198,6 +220,15 @@ class Mapping:
             if extent > tile:  # the last span is moved back to end with the axis
                 width = math.gcd(width, stride * tile, stride * extent)
         return width
+
+
+def first_warp(counts: Shape, fastest_first: Sequence[int], left: int = WARP) -> Shape:
+    """The box that the first `left` threads of a grid cover."""
+    lanes = [1] * len(counts)
+    for axis in fastest_first:
+        lanes[axis] = min(counts[axis], left)
+        left = ceil_div(left, lanes[axis])
+    return tuple(lanes)
 
 
 def balanced(total: int, most: int) -> int:

@@ -1,18 +1,21 @@
 """Finds a good mapping for a kernel, by hill climbing from a few plain ones."""
 
 import math
+import operator
 from bisect import bisect_left
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from schuss.compiler.cuda.schedule.estimate import Cost, cost
 from schuss.compiler.cuda.schedule.mapping import KernelSignature, Mapping, balanced
-from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, Gpu
+from schuss.compiler.cuda.schedule.tensor_cores import WARP_SHAPE, Side, TensorCoreMapping, sides_of
+from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, WARP, Gpu
 from schuss.compiler.loopir.kernel import Kernel
 from schuss.ir.primitives import Shape
 
 _POWERS = [1 << n for n in range(BLOCK.bit_length())]
+_WARP_GRIDS = (1, 4, 2, 1), (1, 1, 1, 8)  # by side, where the search for tensor cores starts
 
 
 class PricedMapping(NamedTuple):
@@ -37,14 +40,21 @@ class PricedMapping(NamedTuple):
 
 def best_mapping(kernel: Kernel, gpu: Gpu, one_block: bool = False) -> PricedMapping:
     """For the whole GPU, or for `one_block` that does all the blocks' work in turn."""
-    return _search(KernelSignature.of(kernel, gpu.costs), 0 if one_block else gpu.sm_count)
+    signature, sm_count = KernelSignature.of(kernel, gpu.costs), 0 if one_block else gpu.sm_count
+    found = [_search(signature, sm_count)]
+    if gpu.bfloat16 and (sides := sides_of(kernel, gpu.costs)):
+        found.append(_search(signature, sm_count, sides))
+    return min(found, key=lambda plan: plan.price(sm_count))
 
 
 @lru_cache(maxsize=4096)
-def _search(signature: KernelSignature, sm_count: int) -> PricedMapping:
+def _search(signature: KernelSignature, sm_count: int, sides: tuple[Side, ...] = ()) -> PricedMapping:
+    """With `sides`, among the mappings to tensor cores."""
+    kind = partial(TensorCoreMapping, sides=sides) if sides else Mapping
+
     @cache
     def price(threads: Shape, tiles: Shape, reduction_first: bool) -> float:
-        mapping = Mapping(signature, threads, tiles, reduction_first)
+        mapping = kind(signature, threads, tiles, reduction_first)
         return PricedMapping(mapping, cost(mapping)).price(sm_count) if fits(mapping) else math.inf
 
     def climbed(threads: Shape, reduction_first: bool) -> tuple[Shape, Shape, bool]:
@@ -55,19 +65,22 @@ def _search(signature: KernelSignature, sm_count: int) -> PricedMapping:
         return here
 
     axes = list(range(len(signature.extents)))
-    starts = [(_filled(signature, axes[: signature.free]), False)]
-    if signature.result_bytes:
-        starts.append((_filled(signature, axes), True))
-    mapping = Mapping(signature, *min((climbed(*start) for start in starts), key=lambda found: price(*found)))
+    if sides:
+        starts = [(_filled_by_side(signature, sides, warps), False) for warps in _WARP_GRIDS]
+    else:
+        starts = [(_filled(signature, axes[: signature.free]), False)]
+        if signature.result_bytes:
+            starts.append((_filled(signature, axes), True))
+    mapping = kind(signature, *min((climbed(*start) for start in starts), key=lambda found: price(*found)))
     return PricedMapping(mapping, cost(mapping))
 
 
 def fits(mapping: Mapping) -> bool:
-    if math.prod(mapping.threads) > BLOCK or mapping.shared_bytes > SHARED_BYTES:
+    if mapping.warps * WARP > BLOCK or mapping.shared_bytes > SHARED_BYTES:
         return False
     points, signature = math.prod(mapping.tiles), mapping.signature
-    registers = mapping.loaded + mapping.accumulators * max(1, signature.result_bytes // 4)
-    costs, operations = signature.costs, points * signature.inner.operations
+    registers = mapping.loaded + mapping.sums * max(1, signature.result_bytes // 4)
+    costs, operations = signature.costs, mapping.operations
     return points == 1 or (registers <= costs.max_registers and operations <= costs.max_operations)
 
 
@@ -96,13 +109,18 @@ def _stepped(sizes: Shape, axis: int, step: int, ladder: list[int]) -> Shape:
     return (*sizes[:axis], ladder[rung], *sizes[axis + 1 :])
 
 
-def _filled(signature: KernelSignature, axes: list[int]) -> Shape:
-    """As many threads as a block has, from the last of `axes` back."""
+def _filled(signature: KernelSignature, axes: list[int], most: int = BLOCK) -> Shape:
+    """As many threads as there may be, from the last of `axes` back."""
     threads = [1] * len(signature.extents)
     for axis in reversed(axes):
         counts = _thread_counts(signature.extents[axis], axis < signature.free)
-        threads[axis] = max(count for count in counts if count * math.prod(threads) <= BLOCK)
+        threads[axis] = max(count for count in counts if count * math.prod(threads) <= most)
     return tuple(threads)
+
+
+def _filled_by_side(signature: KernelSignature, sides: tuple[Side, ...], warps: Shape) -> Shape:
+    axes = [[axis for axis, own in enumerate(sides) if own is side] for side in Side]
+    return tuple(map(max, *map(partial(_filled, signature), axes, map(operator.mul, warps, WARP_SHAPE))))
 
 
 @lru_cache(maxsize=4096)
