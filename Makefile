@@ -40,7 +40,7 @@ bench: $(VENV)/has-torch $(VENV)/has-extra-bench
 gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu: export SCHUSS_CACHE_DIR := $(CURDIR)/build/cache
 gpu:
-	$(PYTHON) -m pytest --numprocesses 8 tests/cuda
+	$(PYTHON) -m pytest --numprocesses 8 tests/cuda tests/distributed/test_fit_on_ranks.py
 	$(PYTHON) benchmarks/gpu.py
 
 $(BIN)/pip:

@@ -36,7 +36,7 @@ class Job:
             data, options = data or (X, Y), {"batch_size": 11, **options}
         options = {"loss": F.cross_entropy, "epochs": 3, "progress": False, **options}
         history = schuss.fit(model, *data, optimizer=optimizer, comm=self.comm, **options)
-        state = {name: each.numpy() for name, each in model.state_dict().items()}
+        state = {name: each.cpu().numpy() for name, each in model.state_dict().items()}
         return {**state, **history.scores(), "norms": history.grad_norm, "best": history.best_epoch}
 
     def own(self, array):
@@ -136,6 +136,13 @@ class Job:
             except (ValueError, IndexError, ArithmeticError) as error:
                 messages.append(f"{type(error).__name__}: {error}")
         return messages
+
+    def one_bad_index(self):
+        model = nn.Embedding(2, 3)
+        try:
+            self.fit(np.array([0, 1, 1, 99]), Y[:4], model=model, batch_size=4, shuffle=False)
+        except IndexError as error:
+            return str(error)
 
     def killed(self):
         self._failing(lambda: os.kill(os.getpid(), signal.SIGKILL), checkpoint=self.folder / "run")

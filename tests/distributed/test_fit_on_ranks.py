@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import platform
 import runpy
 import subprocess
 import sys
@@ -18,15 +19,15 @@ SCRIPT = Path(__file__).with_name("rank_jobs.py")
 Job = runpy.run_path(str(SCRIPT))["Job"]
 
 
-def launch(ranks, folder, *jobs):
+def launch(ranks, folder, *jobs, through=()):
     launcher = Path(sys.executable).with_name("mpiexec.gforker")
-    command = [launcher, "-n", str(ranks), sys.executable, SCRIPT, folder, *jobs]
+    command = [launcher, "-n", str(ranks), sys.executable, *through, SCRIPT, folder, *jobs]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
 
 
-def finished(ranks, folder, like_one_process, others=()):
+def finished(ranks, folder, like_one_process, others=(), through=()):
     """Holds the first jobs against one process. Returns each rank's results, and what was printed."""
-    job = launch(ranks, folder, *like_one_process, *others)
+    job = launch(ranks, folder, *like_one_process, *others, through=through)
     assert job.returncode == 0, job.stderr
     results = pickle.loads((folder / "results").read_bytes())
     for name in like_one_process:
@@ -71,6 +72,14 @@ def test_three_ranks_train_as_one_process_and_resume_a_killed_job_of_two(tmp_pat
 def test_four_ranks_train_as_one_process_and_stop_together(tmp_path):
     results, _ = finished(4, tmp_path, ["common_rows"])
     assert len(results[0]["common_rows"]["loss"]) == 4
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The simulated grid needs x86-64.")
+def test_ranks_on_gpus_train_as_one_process_on_the_cpu_and_fail_together(tmp_path):
+    through = [SCRIPT.parents[1] / "support" / "ranks_on_gpus.py"]
+    jobs = os.environ.get("GPU_JOBS", "shards").split()
+    (first, second), _ = finished(2, tmp_path, jobs, ["one_bad_index"], through)
+    assert "another rank" in first["one_bad_index"] and "99" in second["one_bad_index"]
 
 
 @pytest.mark.parametrize("name", ["raising", "raising_before_fit"])

@@ -17,6 +17,7 @@ import numpy as np
 from schuss.compiler.cpu.target import host
 from schuss.compiler.cuda.target import BLOCK, SHARED_BYTES, WARP, Gpu
 from schuss.compiler.llvm import jit
+from schuss.ir import nccl
 
 STACK_BYTES = 64 << 10
 
@@ -271,6 +272,9 @@ class SimulatedDriver:
 
         a, b, c = map(matrices, pointers, [(m, k), (k, n), (m, n)], *gemm[-3:])
         self._recorded.append(np.errstate(all="ignore")(lambda: np.copyto(c, a @ b)))
+
+    def all_reduce(self, *arguments):
+        self._recorded.append(lambda: nccl.all_reduce(*arguments, stream=0))
 
     def upload(self, address, source):
         memory_at(address, source.shape, source.dtype)[...] = source

@@ -215,7 +215,8 @@ def _atomic(ufunc):
 add, maximum = _atomic(np.add), _atomic(np.maximum)
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_on_device(np.lib.stride_tricks.as_strided)))
 cuda = SimpleNamespace(
-    Device=lambda: SimpleNamespace(compute_capability="90"),
+    Device=lambda id=0: SimpleNamespace(id=id, compute_capability="90", use=lambda: None),
+    get_current_stream=lambda: SimpleNamespace(ptr=0),
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
@@ -227,7 +228,7 @@ cuda = SimpleNamespace(
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: 0)
+    return SimpleNamespace(free_bytes=lambda: 0, total_bytes=lambda: 0)
 
 
 def __getattr__(name):

@@ -119,8 +119,7 @@ def fit(
         arguments.check_call(model, loss, transform)
         seed, checkpoint = world.broadcast((seed, checkpoint))
         home, validates = device_of(model), validation is not None
-        if (device := core.device(home if device is None else device)) == "cuda" and world.size > 1:
-            raise ValueError('Ranks train on the CPU only. Leave out either comm or device="cuda".')
+        world.connect(device := core.device(home if device is None else device))
         named_metrics = by_name(metrics)
         tracked = Monitor.checked(monitor, mode, named_metrics, validates)
         stopping = arguments.stopping(epochs, tracked, patience, tol, callbacks, validates)

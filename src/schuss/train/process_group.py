@@ -13,6 +13,7 @@ import numpy as np
 from schuss.compiler.cpu.runtime import settings
 from schuss.core import Tensor
 from schuss.core.distributed.collectives import Ranks
+from schuss.ir.arrays import assign, on_cuda, to_host
 from schuss.ir.storage import Storage
 
 T = TypeVar("T")
@@ -25,8 +26,10 @@ SAME_OR_SHARDED = "Load and shuffle alike on all ranks, or pass sharded=True if 
 class ProcessGroup:
     """One process, or the ranks of a communicator. Every rank must make the same calls."""
 
-    def __init__(self, comm: Any = None, ranks: Ranks | None = None, sharded: bool = False) -> None:
-        self._comm, self.ranks = comm, ranks
+    def __init__(self, comm: Any = None, parent: Any = None, sharded: bool = False) -> None:
+        """`parent` is the user's communicator, and `comm` a duplicate that only this group talks on."""
+        self._comm, self._parent = comm, parent
+        self.ranks: Ranks | None = None  # for sums within a step, once `connect` has said where
         self.sharded = sharded  # whether each rank has rows of its own
         self.rank: int = 0 if comm is None else comm.rank
         self.size: int = 1 if comm is None else comm.size
@@ -34,6 +37,11 @@ class ProcessGroup:
     @property
     def is_root(self) -> bool:
         return self.rank == 0
+
+    def connect(self, device: str) -> None:
+        if self._comm is not None:
+            self.require_same({"device": device})
+            self.ranks = Ranks.of(self._parent, device)
 
     def allgather(self, value: T) -> list[T]:
         """Each rank's value."""
@@ -75,11 +83,11 @@ class ProcessGroup:
         if self._comm is None:
             return
         storages = dict.fromkeys(each.storage if isinstance(each, Tensor) else each for each in tensors)
-        for array in (each.array for each in storages if each.array.flags.writeable):
-            dense = np.asarray(array, order="C")
+        for array in (each.array for each in storages if on_cuda(each.array) or each.array.flags.writeable):
+            dense = np.asarray(to_host(array), order="C")
             self._comm.Bcast(dense)
             if not self.is_root and dense is not array:
-                array[...] = dense
+                assign(array, dense)
 
     def require_same(self, facts: Mapping[str, str], advice: str = "Give every rank the same.") -> None:
         first, *others = self.allgather(facts)
@@ -118,7 +126,7 @@ def joined(comm: Any, sharded: bool) -> Iterator[ProcessGroup]:
         return
     talk, failures = comm.Dup(), comm.Dup()
     try:
-        world = ProcessGroup(talk, Ranks.of(comm), sharded)
+        world = ProcessGroup(talk, comm, sharded)
         with settings.sharing_cores(_neighbours(world, mpi.Get_processor_name())):
             yield world
     except BaseException:

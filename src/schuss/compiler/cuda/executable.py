@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 # Besides the slots of the inputs, the constants and the outputs.
 ARENA, FAILURES = -1, -2
+ALL_REDUCE = "nccl"
 WORKSPACE_BYTES = 32 << 20  # for cuBLAS, which would otherwise allocate while the graph runs
 
 
@@ -25,8 +26,8 @@ class Gemm(NamedTuple):
 
 
 class CudaCall(NamedTuple):
-    function: str | None  # None for cuBLAS
-    sizes: Sequence[Any]  # the number of blocks, or the fields of a `Gemm`
+    function: str | None  # None for cuBLAS, and ALL_REDUCE for NCCL
+    sizes: Sequence[Any]  # the number of blocks, the fields of a `Gemm`, or a message's length and type
     pointers: list[tuple[int, int]]  # each is so many bytes into a slot
     steps: Sequence[int] = ()  # of the loops around it
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
 
-from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_launch
-from schuss.compiler.cuda.executable import ARENA, FAILURES, CudaCall, CudaExecutable
+from schuss.compiler.cuda.codegen.entry import ATTRIBUTES, emit_flags, emit_launch
+from schuss.compiler.cuda.executable import ALL_REDUCE, ARENA, FAILURES, CudaCall, CudaExecutable
 from schuss.compiler.cuda.schedule.deterministic_scatter import deterministic_scatter
 from schuss.compiler.cuda.schedule.gemm_match import as_gemm, isolate_gemm
 from schuss.compiler.cuda.schedule.launch_groups import Launch
@@ -15,6 +15,7 @@ from schuss.compiler.cuda.schedule.split_k import split_k
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.intmath import round_up
 from schuss.compiler.llvm import jit
+from schuss.compiler.llvm.all_reduce import length_of
 from schuss.compiler.llvm.builder import IRModule
 from schuss.compiler.loopir.kernel import Access, Buffer, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop, lifetimes_over_loops
@@ -41,8 +42,6 @@ def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, t
         "deterministic_scatter": deterministic_scatter,
     }
     kernels, _, checks = to_kernels(unit, [None] * len(unit.graph.inputs), simplify, observe, **rewrites)
-    if any(kernel.all_reduce for kernel in kernels):
-        raise ValueError('MPI ranks train on CPUs. Leave out either `comm` or device="cuda".')
     kernels = normalize(kernels, gpu.costs)
     observe("normalize", lambda: listed(kernels))
     kernels = [part for kernel in kernels for part in isolate_gemm(kernel, gpu.costs)]
@@ -57,7 +56,7 @@ def compile_unit(unit: CompileUnit, gpu: Gpu, observe: Observer = lambda name, t
     offsets, arena_bytes = first_fit(uses, 0, _aligned_bytes)
     observe("memory_plan", lambda: listed(f"{buffer} at byte {at}" for buffer, at in offsets.items()))
     module = IRModule()
-    emitted = [(launch.loop, _call(module, launch, offsets, bool(checks), gpu)) for launch in launches]
+    emitted = [(at.loop, call) for at in launches for call in _calls(module, at, offsets, bool(checks), gpu)]
     calls = list(_unrolled(emitted, {}))
     text = module.text(ATTRIBUTES, "ptx_kernel")
     observe("llvm", lambda: text)
@@ -84,17 +83,26 @@ def _unrolled(calls: list[tuple[LoopIndex | None, _Call]], steps: _Steps) -> Ite
                 yield from _unrolled(run, steps | {loop: step})
 
 
-def _call(module: IRModule, launch: Launch, offsets: dict[Buffer, int], checks: bool, gpu: Gpu) -> _Call:
+def _calls(
+    module: IRModule, launch: Launch, offsets: dict[Buffer, int], checks: bool, gpu: Gpu
+) -> list[_Call]:
     def pointer(buffer: Buffer, elements: int = 0) -> tuple[int, int]:
         slot, start = (ARENA, offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)
         return slot, start + elements * buffer.dtype.itemsize
 
     if found := as_gemm(launch.kernels[0], gpu.costs):
         gemm, accesses = found
-        return lambda steps: CudaCall(None, gemm, [pointer(at.buffer, _origin(at, steps)) for at in accesses])
+        return [lambda steps: CudaCall(None, gemm, [pointer(a.buffer, _origin(a, steps)) for a in accesses])]
+    if all_reduce := launch.kernels[0].all_reduce:
+        message, handles = (pointer(arg.payload.buffer) for arg in all_reduce.args)
+        before, after = (
+            CudaCall(name, [1], [(FAILURES, 0), message]) for name in emit_flags(module, all_reduce, gpu)
+        )
+        summing = CudaCall(ALL_REDUCE, [length_of(all_reduce), all_reduce.dtype.name], [message, handles])
+        return [lambda _: before, lambda _: summing, lambda _: after]
     name, blocks = emit_launch(module, launch, checks, gpu)
     pointers = [(FAILURES, 0), *map(pointer, launch.buffers)]
-    return lambda steps: CudaCall(name, [blocks], pointers, list(steps.values()))
+    return [lambda steps: CudaCall(name, [blocks], pointers, list(steps.values()))]
 
 
 def _origin(access: Access, steps: _Steps) -> int:

@@ -21,22 +21,22 @@ if TYPE_CHECKING:
 class Ranks:
     """The processes of a communicator. Get it with `Ranks.of`."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Any, device: str) -> None:
         from mpi4py import MPI
 
         # Native code cannot raise, and after an error nothing says which ranks still wait for which.
         self._comm = comm.Dup()
         self._comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         with suspended():
-            self._handles = from_numpy(collectives.handles(self._comm))
+            self._handles = from_numpy(collectives.handles(self._comm, device))
 
     @staticmethod
-    def of(comm: Any) -> Ranks:
-        """One object for as long as `comm` lives. All its ranks must make the first call together."""
-        ranks: Ranks | None = comm.Get_attr(_attribute())
+    def of(comm: Any, device: str = "cpu") -> Ranks:
+        """One for each device while `comm` lives. All its ranks must make the first call together."""
+        ranks: Ranks | None = comm.Get_attr(_attribute(device))
         if ranks is None:
-            ranks = Ranks(comm)
-            comm.Set_attr(_attribute(), ranks)
+            ranks = Ranks(comm, device)
+            comm.Set_attr(_attribute(device), ranks)
         return ranks
 
     def sum(self, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -57,7 +57,7 @@ class Ranks:
 
 
 @cache
-def _attribute() -> int:
+def _attribute(device: str) -> int:
     """The key under which a communicator holds its `Ranks`, and frees them when it is freed itself."""
     from mpi4py import MPI
 

@@ -1,5 +1,6 @@
 """Writes each launch as one function, which every block enters and then turns to its own kernels."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from schuss.compiler.cuda.codegen.block import BlockEmitter, digits
@@ -9,8 +10,9 @@ from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.schedule.mapping import Mapping
 from schuss.compiler.cuda.schedule.tensor_cores import TensorCoreMapping
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
+from schuss.compiler.llvm.all_reduce import heed_failures, report_failure
 from schuss.compiler.llvm.builder import I32, I64, POINTER, IRFunction, IRModule, Value
-from schuss.compiler.loopir.kernel import Kernel
+from schuss.compiler.loopir.kernel import Expr, Kernel
 from schuss.compiler.loopir.loops import loops_of
 
 ATTRIBUTES = (
@@ -31,17 +33,34 @@ def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) ->
     buffers = dict(zip(launch.buffers, pointers, strict=True))
     shared = _shared(function, launch)
     context = LaunchContext(function, buffers, failures if has_checks else None, shared, thread, steps, {})
-    if gpu.dependent_launch:
-        function.effect("nvvm.griddepcontrol.wait")
-        function.effect("nvvm.griddepcontrol.launch.dependents")
+    _await_earlier_launch(function, gpu)
     with ExitStack() as conditions:  # a recorded graph has a launch for every step, whatever the count
         for loop in loops:
             if loop.count:
                 conditions.enter_context(function.when(steps[loop] < buffers[loop.count].load(I64)))
         blocks = _emit_kernels(context, launch, block)
-    name = module.define(function)
-    module.exported.add(name)
-    return name, blocks
+    return _exported(function), blocks
+
+
+def emit_flags(module: IRModule, all_reduce: Expr, gpu: Gpu) -> Iterator[str]:
+    """The functions to launch before and after NCCL's sum. Each takes the failures and the message."""
+    for emit in (report_failure, heed_failures):
+        function = IRFunction(module, [POINTER] * 2)
+        _await_earlier_launch(function, gpu)
+        emit(all_reduce, function.parameters[1], function.parameters[0])
+        yield _exported(function)
+
+
+def _exported(function: IRFunction) -> str:
+    name = function.module.define(function)
+    function.module.exported.add(name)
+    return name
+
+
+def _await_earlier_launch(function: IRFunction, gpu: Gpu) -> None:
+    if gpu.dependent_launch:
+        function.effect("nvvm.griddepcontrol.wait")
+        function.effect("nvvm.griddepcontrol.launch.dependents")
 
 
 def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> int:

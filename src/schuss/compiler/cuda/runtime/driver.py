@@ -10,9 +10,9 @@ import numpy as np
 
 from schuss.compiler.cuda.runtime.cublas import Cublas
 from schuss.compiler.cuda.target import BLOCK, Gpu
-from schuss.ir import locks
+from schuss.ir import locks, nccl
 from schuss.ir.arrays import DeviceError, cupy
-from schuss.ir.primitives import Array
+from schuss.ir.primitives import Array, DType
 
 
 class Handle:
@@ -96,6 +96,9 @@ class Driver:
             (ctypes.c_void_p,) * len(pointers) + (ctypes.c_int64,) * len(numbers),
         )
         self._call("cuLaunchKernelEx", config, function, parameters, 0)
+
+    def all_reduce(self, handle: int, address: int, count: int, dtype: DType) -> None:
+        nccl.all_reduce(handle, address, count, dtype, int(self._recorder))
 
     @locks.cached_property
     def cublas(self) -> Cublas:

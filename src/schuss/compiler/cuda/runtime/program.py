@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 
 from schuss.compiler import cache
-from schuss.compiler.cuda.executable import ARENA, FAILURES, WORKSPACE_BYTES, CudaExecutable, Gemm
+from schuss.compiler.cuda.executable import ALL_REDUCE, ARENA, FAILURES, WORKSPACE_BYTES, CudaExecutable, Gemm
 from schuss.compiler.cuda.runtime import driver
 from schuss.compiler.cuda.runtime.driver import Handle
 from schuss.compiler.cuda.runtime.staging import Location, Staging, locate
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
 from schuss.compiler.unit import UNBOUNDED, CompileUnit
-from schuss.ir.arrays import cupy, explaining_memory
+from schuss.ir.arrays import cupy, explaining_memory, to_host
+from schuss.ir.collectives import NCCL_COMMUNICATOR
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
 
@@ -94,10 +95,13 @@ class CudaProgram(Program):
                 addresses = [table[slot] + offset for slot, offset in pointers]
                 if function is None:
                     multiply(Gemm(*sizes), addresses)
+                elif function == ALL_REDUCE:
+                    handle = to_host(self._unit.storages[pointers[1][0]].array)[NCCL_COMMUNICATOR]
+                    self._driver.all_reduce(int(handle), addresses[0], sizes[0], np.dtype(sizes[1]))
                 else:
                     early = follows_launch and self._driver.gpu.dependent_launch
                     self._driver.launch(self._module, function, sizes[0], addresses, indices, early)
-                follows_launch = function is not None
+                follows_launch = function not in (None, ALL_REDUCE)
 
         return self._driver.record(work)
 

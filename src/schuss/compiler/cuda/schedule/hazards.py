@@ -20,11 +20,11 @@ def find_hazards(kernels: list[Kernel]) -> dict[Kernel, list[Hazard]]:
     checks: list[Kernel] = []
     hazards = {}
     for kernel in kernels:
-        hazards[kernel] = [Hazard(check) for check in checks if kernel.updates] + [
+        hazards[kernel] = [Hazard(check) for check in checks if kernel.updates or kernel.all_reduce] + [
             Hazard(earlier, theirs, ours, is_raw=kind is Dependence.RAW)
             for kind, ours, uses in log.dependences(kernel)
             for earlier, theirs in uses
-            if _overlap(ours, theirs)
+            if _overlap(ours, theirs) or kernel.all_reduce or earlier.all_reduce  # which takes a whole buffer
         ]
         for access, uses in log.entries(kernel):
             uses.append((kernel, access))

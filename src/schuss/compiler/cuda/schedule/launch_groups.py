@@ -21,7 +21,7 @@ _MOST_BUFFERS = 480  # a launch's parameters may take 4 KB
 
 
 class Launch(NamedTuple):
-    """A lone kernel that is in neither `horizontal` nor `vertical` is a call to cuBLAS."""
+    """A lone kernel that is in neither `horizontal` nor `vertical` is a call to cuBLAS or NCCL."""
 
     kernels: list[Kernel]
     horizontal: list[tuple[Kernel, PricedMapping]]
@@ -42,7 +42,9 @@ class Launch(NamedTuple):
         def line(kernel: Kernel, plan: PricedMapping) -> str:
             return f"    {kernel.loops}: {plan.mapping}"
 
-        library = "" if self.horizontal or self.vertical else ": cuBLAS"
+        library = (
+            "" if self.horizontal or self.vertical else ": NCCL" if self.kernels[0].all_reduce else ": cuBLAS"
+        )
         lines = [f"launch, about {self.time / 1000:.1f} µs{library}"]
         if self.vertical:
             lines.append(f"  on each of {self.strips} strips")
@@ -58,7 +60,7 @@ class LaunchPlanner:
     def __init__(self, kernels: list[Kernel], gpu: Gpu) -> None:
         self.hazards, self.costs = find_hazards(kernels), gpu.costs
         self._gpu, self._sm_count = gpu, gpu.sm_count
-        self.plans = {k: best_mapping(k, gpu) for k in kernels if not as_gemm(k, gpu.costs)}
+        self.plans = {k: best_mapping(k, gpu) for k in kernels if not (k.all_reduce or as_gemm(k, gpu.costs))}
         self._strip, self._link, self._local = cache(strip_of), cache(self._plan_link), cache(self._is_local)
 
     def time(self, kernel: Kernel) -> float:
