@@ -1,3 +1,4 @@
+import ctypes
 import os
 from dataclasses import replace
 
@@ -7,7 +8,9 @@ import pytest
 from random_graphs import guarded
 
 import schuss
+from schuss.compiler.cpu.codegen import workers
 from schuss.compiler.cpu.runtime import program, settings, workspace
+from schuss.compiler.cpu.runtime.thread_pool import shared_pool
 from schuss.core import tracing
 from schuss.ir import storage
 from schuss.ir.storage import aligned_zeros
@@ -19,6 +22,20 @@ def threads(monkeypatch):
     """`set_num_threads`, for this test alone."""
     monkeypatch.setattr(settings, "_threads", None)
     return schuss.set_num_threads
+
+
+@pytest.fixture
+def fork_join():
+    """Runs a Python function of a partition's and a thread's numbers as a task of the pool."""
+
+    def run(task, partitions, team):
+        native = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(lambda table, step, *numbers: task(*numbers))
+        with shared_pool().in_use:
+            pool = shared_pool().team_of(team)
+            address = ctypes.c_int64.from_address(pool + 8 * workers.FORK_JOIN).value
+            ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(address)(pool, native, 0, 0, partitions)
+
+    return run
 
 
 @pytest.fixture

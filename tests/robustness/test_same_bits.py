@@ -48,11 +48,9 @@ def eager_switching():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_thread_count_changes_no_bit(name, trained, monkeypatch):
-    monkeypatch.setattr(
-        thread_tuner.ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, True)
-    )
+    monkeypatch.setattr(thread_tuner.ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, 3))
     results = []
-    for count in (1, 3):
+    for count in (1, 16):
         monkeypatch.setattr(settings, "_threads", count)
         results.append(trained(name, 0))
     assert next(reversed(loader._loaded.values())).executable.threads > 1

@@ -35,7 +35,7 @@ SYSTEM_CALL = (
 
 
 def start_routine():
-    module = IRModule({"system": SYSTEM_CALL, "run": "declare void @run(ptr, i64, i64, ptr)"})
+    module = IRModule({"system": SYSTEM_CALL, "run": "declare void @run(ptr, i64, ptr)"})
     start = IRFunction(module, [])
 
     def system(number, *arguments):
@@ -45,9 +45,7 @@ def start_routine():
 
     system(MMAP, BASE, MOST_BYTES, READ_WRITE, SHARED_FIXED)  # of standard input
     repeats = start.constant(I64, BASE).convert("inttoptr", POINTER)
-    start.call(
-        "run", repeats.offset(8), repeats.load(I64), start.constant(I64, 0), Value(start, POINTER, "null")
-    )
+    start.call("run", repeats.offset(8), repeats.load(I64), Value(start, POINTER, "null"))
     system(EXIT)
     module.define(start, "_start")
     return jit.machine_code(module.text(jit.ATTRIBUTES), NEON)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from schuss.compiler.cpu.runtime.program import _DATA
-from schuss.compiler.cpu.runtime.thread_pool import shared_pool
 
 ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
@@ -41,14 +40,15 @@ def test_converted_arguments_keep_64_bits_and_serve_many_untyped_calls():
     assert received == [words, words]
 
 
-def test_pythons_c_functions_start_workers_and_wake_them():
-    received = []
-    callback = ENTRY(lambda *arguments: received.append((arguments[:3], threading.get_native_id())))
-    pool = shared_pool()
+def test_pythons_c_functions_start_workers_and_wake_them(fork_join):
+    everyone, threads = threading.Barrier(3), set()
+
+    def task(partition, thread):
+        everyone.wait(60)
+        threads.add(threading.get_native_id())
+
     for _ in range(2):
-        received.clear()
-        with pool.in_use:
-            pool.run(address_of(callback), 7, 5, threads=3)
-        assert sorted(arguments for arguments, _ in received) == [(7, 5, 0), (7, 5, 1), (7, 5, 2)]
-        assert len({thread for _, thread in received}) == 3
+        threads.clear()
+        fork_join(task, partitions=3, team=3)
+        assert len(threads) == 3
         threading.Event().wait(0.05)  # long enough for idle workers to sleep

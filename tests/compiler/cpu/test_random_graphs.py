@@ -67,14 +67,14 @@ def test_rare_graphs(seed):
 
 @pytest.mark.parametrize("seed", range(FIRST // 10, SEEDS // 10))
 def test_the_number_of_threads_does_not_change_the_bits(seed, monkeypatch):
-    def run(threads, together):
-        monkeypatch.setattr(ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, together))
+    def run(threads, team):
+        monkeypatch.setattr(ThreadTuner, "run", lambda self, steps, run_steps: run_steps(steps, team))
         draw = (RandomLoops, RandomGraph, RandomGraph, RandomRows)[seed % 4]
         case = draw(seed, operations=20, dtypes=["f4", "f8"], specials=False, fractions=True)
         results = compiled(case, seed, threads)(*case.arguments, repeat=2)
         return [array.tobytes() for array in results + case.contents()]
 
-    assert run(1, True) == run(2, True) == run(5, True) == run(5, False)
+    assert run(1, 1) == run(2, 2) == run(5, 3) == run(16, 1)
 
 
 @pytest.mark.parametrize("seed", range(FIRST // 4, SEEDS // 4))

@@ -1,4 +1,4 @@
-"""The choice between parallel and serial runs, on a simulated clock."""
+"""The choice of a team of threads, on a simulated clock."""
 
 import numpy as np
 import pytest
@@ -13,8 +13,8 @@ def test_the_tuner_follows_whichever_mode_is_faster(calls, monkeypatch):
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def seconds_for(steps, times):
-        def run_steps(count, parallel):
-            clock[0] += count * times[parallel]
+        def run_steps(count, team):
+            clock[0] += count * times[team]
             return True
 
         start = clock[0]
@@ -22,7 +22,7 @@ def test_the_tuner_follows_whichever_mode_is_faster(calls, monkeypatch):
             tuner.run(steps // calls, run_steps)
         return clock[0] - start
 
-    for times in ({True: 1e-4, False: 2e-4}, {True: 3e-3, False: 2e-4}, {True: 1e-4, False: 2e-4}):
+    for times in ({2: 1e-4, 1: 2e-4}, {2: 3e-3, 1: 2e-4}, {2: 1e-4, 1: 2e-4}):
         assert seconds_for(200_000, times) < 1.05 * 200_000 * min(times.values())
 
 
@@ -31,9 +31,9 @@ def test_only_a_short_lone_step_starts_on_one_thread(cycles, steps, monkeypatch)
     tuner, clock, modes = thread_tuner.ThreadTuner(2, CpuCostModel(), cycles), [0.0], []
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
-    def run_steps(count, parallel):
-        clock[0] += count * (3e-5 if parallel else 5e-5)
-        modes.extend([parallel] * count)
+    def run_steps(count, team):
+        clock[0] += count * (3e-5 if team > 1 else 5e-5)
+        modes.extend([team > 1] * count)
         return True
 
     for _ in range(10_000 // steps):
@@ -43,21 +43,37 @@ def test_only_a_short_lone_step_starts_on_one_thread(cycles, steps, monkeypatch)
 
 
 def test_the_tuner_is_misled_neither_by_a_cold_start_nor_by_an_old_trial(monkeypatch):
-    tuner, clock, modes = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0], [True]
+    tuner, clock, modes = thread_tuner.ThreadTuner(2, CpuCostModel()), [0.0], [2]
     monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
 
     def mean_time(steps, times):
-        def run_steps(count, parallel):
-            clock[0] += count * times[parallel] + 8e-4 * (parallel != modes[-1])
-            modes.append(parallel)
+        def run_steps(count, team):
+            clock[0] += count * times[team] + 8e-4 * (team != modes[-1])
+            modes.append(team)
             return True
 
         start = clock[0]
         tuner.run(steps, run_steps)
         return (clock[0] - start) / steps
 
-    mean_time(5000, {True: 50e-6, False: 90e-6})  # other processes have the cores
-    assert mean_time(20_000, {True: 24e-6, False: 13e-6}) < 15e-6
-    assert mean_time(200_000, {True: 10e-6, False: 13e-6}) < 10.7e-6
-    mean_time(1000, {True: 9e-3, False: 1.5e-3})
-    assert mean_time(20_000, {True: 0.8e-3, False: 1.5e-3}) < 0.87e-3
+    mean_time(5000, {2: 50e-6, 1: 90e-6})  # other processes have the cores
+    assert mean_time(20_000, {2: 24e-6, 1: 13e-6}) < 15e-6
+    assert mean_time(200_000, {2: 10e-6, 1: 13e-6}) < 10.7e-6
+    mean_time(1000, {2: 9e-3, 1: 1.5e-3})
+    assert mean_time(20_000, {2: 0.8e-3, 1: 1.5e-3}) < 0.87e-3
+
+
+@pytest.mark.parametrize("step", [1e-4, 0.05])
+def test_the_tuner_finds_the_best_team_between_one_and_all(step, monkeypatch):
+    tuner, clock = thread_tuner.ThreadTuner(16, CpuCostModel()), [0.0]
+    monkeypatch.setattr(thread_tuner, "perf_counter", lambda: clock[0])
+
+    for free_cores in (16, 4, 8, 1, 16):
+
+        def run_steps(count, team, free_cores=free_cores):
+            clock[0] += count * step * max(team / free_cores, free_cores / team)
+            return True
+
+        start = clock[0]
+        tuner.run(20_000, run_steps)
+        assert clock[0] - start < 1.15 * 20_000 * step

@@ -90,12 +90,13 @@ class CpuCostModel(NamedTuple):
     max_submodules: int = 6  # that are compiled at once
     min_submodule: int = 30_000  # characters of IR in each, since it takes LLVM milliseconds to set up
     # thread_pool and thread_tuner
+    spins_before_steal: int = 128  # by an idle thread: time for a partition's owner to begin it
     spins_before_yield: int = 2048  # by a waiting thread
     yields_before_sleep: int = 12  # by an idle worker
     sample_seconds: float = 0.01  # over which the current mode is timed
     trial_seconds: float = 0.003  # over which the other is, after as long again to warm it up
     short_step_cycles: float = 200_000  # about what it takes to wake a worker
     long_run_seconds: float = 0.02  # a run of the program this long hides that warm-up, and gets none
-    max_serial_backoff: int = 128  # the time between trials, as a multiple of what one loses
-    max_parallel_backoff: int = 256  # the same while parallel, where a trial is less likely to pay
+    first_backoff: int = 128  # the time until a team's first trial, as a multiple of what that would lose
+    max_backoff: int = 256  # the same between trials
     stale_ratio: float = 1.4  # a run time that moves by this factor calls for a new trial

@@ -1,6 +1,5 @@
 """The passes for a CPU, in order, each with the name by which `Program.explain` prints its result."""
 
-import math
 from functools import partial
 
 from schuss.compiler.cpu.codegen.entry import emit_program
@@ -86,8 +85,5 @@ def compile_unit(
     code = compile_in_parallel(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
     size = arena.shared_size + threads * arena.own_size
-    cycles = sum(
-        each.cycles * each.kernel.repeats * math.prod(split.partitions for split in each.splits)
-        for each in members
-    )
+    cycles = sum(each.cycles * each.kernel.repeats * each.partitions for each in members)
     return CpuExecutable(code, size, threads, moves, checks, arena.zeros(threads), cycles)

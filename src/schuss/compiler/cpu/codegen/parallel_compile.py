@@ -21,10 +21,15 @@ def compile_in_parallel(module: IRModule, target: Target, inlined: bool, threads
 
 
 def call_indirect(function: IRFunction, name: str, *arguments: Value) -> None:
-    """Calls through a word that the linker fills. It reserves no room for the stubs of direct calls."""
+    """The linker reserves no room for the stubs of direct calls."""
+    function.call(address_of(function, name), *arguments)
+
+
+def address_of(function: IRFunction, name: str) -> Value:
+    """That of another function, from a word that the linker fills."""
     word = f"@{name}.address"
     function.module.declarations[word] = f"{word} = internal global ptr @{name}"
-    function.call(Value(function, POINTER, word).load(POINTER), *arguments)
+    return Value(function, POINTER, word).load(POINTER)
 
 
 def _cut(module: IRModule, count: int) -> list[IRModule]:

@@ -29,21 +29,18 @@ class LoadedCode:
         self.executable, self.moved = executable, [slot for slot, _, _ in executable.moves]
         self._library = Library(host(), *marshal.loads(executable.code))
         self._entry = self._library.address("run")
-        self._run_serial = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._entry)
+        self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self._entry)
         threads = executable.threads
         self._tuner = ThreadTuner(threads, target.costs, executable.cycles) if threads > 1 else None
 
     def run(self, table: int, repeats: int, failed: ctypes.c_int64) -> None:
-        def run_steps(count: int, parallel: bool) -> bool:
-            if parallel:
-                pool.run(self._entry, table, count, self.executable.threads)
-            else:
-                self._run_serial(table, count, 0, 0)
+        def run_steps(count: int, team: int) -> bool:
+            self._run(table, count, pool.team_of(team) if team > 1 else 0)
             return not failed.value
 
         # While another Python thread has the workers, the cores are taken anyway.
         if self._tuner is None or (pool := shared_pool()).in_use.locked():
-            self._run_serial(table, repeats, 0, 0)
+            self._run(table, repeats, 0)
         else:
             with pool.in_use:
                 self._tuner.run(repeats, run_steps)
@@ -52,7 +49,7 @@ class LoadedCode:
         """`run` for one repeat. On one thread it is a bare native call, with `from_param` done once."""
         if self._tuner is not None:
             return partial(self.run, table, 1, failed)
-        return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64.from_param, (table, 1, 0, 0)))
+        return partial(ctypes.CFUNCTYPE(None)(self._entry), *map(ctypes.c_int64.from_param, (table, 1, 0)))
 
     def take_arena(self) -> Array:
         if spare := _spare_arenas.pop(self._entry, None):

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from schuss.compiler.cache import fetch
-from schuss.compiler.cpu.codegen.workers import IDLE, LOCK, NUMBER, POOL, SLEEP, STATE, WAKE, YIELD, emit_pool
+from schuss.compiler.cpu.codegen import workers
 from schuss.compiler.cpu.runtime.settings import MOST_THREADS
 from schuss.compiler.cpu.target import host
 from schuss.compiler.llvm.jit import ATTRIBUTES, Library, machine_code
 from schuss.ir import locks
-from schuss.ir.storage import CACHE_LINE, aligned_zeros
+from schuss.ir.storage import aligned_zeros
 
 
 def _address(function: object) -> int:
@@ -36,41 +36,46 @@ class _Code(NamedTuple):
 
 
 def _compile() -> _Code:
-    return _Code(machine_code(emit_pool(host()).text(ATTRIBUTES), host()))
+    return _Code(machine_code(workers.emit_pool(host()).text(ATTRIBUTES), host()))
 
 
 class ThreadPool:
     def __init__(self) -> None:
         with locks.compiling:
             library = Library(host(), fetch(("pool", host()), _Code, _compile).code)
-        memory = aligned_zeros((MOST_THREADS + 1) * CACHE_LINE)
+        record_bytes = 8 * workers.RECORD_WORDS
+        memory = aligned_zeros((MOST_THREADS + 2) * record_bytes)
+        memory = memory[-memory.ctypes.data % record_bytes :][: (MOST_THREADS + 1) * record_bytes]
         for needed in (library, memory):  # workers outlive the interpreter's last clean-up
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed))
         self._serve = library.address("serve")
-        self._launch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(library.address("launch"))
-        self._lines, self._start = memory.view(np.int64).reshape(-1, CACHE_LINE // 8), memory.ctypes.data
+        self._records, self._start = memory.view(np.int64).reshape(MOST_THREADS + 1, -1), memory.ctypes.data
         if sys.platform == "win32":
             give_way = ctypes.CDLL("kernel32").SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
         functions = (give_way, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
-        self._lines[0, [YIELD, SLEEP, WAKE]] = [_address(function) for function in functions]
-        self._workers = 0
+        self._records[0, [workers.YIELD, workers.SLEEP, workers.WAKE]] = list(map(_address, functions))
+        self._records[0, workers.FORK_JOIN] = library.address("fork_join")
+        self._workers = self._team = 0
         self.in_use = locks.lock()
 
-    def run(self, entry: int, table: int, repeats: int, threads: int) -> None:
-        """The caller holds `in_use`, and is itself the first of the threads."""
-        while self._workers < threads - 1:
-            self._spawn_worker()
-        self._launch(self._start, threads - 1, entry, table, repeats)
+    def team_of(self, threads: int) -> int:
+        """The pool's address, for a program. The caller holds `in_use`, and is itself the first thread."""
+        if threads != self._team:
+            while self._workers < threads - 1:
+                self._spawn_worker()
+            self._team = self._records[0, workers.TEAM] = threads
+        return self._start
 
     def _spawn_worker(self) -> None:
         number, pointer = self._workers + 1, ctypes.c_void_p
         lock = _python("PyThread_allocate_lock", pointer)()
         _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-        self._lines[number + 1, [STATE, LOCK, NUMBER, POOL]] = IDLE, lock, number, self._start
+        record = self._records[number + 1]
+        record[[workers.LOCK, workers.NUMBER, workers.POOL]] = lock, number, self._start
         start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        if start(self._serve, self._start + (number + 1) * CACHE_LINE) == -1:
+        if start(self._serve, record.ctypes.data) == -1:
             raise RuntimeError("The system starts no more threads. Ask for fewer with `set_num_threads`.")
         self._workers = number
 

@@ -1,73 +1,97 @@
-"""Decides, by timing real steps, whether a program's partitions run in parallel or in turn on one thread.
+"""Decides, by timing real steps, how many threads share a program's partitions.
 
-Threads lose when other processes take their cores, or when a short step's data must cross between cores that
-share no cache. Both come and go. The results are the same either way.
+More threads lose when other processes take their cores, when two are hyperthreads of one core, or when a
+short step's data must cross between cores that share no cache. Such things come and go. The results are the
+same for any team.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 
 from schuss.compiler.cpu.cost_model import CpuCostModel
+from schuss.compiler.intmath import ceil_div
+
+
+@dataclass
+class _Rival:
+    """A team that is tried now and then. Times are in seconds a step."""
+
+    team: int
+    time: float  # at its last trial, or a guess
+    time_to_beat: float  # the current team's, then
+    backoff: int
+    due_in: float  # seconds
 
 
 class ThreadTuner:
-    """Keeps to the faster mode, parallel or serial, and tries the other, with exponential back-off."""
+    """Keeps to the fastest team. With exponential back-off it tries half as many, twice as many, and all."""
 
     def __init__(self, threads: int, costs: CpuCostModel, cycles: float = math.inf) -> None:
         """A step of few `cycles` starts serial if it comes alone, since the workers may sleep in between."""
-        self._threads, self._costs, self._is_short = threads, costs, cycles < costs.short_step_cycles
-        self._parallel, self._on_trial, self._warm = True, False, False
-        self._time = self._other_time = self._time_at_trial = math.inf  # seconds a step
-        self._backoff = costs.max_serial_backoff
-        self._left = 0.0  # seconds until the next trial
+        self._teams = [ceil_div(threads, 1 << n) for n in range((threads - 1).bit_length() + 1)]
+        self._costs, self._is_short = costs, cycles < costs.short_step_cycles
+        self._team, self._time = threads, math.inf
+        self._rivals: list[_Rival] = []
+        self._on_trial: _Rival | None = None
+        self._warm = False
         self._seconds, self._steps = 0.0, 0  # of this sample
 
-    def run(self, steps: int, run_steps: Callable[[int, bool], bool]) -> None:
-        """`run_steps(count, parallel)` says whether to go on."""
-        if self._time == math.inf and not self._steps:
-            self._parallel = steps > 1 or not self._is_short
+    def run(self, steps: int, run_steps: Callable[[int, int], bool]) -> None:
+        """`run_steps(count, team)` says whether to go on."""
+        if self._time == math.inf and not self._steps and self._is_short and steps == 1:
+            self._team = 1
         while steps:
-            seconds = self._costs.trial_seconds if self._on_trial else self._costs.sample_seconds
+            rival = self._on_trial
+            seconds = self._costs.trial_seconds if rival else self._costs.sample_seconds
             count = 1 if steps == 1 else min(steps, self._steps_until(seconds))
             start = perf_counter()
-            if not run_steps(count, self._parallel != self._on_trial):
+            if not run_steps(count, rival.team if rival else self._team):
                 return
             self._seconds += perf_counter() - start
             self._steps += count
             steps -= count
             if self._seconds >= seconds:
-                judge = self._judge_trial if self._on_trial else self._judge_sample
-                judge(self._seconds / self._steps)
+                if rival:
+                    self._judge_trial(rival, self._seconds / self._steps)
+                else:
+                    self._judge_sample(self._seconds / self._steps)
                 self._seconds, self._steps = 0.0, 0
 
     def _steps_until(self, seconds: float) -> int:
         """How many more steps make the sample last so long."""
-        expected = self._other_time if self._on_trial else self._time
+        expected = max(self._time, self._on_trial.time if self._on_trial else 0)
         time = self._seconds / self._steps if self._steps else expected
         return max(1, math.ceil((seconds - self._seconds) / time))
 
     def _judge_sample(self, time: float) -> None:
-        if self._other_time == math.inf:
-            self._other_time = time * self._threads if self._parallel else time / self._threads
-            self._time_at_trial = time
-            self._left = self._backoff * (self._other_time - time)
-        self._left -= self._seconds
+        self._rivals = self._rivals or self._guess_rivals(time, self._costs.first_backoff)
         least, most = sorted((time, self._time))  # one odd sample is a passing disturbance
-        stale = max(least / self._time_at_trial, self._time_at_trial / most) > self._costs.stale_ratio
-        self._on_trial = self._left <= 0 or least > self._other_time or stale
+        for rival in self._rivals:
+            rival.due_in -= self._seconds
+            stale = max(least / rival.time_to_beat, rival.time_to_beat / most) > self._costs.stale_ratio
+            if rival.due_in <= 0 or least > rival.time or stale:
+                self._on_trial = rival
         self._time = time
 
-    def _judge_trial(self, time: float) -> None:
-        self._other_time = time
-        self._warm = self._on_trial = time < self._costs.long_run_seconds and not self._warm
-        if self._on_trial:
+    def _judge_trial(self, rival: _Rival, time: float) -> None:
+        rival.time = time
+        self._warm = time < self._costs.long_run_seconds and not self._warm
+        if self._warm:
             return
         if time < self._time:
-            self._parallel, self._backoff = not self._parallel, 1
-            self._time, self._other_time = time, self._time
+            beaten, beaten_time, self._team, self._time = self._team, self._time, rival.team, time
+            others = [each for each in self._guess_rivals(time, 1) if each.team != beaten]
+            rival = _Rival(beaten, beaten_time, time, 1, 0)
+            self._rivals = [rival, *others]
         else:
-            most = self._costs.max_parallel_backoff if self._parallel else self._costs.max_serial_backoff
-            self._backoff = min(4 * self._backoff, most)
-        self._time_at_trial = self._time
-        self._left = self._backoff * max(self._costs.trial_seconds, self._other_time - self._time)
+            rival.backoff, rival.time_to_beat = min(4 * rival.backoff, self._costs.max_backoff), self._time
+        rival.due_in = rival.backoff * max(self._costs.trial_seconds, rival.time - self._time)
+        self._on_trial = None
+
+    def _guess_rivals(self, time: float, backoff: int) -> list[_Rival]:
+        place = self._teams.index(self._team)
+        teams = sorted({self._teams[0], *self._teams[max(0, place - 1) : place + 2]} - {self._team})
+        times = {team: time * self._team / team for team in teams}
+        return [_Rival(team, own, time, backoff, backoff * (own - time)) for team, own in times.items()]

@@ -28,6 +28,10 @@ class Superstep:
     def loop(self) -> LoopIndex | None:
         return self.groups[0].members[0].kernel.loop if self.groups else None
 
+    @property
+    def partitions(self) -> int:
+        return max((group.partitions for group in self.groups), default=1)
+
     def full(self, costs: CpuCostModel) -> bool:
         cycles = sum(group.cycles for group in self.groups)
         return len(self.groups) >= costs.max_superstep_groups or cycles > costs.max_superstep

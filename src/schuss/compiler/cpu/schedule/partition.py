@@ -42,6 +42,10 @@ class PartitionedKernel(NamedTuple):
     splits: Splits  # with none, the first thread does it all
     cycles: float  # for one partition
 
+    @property
+    def partitions(self) -> int:
+        return math.prod(split.partitions for split in self.splits)
+
     def __str__(self) -> str:
         sizes = ", ".join(f"{split.size} of {split.axis}" for split in self.splits) or "whole"
         return f"# partition {sizes}; {self.cycles:.0f} cycles\n{Vectorised(self.kernel, self.vector)}"

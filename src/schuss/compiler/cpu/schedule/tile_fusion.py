@@ -26,6 +26,11 @@ class FusionGroup:
     private: dict[Buffer, int] = field(default_factory=dict)  # buffers of one strip, and the cut dimension
 
     @property
+    def partitions(self) -> int:
+        first = self.members[0]
+        return ceil_div(first.splits[0].axis.extent, self.partition) if self.partition else first.partitions
+
+    @property
     def cycles(self) -> float:
         strips = self.partition / self.members[0].splits[0].size if self.partition else 1
         return strips * sum(member.cycles for member in self.members)
