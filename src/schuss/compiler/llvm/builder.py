@@ -23,9 +23,11 @@ class Type(NamedTuple):
     lanes: int = 1
 
     @staticmethod
+    @cache
     def of(dtype: DType, lanes: int = 1) -> "Type":
         return Type(dtype.kind, 1 if dtype.kind == "b" else 8 * dtype.itemsize, lanes)
 
+    @cache  # noqa: B019, as types are few
     def with_lanes(self, lanes: int) -> "Type":
         return Type(self.kind, self.bits, lanes)
 
@@ -35,12 +37,13 @@ class Type(NamedTuple):
         return max(1, self.bits // 8)
 
     @property
+    @cache  # noqa: B019
     def suffix(self) -> str:
         """How the names of intrinsics spell this type."""
         element = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
-    @cache  # noqa: B019, as types are few
+    @cache  # noqa: B019
     def __str__(self) -> str:
         if self.kind == "f":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]
@@ -61,13 +64,13 @@ class Value:
     name: str
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.type!s} {self.name}"
 
     def like(self, other: "Value | float") -> "Value":
         return other if isinstance(other, Value) else self.function.constant(self.type, other)
 
     def binary(self, instruction: str, other: "Value | float") -> "Value":
-        return self.function.emit(self.type, f"{instruction} {self}, {self.like(other).name}")
+        return self.function.emit(self.type, f"{instruction} {self!s}, {self.like(other).name}")
 
     def _arithmetic(self, instruction: str, other: "Value | float") -> "Value":
         return self.binary("f" + instruction if self.type.kind == "f" else instruction, other)
@@ -80,7 +83,7 @@ class Value:
         return self.function.emit(Type("b", 1, self.type.lanes), f"{test} {self}, {self.like(other).name}")
 
     def __add__(self, other: "Value | float") -> "Value":
-        return self._arithmetic("add", other)
+        return self if other == 0 and self.type.kind != "f" else self._arithmetic("add", other)
 
     def __sub__(self, other: "Value | float") -> "Value":
         return self._arithmetic("sub", other)
@@ -89,7 +92,7 @@ class Value:
         return self.like(other) - self
 
     def __mul__(self, other: "Value | float") -> "Value":
-        return self._arithmetic("mul", other)
+        return self if other == 1 and self.type.kind != "f" else self._arithmetic("mul", other)
 
     def __truediv__(self, other: "Value | float") -> "Value":
         return self.binary("fdiv", other)
@@ -196,24 +199,24 @@ class Value:
             return self
         if not self.name.startswith("%"):
             return Value(self.function, self.type.with_lanes(lanes), f"splat ({self})")
-        empty = Value(self.function, self.type.with_lanes(lanes), "poison")
-        return empty.with_lane(0, self).shuffle([0] * lanes)
+        type, emit = self.type.with_lanes(lanes), self.function.emit
+        first = emit(type, f"insertelement {type!s} poison, {self!s}, i32 0")
+        return emit(type, f"shufflevector {first!s}, {type!s} poison, <{lanes} x i32> zeroinitializer")
 
     def offset(self, size: "Value | int") -> "Value":
         """This pointer, `size` bytes further on."""
-        if isinstance(size, int):
-            if size == 0:
-                return self
-            size = self.function.constant(I64, size)
-        return self.function.emit(POINTER, f"getelementptr i8, {self}, {size}")
+        if size == 0:
+            return self
+        distance = size if isinstance(size, Value) else f"i64 {size}"
+        return self.function.emit(POINTER, f"getelementptr i8, ptr {self.name}, {distance}")
 
     def load(self, type: Type, aligned: bool = False) -> "Value":
         """The address is a multiple of an element's size, or if `aligned` of the whole vector's."""
         size = type.size * (type.lanes if aligned else 1)
-        return self.function.emit(type, f"load {type}, {self}, align {size}")
+        return self.function.emit(type, f"load {type!s}, ptr {self.name}, align {size}")
 
     def store(self, value: "Value") -> None:
-        self.function.write(f"store {value}, {self}, align {value.type.size}")
+        self.function.write(f"store {value!s}, ptr {self.name}, align {value.type.size}")
 
 
 @dataclass
@@ -273,12 +276,14 @@ class IRFunction:
         self.lines.append(line)
 
     def emit(self, type: Type, instruction: str) -> Value:
-        name = self.fresh("%v")
-        self.write(f"{name} = {instruction}")
+        self._names += 1
+        name = f"%v{self._names}"
+        self.lines.append(f"{name} = {instruction}")
         return Value(self, type, name)
 
     def constant(self, type: Type, number: float) -> Value:
-        return Value(self, type.with_lanes(1), _literal(type, number)).splat(type.lanes)
+        literal = _literal(type, number)
+        return Value(self, type, literal if type.lanes == 1 else f"splat ({type.with_lanes(1)!s} {literal})")
 
     def vector(self, element: Type, numbers: Sequence[float]) -> Value:
         name = str(element)
@@ -304,7 +309,7 @@ class IRFunction:
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
         self._declare(name, str(result), arguments)
-        return self.emit(result, f"call {result} @llvm.{name}({', '.join(map(str, arguments))})")
+        return self.emit(result, f"call {result!s} @llvm.{name}({', '.join(map(str, arguments))})")
 
     def effect(self, name: str, *arguments: Value) -> None:
         """Call an intrinsic that returns nothing."""
@@ -381,9 +386,12 @@ class IRFunction:
         self.start(after)
 
 
+_FLOATS: dict[int, type[np.floating]] = {16: np.float16, 32: np.float32, 64: np.float64}
+
+
 def _literal(type: Type, number: float) -> str:
     if type.kind != "f":
         return str(int(number))
     # LLVM spells every float as the bits of a double, and insists that the narrower type holds it exactly.
-    exact = float(np.dtype(f"f{type.bits // 8}").type(number))
+    exact = float(_FLOATS[type.bits](number))
     return "0x" + struct.pack(">d", exact).hex()

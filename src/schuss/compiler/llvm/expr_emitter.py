@@ -1,7 +1,7 @@
 """Turns a kernel's expressions into straight-line LLVM IR, for either back end."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from schuss.compiler.llvm.builder import IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
@@ -19,11 +19,12 @@ class Point(NamedTuple):
 
     def along(self, axes: frozenset[Axis]) -> frozenset[tuple[Axis, int]]:
         """A key that is equal for points that differ only along other axes."""
-        return frozenset(item for item in self.offsets.items() if item[1] and item[0] in axes)
+        return frozenset([item for item in self.offsets.items() if item[1] and item[0] in axes])
 
     def distance(self, index: Index) -> int:
         """How much greater `index` is here than at the tile's first element."""
-        return sum(index.factor(axis) * offset for axis, offset in self.offsets.items() if offset)
+        offsets: dict[Any, int] = self.offsets
+        return sum([factor * offsets[term] for term, factor in index.terms if term in offsets])
 
 
 class ExprEmitter(ABC):
@@ -42,9 +43,10 @@ class ExprEmitter(ABC):
         if expr in self._invariants:
             return self._invariants[expr]
         key = expr, point.along(expr.axes)
-        if key not in self._values:
-            self._values[key] = self._emit(expr, point if point.vector in expr.axes else Point(point.offsets))
-        return self._values[key]
+        if (value := self._values.get(key)) is None:
+            own = point if point.vector in expr.axes else Point(point.offsets)
+            value = self._values[key] = self._emit(expr, own)
+        return value
 
     def _emit(self, expr: Expr, point: Point) -> Value:
         type = Type.of(expr.dtype)

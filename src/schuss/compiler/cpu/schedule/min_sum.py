@@ -7,18 +7,18 @@ partitions are chosen so, in linear time, and a preference at one end of a netwo
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from itertools import chain
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from schuss.compiler.loopir.kernel import Buffer
 
 T = TypeVar("T")
 Label = Hashable
-Costs = dict[Label, float]
+Costs = dict[int, float]  # by the number of a label
 
 _SWEEPS = 6
 _ROUNDING = 1e-4  # cycles
+_NO_NEWS = 1e-7  # a smaller change in a message is not worth passing on
 
 
 class Preference(NamedTuple):
@@ -33,49 +33,62 @@ class Candidate(NamedTuple, Generic[T]):
     preferences: list[Preference]
 
     def times(self, repeats: int) -> "Candidate[T]":
+        if repeats == 1:
+            return self
         preferences = [each._replace(penalty=each.penalty * repeats) for each in self.preferences]
-        return self if repeats == 1 else Candidate(self.choice, self.cost * repeats, preferences)
+        return Candidate(self.choice, self.cost * repeats, preferences)
 
 
 def solve(kernels: Sequence[Sequence[Candidate[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
-    labels: dict[Buffer, dict[Label, None]] = defaultdict(dict)
-    for candidate in chain.from_iterable(kernels):
-        for preference in candidate.preferences:
-            labels[preference.buffer].update(dict.fromkeys(preference.labels))
-    beliefs = {buffer: dict.fromkeys(own, 0.0) for buffer, own in labels.items() if len(own) > 1}
-    factors = [_Factor(candidates, beliefs) for candidates in kernels]
+    variables: dict[Buffer, _Variable] = defaultdict(_Variable)
+    factors = [_Factor(candidates, variables) for candidates in kernels]
+    for variable in variables.values():
+        variable.belief = [0.0] * len(variable.labels)
+    for factor in factors:
+        factor.connect()
     for sweep in range(_SWEEPS):
         for factor in factors[:: 1 if sweep % 2 else -1]:
             factor.update()
 
     # Settling one buffer at a time, and telling its kernels, breaks ties in the same way throughout.
-    users = defaultdict(list)
-    for factor in factors:
-        for buffer in factor.sent:
-            users[buffer].append(factor)
-    chosen = {buffer: next(iter(own)) for buffer, own in labels.items() if own}
-    for buffer, belief in beliefs.items():
-        for factor in users[buffer]:
+    contested = [variable for variable in variables.values() if len(variable.labels) > 1]
+    for variable in contested:
+        for factor in variable.factors:
             factor.update()
-        chosen[buffer] = _cheapest(belief)
-        beliefs[buffer] = {chosen[buffer]: 0.0}
+        variable.settle()
 
-    for buffer in beliefs:
-        costs = dict.fromkeys([chosen[buffer], *labels[buffer]], 0.0)
-        for factor in users[buffer]:
-            chosen[buffer] = None
-            otherwise, _ = factor.best(chosen)
-            for label in factor.preferred[buffer]:
-                chosen[buffer] = label
-                costs[label] += factor.best(chosen)[0] - otherwise
-        chosen[buffer] = _cheapest(costs)
-    return [factor.best(chosen)[1] for factor in factors], chosen
+    for variable in contested:
+        costs = dict.fromkeys([variable.chosen, *variable.labels.values()], 0.0)
+        for factor in variable.factors:
+            for label, cost in factor.savings_by_label(variable).items():
+                costs[label] += cost
+        variable.chosen = _cheapest(costs)
+    chosen = {buffer: list(each.labels)[each.chosen] for buffer, each in variables.items()}
+    return [factor.best() for factor in factors], chosen
 
 
-def _cheapest(costs: Costs) -> Label:
-    """The label of least cost: the first, among those that only rounding tells apart."""
+def _cheapest(costs: Costs) -> int:
+    """The key of least cost: the first, among those that only rounding tells apart."""
     least = min(costs.values())
-    return next(label for label, cost in costs.items() if cost <= least + _ROUNDING)
+    return next(key for key, cost in costs.items() if cost <= least + _ROUNDING)
+
+
+class _Variable:
+    """One buffer in the factor graph."""
+
+    def __init__(self) -> None:
+        self.labels: dict[Label, int] = {}  # each with its number
+        self.belief: list[float] = []  # the sum of its kernels' messages, by label
+        self.factors: list[_Factor[Any]] = []
+        self.changes = 0  # of its belief
+        self.is_settled = False
+        self.chosen = 0
+
+    def settle(self) -> None:
+        self.chosen = _cheapest(dict(enumerate(self.belief)))
+        self.belief = [0.0 if label == self.chosen else math.inf for label in self.labels.values()]
+        self.is_settled = True
+        self.changes += 1
 
 
 class _Factor(Generic[T]):
@@ -83,64 +96,93 @@ class _Factor(Generic[T]):
     so a candidate's cost includes all its penalties, and each preferred label is a saving on that.
     """
 
-    def __init__(self, candidates: Sequence[Candidate[T]], beliefs: dict[Buffer, Costs]) -> None:
-        self.beliefs = beliefs
-        self.candidates: list[tuple[T, float, dict[Buffer, Costs]]] = []
-        self.preferred: dict[Buffer, dict[Label, None]] = {}
+    def __init__(self, candidates: Sequence[Candidate[T]], variables: dict[Buffer, _Variable]) -> None:
+        self.candidates: list[tuple[T, float, dict[_Variable, Costs]]] = []
         for choice, cost, preferences in candidates:
-            savings: dict[Buffer, Costs] = {}
+            savings: dict[_Variable, Costs] = {}
             for buffer, labels, penalty in preferences:
-                if labels and buffer not in beliefs:  # nobody wants another
-                    continue
                 cost += penalty
                 for label in dict.fromkeys(labels):
-                    own = savings.setdefault(buffer, {})
-                    own[label] = own.get(label, 0) + penalty
-                    self.preferred.setdefault(buffer, {})[label] = None
+                    variable = variables[buffer]
+                    number = variable.labels.setdefault(label, len(variable.labels))
+                    own = savings.setdefault(variable, {})
+                    own[number] = own.get(number, 0) + penalty
             self.candidates.append((choice, cost, savings))
-        self.sent: dict[Buffer, Costs] = {buffer: {} for buffer in self.preferred}
+        self.sent: dict[_Variable, Costs] = {}
+        self.heard = -1  # the changes of its buffers' beliefs, as of its last update
 
-    def best(self, labels: dict[Buffer, Label]) -> tuple[float, T]:
-        least, best = math.inf, self.candidates[0][0]
-        for choice, cost, savings in self.candidates:
-            for buffer, own in savings.items():
-                cost -= own.get(labels[buffer], 0)
-            if cost < least - _ROUNDING:
-                least, best = cost, choice
-        return least, best
+    def connect(self) -> None:
+        """Drops the buffers that have one label, and the candidates that lose even with all their savings."""
+        for at, (choice, cost, savings) in enumerate(self.candidates):
+            for variable in [variable for variable in savings if len(variable.labels) == 1]:
+                cost -= savings.pop(variable)[0]
+            self.candidates[at] = choice, cost, savings
+        bound = min(cost for _, cost, _ in self.candidates) + _ROUNDING
+        self.candidates = [
+            (choice, cost, savings)
+            for choice, cost, savings in self.candidates
+            if cost - sum([max(own.values()) for own in savings.values()]) <= bound
+        ]
+        self.sent = {variable: {} for _, _, savings in self.candidates for variable in savings}
+        for variable in self.sent:
+            variable.factors.append(self)
 
     def update(self) -> None:
         """Tell each buffer what each label would save this kernel, given what it has heard from others."""
-        floors = {buffer: self._withdraw(buffer) for buffer in self.sent}
+        if self.heard == sum([variable.changes for variable in self.sent]):
+            return
+        floors = {}  # the cost of each buffer's best label, without what this kernel has told it
+        for variable, sent in self.sent.items():
+            if not variable.is_settled:
+                for label, cost in sent.items():
+                    variable.belief[label] -= cost
+            floors[variable] = min(variable.belief)
         totals = []
         for _, cost, savings in self.candidates:
             gains = {}  # the most that each buffer can save it, less what that label costs the others
-            for buffer, own in savings.items():
-                belief, floor, gain = self.beliefs[buffer], floors[buffer], 0.0
+            for variable, own in savings.items():
+                belief, floor, gain = variable.belief, floors[variable], 0.0
                 for label, saving in own.items():
-                    if label in belief and (net := saving + floor - belief[label]) > gain:
+                    if (net := saving + floor - belief[label]) > gain:
                         gain = net
-                gains[buffer] = gain
+                gains[variable] = gain
                 cost -= gain
-            totals.append((cost, gains, savings))
+            totals.append((cost, gains))
+        for variable in self.sent:
+            if not variable.is_settled:
+                without = [total + gains.get(variable, 0) for total, gains in totals]
+                self._send(variable, self._message(variable, without))
+        self.heard = sum([variable.changes for variable in self.sent])
 
-        for buffer, sent in self.sent.items():
-            if len(belief := self.beliefs[buffer]) == 1:
-                continue
-            without = [total + gains.get(buffer, 0) for total, gains, _ in totals]
-            least = min(without)
-            for cost, (_, _, savings) in zip(without, totals, strict=True):
-                for label, saving in savings.get(buffer, {}).items():
-                    if (net := cost - saving - least) < sent.get(label, 0):
-                        sent[label] = net
-            for label, cost in sent.items():
-                belief[label] += cost
+    def _send(self, variable: _Variable, message: Costs) -> None:
+        last, self.sent[variable] = self.sent[variable], message
+        is_news = last.keys() != message.keys()
+        for label, cost in message.items():
+            variable.belief[label] += cost
+            is_news = is_news or abs(cost - last[label]) > _NO_NEWS
+        variable.changes += is_news
 
-    def _withdraw(self, buffer: Buffer) -> float:
-        """Take back what this kernel told the buffer. Returns the cost of its best label without that."""
-        belief, sent = self.beliefs[buffer], self.sent[buffer]
-        if len(belief) > 1:
-            for label, cost in sent.items():
-                belief[label] -= cost
-        sent.clear()
-        return min(belief.values())
+    def savings_by_label(self, variable: _Variable) -> Costs:
+        """What each label of one buffer saves it, while the others keep those that they have."""
+        return self._message(variable, list(self._costs(without=variable)))
+
+    def best(self) -> T:
+        return self.candidates[_cheapest(dict(enumerate(self._costs())))][0]
+
+    def _message(self, variable: _Variable, without: list[float]) -> Costs:
+        """How far each label lowers the least cost, given the candidates' costs with none."""
+        least, message = min(without), Costs()
+        for cost, (_, _, savings) in zip(without, self.candidates, strict=True):
+            if variable in savings:
+                for label, saving in savings[variable].items():
+                    if (net := cost - saving - least) < message.get(label, 0):
+                        message[label] = net
+        return message
+
+    def _costs(self, without: _Variable | None = None) -> Iterator[float]:
+        """Of the candidates, under the chosen labels."""
+        for _, cost, savings in self.candidates:
+            for variable, own in savings.items():
+                if variable is not without:
+                    cost -= own.get(variable.chosen, 0)
+            yield cost
