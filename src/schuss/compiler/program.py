@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from schuss.compiler.interrupts import keep_interrupts
+from schuss.compiler.series import Series
 from schuss.compiler.unit import CompileUnit
 from schuss.ir import locks
 from schuss.ir.arrays import on_cuda
@@ -24,7 +25,8 @@ class Program:
     # By device, a function that imports its subclass. `schuss.compiler`, which lies above both, fills it in.
     back_ends: ClassVar[dict[str, Callable[[], type["Program"]]]] = {}
 
-    def __new__(cls, graph: Graph, device: str | None = None, precision: str = "float32") -> "Program":
+    def __new__(cls, graph: Graph, device: str | None = None, *_: object, **options: object) -> "Program":
+        Series.ticket(None)  # the Python that was traced may have changed the state
         if Binding.present().symbols is not None:
             return super().__new__(cls.back_ends["buckets"]())
         reads_gpu = any(on_cuda(state.array) for state in graph.states)
@@ -32,8 +34,11 @@ class Program:
             raise ValueError('A step on the CPU reads a tensor on the GPU. Use .cpu(), or device="cuda".')
         return super().__new__(cls.back_ends["cuda" if device == "cuda" or reads_gpu else "cpu"]())
 
-    def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
-        self._unit = CompileUnit(graph, precision)
+    def __init__(
+        self, graph: Graph, device: str | None = None, precision: str = "float32", in_series: bool = False
+    ) -> None:
+        """One that is `in_series` is faster in a `Series`, and slower alone."""
+        self._unit = CompileUnit(graph, precision, in_series)
         self._running = locks.lock()
         keep_interrupts()
         with locks.compiling:

@@ -10,7 +10,7 @@ from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
 from schuss.ir.primitives import Region, Shape
 from schuss.ir.sizes import Binding, mapped, source_of
-from schuss.ir.storage import Storage
+from schuss.ir.storage import Storage, Strided
 
 # The capacity of an argument's first axis if the graph only gathers from it. No address depends on that.
 UNBOUNDED = 1 << 40
@@ -39,16 +39,18 @@ class Layout(NamedTuple):
 class CompileUnit:
     """Graphs that differ only in their floating-point constants have the same `structure`, and share code."""
 
-    def __init__(self, graph: Graph, precision: str = "float32") -> None:
-        self.graph, self.precision = graph, precision
+    def __init__(self, graph: Graph, precision: str = "float32", in_series: bool = False) -> None:
+        """`in_series`, it has one more constant, the last: whether a run has to prepare the weights."""
+        self.graph, self.precision, self.in_series = graph, precision, in_series
         self._unmoved: Collection[int] = ()
         self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
         nodes = graph.live()
         self._lifted = {node: n for n, node in enumerate(filter(is_data, nodes))}
-        self.constants = np.array([node.attrs["value"] for node in self._lifted], _FLOAT64)
+        self.constants = np.array([node.attrs["value"] for node in self._lifted] + [1] * in_series, _FLOAT64)
         numbers = {node: n for n, node in enumerate(nodes)}
         self.structure = (
             precision,
+            in_series and tuple(self.fixed_slots()),
             tuple((node.shape, node.dtype) for node in graph.inputs),
             tuple((node.op, *[numbers[arg] for arg in node.args], *self._attributes(node)) for node in nodes),
             tuple(numbers[node] for node in graph.results()),
@@ -70,6 +72,12 @@ class CompileUnit:
         }
         held |= {self.graph.inputs[slot]: Layout(None) for slot in self._unmoved}
         return tuple(map(held.get, self.graph.inputs))
+
+    def fixed_slots(self) -> list[int]:
+        """Of the state that it does not update, and of the constants."""
+        updated = {node.attrs["slot"] for node in self.graph.updates}
+        states = (slot for slot, storage in self.storages.items() if type(storage) is not Strided)
+        return [*sorted(set(states) - updated), len(self.graph.inputs)]
 
     def before_moving(self, slots: Collection[int]) -> "CompileUnit":
         """As it was before these inputs took the layouts that its code chose for them."""

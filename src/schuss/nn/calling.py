@@ -8,6 +8,7 @@ from typing import Any
 
 from schuss import core
 from schuss.ir.primitives import DType
+from schuss.nn import options
 from schuss.nn.module import Module
 
 
@@ -55,6 +56,13 @@ def taking(model: Module, keywords: tuple[str, ...]) -> Module:
 def float_type(model: Module) -> DType:
     tensors = itertools.chain(model.parameters(), model.buffers())
     return next((tensor.dtype for tensor in tensors if tensor.dtype.kind == "f"), core.float32)
+
+
+def checked_precision(caller: str, precision: str, model: Module) -> str:
+    is_lower = options.choice(caller, "precision", precision, ("float32", "bfloat16")) == "bfloat16"
+    if is_lower and float_type(model) != core.float32:
+        raise ValueError('precision="bfloat16" is for float32 weights. Call model.float() first.')
+    return precision
 
 
 def device_of(model: Module) -> str:

@@ -4,10 +4,9 @@ import math
 import sys
 from collections.abc import Sequence
 
-from schuss import core
 from schuss.core import tracing
 from schuss.nn import Module, options
-from schuss.nn.calling import check_model, float_type
+from schuss.nn.calling import check_model, checked_precision
 from schuss.optim import LBFGS, AdamW, Optimizer, WeightAverage
 from schuss.optim.lr_scheduler import ReduceLROnPlateau
 from schuss.train.data.streaming import BatchSource
@@ -105,12 +104,8 @@ def _period(accumulate: int | str, optimizer: Optimizer) -> int:
 
 
 def _precision(precision: str, model: Module, optimizer: Optimizer) -> str:
-    if options.choice("fit", "precision", precision, ("float32", "bfloat16")) == "float32":
-        return precision
-    if isinstance(optimizer, LBFGS):
+    if checked_precision("fit", precision, model) == "bfloat16" and isinstance(optimizer, LBFGS):
         raise ValueError('The line search of LBFGS needs exact losses, so it takes no precision="bfloat16".')
-    if float_type(model) != core.float32:
-        raise ValueError('precision="bfloat16" is for float32 weights. Call model.float() first.')
     return precision
 
 

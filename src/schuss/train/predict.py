@@ -12,6 +12,7 @@ import numpy as np
 
 from schuss import core
 from schuss.compiler.buckets.ladder import Pool
+from schuss.compiler.series import Series
 from schuss.core import Tensor
 from schuss.core.dispatch import placed
 from schuss.core.jit import pytree
@@ -24,7 +25,7 @@ from schuss.core.modes import modes
 from schuss.ir import locks, profiling
 from schuss.ir.primitives import Array, DType, Shape
 from schuss.nn import Module
-from schuss.nn.calling import ByKeyword, as_module, by_position, device_of, keywords_of
+from schuss.nn.calling import ByKeyword, as_module, by_position, checked_precision, device_of, keywords_of
 from schuss.nn.inputs import evaluate
 from schuss.train.data.examples import as_inputs, readable
 from schuss.train.data.sequences import batches_of_one_length, lengths_of, with_lengths
@@ -33,56 +34,64 @@ from schuss.train.data.streaming import by_batch, is_source, joined_rows
 SEQUENCE_BATCH = 16
 _LONGEST_CHUNK = 8192
 _ENOUGH_ROWS = 512  # a longer chunk pays only if every layer is narrow
+_ENOUGH_PICTURES = 4  # for the weights of the last layers, which have few pixels
 _CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
 _EMBEDDED_WIDTH = 64  # a guess at how many floats an integer input turns into
+_MOST_PREPARED = 1 << 27  # weights, of which a prepared copy is worth its memory
 _MOST_REMEMBERED = 256  # shapes
 _attaching = locks.reentrant_lock()
 
 
-def predict(model: Module, x: Any, *, device: str | None = None) -> Any:
+def predict(model: Module, x: Any, *, device: str | None = None, precision: str = "float32") -> Any:
     """The model's output for each row of `x` as a NumPy array, in evaluation mode and without gradients.
 
     `x` is an array, a tuple or dictionary of the model's arguments, or a source of batches. A list's rows
     may differ in length. A model that returns a tuple or a dictionary of tensors gives the same of arrays. It
-    runs on `device`, by default its own, and is not moved.
+    runs on `device`, by default its own, and is not moved. With `precision="bfloat16"`, large products
+    round their operands to that type, as in `fit`.
     """
     predictor = getattr(model, "_predictor", None)
     if predictor is None or predictor.model is not model:
         predictor = _attach_predictor(model := as_module(model))
-    elif (device is None or device == "cpu") and (output := predictor.fast_path(x)) is not None:
+    elif (device is None or device == "cpu") and (output := predictor.fast_path(x, precision)) is not None:
         return output
+    precision = checked_precision("predict", precision, model)
     if keywords := keywords_of(x):
-        return predict(predictor.taking(keywords), by_position(x), device=device)
+        return predict(predictor.taking(keywords), by_position(x), device=device, precision=precision)
     home = device_of(model)
     device = core.device(home if device is None else device)
     if (home, device) == ("cuda", "cpu"):
-        return predict(copy.deepcopy(model).cpu(), x)
+        return predict(copy.deepcopy(model).cpu(), x, precision=precision)
     if is_source(x):
-        return by_batch(partial(predict, model, device=device), model, x)
+        return by_batch(partial(predict, model, device=device, precision=precision), model, x)
     inputs = with_lengths(model, as_inputs(x, ragged=True), x)[0]
     if lengths_of(inputs):
-        return _by_length(model, inputs, device)
+        return _by_length(model, inputs, device, precision)
     size = _chunk_size(model, inputs, device)
-    return _in_chunks(partial(predictor.outputs, device, size), inputs, size)
+    repeats = device == "cpu" and len(inputs[0]) > size
+    in_series = repeats and sum(weight.numel() for weight in model.parameters()) <= _MOST_PREPARED
+    form = predictor.form(precision, in_series)
+    with Series():
+        return _in_chunks(partial(form.outputs, device, size), inputs, size)
 
 
 def batch_outputs(
-    model: Module, inputs: Sequence[Array], device: str
+    model: Module, inputs: Sequence[Array], device: str, precision: str = "float32"
 ) -> tuple[list[Array], pytree.Structure]:
     """For up to `SEQUENCE_BATCH` rows. Batches of any length and of any size share a few programs."""
     copies = 2 if len(inputs[0]) == 1 else 1  # a lone row would have programs of its own
     repeated = [each.repeat(copies, 0) for each in inputs]
-    arrays, structure = _attach_predictor(model).outputs(device, SEQUENCE_BATCH, repeated)
+    arrays, structure = _attach_predictor(model).form(precision).outputs(device, SEQUENCE_BATCH, repeated)
     for array in arrays:
         _check_rows(array, len(repeated[0]))
     return [array[: len(array) // copies] for array in arrays], structure
 
 
-def _by_length(model: Module, inputs: Sequence[Array], device: str) -> Any:
+def _by_length(model: Module, inputs: Sequence[Array], device: str, precision: str) -> Any:
     """Rows of one length run together, so none is padded. Outputs of unequal shapes come as a list."""
     results: list[Any] = [None] * len(inputs[0])
     for rows in batches_of_one_length(np.arange(len(results)), lengths_of(inputs), SEQUENCE_BATCH):
-        arrays, structure = batch_outputs(model, [each[rows] for each in inputs], device)
+        arrays, structure = batch_outputs(model, [each[rows] for each in inputs], device, precision)
         for row, *parts in zip(rows, *(np.split(array, len(rows)) for array in arrays), strict=True):
             results[row] = parts
     return pytree.unflatten(structure, map(joined_rows, zip(*results, strict=True)))
@@ -106,25 +115,37 @@ class _AnyRows(Family[Variant]):
 class Predictor(Bookkeeping):
     """A model's compiled evaluation. The model has a slot for it, so that the two are freed together."""
 
-    def __init__(self, model: Module) -> None:
-        self.model = model
+    def __init__(self, model: Module, precision: str = "float32", in_series: bool = False) -> None:
+        self.model, self._precision = model, precision
         self._pool = Pool(learns=False)
-        self.dispatcher = Dispatcher(MethodType(evaluate, model), "model", partial(_AnyRows, self._pool))
+        function, family = MethodType(evaluate, model), partial(_AnyRows, self._pool)
+        self.dispatcher = Dispatcher(function, "model", family, precision=precision, in_series=in_series)
         self._programs: dict[Shape, tuple[DType, Check, Backstop, Callable[[Array], Array]]] = {}
         self._by_keyword: dict[tuple[str, ...], Module] = {}
+        self._forms = {(precision, in_series): self}
         # A trace sets the model's mode and puts it back, which must not happen in the midst of another's.
         self._lock = locks.reentrant_lock()
+
+    def form(self, precision: str, in_series: bool = False) -> "Predictor":
+        """The one whose programs are compiled with these options."""
+        if (precision, in_series) not in self._forms:
+            form = Predictor(self.model, precision, in_series)
+            form._lock = self._lock
+            self._forms.setdefault((precision, in_series), form)
+        return self._forms[precision, in_series]
 
     def taking(self, keywords: tuple[str, ...]) -> Module:
         """The same one each time, for the sake of its programs."""
         return self._by_keyword.setdefault(keywords, ByKeyword(self.model, keywords))
 
-    def fast_path(self, x: Any) -> Array | None:
+    def fast_path(self, x: Any, precision: str) -> Array | None:
         """The output, if `x` is like an earlier chunk and its program is still valid. It makes no tensor."""
         if type(x) is not np.ndarray or (known := self._programs.get(x.shape)) is None:
             return None
         dtype, changed, backstop, function = known
-        if x.dtype != dtype or modes.trace is not None or profiling.session or changed() is not None:
+        if x.dtype != dtype or precision != self._precision:
+            return None
+        if modes.trace is not None or profiling.session or changed() is not None:
             return None
         backstop.calls_left -= 1
         if backstop.calls_left < 0 and backstop.is_due():
@@ -137,7 +158,7 @@ class Predictor(Bookkeeping):
         """For one chunk. If it has fewer rows than `size`, it runs in the program of those that have all."""
         chunk = tuple(placed(readable(each), device) for each in inputs)
         is_plain = len(chunk) == 1 and len(chunk[0]) == size
-        if is_plain and (output := self.fast_path(chunk[0])) is not None:
+        if is_plain and (output := self.fast_path(chunk[0], self._precision)) is not None:
             return [output], None
         with self._lock:
             self._pool.room = 1 << (size - 1).bit_length()
@@ -197,7 +218,8 @@ def _chunk_size(model: Module, inputs: Sequence[Array], device: str) -> int:
     )
     most = _CHUNK_ELEMENTS[device] // max(width, 1)
     if all(each.ndim == 2 and each.dtype.kind == "f" for each in inputs):
-        most = max(most, min(4 * most, _ENOUGH_ROWS))  # a dense layer's weights are packed once a chunk
+        most = max(most, min(4 * most, _ENOUGH_ROWS))  # a dense layer's weights are read once a chunk
+    most = max(most, min(4 * most, _ENOUGH_PICTURES))
     if min(most, rows) > _ENOUGH_ROWS:
         widest = max([1, *(length for weight in model.parameters() for length in weight.shape)])
         most = min(most, max(_CHUNK_ELEMENTS[device] // widest, _ENOUGH_ROWS))

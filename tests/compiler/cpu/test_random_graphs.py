@@ -49,7 +49,7 @@ def test_writes_to_rows_agree_with_numpy(seed, set_costs, monkeypatch):
 def test_a_program_assumes_nothing_of_what_another_left_in_the_workspace(seed, monkeypatch):
     monkeypatch.setattr(workspace, "LEAST_SHARED_BYTES", 0)
     shared, other = workspace.Workspace.shared(), CpuExecutable(b"", 8 << 20, 1, [], [], [])
-    with shared.lent(other) as arena:
+    with shared.lent(other) as (arena, _):
         arena[:] = 0xFF
     test_compiled_agrees_with_numpy_over_several_steps(seed)
 

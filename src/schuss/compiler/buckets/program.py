@@ -28,10 +28,12 @@ _MOST_BUCKETS = 32  # whose programs are kept
 class BucketedProgram(Program):
     """Runs at the sizes that are bound at each call. Bound without a pool, it is never compiled."""
 
-    def __init__(self, graph: Graph, device: str | None = None, precision: str = "float32") -> None:
+    def __init__(
+        self, graph: Graph, device: str | None = None, precision: str = "float32", in_series: bool = False
+    ) -> None:
         symbols, self._pool = (binding := Binding.present()).symbols, binding.pool
         assert symbols is not None
-        self._graph, self._symbols, self._options = graph, symbols, (device, precision)
+        self._graph, self._symbols, self._options = graph, symbols, (device, precision, in_series)
         self._buckets: LruCache[object, _Padded] = LruCache(_MOST_BUCKETS)
         if self._pool is None:
             return

@@ -13,6 +13,7 @@ from schuss.compiler.cpu.schedule.layout import choose_layouts
 from schuss.compiler.cpu.schedule.loop_plan import plan_nest
 from schuss.compiler.cpu.schedule.memory import plan_arena
 from schuss.compiler.cpu.schedule.partition import partition_kernels
+from schuss.compiler.cpu.schedule.setup import Setup
 from schuss.compiler.cpu.schedule.split_k import split_reductions
 from schuss.compiler.cpu.schedule.tile_fusion import fuse_tiles
 from schuss.compiler.cpu.schedule.wavefronts import to_wavefronts
@@ -60,10 +61,13 @@ def compile_unit(
     observe("invariants", lambda: listed(kernels))
     kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels
     observe("bf16_packing", lambda: listed(kernels))
-    vectorised = choose_layouts(kernels, target)
+    setup = Setup(kernels, unit) if unit.in_series else None
+    vectorised = choose_layouts(setup.rest if setup else kernels, target)
     observe("layout", lambda: listed(vectorised))
     vectorised = split_reductions(vectorised, target)
     observe("split_k", lambda: listed(vectorised))
+    vectorised = setup.before(vectorised, target) if setup else vectorised
+    observe("setup", lambda: listed(vectorised))
     members, threads = partition_kernels(vectorised, target, most_threads)
     observe("partition", lambda: listed(members))
     wavefronts, guarded = to_wavefronts(members, in_order=threads == 1)

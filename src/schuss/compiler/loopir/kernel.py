@@ -50,6 +50,7 @@ class LoopIndex:
     reverse: bool = False
     count: "Buffer | None" = None  # holds the number of steps, if that may be less than `extent`
     outer: "LoopIndex | None" = None
+    setup: bool = False  # later runs of the program may skip it, and read what it has left
     number: int = field(default_factory=_numbers.__next__)
 
     @property

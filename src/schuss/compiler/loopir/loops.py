@@ -82,6 +82,6 @@ def lifetimes_over_loops(
     for loop, span in spans.items():
         used = dict.fromkeys(buffer for time in span for buffer in uses[time])
         shared = [buffer for buffer in used if times[buffer][0] not in span or times[buffer][-1] not in span]
-        for time in (span[0], span[-1]):
+        for time in (span[0], -1 if loop.setup else span[-1]):
             result[time] += [*shared, *([loop.count] if loop.count else [])]
     return result

@@ -101,10 +101,14 @@ class Dispatcher(Bookkeeping):
     """The variants of one function: some for exact shapes, and in each family some for any sizes."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str | None = None, family: NewFamily = lambda _: Family()
+        self,
+        function: Callable[..., Any],
+        name: str | None = None,
+        family: NewFamily = lambda _: Family(),
+        **options: Any,
     ) -> None:
-        """`family` makes one for the calls whose tensors are like those that it is given."""
-        self.function, self.family = function, family
+        """`family` makes one for calls whose tensors are like those given. `options` are for `Program`."""
+        self.function, self.family, self.options = function, family, options
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
         self.variants: LruCache[tuple[Any, ...], list[Variant]] = LruCache(_MOST_SIGNATURES)
         self.families: LruCache[tuple[Any, ...], Family[Variant]] = LruCache(_MOST_SIGNATURES)
@@ -210,7 +214,7 @@ class Dispatcher(Bookkeeping):
             self.unrepeatable_in_a_row += 1
             executor = self.record(call, numbers)
             settle(self.written if numbers else ())
-            return executor.link(repeatable=False), None
+            return executor.link(repeatable=False, **self.options), None
 
         leaves = pytree.flatten((call.args, call.kwargs))[0]
         others = {f"argument {place}": leaf for place, leaf in enumerate(leaves) if not _is_data(leaf)}
@@ -223,7 +227,7 @@ class Dispatcher(Bookkeeping):
             refuse_type_tests(guards)
             settle(self.written)
         try:
-            executor.link(repeatable=effect is None)
+            executor.link(repeatable=effect is None, **self.options)
         except BaseException:  # Ctrl-C while compiling, say
             guards.undo()
             raise
@@ -242,7 +246,7 @@ class Dispatcher(Bookkeeping):
     def trace_again(self, variant: Variant, call: Call, numbers: Numbers | None = None) -> Executor:
         """The backstop. This trace stands for the call, so the call is right whatever it finds."""
         began, executor = time.perf_counter(), self.record(call, numbers, lambda _: variant.executor.kept)
-        executor.link(repeatable=executor.unrepeatable() is None)
+        executor.link(repeatable=executor.unrepeatable() is None, **self.options)
         with Binding(None):
             agrees = executor.agrees_with(variant.executor)
         if not agrees:

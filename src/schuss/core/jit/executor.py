@@ -193,11 +193,13 @@ class Executor:
         self._trace.forget_garbage()
         return "keeps a tensor that it has computed" if self._trace.escaped() else None
 
-    def link(self, repeatable: bool, training: bool = False, strides: Sequence[Strides] = ()) -> Self:
+    def link(
+        self, repeatable: bool, training: bool = False, strides: Sequence[Strides] = (), **options: Any
+    ) -> Self:
         """Settle what the graph returns, and compile it. `training` and `strides` are as for `Pullback`.
 
-        `x.data = value` gives `x` new memory. A program that is to run again writes to the old instead, which
-        is the same for as long as nothing else stands for it.
+        The `options` are those of `Program`. `x.data = value` gives `x` new memory. A program that is to run
+        again writes to the old instead, which is the same for as long as nothing else stands for it.
         """
         trace = self._trace
         assert trace is not None
@@ -239,7 +241,7 @@ class Executor:
         back_end = "cuda" if self._on_cuda else "cpu"
         self._pullback: Pullback | None = None
         if self._gradients is None:
-            self._program = Program(with_strides(graph, strides), back_end)
+            self._program = Program(with_strides(graph, strides), back_end, **options)
         else:
             self._pullback = Pullback(self._gradients, graph, self._changed, back_end, training, strides)
         self._owners = -1, set[int](), set[int]()  # of what is written, and of all state

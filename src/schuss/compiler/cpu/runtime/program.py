@@ -10,6 +10,7 @@ import numpy as np
 from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.runtime import settings, workspace
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
+from schuss.compiler.series import Series
 from schuss.ir import locks, profiling
 from schuss.ir.primitives import Array
 from schuss.ir.storage import Storage, Strided
@@ -95,7 +96,7 @@ class CpuProgram(Program):
                 session.meters[self._code.meter] = None
             if self._release:
                 self._release()
-            if self._code.executable.arena_bytes < workspace.LEAST_SHARED_BYTES:
+            if self._code.executable.arena_bytes < workspace.LEAST_SHARED_BYTES and not self._unit.in_series:
                 self._use_own_arena()
             else:
                 self._use_workspace()
@@ -114,15 +115,13 @@ class CpuProgram(Program):
         self._one_step = self._code.one_step(self._table_address, self._failed)
 
     def _use_workspace(self) -> None:
-        code, table, address, memory = (
-            self._code,
-            self._table,
-            self._table_address,
-            workspace.Workspace.shared(),
-        )
+        code, table, address, unit = self._code, self._table, self._table_address, self._unit
+        memory = workspace.Workspace.shared()
 
         def steps(repeat: int) -> None:
-            with memory.lent(code.executable) as arena:
+            with memory.lent(code.executable, Series.ticket(unit)) as (arena, is_prepared):
+                if unit.in_series:
+                    unit.constants[-1] = not is_prepared
                 table[0] = arena.ctypes.data
                 failures, failed = _record(arena, code.executable)
                 code.run(address, repeat, failed)

@@ -24,7 +24,7 @@ class Workspace:
     _present: ClassVar[weakref.WeakSet["Workspace"]] = weakref.WeakSet()
 
     def __init__(self) -> None:
-        self._idle: list[tuple[Array, CpuExecutable]] = []  # each with the last to use it
+        self._idle: list[tuple[Array, CpuExecutable, object]] = []  # each with its last user and ticket
 
     @classmethod
     def shared(cls) -> "Workspace":
@@ -32,19 +32,19 @@ class Workspace:
         return workspace
 
     @contextmanager
-    def lent(self, executable: CpuExecutable) -> Iterator[Array]:
-        arena = self._idle_arena(executable)
-        arena = new_arena(executable) if arena is None else arena
+    def lent(self, executable: CpuExecutable, ticket: object = None) -> Iterator[tuple[Array, bool]]:
+        """An arena, and whether it is as the last run with this ticket has left it."""
+        arena, last_ticket = self._idle_arena(executable) or (new_arena(executable), None)
         try:
-            yield arena
+            yield arena, last_ticket is ticket
         finally:
-            self._idle.append((arena, executable))
+            self._idle.append((arena, executable, ticket))
 
-    def _idle_arena(self, executable: CpuExecutable) -> Array | None:
+    def _idle_arena(self, executable: CpuExecutable) -> tuple[Array, object] | None:
         with suppress(IndexError):
-            arena, last = self._idle.pop()
+            arena, last, ticket = self._idle.pop()
             if arena.size >= executable.arena_bytes:
                 for start, stop in () if last is executable else executable.zeros:
                     arena[start:stop] = 0
-                return arena
+                return arena, ticket if last is executable else None
         return None

@@ -67,7 +67,8 @@ def partition_kernels(kernels: list[Vectorised], target: Target, most_threads: i
     largest = max((access.bytes for kernel, _ in kernels for access in kernel.accesses), default=0)
     # The axis that two threads would split is also the one along which one thread's tiles are fused.
     if threads > 1 or largest > target.l2_bytes / target.costs.strips_in_l2:
-        written = {(store.access.buffer, kernel.loop) for kernel, _ in kernels for store in kernel.stores}
+        each_run = [kernel for kernel, _ in kernels if not (kernel.loop and kernel.loop.setup)]
+        written = {(store.access.buffer, kernel.loop) for kernel in each_run for store in kernel.stores}
         written |= {(buffer, None) for buffer, _ in written}
         members, _ = solve([list(_candidates(each, written, max(2, threads), target)) for each in kernels])
     return members, threads
