@@ -154,7 +154,7 @@ def test_products_use_whole_vectors_and_keep_their_sums_in_registers(name, regis
 def test_every_pass_can_be_printed(traced):
     program = Program(traced(lambda x: x.exp().sum(), np.empty(100, np.float32)))
     names = "trace simplify winograd lower fuse bf16_packing layout split_k partition wavefronts tile_fusion"
-    for after in (*names.split(), "setup", "schedule", "dedup", "loop_plan"):
+    for after in (*names.split(), "input_copies", "setup", "schedule", "dedup", "loop_plan"):
         assert "exp" in program.explain(after)
     assert "bytes shared" in program.explain("memory")
     assert "void @run" in program.explain("llvm")

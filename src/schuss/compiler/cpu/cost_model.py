@@ -28,6 +28,7 @@ class CpuCostModel(NamedTuple):
     line_each: float = 0.5  # for each vector of products whose broadcasts all lie in different cache lines
     aliasing_stride: int = 512  # bytes: rows a multiple of this apart crowd a few cache sets, so are padded
     min_vector_check: int = 256  # elements: fewer are checked one by one, which compiles sooner
+    min_copy_uses: int = 32  # multiply-adds for each element of an input that is copied into another layout
     # split_k
     min_chunk: int = 256  # steps in a chunk of a long reduction with few results
     max_chunk: int = 1024  # the same, with many results

@@ -12,8 +12,9 @@ from schuss.compiler.cpu.schedule.dedup import deduplicate
 from schuss.compiler.cpu.schedule.layout import choose_layouts
 from schuss.compiler.cpu.schedule.loop_plan import plan_nest
 from schuss.compiler.cpu.schedule.memory import plan_arena
+from schuss.compiler.cpu.schedule.operands.input_copies import InputCopies
+from schuss.compiler.cpu.schedule.operands.setup import Setup
 from schuss.compiler.cpu.schedule.partition import partition_kernels
-from schuss.compiler.cpu.schedule.setup import Setup
 from schuss.compiler.cpu.schedule.split_k import split_reductions
 from schuss.compiler.cpu.schedule.tile_fusion import fuse_tiles
 from schuss.compiler.cpu.schedule.wavefronts import to_wavefronts
@@ -62,7 +63,10 @@ def compile_unit(
     kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels
     observe("bf16_packing", lambda: listed(kernels))
     setup = Setup(kernels, unit) if unit.in_series else None
-    vectorised = choose_layouts(setup.rest if setup else kernels, target)
+    copies = InputCopies(costs)
+    kernels = copies.offered(setup.rest if setup else kernels)
+    observe("input_copies", lambda: listed(kernels))
+    vectorised = copies.settled(choose_layouts(kernels, target))
     observe("layout", lambda: listed(vectorised))
     vectorised = split_reductions(vectorised, target)
     observe("split_k", lambda: listed(vectorised))

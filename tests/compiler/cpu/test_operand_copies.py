@@ -1,4 +1,4 @@
-"""Programs that prepare their weights once for a series of runs."""
+"""Weights that are prepared once for a series of runs, and inputs that are copied into other layouts."""
 
 import re
 
@@ -57,3 +57,13 @@ def test_programs_of_one_code_that_take_turns_keep_their_own_weights(traced):
         for turn in (0, 0, 1, 1, 0):
             expected = layers[turn](schuss.tensor(x)).numpy(force=True)
             np.testing.assert_allclose(programs[turn](x)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "kernels"), [((64, 1, 12, 12), 3), ((1, 1, 12, 260), 2)])
+def test_an_input_is_copied_only_if_the_convolution_wants_another_layout(shape, kernels, traced):
+    layer, x = nn.Conv2d(1, 6, 5), np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    program = Program(traced(lambda x: layer(x).amax((2, 3)), x))
+    np.testing.assert_allclose(
+        program(x)[0], layer(schuss.tensor(x)).amax((2, 3)).numpy(force=True), atol=1e-5
+    )
+    assert program.explain("layout").count("# vector") == kernels

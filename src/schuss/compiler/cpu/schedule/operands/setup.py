@@ -12,7 +12,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from schuss.compiler.cpu.schedule.layout import Vectorised, choose_layouts
-from schuss.compiler.cpu.schedule.setup.panels import in_panels
+from schuss.compiler.cpu.schedule.operands.panels import in_panels
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.loopir.dependences import reads, writes
 from schuss.compiler.loopir.kernel import (

@@ -1,0 +1,1 @@
+"""Copies that give products their operands in better layouts than the inputs have."""
