@@ -193,11 +193,22 @@ def test_a_register_tile_takes_twelve_of_sixteen_registers():
 def test_cache_blocking_packs_a_block_of_a_transposed_operand():
     nest = nest_of(lambda a, b: [a @ b.T], (256, 256), (512, 256))
     assert [(level.axis.extent, level.most) for level in nest.levels] == [(512, 128), (256, 6), (512, 16)]
-    assert (nest.packer.depth, nest.scratch_bytes) == (1, 128 * 256 * 4)
+    assert ([packer.depth for packer in nest.packers], nest.scratch_bytes) == ([1], 128 * 256 * 4)
 
 
 def test_cache_blocking_reads_a_small_contiguous_operand_in_place():
-    assert nest_of(lambda a, b: [a @ b], (64, 64), (64, 64)).packer is None
+    assert not nest_of(lambda a, b: [a @ b], (64, 64), (64, 64)).packers
+
+
+def test_a_long_product_with_many_results_is_one_kernel_whose_memory_does_not_grow_with_the_sum():
+    def scratch_bytes(length):
+        (kernel,) = split_reductions(laid_out(lambda a, b: [a.T @ b], (length, 2048), (length, 2048)), AVX2)
+        _, (canonical,) = deduplicate([partitioned(*kernel, (), AVX2)], AVX2)
+        nest = plan_nest(canonical, AVX2)
+        assert len(nest.packers) == 2
+        return nest.scratch_bytes
+
+    assert scratch_bytes(2048) == scratch_bytes(1 << 17) < 2048 * 2048 * 4 // 2
 
 
 def test_memory_is_reused_once_a_superstep_has_ended():

@@ -67,19 +67,25 @@ class CpuCostModel(NamedTuple):
     max_unrolled_products: int = 40  # the same for a contraction, in multiply-adds
     max_unrolled_steps: int = 4  # of a loop that is not unrolled whole
     max_epilogue_instructions: int = 160  # a longer epilogue loops over the tile's rows
-    # cache_blocking
+    # caches: blocking and packing.
     l1_bytes: int = 32 << 10  # an operand that is spread over more is worth packing
     blocks_in_l2: int = 4  # so many blocks of the vector operand must fit the second-level cache
     min_panel_uses: int = 16  # tiles that must read a panel, to repay packing one that needs no transpose
     max_row_block_bytes: int = 4 << 20  # a larger broadcast operand is cut into blocks of rows
     min_row_block_tiles: int = 48  # in such a block
+    min_row_uses: int = 8  # panels that a transposed broadcast operand must meet, to repay packing it
+    max_whole_sum: int = 768  # steps: a longer contraction is summed in blocks
+    sum_block: int = 512  # of at most so many
+    summed_columns: int = 1024  # whose partial sums are kept from one such block to the next
     transposed_block: int = 64  # elements of each row that a transposing kernel takes before it moves on
-    # Prefetching, in cache_blocking, loop_plan, microkernel and loops.
+    # Prefetching, in caches and in code generation.
     far_stride: int = 256  # bytes from step to step, from which on a broadcast operand is prefetched
     steps_ahead: int = 16  # how far ahead that is
     min_bytes_ahead: int = 1024  # the same for the rows of an image that is read as vectors
     min_prefetched_bytes: int = 48 << 10  # of an array that is prefetched for the epilogue
     min_prefetch_steps: int = 16  # in the reduction that runs meanwhile
+    epilogue_bytes_ahead: int = 4096  # how far ahead they are prefetched if it is shorter
+    min_prefetch_gap: int = 4  # iterations between the prefetches for two rows of a tile
     gather_row_bytes: int = 512  # the most that is prefetched of each row of a gather
     gather_bytes_ahead: int = 1024  # how far ahead that is
     gather_rows_ahead: int = 8  # and at most, in rows

@@ -4,14 +4,19 @@ from contextlib import nullcontext
 
 from schuss.compiler.cpu.codegen.emitter import IterationBox, KernelContext, TileEmitter
 from schuss.compiler.cpu.codegen.epilogue import emit_epilogue
-from schuss.compiler.cpu.codegen.microkernel import reduce_tile
+from schuss.compiler.cpu.codegen.microkernel import Results, reduce_tile
+from schuss.compiler.cpu.codegen.prefetch import prefetch_later_rows
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.tile_search import even_sizes
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule
+from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule, Value
+from schuss.compiler.llvm.elementwise import STEPS
 from schuss.compiler.llvm.expr_emitter import Point
-from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Access, Axis, Expr, Index, load
+from schuss.compiler.llvm.load_store import read, write
+from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Axis, Expr, load
+
+Ends = tuple[Value, Value]  # whether a block of a long sum is the first, and whether it is the last
 
 
 def emit_kernel(
@@ -23,12 +28,13 @@ def emit_kernel(
     *bases, failures, scratch, first_strip = function.parameters[canonical.starts :]
     context = KernelContext(function, {}, failures, scratch, first_strip, costs)
 
-    kernels = [nest.kernel, *([nest.packer.nest.kernel] if nest.packer else [])]
+    kernels = [nest.kernel, *(packer.nest.kernel for packer in nest.packers)]
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
     accesses = [access for kernel in kernels for access in kernel.accesses]
     axes = nest.kernel.free + nest.kernel.reduced
     counted = frozenset[Axis]().union(*(expr.axes for expr in exprs if expr.op is IOTA))
     counted |= {nest.levels[0].axis} if nest.gathered else set()
+    counted |= {nest.prefetch_distance[0]} if nest.prefetch_distance else set()
     whole = IterationBox(
         extents={axis: axis.extent for axis in axes},
         origins={axis: function.constant(I64, 0) for axis in axes if axis in counted},
@@ -56,45 +62,63 @@ def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:
                 pointers[access] = pointer.offset(value * (factor * access.buffer.dtype.itemsize))
 
 
-def _emit_levels(context: KernelContext, nest: LoopNest, box: IterationBox, depth: int = 0) -> None:
-    if nest.packer and depth == nest.packer.depth:
-        with context.function.when(context.first_strip) if nest.packer.lasting else nullcontext():
-            _emit_levels(context, nest.packer.nest, box)
+def _emit_levels(
+    context: KernelContext, nest: LoopNest, box: IterationBox, depth: int = 0, ends: Ends | None = None
+) -> None:
+    for scratch in (each for each in nest.scratch if each.depth == depth):
+        box = box.pointing(scratch.access, context.scratch.offset(scratch.start))
+    for packer in (each for each in nest.packers if each.depth == depth):
+        with context.function.when(context.first_strip) if packer.lasting else nullcontext():
+            _emit_levels(context, packer.nest, box)
     if depth == len(nest.levels):
-        _emit_tile(TileEmitter(context, nest, box))
+        _emit_tile(TileEmitter(context, nest, box), ends)
         return
     level = nest.levels[depth]
-    start = done = 0
-    for size, count in _sizes(box.extents[level.axis], level):
+    sizes = _sizes(box.extents[level.axis], level)
+    start, done, total = 0, 0, sum(count for _, count in sizes)
+    for size, count in sizes:
         with context.function.loop(count) as loop:
             inner = box.moved(level.axis, start if count == 1 else loop.index * size + start, size)
-            if nest.panels and depth == nest.panels.depth:
-                panel = context.scratch.offset((loop.index + done) * nest.panels.size)
-                inner = inner.pointing(nest.panels.access, panel)
+            number = loop.index + done if done else loop.index
+            for panels in (each for each in nest.panels if each.depth == depth):
+                inner = inner.pointing(
+                    panels.access, box.pointers[panels.access].offset(number * panels.size)
+                )
+            if level.axis in nest.kernel.reduced:
+                ends = number.equals(0), number.equals(total - 1)
             for access in nest.gathered if depth == 0 else ():
-                _prefetch_later_rows(TileEmitter(context, nest, inner), level.axis, access)
-            _emit_levels(context, nest, inner, depth + 1)
+                prefetch_later_rows(TileEmitter(context, nest, inner), level.axis, access)
+            _emit_levels(context, nest, inner, depth + 1, ends)
         start, done = start + size * count, done + count
 
 
-def _prefetch_later_rows(emitter: TileEmitter, rows: Axis, access: Access) -> None:
-    """Prefetches their starts, from which the hardware foresees the rest. No index past the last is read."""
-    costs = emitter.context.costs
-    row = Index(tuple(term for term in access.indices[0].terms if isinstance(term[0], Axis)))
-    size = min((row.bounds[1] + 1) * access.buffer.dtype.itemsize, costs.gather_row_bytes)
-    left = rows.extent - 1 - emitter.box.origins[rows]
-    ahead = min(costs.gather_bytes_ahead // size, costs.gather_rows_ahead)
-    for later in range(ahead, ahead + emitter.box.extents[rows]):
-        emitter.moved(rows, (left < later).select(left, later), 1).prefetch_run(access, size)
-
-
-def _emit_tile(emitter: TileEmitter) -> None:
+def _emit_tile(emitter: TileEmitter, ends: Ends | None) -> None:
     tile = emitter.tile(emitter.nest.vector)
-    for access in emitter.nest.prefetched:
-        emitter.prefetch(access, tile)
     for access, distance in emitter.nest.next_rows.items():
         emitter.prefetch(access, tile, distance)
-    emit_epilogue(emitter, tile, reduce_tile(emitter, tile))
+    results = reduce_tile(emitter, tile)
+    if ends:
+        _finish_block(emitter, tile, results, *ends)
+    else:
+        emit_epilogue(emitter, tile, results)
+
+
+def _finish_block(
+    emitter: TileEmitter, tile: list[Point], results: list[Results], is_first: Value, is_last: Value
+) -> None:
+    """Adds the earlier blocks' sums, and keeps the totals for the next block or for the epilogue."""
+    function, access = emitter.function, emitter.nest.partial_sums
+    (reduction,) = emitter.nest.kernel.reductions
+    assert access is not None
+    start, size = emitter.box.pointers[access], access.buffer.dtype.itemsize
+    places = [start.offset(point.distance(access.indices[0]) * size) for point in tile]
+    with function.replacing(~is_first, [own[reduction] for own in results]) as sums:
+        sums[:] = [STEPS[reduction.op](read(at, new.type), new) for at, new in zip(places, sums, strict=True)]
+    with function.when(~is_last):
+        for at, total in zip(places, sums, strict=True):
+            write(at, total)
+    with function.when(is_last):
+        emit_epilogue(emitter, tile, [{reduction: total} for total in sums])
 
 
 def _sizes(extent: int, level: TilingLevel) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ from functools import reduce
 
 from schuss.compiler.cpu.codegen.bfloat16 import add_dot
 from schuss.compiler.cpu.codegen.emitter import TileEmitter
+from schuss.compiler.cpu.codegen.prefetch import EpiloguePrefetcher
 from schuss.compiler.cpu.schedule.bf16_packing import DOT
 from schuss.compiler.llvm.builder import Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, cast, identity
@@ -17,6 +18,11 @@ Results = dict[Expr, Value]  # of one point's reductions
 
 def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
     nest, reductions = emitter.nest, emitter.nest.kernel.reductions
+    axes, prefetcher = list(nest.unrolled), EpiloguePrefetcher(emitter, tile)
+    iterations = emitter.box.extents[axes[0]] // nest.unrolled[axes[0]] if axes else 0
+    spread = 1 < prefetcher.rows <= iterations // emitter.context.costs.min_prefetch_gap
+    if not spread:
+        prefetcher.emit()
     if not reductions:
         return [{} for _ in tile]
 
@@ -27,26 +33,41 @@ def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
     # One sum for each accumulator, each point of the tile and each reduction, nested in that order.
     each = reductions * len(tile)
     sums = [*map(first, each)] * nest.accumulators
-    sums = (
-        _segment(emitter, tile, sums)
-        if nest.kernel.segment
-        else _loops(emitter, tile, list(nest.unrolled), sums)
-    )
+    if nest.kernel.segment:
+        sums = _segment(emitter, tile, sums)
+    else:
+        sums = _loops(emitter, tile, axes, sums, prefetcher if spread else None)
     totals = (reduce(STEPS[r.op], sums[at :: len(each)]) for at, r in enumerate(each))
     return [{reduction: next(totals) for reduction in reductions} for _ in tile]
 
 
-def _loops(emitter: TileEmitter, tile: list[Point], axes: list[Axis], sums: list[Value]) -> list[Value]:
+def _loops(
+    emitter: TileEmitter,
+    tile: list[Point],
+    axes: list[Axis],
+    sums: list[Value],
+    prefetcher: EpiloguePrefetcher | None = None,
+) -> list[Value]:
     if not axes:
         return _steps(emitter, tile, list(sums))
     axis, *inner = axes
-    size = emitter.nest.unrolled[axis]
-    count, rest = divmod(axis.extent, size)
-    if count:
-        with emitter.function.loop(count, sums) as loop:
-            start = 0 if count == 1 else loop.index * size
+    function, size = emitter.function, emitter.nest.unrolled[axis]
+    count, rest = divmod(emitter.box.extents[axis], size)
+
+    def run(first: Value | int, count: Value | int, sums: list[Value]) -> list[Value]:
+        with function.loop(count, sums) as loop:
+            start = 0 if count == 1 else (loop.index + first) * size
             loop.carried = _loops(emitter.moved(axis, start, size), tile, inner, loop.carried)
-        sums = loop.carried
+        return loop.carried
+
+    if prefetcher:
+        with function.loop(prefetcher.rows, sums) as row:
+            prefetcher.emit(row.index)
+            first, end = ((row.index + n) * count // prefetcher.rows for n in (0, 1))
+            row.carried = run(first, end - first, row.carried)
+        sums = row.carried
+    elif count:
+        sums = run(0, count, sums)
     if rest:
         sums = _loops(emitter.moved(axis, count * size, rest), tile, inner, sums)
     return sums

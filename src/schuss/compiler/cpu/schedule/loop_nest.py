@@ -1,9 +1,11 @@
 """What code generation is given for each function: a canonical kernel, and the loop nest planned for it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from schuss.compiler.intmath import round_up
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Kernel, Store
+from schuss.ir.storage import CACHE_LINE
 
 TRANSPOSED_TOGETHER = 4  # elements that one load brings when vectors run across the rows in memory
 
@@ -56,25 +58,45 @@ class Panels(NamedTuple):
     size: int  # in bytes
 
 
+class Scratch(NamedTuple):
+    """In each run of the loop at `depth`, `access` starts so many bytes into scratch memory."""
+
+    depth: int
+    access: Access
+    start: int
+
+
 @dataclass(frozen=True)
 class LoopNest:
     kernel: Kernel  # every access has one index, its address
     vector: Axis | None
     lanes: int
-    levels: list[TilingLevel]  # over the free axes, outermost first; within the last is one tile
+    levels: list[TilingLevel]  # outermost first; within the last is one tile
     rows: dict[Buffer, int]  # the length of each buffer's rows, if their padding may be written
     unrolled: dict[Axis, int] = field(default_factory=dict)  # the reduced axes, outermost first
     accumulators: int = 1  # partial results that each reduction keeps, so as not to wait on one
     prefetched: tuple[Access, ...] = ()  # for the epilogue, while the reduction runs
+    prefetch_distance: tuple[Axis, int] | None = None  # to the tile whose epilogue that is, if a later one
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
     far_vectors: tuple[Access, int] | None = None  # one that each step prefetches so many bytes on
     gathered: tuple[Access, ...] = ()  # the outermost loop looks up their rows, which are prefetched
     next_rows: dict[Access, int] = field(
         default_factory=dict
     )  # prefetched so many bytes on, for the next step
-    packer: Packer | None = None
-    panels: Panels | None = None
+    packers: tuple[Packer, ...] = ()
+    panels: tuple[Panels, ...] = ()
+    partial_sums: Access | None = None  # of the earlier blocks, if one of the levels cuts a reduced axis
+    scratch: tuple[Scratch, ...] = ()
     scratch_bytes: int = 0
+
+    def lengths(self, depth: int) -> dict[Axis, int]:
+        """The most of each axis that one run of the loop at `depth` covers."""
+        whole = {axis: axis.extent for axis in self.kernel.free + self.kernel.reduced}
+        return whole | {axis: min(most, axis.extent) for axis, most, _ in self.levels[:depth]}
+
+    def with_scratch(self, depth: int, access: Access, size: int) -> "LoopNest":
+        scratch = (*self.scratch, Scratch(depth, access, self.scratch_bytes))
+        return replace(self, scratch=scratch, scratch_bytes=self.scratch_bytes + round_up(size, CACHE_LINE))
 
     def __str__(self) -> str:
         loops = ", ".join(f"{level.axis} by {level.most}" for level in self.levels)

@@ -8,46 +8,42 @@ from dataclasses import replace
 from itertools import permutations
 
 from schuss.compiler.cpu.cost_model import CpuCostModel
-from schuss.compiler.cpu.schedule.cache_blocking import block_for_caches, block_transposes
+from schuss.compiler.cpu.schedule.caches.blocking import (
+    block_for_caches,
+    block_transposes,
+    sum_blocks,
+    with_partial_sums,
+)
+from schuss.compiler.cpu.schedule.caches.prefetching import gathered_rows, next_rows, prefetch_epilogue
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, CanonicalKernel, LoopNest, TilingLevel
-from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs, lanes_of, outer_exprs, weight
+from schuss.compiler.cpu.schedule.register_tile import best_tile, lanes_of, weight
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Expr, Index, Kernel
+from schuss.compiler.loopir.kernel import LOAD, Axis, Expr, Index, Kernel
 from schuss.compiler.lowering.coalesce import coalesce
 
 
 def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
     serial = list(canonical.serial)
-    kept = serial + _kept_apart(canonical)
+    terms = sum_blocks(canonical.kernel, canonical.vector, target.costs)
+    kept = serial + _kept_apart(canonical) + ([terms.axis] if terms else [])
     kernel, vector = coalesce(canonical.kernel, lambda axes: permutations(axes, 2), canonical.vector, kept)
     lanes = canonical.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
     levels = [TilingLevel(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
-    gathered = _gathered(kernel, levels, target)
-    nest = LoopNest(
-        kernel,
-        vector,
-        lanes,
-        levels,
-        dict(canonical.rows),
-        gathered=gathered,
-        next_rows=_next_rows(kernel, dict(canonical.moving)),
-    )
+    nest = LoopNest(kernel, vector, lanes, levels, dict(canonical.rows))
+    gathered = gathered_rows(nest, target)
+    nest = replace(nest, gathered=gathered, next_rows=next_rows(kernel, dict(canonical.moving)))
     if kernel.reduced and not kernel.segment:
         nest = _unrolled(nest, tile, canonical.accumulators, target.costs)
     if pair := operands(kernel, vector):
-        nest = replace(nest, prefetched=_worth_prefetching(nest, target.costs))
-        nest = block_for_caches(nest, pair, bool(serial), target)
+        nest = prefetch_epilogue(block_for_caches(nest, pair, terms, bool(serial), target), target)
     elif not (kernel.contraction or serial or gathered):
         nest = block_transposes(nest, target)
-    return nest
-
-
-def _next_rows(kernel: Kernel, moving: dict[Buffer, int]) -> dict[Access, int]:
-    tiled = (access for access in kernel.accesses if access.axes.isdisjoint(kernel.reduced))
-    return {access: moving[access.buffer] for access in tiled if access.buffer in moving}
+        if not kernel.reduced and canonical.starts:
+            nest = prefetch_epilogue(nest, target)
+    return with_partial_sums(nest, terms) if terms else nest
 
 
 def _kept_apart(canonical: CanonicalKernel) -> list[Axis]:
@@ -60,7 +56,7 @@ def _tile(kernel: Kernel, vector: Axis | None, serial: list[Axis], target: Targe
     untiled, costs = list(serial), target.costs
     if (pair := operands(kernel, vector)) and pair[1].indices[0].factor(vector) != 1:
         untiled += pair[1].axes - {vector}  # it will be packed, with one panel for each tile
-    repeated = inner_exprs(kernel) if kernel.reduced else outer_exprs(kernel)
+    repeated = kernel.inner_exprs if kernel.reduced else kernel.outer_exprs
     sums_fit = len(kernel.reductions) * TRANSPOSED_TOGETHER <= target.registers * 3 // 4
     if vector and not kernel.contraction and sums_fit and weight(repeated) <= costs.max_unrolled_instructions:
         # Where the vectors run across a load's rows, a tile takes a few elements of each row at once.
@@ -106,7 +102,7 @@ def _unrolled(nest: LoopNest, tile: dict[Axis, int], accumulators: int, costs: C
 
     kernel, last = nest.kernel, nest.kernel.reduced[-1]
     points = math.prod(ceil_div(min(most, axis.extent), unit(axis)) for axis, most in tile.items())
-    steps = costs.max_unrolled_instructions // (weight(inner_exprs(kernel)) + 1)
+    steps = costs.max_unrolled_instructions // (weight(kernel.inner_exprs) + 1)
     room = max(1, (costs.max_unrolled_products if kernel.contraction else steps) // points)
     accumulators = max(1, min(accumulators, ceil_div(last.extent, unit(last)) // 2))
     unrolled = {}
@@ -117,30 +113,3 @@ def _unrolled(nest: LoopNest, tile: dict[Axis, int], accumulators: int, costs: C
         unrolled[axis] = count * unit(axis)
         room = max(1, room // steps)
     return replace(nest, unrolled=dict(reversed(unrolled.items())), accumulators=accumulators)
-
-
-def _worth_prefetching(nest: LoopNest, costs: CpuCostModel) -> tuple[Access, ...]:
-    """The epilogue's large arrays. A tile's few lines in each row are too few for the hardware to foresee."""
-    kernel = nest.kernel
-    if math.prod(axis.extent for axis in kernel.reduced) < costs.min_prefetch_steps:
-        return ()
-    loads = [expr.payload for expr in outer_exprs(kernel) if expr.op is LOAD]
-    return tuple(
-        access
-        for access in dict.fromkeys([*loads, *(store.access for store in kernel.stores)])
-        if access.indices[0].factor(nest.vector) == 1
-        and not any(indirect.axes for indirect in access.indirects)
-        and access.buffer.size * access.buffer.dtype.itemsize >= costs.min_prefetched_bytes
-    )
-
-
-def _gathered(kernel: Kernel, levels: list[TilingLevel], target: Target) -> tuple[Access, ...]:
-    """Loads of whole rows from anywhere in large arrays, as of a shuffled batch or of embeddings."""
-
-    def takes_rows(access: Access) -> bool:
-        varying = frozenset().union(*(indirect.axes for indirect in access.indirects))
-        large = access.buffer.size * access.buffer.dtype.itemsize > target.l2_bytes
-        return large and varying == {levels[0].axis} and not any(each.reduced for each in access.indirects)
-
-    has_rows = levels and levels[0].unit == 1 and len(levels) + len(kernel.reduced) > 1
-    return tuple(filter(takes_rows, kernel.loads)) if has_rows else ()

@@ -9,12 +9,13 @@ cuts depend on the shapes alone, so the number of threads does not change the re
 import math
 from dataclasses import replace
 
+from schuss.compiler.cpu.schedule.caches.blocking import sum_blocks
 from schuss.compiler.cpu.schedule.layout import Vectorised, set_strides
 from schuss.compiler.cpu.schedule.register_tile import lanes_of
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, by_stride, write_conflict
-from schuss.compiler.loopir.kernel import Axis, Kernel
+from schuss.compiler.loopir.kernel import Axis, Kernel, extents
 from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
 
@@ -32,6 +33,8 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     # The more results there are, the longer a chunk must be for its partial results to be small beside it.
     long_enough, shortest = 2 * math.isqrt(math.prod(axis.extent for axis in kernel.free)), costs.min_chunk
+    if long_enough >= costs.max_chunk and _is_summed_in_blocks(kernel, vector, target):
+        return None  # threads can share the results, of which each chunk would need a copy
     if vector in kernel.reduced:
         long_enough, shortest = long_enough // lanes, shortest // 2
     if kernel.contraction and len(kernel.reduced) > 1:
@@ -48,6 +51,13 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
     axis = outer.pop()
     length = _near_divisor(steps[axis], max(1, wanted // taken))
     return Chunking(outer, axis, length * (lanes if axis is vector else 1), inner)
+
+
+def _is_summed_in_blocks(kernel: Kernel, vector: Axis | None, target: Target) -> bool:
+    """Whether the loop plan will cut it into pieces that are short enough."""
+    reduced = by_stride(kernel, kernel.reduced, vector)
+    blocks = sum_blocks(replace(kernel, reduced=tuple(reduced)), vector, target.costs)
+    return blocks is not None and math.prod(extents(reduced[1:])) <= target.costs.max_chunk
 
 
 def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking | None:
