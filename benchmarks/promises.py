@@ -115,11 +115,11 @@ def full_disk(folder: Path) -> None:
     print(message)
 
 
-def encoder(depth: int = 2, length: int = 64, rows: int = 16) -> partial[schuss.History]:
+def encoder(length: int) -> partial[schuss.History]:
     """A call of `fit` that takes one step of a new transformer."""
-    x = np.random.default_rng(0).standard_normal((rows, length, 64), np.float32)
-    layers = [nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True) for _ in range(depth)]
-    options = {"loss": F.mse_loss, "epochs": 1, "batch_size": rows, "progress": False}
+    x = np.random.default_rng(0).standard_normal((16, length, 64), np.float32)
+    layers = [nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True) for _ in range(2)]
+    options = {"loss": F.mse_loss, "epochs": 1, "batch_size": 16, "progress": False}
     return partial(schuss.fit, nn.Sequential(*layers), x, x, **options)
 
 
@@ -215,23 +215,6 @@ def compilations(folder: Path) -> None:
             print(f"{count:,} different programs: {resident_mb():.1f} MB", flush=True)
 
 
-def growth(folder: Path) -> None:
-    os.environ["SCHUSS_CACHE_DIR"] = str(folder)
-
-    def measure(**size: int) -> None:
-        run, before = encoder(**size), resident_mb()
-        optimizer = optim.AdamW(run.args[0].parameters())
-        first, *later = (seconds(partial(run, optimizer=optimizer, epochs=n)) / n for n in (1, 3, 3, 3))
-        step, memory = min(later), resident_mb() - before
-        print(f"{size}: compiles in {first - step:.1f} s; a step takes {step * 1e3:.0f} ms; {memory:.0f} MB")
-
-    training()(epochs=1)  # imports the compiler
-    for size in ({}, {"rows": 160}, {"depth": 20}, {"length": 640}):
-        (child := fork.Process(target=measure, kwargs=size)).start()
-        child.join()
-        assert not child.exitcode
-
-
 def huge(_: Path) -> None:
     """Pages of zeros that are only read take no memory, so this needs about 2.5 GB."""
     x = np.zeros((2**21 + 8, 1024), np.uint8)
@@ -280,7 +263,6 @@ DEMONSTRATIONS = {
         crowd,
         leaks,
         compilations,
-        growth,
         huge,
         libraries,
     )

@@ -1,6 +1,7 @@
 """The manual's samples run, its links lead somewhere, and its reference is complete."""
 
 import importlib
+import json
 import re
 import subprocess
 import sys
@@ -37,6 +38,14 @@ def test_the_samples_run(page, samples_of):
     Path("samples.py").write_text(samples_of(page), "utf-8")
     ended = subprocess.run([sys.executable, "samples.py"], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
+
+
+def test_the_notebook_runs_and_its_models_learn(narrow_networks, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    cells, names = json.loads(Path("tour.ipynb").read_text("utf-8"))["cells"], {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(cell["source"]), names)
+    assert (names["logits"].argmax(1) == names["y"]).mean() > 0.9
 
 
 @pytest.mark.parametrize("page", PAGES, ids=in_repository)
