@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import schuss
-from schuss import nn
+from schuss import nn, optim
 from schuss.compiler.cpu.runtime import loader, settings
 from schuss.ir import cgroups, host_memory
 
@@ -208,3 +208,27 @@ def test_ever_new_lengths_compile_a_bounded_number_of_programs(monkeypatch):
         x = np.full((2, length), length, np.float32)
         np.testing.assert_array_equal(schuss.predict(model, x), x)
     assert len(programs) <= 4
+
+
+def test_the_state_of_earlier_optimisers_does_not_wait_for_the_collector(monkeypatch):
+    model, x, moments = nn.Linear(3, 1), np.ones((4, 3)), []
+    slot = optim.Optimizer.slot
+
+    def watched(*arguments, **options):
+        moments.append(weakref.ref((tensor := slot(*arguments, **options)).storage))
+        return tensor
+
+    def states_after(**options):
+        schuss.fit(model, x, x[:, :1], loss=nn.MSELoss(), epochs=1, progress=False, **options)
+        options.clear()
+        return len({id(each) for reference in moments if (each := reference())})
+
+    monkeypatch.setattr(optim.Optimizer, "slot", watched)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        assert states_after() == 0
+        monkeypatch.setattr(host_memory, "_SURELY_FREE", 0)
+        assert [states_after(optimizer=optim.Adam(model.parameters())) for _ in range(3)] == [4, 4, 4]
+    finally:
+        gc.set_threshold(*thresholds)

@@ -1,5 +1,6 @@
 """Refuses work that memory cannot hold. The system would promise it, and end the process once it is used."""
 
+import gc
 import math
 import os
 import re
@@ -12,8 +13,18 @@ _SURELY_FREE = 64 << 20
 
 
 def require_memory(size: int, what: str, advice: str) -> None:
-    if size > _SURELY_FREE and size > (free := free_memory()):
-        raise MemoryError(f"{what} needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {advice}")
+    if size > _SURELY_FREE and size > free_memory():
+        make_room(size)
+        if size > (free := free_memory()):
+            raise MemoryError(
+                f"{what} needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {advice}"
+            )
+
+
+def make_room(size: int) -> None:
+    """A dropped model or optimiser is in a cycle with its programs, and Python counts objects, not bytes."""
+    if size > _SURELY_FREE and gc.isenabled():
+        gc.collect()
 
 
 def free_memory() -> float:

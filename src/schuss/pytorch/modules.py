@@ -205,26 +205,24 @@ class _KeptView:
 def mirrored(module: Any, pairs: Pairs, converted: Callable[[Any], Tensor] = core.tensor) -> TorchModule:
     """Adds to `pairs` the tensors that are not there yet."""
     twins: dict[int, Any] = {id(theirs): ours for theirs, ours in pairs}  # so that what is tied stays tied
-
-    def twin(theirs: Any) -> Any:
-        if id(theirs) not in twins:
-            if isinstance(theirs, torch.jit.ScriptModule):
-                raise TypeError(
-                    "schuss runs a module's Python. Pass the module that TorchScript was made from."
-                )
-            if isinstance(theirs, torch.nn.Module):
-                twins[id(theirs)] = TorchModule(theirs, pairs, twin)
-            elif torch.nn.parameter.is_lazy(theirs):
-                raise ValueError(
-                    "The module has lazy parameters. Call it on one batch first, to give them shapes."
-                )
-            else:
-                twins[id(theirs)] = _like(theirs, converted(array_of(_aligned(theirs))), pairs)
-                pairs.append((theirs, twins[id(theirs)]))
-        return twins[id(theirs)]
-
-    mirror: TorchModule = twin(module)
+    mirror: TorchModule = _twin(twins, pairs, converted, module)
     return mirror
+
+
+def _twin(twins: dict[int, Any], pairs: Pairs, converted: Callable[[Any], Tensor], theirs: Any) -> Any:
+    if id(theirs) not in twins:
+        if isinstance(theirs, torch.jit.ScriptModule):
+            raise TypeError("schuss runs a module's Python. Pass the module that TorchScript was made from.")
+        if isinstance(theirs, torch.nn.Module):
+            twins[id(theirs)] = TorchModule(theirs, pairs, partial(_twin, twins, pairs, converted))
+        elif torch.nn.parameter.is_lazy(theirs):
+            raise ValueError(
+                "The module has lazy parameters. Call it on one batch first, to give them shapes."
+            )
+        else:
+            twins[id(theirs)] = _like(theirs, converted(array_of(_aligned(theirs))), pairs)
+            pairs.append((theirs, twins[id(theirs)]))
+    return twins[id(theirs)]
 
 
 def _like(theirs: Any, values: Tensor, pairs: Pairs) -> Tensor:

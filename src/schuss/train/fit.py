@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any
 
 from schuss import core
-from schuss.ir.host_memory import require_memory
+from schuss.ir.host_memory import make_room, require_memory
 from schuss.nn import Module
 from schuss.nn.calling import device_of, in_mode, keywords_of, taking
 from schuss.optim import Optimizer, WeightAverage
@@ -160,9 +160,11 @@ def fit(
 
 def _place(problem: TrainingProblem, rule: UpdateRule, home: str) -> None:
     """Bring all that is trained from `home` to the problem's device."""
+    size = _COPIES * sum(each.numel() * each.dtype.itemsize for each in rule.optimizer.parameters())
+    if not rule.optimizer.cache.entries:  # its first call, so earlier runs may have left theirs behind
+        make_room(size)
     if problem.device == "cpu":
-        sizes = [each.numel() * each.dtype.itemsize for each in rule.optimizer.parameters()]
-        require_memory(_COPIES * sum(sizes), "Training this model", "Use a smaller one.")
+        require_memory(size, "Training this model", "Use a smaller one.")
     if problem.device != home:
         for part in problem.parts.values():
             if isinstance(part, Module):

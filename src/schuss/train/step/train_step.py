@@ -1,6 +1,7 @@
 """The training step, and an epoch of them."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -28,7 +29,8 @@ class TrainSteps:
     def __init__(self, problem: TrainingProblem, rule: UpdateRule, space: Workspace, update: Update):
         self.problem, self.rule, self._space, self._update = problem, rule, space, update
         self._schedule = rule.step_schedule
-        self.runner = EpochRunner(problem, self._step, space.programs)
+        weak = weakref.proxy(self)  # a cycle would keep the optimiser's state long after `fit`
+        self.runner = EpochRunner(problem, lambda batch: weak._step(batch), space.programs)
         self.changes = self.runner.changes
 
     def __len__(self) -> int:
