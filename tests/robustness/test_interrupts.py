@@ -71,7 +71,7 @@ def test_other_errors_in_finalisers_are_still_reported(monkeypatch):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_nothing_waits_for_llvm(monkeypatch, ctrl_c):
-    machine_code, caught, waits = jit.machine_code, threading.Event(), []
+    machine_code, caught, waits = jit.ParsedModule.machine_code, threading.Event(), []
 
     def deaf(*arguments):
         """Like native code, it goes on whatever happens."""
@@ -82,7 +82,7 @@ def test_nothing_waits_for_llvm(monkeypatch, ctrl_c):
             waits.append("over")
         return machine_code(*arguments)
 
-    monkeypatch.setattr(jit, "machine_code", deaf)
+    monkeypatch.setattr(jit.ParsedModule, "machine_code", deaf)
     doubled, x = schuss.compile(lambda x: x + x), schuss.ones(3, 1, 7)
     with pytest.raises(KeyboardInterrupt):
         doubled(x)

@@ -5,6 +5,7 @@ import marshal
 import platform
 import struct
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,7 +74,10 @@ def test_the_reader_finds_a_missing_symbol(target):
 
 
 @pytest.mark.parametrize("target", [WITHOUT_FMA, WINDOWS, WINDOWS_ON_ARM, MACOS], ids=lambda t: t.cpu)
-def test_no_outside_symbol_is_needed(target, training_step):
+@pytest.mark.parametrize("unoptimised", [0, 2])
+def test_no_outside_symbol_is_needed(target, unoptimised, training_step):
+    target = replace(target, costs=target.costs._replace(unoptimised_share=unoptimised))
+
     class Everything(nn.Module):
         def forward(self, x):
             wide = x.double()

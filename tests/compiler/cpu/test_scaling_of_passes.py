@@ -10,6 +10,7 @@ import pytest
 import schuss
 from schuss.compiler import Program
 from schuss.compiler.cpu import pipeline
+from schuss.compiler.cpu.codegen.parallel_compile import CompilingModule
 from schuss.compiler.cpu.schedule.min_sum import Candidate, Preference, solve
 from schuss.compiler.cpu.target import host
 from schuss.compiler.loopir.kernel import Buffer
@@ -55,7 +56,7 @@ def recurrence(x):
 
 
 def test_ten_times_the_length_takes_at_most_ten_times_the_calls(monkeypatch, traced):
-    monkeypatch.setattr(pipeline, "compile_in_parallel", lambda *arguments: b"")
+    monkeypatch.setattr(CompilingModule, "_start", lambda *arguments: None)
 
     def calls(length):
         unit, profile = (

@@ -1,7 +1,9 @@
 """These fail if llvmlite changes the private names that we use, or the reasons for using them."""
 
 import ctypes
+import gc
 import threading
+import weakref
 
 import llvmlite.binding as llvm
 import pytest
@@ -46,3 +48,11 @@ def test_an_untried_llvmlite_is_used_through_public_names_alone(monkeypatch):
     monkeypatch.delattr(llvmlite_private, "ffi")
     monkeypatch.delattr(llvm.NewPassManager, "_dispose")
     assert jit.machine_code(TEXT, host(), optimise=True) == expected
+
+
+def test_a_module_in_a_cycle_is_freed_before_its_context():
+    parsed = jit.ParsedModule(TEXT, host())
+    parsed.cycle, freed = parsed, weakref.ref(parsed._module)
+    del parsed
+    gc.collect()  # which would crash
+    assert freed() is None

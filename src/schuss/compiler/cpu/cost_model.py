@@ -90,12 +90,14 @@ class CpuCostModel(NamedTuple):
     gather_bytes_ahead: int = 1024  # how far ahead that is
     gather_rows_ahead: int = 8  # and at most, in rows
     segment_terms_ahead: int = 8  # how far ahead the rows of a segment's terms are prefetched
-    # entry and parallel_compile: the time that LLVM takes.
+    # effort, entry and parallel_compile: the time that LLVM takes.
     max_inlined_cycles: float = 2000  # a program this short is bound by latency, so its kernels are inlined
     max_optimised_calls: int = 64  # optimising the caller of more takes longer than compiling its kernels
     max_outlined_calls: int = 128  # after so many, the next superstep starts a new function
-    max_submodules: int = 6  # that are compiled at once
-    min_submodule: int = 30_000  # characters of IR in each, since it takes LLVM milliseconds to set up
+    unoptimised_share: float = 0.003  # of a step's cycles: the shortest kernels, up to this, get no effort
+    low_effort_share: float = 0.4  # and up to this, a low one
+    min_submodule: int = 30_000  # characters of IR, since it takes LLVM milliseconds to set up
+    streamed_submodule: int = 120_000  # as soon as so many are written, another thread compiles them
     # thread_pool and thread_tuner
     spins_before_steal: int = 128  # by an idle thread: time for a partition's owner to begin it
     spins_before_yield: int = 2048  # by a waiting thread

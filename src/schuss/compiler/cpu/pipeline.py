@@ -3,7 +3,7 @@
 from functools import partial
 
 from schuss.compiler.cpu.codegen.entry import emit_program
-from schuss.compiler.cpu.codegen.parallel_compile import compile_in_parallel
+from schuss.compiler.cpu.codegen.parallel_compile import CompilingModule
 from schuss.compiler.cpu.codegen.stopwatch import Stopwatch
 from schuss.compiler.cpu.executable import CpuExecutable
 from schuss.compiler.cpu.schedule.barriers import place_barriers
@@ -86,11 +86,12 @@ def compile_unit(
     observe("loop_plan", lambda: listed(nests.values()))
     arena = plan_arena(supersteps, calls, nests, len(checks))
     observe("memory", arena.__str__)
-    module, inlined = emit_program(supersteps, threads, calls, nests, arena, target, stopwatch)
-    observe("llvm", lambda: module.text(jit.ATTRIBUTES))
-    observe("assembly", lambda: jit.assembly(module.text(jit.ATTRIBUTES), target, inlined))
+    with CompilingModule(target, most_threads) as module:
+        emit_program(module, supersteps, threads, calls, nests, arena, target, stopwatch)
+        observe("llvm", lambda: module.text(jit.ATTRIBUTES))
+        observe("assembly", module.assembly)
+        code = module.machine_code()
 
-    code = compile_in_parallel(module, target, inlined, most_threads)
     moves = [(buffer.slot or 0, buffer.strides, buffer.size) for buffer in movable if buffer.strides]
     size = arena.shared_size + threads * arena.own_size
     cycles = sum(each.cycles * each.kernel.repeats * each.partitions for each in members)

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
@@ -228,6 +229,18 @@ class IRLoop:
     done: Value | None = None  # assign a condition to end the loop by it, and not by its count
 
 
+class Effort(Enum):
+    """How hard LLVM works on a function. The results are the same."""
+
+    INLINE = auto()  # it is optimised together with its caller
+    FULL = auto()
+    LOW = auto()  # its loops are not strength-reduced, which saves a third of the time and costs a few cycles
+    NONE = auto()  # -O0, in a quarter of the time
+
+
+_ATTRIBUTES = {Effort.INLINE: "alwaysinline", Effort.NONE: "noinline optnone"}
+
+
 @dataclass
 class IRModule:
     declarations: dict[str, str] = field(default_factory=dict)
@@ -243,7 +256,7 @@ class IRModule:
             for value in function.parameters
         )
         body = "\n".join(["entry:", *function.stack_slots, *function.lines])
-        text = f"({parameters}) #0 {attributes} {{\n{body}\n}}"
+        text = f"({parameters}) #0 {attributes or _ATTRIBUTES.get(function.effort, '')} {{\n{body}\n}}"
         if name:
             self.exported.add(name)
         return self.definitions.setdefault(text, name or f"f{len(self.definitions)}")
@@ -260,8 +273,14 @@ class IRModule:
 class IRFunction:
     """A function under construction. It returns nothing."""
 
-    def __init__(self, module: IRModule, parameters: Sequence[Type], noalias: bool = False) -> None:
-        self.module, self.noalias = module, noalias
+    def __init__(
+        self,
+        module: IRModule,
+        parameters: Sequence[Type],
+        noalias: bool = False,
+        effort: Effort = Effort.FULL,
+    ) -> None:
+        self.module, self.noalias, self.effort = module, noalias, effort
         self.parameters = [Value(self, type, f"%a{number}") for number, type in enumerate(parameters)]
         self.lines: list[str] = []
         self.stack_slots: list[str] = []
@@ -378,6 +397,8 @@ class IRFunction:
         loop = IRLoop(phis[0], phis[1:])
         yield loop
         following = loop.index + 1
+        if self.effort is Effort.LOW:  # no instruction, but LLVM then sees no induction variable
+            following = self.emit(I64, f"freeze {following}")
         self.lines[top:top] = [
             f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{later.name}, %{self.block}]"
             for phi, first, later in zip(phis, firsts, [following, *loop.carried], strict=True)

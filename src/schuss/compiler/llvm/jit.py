@@ -31,7 +31,7 @@ class Processor(Protocol):
     def features(self) -> str: ...
 
 
-def _machine(target: Processor) -> llvm.TargetMachine:
+def _machine(target: Processor, level: int = 2) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, features = target.triple, target.features
@@ -42,35 +42,46 @@ def _machine(target: Processor) -> llvm.TargetMachine:
         features += "" if triple.startswith("x86") else ",+reserve-x18"
     cpu = "generic" if target.cpu in _BADLY_MODELLED else target.cpu
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small"
+        cpu, features, opt=level, reloc="pic", codemodel="small"
     )
 
 
-def _parsed(text: str, target: Processor, machine: llvm.TargetMachine, optimise: bool) -> llvm.ModuleRef:
-    if "windows" in target.triple and target.triple.startswith("x86"):
-        text = re.sub(r"(?:ccc )?void (?=[@%](?!llvm\.))", "win64cc void ", text)
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    if optimise:
+class ParsedModule:
+    """To be compiled once, on any thread. `level` is that of code generation."""
+
+    def __init__(self, text: str, target: Processor, level: int = 2) -> None:
+        if "windows" in target.triple and target.triple.startswith("x86"):
+            text = re.sub(r"(?:ccc )?void (?=[@%](?!llvm\.))", "win64cc void ", text)
+        self._machine = machine = _machine(target, level)
+        self._module = module = llvm.parse_assembly(text, llvm.create_context())
+        # In a cycle, such as a traceback's, the collector might otherwise free the module's context first.
+        weakref.finalize(self, module.close).atexit = False
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+
+    def machine_code(self, optimise: bool = False) -> bytes:
+        """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
+        return llvmlite_private.emit_object(self._machine, self._optimised() if optimise else self._module)
+
+    def assembly(self, optimise: bool = False) -> str:
+        return str(self._machine.emit_assembly(self._optimised() if optimise else self._module))
+
+    def _optimised(self) -> llvm.ModuleRef:
         options = llvm.PipelineTuningOptions(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-        builder = llvm.create_pass_builder(machine, options)
+        builder = llvm.create_pass_builder(self._machine, options)
         passes = builder.getModulePassManager()
-        passes.run(module, builder)
+        passes.run(self._module, builder)
         llvmlite_private.dispose(passes)
-    return module
+        return self._module
 
 
 def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
-    """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
-    machine = _machine(target)
-    return llvmlite_private.emit_object(machine, _parsed(text, target, machine, optimise))
+    return ParsedModule(text, target).machine_code(optimise)
 
 
 def assembly(text: str, target: Processor, optimise: bool = False) -> str:
-    machine = _machine(target)
-    return str(machine.emit_assembly(_parsed(text, target, machine, optimise)))
+    return ParsedModule(text, target).assembly(optimise)
 
 
 class Library:

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from schuss.compiler.cpu.codegen.allreduce import emit_all_reduce
+from schuss.compiler.cpu.codegen.effort import choose_efforts
 from schuss.compiler.cpu.codegen.loops import emit_kernel
 from schuss.compiler.cpu.codegen.parallel_compile import address_of, call_indirect
 from schuss.compiler.cpu.codegen.stopwatch import Stopwatch
@@ -18,12 +19,13 @@ from schuss.compiler.cpu.schedule.memory import Arena
 from schuss.compiler.cpu.schedule.partition import PartitionedKernel
 from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule, Value
+from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Effort, IRFunction, IRModule, Value
 from schuss.compiler.loopir.kernel import Buffer, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop
 
 
 def emit_program(
+    module: IRModule,
     supersteps: list[Superstep],
     threads: int,
     calls: Calls,
@@ -31,21 +33,14 @@ def emit_program(
     arena: Arena,
     target: Target,
     stopwatch: Stopwatch | None = None,
-) -> tuple[IRModule, bool]:
-    """The module, and whether its kernels are to be inlined.
-
-    Its function `run` takes a table of pointers (the arena, the inputs, the outputs), the number of repeats
-    and the pool. Without a pool, the caller runs every partition in turn.
+) -> None:
+    """Its function `run` takes a table of pointers (the arena, the inputs, the outputs), the number of
+    repeats and the pool. Without a pool, the caller runs every partition in turn.
     """
-    module, costs = IRModule(fused_multiply_add=target.fused_multiply_add), target.costs
-    groups = [group for superstep in supersteps for group in superstep.groups]
-    optimised = len(calls) <= costs.max_optimised_calls
-    inlined = optimised and sum(group.cycles for group in groups) < costs.max_inlined_cycles
-    attributes = "alwaysinline" if inlined else "noinline"
-    names = {each: emit_kernel(module, each, nest, attributes, costs) for each, nest in nests.items()}
+    efforts, of_callers = choose_efforts(supersteps, calls, target.costs)
+    names = {each: emit_kernel(module, each, nests[each], own, target.costs) for each, own in efforts.items()}
     parallel_for = emit_parallel_for(module) if threads > 1 else None
-    attributes = attributes if optimised else "noinline optnone"
-    program = _Program(module, calls, names, arena, parallel_for, attributes, stopwatch)
+    program = _Program(module, calls, names, arena, parallel_for, of_callers, stopwatch)
     functions = [(own[0].guarded, _emit_leader(program, own)) for own in _outline(supersteps, target)]
 
     run = IRFunction(module, [POINTER, I64, POINTER])
@@ -64,7 +59,6 @@ def emit_program(
         run.jump(end)
         run.start(end)
     module.define(run, "run")
-    return module, inlined
 
 
 def _outline(supersteps: list[Superstep], target: Target) -> list[list[Superstep]]:
@@ -87,29 +81,29 @@ class _Program(NamedTuple):
     names: dict[CanonicalKernel, str]
     plan: Arena
     parallel_for: str | None
-    attributes: str  # of the functions that call kernels
+    effort: Effort  # of the functions that call kernels
     stopwatch: Stopwatch | None
 
 
 def _emit_leader(program: _Program, supersteps: list[Superstep]) -> str:
     """A function that only the calling thread runs."""
-    function = IRFunction(program.module, [POINTER, POINTER])
+    function = IRFunction(program.module, [POINTER, POINTER], effort=program.effort)
     table, pool = function.parameters
     zero = function.constant(I64, 0)
     _SuperstepEmitter(program, table, [], zero, zero, pool).emit(supersteps, None)
-    return program.module.define(function, attributes=program.attributes)
+    return program.module.define(function)
 
 
 def _emit_task(program: _Program, superstep: Superstep, within: LoopIndex | None) -> str:
     """A function that runs one partition. It gets the steps of the loops around it as one number's digits."""
-    function = IRFunction(program.module, [POINTER, I64, I64, I64])
+    function = IRFunction(program.module, [POINTER, I64, I64, I64], effort=program.effort)
     table, number, partition, thread = function.parameters
     steps: list[Value] = []
     for loop in reversed(within.nest) if within else ():
         steps.insert(0, number % loop.extent if loop.outer else number)
         number = number // loop.extent if loop.outer else number
     _SuperstepEmitter(program, table, steps, partition, thread).emit([superstep], within)
-    return program.module.define(function, attributes=program.attributes)
+    return program.module.define(function)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.tile_search import even_sizes
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.llvm.builder import BOOL, I64, POINTER, IRFunction, IRModule, Value
+from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Effort, IRFunction, IRModule, Value
 from schuss.compiler.llvm.elementwise import STEPS
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.llvm.load_store import read, write
@@ -20,11 +20,11 @@ Ends = tuple[Value, Value]  # whether a block of a long sum is the first, and wh
 
 
 def emit_kernel(
-    module: IRModule, canonical: CanonicalKernel, nest: LoopNest, attributes: str, costs: CpuCostModel
+    module: IRModule, canonical: CanonicalKernel, nest: LoopNest, effort: Effort, costs: CpuCostModel
 ) -> str:
     """Returns its name. It takes the partition's starts, the pointers, and three fields of the context."""
     parameters = [I64] * canonical.starts + [POINTER] * (canonical.pointers + 2) + [BOOL]
-    function = IRFunction(module, parameters, noalias=True)
+    function = IRFunction(module, parameters, noalias=True, effort=effort)
     *bases, failures, scratch, first_strip = function.parameters[canonical.starts :]
     context = KernelContext(function, {}, failures, scratch, first_strip, costs)
 
@@ -42,7 +42,7 @@ def emit_kernel(
     )
     _hoist_invariants(TileEmitter(context, nest, whole), exprs)
     _emit_levels(context, nest, whole)
-    return module.define(function, attributes=attributes)
+    return module.define(function)
 
 
 def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:

@@ -31,9 +31,12 @@ class FusionGroup:
         return ceil_div(first.splits[0].axis.extent, self.partition) if self.partition else first.partitions
 
     @property
+    def strips(self) -> float:
+        return self.partition / self.members[0].splits[0].size if self.partition else 1
+
+    @property
     def cycles(self) -> float:
-        strips = self.partition / self.members[0].splits[0].size if self.partition else 1
-        return strips * sum(member.cycles for member in self.members)
+        return self.strips * sum(member.cycles for member in self.members)
 
     def __str__(self) -> str:
         members = "\n".join(map(str, self.members))
