@@ -23,13 +23,16 @@ def targets():
     """
     host = settings.current_target()
     if not host.x86:
-        return [host, *(dataclasses.replace(host, l2_bytes=size) for size in (4096, 8192, 2048))]
+        return [
+            host,
+            *(dataclasses.replace(host, l1_bytes=256, l2_bytes=size) for size in (4096, 8192, 2048)),
+        ]
     avx2 = Target.describe(host.triple, "haswell", "+avx2,+fma") if "+avx2" in host.features else host
     return [
         host,
-        dataclasses.replace(avx2, l2_bytes=4096),
-        dataclasses.replace(host, vector_bytes=64, registers=32, l2_bytes=8192),
-        dataclasses.replace(host, vector_bytes=16, registers=32, l2_bytes=2048),
+        dataclasses.replace(avx2, l1_bytes=256, l2_bytes=4096),
+        dataclasses.replace(host, vector_bytes=64, registers=32, l1_bytes=256, l2_bytes=8192),
+        dataclasses.replace(host, vector_bytes=16, registers=32, l1_bytes=256, l2_bytes=2048),
     ]
 
 

@@ -1,6 +1,7 @@
 """Weights that are prepared once for a series of runs, and inputs that are copied into other layouts."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,12 +19,11 @@ from schuss.compiler.series import Series
 
 @pytest.mark.parametrize("seed", range(FIRST // 5, SEEDS // 5))
 @pytest.mark.usefixtures("threads_and_fusion_at_any_size")
-def test_a_series_agrees_with_numpy_and_the_next_sees_new_state(seed, set_costs):
-    set_costs(l1_bytes=64)  # so that small weights go into panels
+def test_a_series_agrees_with_numpy_and_the_next_sees_new_state(seed):
     case = (RandomGraph if seed % 3 else RandomLoops)(seed, operations=12)
     case.graph.updates = dict(list(case.graph.updates.items())[: seed % 2])
     settings.set_num_threads(1 + seed % 3)
-    with settings.compiling_for(targets()[seed % 4]):
+    with settings.compiling_for(replace(targets()[seed % 4], l1_bytes=64)):  # small weights go into panels
         program = Program(case.graph, in_series=True)
 
     def shuffle(arrays):
@@ -59,7 +59,7 @@ def test_programs_of_one_code_that_take_turns_keep_their_own_weights(traced):
             np.testing.assert_allclose(programs[turn](x)[0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("shape", "kernels"), [((64, 1, 12, 12), 3), ((1, 1, 12, 260), 2)])
+@pytest.mark.parametrize(("shape", "kernels"), [((64, 1, 9, 9), 3), ((1, 1, 12, 260), 2)])
 def test_an_input_is_copied_only_if_the_convolution_wants_another_layout(shape, kernels, traced):
     layer, x = nn.Conv2d(1, 6, 5), np.random.default_rng(0).normal(size=shape).astype(np.float32)
     program = Program(traced(lambda x: layer(x).amax((2, 3)), x))

@@ -14,7 +14,7 @@ import pytest
 from schuss import nn
 from schuss.compiler.cpu import pipeline
 from schuss.compiler.cpu.codegen.workers import emit_pool
-from schuss.compiler.cpu.target import Target, host
+from schuss.compiler.cpu.target import Target, cache_sizes, host
 from schuss.compiler.llvm import jit
 from schuss.compiler.llvm.builder import I64, POINTER, IRFunction, IRModule
 from schuss.compiler.unit import CompileUnit
@@ -140,3 +140,20 @@ def test_windows_is_asked_for_the_library_of_mpi_itself(vendor, name, monkeypatc
     assert collectives._library(SimpleNamespace(get_vendor=lambda: (vendor, (1, 0, 0)))) == name
     with pytest.raises(RuntimeError, match="uses DeinoMPI"):
         collectives._library(SimpleNamespace(get_vendor=lambda: ("DeinoMPI", (1, 0, 0))))
+
+
+def test_a_core_gets_its_share_of_each_data_cache(tmp_path):
+    """Two hyperthreads a core, and four cores to a second-level cache."""
+    caches = [(1, "Data", "48K", "3"), (1, "Instruction", "64K", "3"), (2, "Unified", "4096K", "00,000000ff")]
+    for number, fields in enumerate([*caches, (3, "Unified", "32768K", "ff"), (2, "Unified", "", "1")]):
+        (folder := tmp_path / f"cache/index{number}").mkdir(parents=True)
+        for name, field in zip(("level", "type", "size", "shared_cpu_map"), fields, strict=True):
+            (folder / name).write_text(f"{field}\n")
+    (tmp_path / "topology").mkdir()
+    (tmp_path / "topology/thread_siblings").write_text("3\n")
+    assert cache_sizes(tmp_path) == {1: 48 << 10, 2: 1 << 20}
+    assert cache_sizes(tmp_path / "another system") == {}
+
+
+def test_a_family_with_four_pipes_keeps_more_sums_in_flight():
+    assert MACOS.costs.busy_accumulators == 2 * WINDOWS.costs.busy_accumulators

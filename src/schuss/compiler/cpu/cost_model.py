@@ -1,5 +1,6 @@
 """Every tuning constant of the CPU back end. A `Target` carries them, so they are part of a program's key."""
 
+import re
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import BlockingCosts
@@ -68,7 +69,6 @@ class CpuCostModel(NamedTuple):
     max_unrolled_steps: int = 4  # of a loop that is not unrolled whole
     max_epilogue_instructions: int = 160  # a longer epilogue loops over the tile's rows
     # caches: blocking and packing.
-    l1_bytes: int = 32 << 10  # an operand that is spread over more is worth packing
     blocks_in_l2: int = 4  # so many blocks of the vector operand must fit the second-level cache
     min_panel_uses: int = 16  # tiles that must read a panel, to repay packing one that needs no transpose
     max_row_block_bytes: int = 4 << 20  # a larger broadcast operand is cut into blocks of rows
@@ -109,3 +109,19 @@ class CpuCostModel(NamedTuple):
     first_backoff: int = 128  # the time until a team's first trial, as a multiple of what that would lose
     max_backoff: int = 256  # the same between trials
     stale_ratio: float = 1.4  # a run time that moves by this factor calls for a new trial
+
+
+# Where a family, as LLVM names it, differs from the defaults, which were measured on Zen 3 and Zen 5.
+# These follow from the makers' descriptions, and are not measured.
+_FAMILIES = {
+    # It takes each 512-bit instruction as two halves.
+    "znver4": CpuCostModel(operations_per_cycle=1, loads_per_cycle=1),
+    # Four pipes for multiply-adds, of four cycles each, and three for loads.
+    r"apple-.*|neoverse-v\d.*|cortex-x\d.*|oryon-\d|grace": CpuCostModel(
+        operations_per_cycle=4, loads_per_cycle=2.5, latency=4, busy_accumulators=16
+    ),
+}
+
+
+def costs_for(cpu: str) -> CpuCostModel:
+    return next((costs for family, costs in _FAMILIES.items() if re.fullmatch(family, cpu)), CpuCostModel())

@@ -90,7 +90,7 @@ def _instructions(
     vector_traffic = min(target.costs.vector_traffic, target.vector_bytes / 128)
     if kernel.contraction and vector in kernel.free and all(vector in load.axes for load in loads):
         vector_traffic *= 3  # a product in every lane: their operands no longer fit the nearest cache
-    elif kernel.contraction and vector in kernel.reduced and vector.extent >= target.costs.l1_bytes // 32:
+    elif kernel.contraction and vector in kernel.reduced and vector.extent >= target.l1_bytes // 32:
         vector_traffic *= 3  # long dot products: nor do the eight or so rows that a tile reads
     for load in loads:
         traffic = vector_traffic if vector in load.axes else target.costs.scalar_traffic

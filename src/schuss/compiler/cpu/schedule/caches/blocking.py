@@ -62,7 +62,7 @@ def block_for_caches(
     span = block._replace(most=block.most * (1 if ordered else ceil_div(costs.summed_columns, block.most)))
     revisited = columns.axis.extent > block.most
     step_bytes = abs(scalars.indices[0].factor(kernel.reduced[-1])) * itemsize
-    far = step_bytes >= costs.far_stride and steps[kernel.reduced[-1]] * CACHE_LINE >= costs.l1_bytes // 2
+    far = step_bytes >= costs.far_stride and steps[kernel.reduced[-1]] * CACHE_LINE >= target.l1_bytes // 2
     repaid = step_bytes % costs.aliasing_stride == 0 or columns.axis.extent >= costs.min_row_uses * width
     packs_rows = far and repaid and not ordered and _is_transposed_matrix(scalars, outer, rows)
     if rows and not ordered and (revisited or terms or packs_rows):
@@ -83,7 +83,7 @@ def block_for_caches(
     index = vectors.indices[0]
     spread = length * min(abs(index.factor(axis)) for axis in kernel.reduced) * itemsize
     uses = math.prod(ceil_div(level.axis.extent, level.most) for level in rows)
-    scattered = uses >= costs.min_panel_uses and spread > max(costs.l1_bytes, 1.5 * panel_bytes)
+    scattered = uses >= costs.min_panel_uses and spread > max(target.l1_bytes, 1.5 * panel_bytes)
     if _has_one_panel_a_tile(vectors, outer) and (scattered or index.factor(columns.axis) != 1):
         return packed(nest, vectors, depth, len(nest.levels) - 1)
     if outer and uses < costs.min_panel_uses and vectors.buffer.size * itemsize > target.l2_bytes:

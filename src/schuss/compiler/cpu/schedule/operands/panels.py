@@ -27,7 +27,7 @@ def in_panels(
     width = best_tile(kernel, vector, target, [], {}).shape[vector]
     elements = math.prod(extents(pair[1].axes))
     has_windows = elements > math.prod(pair[1].buffer.shape)
-    if has_windows or width >= vector.extent or pair[1].bytes <= target.costs.l1_bytes:
+    if has_windows or width >= vector.extent or pair[1].bytes <= target.l1_bytes:
         return [vectorised], []
     whole, rest = divmod(vector.extent, width)
     if 0 < rest <= target.lanes:  # a tile of one vector would wait for its loads
