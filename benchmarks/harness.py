@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import statistics
 import subprocess
@@ -15,9 +16,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from worker import SAMPLE_SECONDS
 from workloads import parse
 
-CORES = sorted(os.sched_getaffinity(0))
+
+def _place(cpu: int) -> tuple[bool, int]:
+    """Hyperthreads go last, so that any few neighbours are whole cores."""
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings.exists() and re.split(r"\D", siblings.read_text())[0] != str(cpu), cpu
+
+
+CORES = sorted(os.sched_getaffinity(0), key=_place)
 # A pinned OpenBLAS kernel slows the peers that are built on NumPy. Without bytecode, an editable schuss
 # would parse its source at every import, which an installed library never does.
 HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE")
@@ -36,10 +45,14 @@ class WorkerError(Exception):
 class Worker:
     """A process that runs worker.py. It is ended if a call takes more than `patience` seconds."""
 
-    def __init__(self, cores: int = len(CORES), patience: float = 600, **variables: str) -> None:
-        self.patience = patience
+    def __init__(
+        self, cores: int = len(CORES), lane: int = 0, patience: float = 600, **variables: str
+    ) -> None:
+        """Workers in different lanes get different cores, as far as there are any."""
+        self.cores, self.patience = cores, patience
         # Thread pools are sized on import, so the process must have its cores from the start.
-        pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[:cores]))] if cores < len(CORES) else []
+        own = CORES[lane % (len(CORES) // cores) * cores :][:cores]
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, own))] if cores < len(CORES) else []
         self.process = subprocess.Popen(
             [*pinned, sys.executable, Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,
@@ -88,10 +101,11 @@ class Trial:
         with self.reporting_failure():
             self.first_seconds = self.worker.call("prepare", id(self), self.workload, library, mode, options)
 
-    def sample(self) -> None:
+    def sample(self, seconds: float = SAMPLE_SECONDS) -> None:
         time.sleep(SETTLE_SECONDS)
         with self.reporting_failure():
-            self.samples.append(self.worker.call("sample", id(self)) / parse(self.workload).steps * 1e6)
+            epoch = self.worker.call("sample", id(self), seconds)
+            self.samples.append(epoch / parse(self.workload).steps * 1e6)
 
     @contextmanager
     def reporting_failure(self) -> Iterator[None]:
@@ -119,7 +133,7 @@ def prepare_together(trials: Iterable[Trial], seconds: float = float("inf")) -> 
         list(pool.map(work_through, queues.values()))
 
 
-def race(trials: Sequence[Trial], rounds: int) -> dict[str, float]:
+def race(trials: Sequence[Trial], rounds: int, seconds: float = SAMPLE_SECONDS) -> dict[str, float]:
     """Each runner's median time for a step in microseconds, at its best if it has several trials.
 
     The trials take turns, so that a drift in the machine's speed affects them alike.
@@ -129,7 +143,7 @@ def race(trials: Sequence[Trial], rounds: int) -> dict[str, float]:
         for trial in trials:
             hopeless = not trial.ours and trial.samples and min(trial.samples) > HOPELESS * best
             if trial.first_seconds is not None and len(trial.samples) <= done and not hopeless:
-                trial.sample()
+                trial.sample(seconds)
     times: dict[str, list[float]] = defaultdict(list)
     for trial in trials:
         if trial.samples:

@@ -29,17 +29,17 @@ class Trials:
         self.trainers[key], self.epochs[key] = train, 1
         return time.perf_counter() - start
 
-    def sample(self, key: int) -> float:
-        """Seconds for an epoch, from one call of about `SAMPLE_SECONDS`."""
+    def sample(self, key: int, wanted: float = SAMPLE_SECONDS) -> float:
+        """Seconds for an epoch, from one call of about `wanted` seconds."""
         while True:
             start = time.perf_counter()
             loss = self.trainers[key](self.epochs[key])
             seconds = time.perf_counter() - start
             if not math.isfinite(loss):
                 raise ArithmeticError(f"The loss is {loss}.")
-            if seconds > 0.6 * SAMPLE_SECONDS:
+            if seconds > 0.6 * wanted:
                 return seconds / self.epochs[key]
-            self.epochs[key] = math.ceil(self.epochs[key] * SAMPLE_SECONDS / seconds)
+            self.epochs[key] = math.ceil(self.epochs[key] * wanted / seconds)
 
     def forget(self) -> None:
         self.trainers.clear()
