@@ -84,7 +84,7 @@ def test_memory_is_limited_by_the_own_cgroup_and_those_above(kind, cgroup):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs affinity")
 @pytest.mark.parametrize("kind", CGROUPS)
 def test_the_default_thread_count_is_the_least_of_the_limits(kind, cgroup, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(settings, "fast_cores", lambda: 8)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(settings, "_threads", None)
     monkeypatch.setattr(settings, "_usable_cores", settings._usable_cores.__wrapped__)

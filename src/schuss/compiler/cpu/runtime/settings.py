@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
+from schuss.compiler.cpu.runtime.topology import fast_cores
 from schuss.compiler.cpu.target import Target, host
 from schuss.ir import cgroups
 
@@ -30,7 +31,7 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """By default, the cores that affinity, the cgroup's quota and `OMP_NUM_THREADS` leave to this process."""
+    """By default, the fast cores that affinity, the cgroup's quota and `OMP_NUM_THREADS` leave to it."""
     return _threads or _usable_cores(_processes.get())
 
 
@@ -41,8 +42,7 @@ def sharing_cores(processes: int) -> AbstractContextManager[None]:
 
 @cache
 def _usable_cores(processes: int) -> int:
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    limits = [max(1, cores // processes) for cores in (*limits, *cgroups.core_limits())]
+    limits = [max(1, cores // processes) for cores in (fast_cores(), *cgroups.core_limits())]
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     return min(MOST_THREADS, *(limit for limit in limits if limit > 0))
