@@ -86,6 +86,7 @@ def test_layout_puts_the_batch_innermost_only_in_a_narrow_layer(units, vector, s
     ("rows", "loops"),
     [
         (4096, [([16, 64], [256]), ([64], [16])]),
+        (1024, [([16, 64], [64]), ([64], [16])]),
         (256, [([4, 64], [64]), ([64], [4])]),
         (100, [([64], [100])]),
     ],
@@ -100,6 +101,24 @@ def test_partition_keeps_each_threads_rows_from_layer_to_layer():
     members, threads = partition_kernels(kernels, AVX2, most_threads=2)
     assert threads == 2
     assert [member.splits for member in members] == [(AxisSplit(k.free[0], 32),) for k, _ in kernels]
+
+
+@pytest.mark.parametrize(("offered", "taken"), [(6, 6), (16, 16), (49, 32), (64, 32)])
+def test_partition_takes_all_threads_or_a_power_of_two(offered, taken):
+    kernels = laid_out(lambda x, w, v: [x @ w @ v], (768, 192), (192, 192), (192, 192))
+    assert partition_kernels(kernels, AVX2, offered)[1] == taken
+
+
+def test_partition_takes_no_threads_that_would_only_wait():
+    kernels = laid_out(lambda x, w: [x @ w], (4, 512), (512, 16))
+    assert 1 < partition_kernels(kernels, with_costs(min_thread_work=1), most_threads=64)[1] <= 4
+
+
+def test_partition_keeps_a_threads_rows_where_their_reader_adds_a_halo():
+    kernels = laid_out(lambda x: [(e := x.exp())[:-2] + e[1:-1] + e[2:], e.sum(1)], (256, 4096))
+    members, threads = partition_kernels(kernels, AVX2, most_threads=8)
+    assert threads == 8
+    assert all(member.splits == (AxisSplit(member.kernel.free[0], 32),) for member in members)
 
 
 def test_partition_leaves_a_short_program_to_one_thread():

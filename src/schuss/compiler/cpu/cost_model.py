@@ -34,15 +34,17 @@ class CpuCostModel(NamedTuple):
     min_chunk: int = 256  # steps in a chunk of a long reduction with few results
     max_chunk: int = 1024  # the same, with many results
     min_chunks: int = 3  # a reduction is long if it has more chunks than this
-    min_short_chunk: int = 64  # steps in each half or quarter of a short reduction
+    min_short_chunk: int = 64  # steps in a chunk, where that gives each thread its own
+    shared_chunks: int = 16  # threads for which to provide: the cuts must not depend on their real number
     # partition, tile_fusion and barriers, in cycles.
-    barrier: float = 300  # for each access that needs one
+    barrier: float = 600  # for each access that needs one, times the logarithm of the number of threads
     remote_byte: float = 0.2  # for each byte that another thread wrote
     far_line: float = 10  # for each line that is looked up in a buffer too large for the core's cache
     false_sharing: float = 15  # for each place where two threads' stores meet
     fused_byte: float = 0.08  # saved by each byte that fusion keeps in the core's own cache
     reread_byte: float = 0.03  # for each byte that every strip reads again; arithmetic hides most of that
     min_thread_work: float = 15_000  # for each thread, times the logarithm of their number
+    min_scaling: float = 0.2  # n times the threads must be faster by n to this power
     max_superstep: float = 500_000  # a longer one is cut, since memory is reused only between supersteps
     max_superstep_groups: int = 128  # in fusion groups: it lies within one function, which LLVM wants short
     strips_in_l2: int = 2  # so many strips of one kernel must fit the second-level cache

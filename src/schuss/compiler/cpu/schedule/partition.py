@@ -9,7 +9,7 @@ partitions are chosen together, by `min_sum`: a buffer's label says which thread
 
 import math
 from collections.abc import Iterator
-from itertools import permutations, product
+from itertools import combinations, product
 from typing import NamedTuple
 
 from schuss.compiler.cpu.schedule.layout import Vectorised
@@ -17,7 +17,7 @@ from schuss.compiler.cpu.schedule.min_sum import Candidate, Label, Preference, s
 from schuss.compiler.cpu.schedule.register_tile import best_tile
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
-from schuss.compiler.loopir.access import address, write_conflict
+from schuss.compiler.loopir.access import address, operands, write_conflict
 from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, LoopIndex
 from schuss.ir.storage import CACHE_LINE
 
@@ -60,18 +60,43 @@ def partitioned(kernel: Kernel, vector: Axis | None, splits: Splits, target: Tar
 
 
 def partition_kernels(kernels: list[Vectorised], target: Target, most_threads: int) -> tuple[Members, int]:
-    """Also returns how many threads are worth using. A barrier grows with the logarithm of their number."""
-    members = [partitioned(*kernel, (), target) for kernel in kernels]
-    cycles, work = sum(each.cycles * each.kernel.repeats for each in members), target.costs.min_thread_work
-    threads = next(n for n in range(most_threads, 0, -1) if cycles >= n * math.log2(n) * work)
-    largest = max((access.bytes for kernel, _ in kernels for access in kernel.accesses), default=0)
-    # The axis that two threads would split is also the one along which one thread's tiles are fused.
-    if threads > 1 or largest > target.l2_bytes / target.costs.strips_in_l2:
-        each_run = [kernel for kernel, _ in kernels if not (kernel.loop and kernel.loop.setup)]
-        written = {(store.access.buffer, kernel.loop) for kernel in each_run for store in kernel.stores}
-        written |= {(buffer, None) for buffer, _ in written}
-        members, _ = solve([list(_candidates(each, written, max(2, threads), target)) for each in kernels])
-    return members, threads
+    """Also returns how many threads are worth using: all, or a power of two, which divides most shapes."""
+    members, costs = [partitioned(*kernel, (), target) for kernel in kernels], target.costs
+    cycles = sum(each.cycles * each.kernel.repeats for each in members)
+    counts = [most_threads, *(1 << n for n in reversed(range(1, (most_threads - 1).bit_length())))]
+    counts = [n for n in counts if n > 1 and cycles >= n * math.log2(n) * costs.min_thread_work]
+    if not counts:
+        # The axis that two threads would split is also the one along which one thread's tiles are fused.
+        largest = max((access.bytes for kernel, _ in kernels for access in kernel.accesses), default=0)
+        is_large = largest > target.l2_bytes / costs.strips_in_l2
+        return _plan(kernels, 2, target).members if is_large else members, 1
+    best = _plan(kernels, counts[0], target)
+    for fewer in counts[1:]:
+        to_beat = best.cycles * (best.threads / fewer) ** costs.min_scaling
+        if cycles / fewer > to_beat or (plan := _plan(kernels, fewer, target)).cycles > to_beat:
+            break
+        best = plan
+    return best.members, best.threads
+
+
+class _Plan(NamedTuple):
+    members: Members
+    threads: int
+    cycles: float  # with barriers and traffic
+
+
+def _plan(kernels: list[Vectorised], threads: int, target: Target) -> _Plan:
+    each_run = [kernel for kernel, _ in kernels if not (kernel.loop and kernel.loop.setup)]
+    written = {(store.access.buffer, kernel.loop) for kernel in each_run for store in kernel.stores}
+    written |= {(buffer, None) for buffer, _ in written}
+    candidates = [list(_candidates(kernel, written, threads, target)) for kernel in kernels]
+    members, labels = solve(candidates)
+    cycles = 0.0
+    for member, own in zip(members, candidates, strict=True):
+        _, cost, preferences = next(each for each in own if each.choice is member)
+        failed = [each for each in preferences if labels.get(each.buffer) not in each.labels]
+        cycles += cost + sum(each.penalty for each in failed)
+    return _Plan(members, threads, cycles)
 
 
 def owners(access: Access, splits: Splits) -> Label | None:
@@ -89,6 +114,32 @@ def owners(access: Access, splits: Splits) -> Label | None:
         else:
             return None
     return tuple(blocks)
+
+
+class _Footprint(NamedTuple):
+    """Of one partition in one access."""
+
+    label: Label | None  # like `owners`, but the same with or without a halo
+    part: float  # of the whole access
+    own: float  # the part of that which is not halo
+
+
+def _footprint(access: Access, splits: Splits) -> _Footprint:
+    """A convolution's partition reads its own rows, and a halo of its neighbours'."""
+    blocks, part, own = [], 1.0, 1.0
+    for split in splits:
+        axis, size = split
+        part *= size / axis.extent if axis in access.axes else 1
+        for dimension, index in enumerate(access.indices):
+            factor, (least, greatest) = index.factor(axis), index.bounds
+            whole, block = factor * axis.extent, factor * size
+            if (halo := max(0, greatest + 1 - least - whole)) < whole:
+                start = round(least / whole)  # so coarse that padding does not shift it
+                blocks.append((dimension, start, block, split.partitions))
+                part *= (1 + halo / block) / (1 + halo / whole)
+                own /= 1 + halo / block
+                break
+    return _Footprint(tuple(blocks) if len(blocks) == len(splits) else None, part, own)
 
 
 def _partitionings(kernel: Vectorised, threads: int) -> Iterator[Splits]:
@@ -111,10 +162,13 @@ def _partitionings(kernel: Vectorised, threads: int) -> Iterator[Splits]:
     yield ()
     for axis in axes:
         yield from ((split,) for split in splits(axis, threads))
-    root = math.isqrt(threads)
-    for rows in (n for n in range(2, root + 1) if threads % n == 0 or n == root):
-        for first, second in permutations(sorted(axes, key=lambda axis: -axis.extent)[:3], 2):
-            yield from product(splits(first, rows)[-1:], splits(second, threads // rows)[-1:])
+    # A grid, on the outer axes, such as a batch, heads or the chunks of a split sum, and on the longest.
+    wanted = [*axes[:2], *sorted(axes[2:], key=lambda axis: -axis.extent)[:2]]
+    sides = [n for n in range(2, threads // 2 + 1) if threads % n == 0 or n == math.isqrt(threads)]
+    for (first, second), side in product(combinations([a for a in axes if a in wanted], 2), sides):
+        for rows in splits(first, side)[-1:]:
+            for columns in splits(second, threads // rows.partitions)[-1:]:
+                yield splits(first, threads // columns.partitions)[-1], columns
 
 
 def _candidates(
@@ -122,21 +176,24 @@ def _candidates(
 ) -> Iterator[Candidate[PartitionedKernel]]:
     """`written` has each buffer that is written, with None and with every loop that does so."""
     loop, repeats = kernel.kernel.loop, kernel.kernel.repeats
+    barrier_cycles = target.costs.barrier * math.log2(threads)
     for splits in dict.fromkeys(_partitionings(kernel, threads)):
         member, preferences, costs = partitioned(*kernel, splits, target), [], target.costs
+        cycles = member.cycles + _false_sharing(member) * costs.false_sharing + _misses(member, target)
+        cycles += _transposed(member) * costs.transposed
         for access in (access for access in member.kernel.accesses if (access.buffer, None) in written):
             if _is_far(access, target):
                 continue
-            part = math.prod(size / axis.extent for axis, size in splits if axis in access.axes)
-            penalty = access.bytes * part * (1 - 1 / threads) * costs.remote_byte
+            label, part, own = _footprint(access, splits)
+            traffic, barrier = access.bytes * part * (1 - 1 / threads) * costs.remote_byte, 0.0
             # Updates come last and off the critical path: one barrier serves them all, and state's readers.
             if not access.buffer.state:
-                penalty = penalty / 2 if member.kernel.updates else penalty + costs.barrier
-            if (access.buffer, loop) not in written and not access.loop_indices:
-                penalty /= repeats  # only the first step fetches it
-            label = owners(access, splits)
-            preferences.append(Preference(access.buffer, () if label is None else [label], penalty))
-        cycles = member.cycles + _false_sharing(member) * costs.false_sharing + _misses(member, target)
+                traffic, barrier = (traffic / 2, 0) if member.kernel.updates else (traffic, barrier_cycles)
+            # Only a loop's first step fetches what the loop leaves alone.
+            once = repeats if (access.buffer, loop) not in written and not access.loop_indices else 1
+            avoidable = traffic * own + barrier * (own == 1)
+            cycles += (traffic + barrier - avoidable) / once
+            preferences.append(Preference(access.buffer, () if label is None else [label], avoidable / once))
         yield Candidate(member, cycles, preferences).times(repeats)
 
 
@@ -157,6 +214,14 @@ def _misses(member: PartitionedKernel, target: Target) -> float:
         )
         lines += share * rows * ceil_div(width * access.buffer.dtype.itemsize, CACHE_LINE)
     return lines * target.costs.far_line
+
+
+def _transposed(member: PartitionedKernel) -> int:
+    """The elements that a partition transposes as it packs its panels. Others may pack the same."""
+    pair, sizes = operands(member.kernel, member.vector), dict(member.splits)
+    if pair is None or address(pair[1]).factor(member.vector) == 1:
+        return 0
+    return math.prod(sizes.get(axis, axis.extent) for axis in pair[1].axes)
 
 
 def _false_sharing(member: PartitionedKernel) -> float:

@@ -42,6 +42,9 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
     wanted = min(max(shortest, long_enough), costs.max_chunk)
     if math.prod(steps.values()) <= costs.min_chunks * wanted:
         return None if kernel.loop else _short_cut(kernel, vector, max(costs.min_short_chunk, long_enough))
+    # With few results, chunks may be shorter still, so that each of many threads can sum its own rows.
+    each_thread = math.prod(steps.values()) // costs.shared_chunks
+    wanted = min(wanted, max(each_thread, costs.min_short_chunk, long_enough))
 
     outer, inner, taken = by_stride(kernel, kernel.reduced, vector), list[Axis](), 1
     # Overshoot to keep an axis whole: a chunk that is one image stays with the thread that made the image.
@@ -61,11 +64,11 @@ def _is_summed_in_blocks(kernel: Kernel, vector: Axis | None, target: Target) ->
 
 
 def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking | None:
-    """Quarters or halves, for a narrow layer's gradient: threads then exchange its few results, not rows."""
+    """For a narrow layer's gradient: threads then exchange its few results, not rows."""
     if len(kernel.reduced) != 1 or not kernel.free or vector in kernel.reduced:
         return None
     (axis,) = kernel.reduced
-    chunks = next((n for n in (4, 2) if axis.extent >= n * shortest), None)
+    chunks = next((n for n in (8, 4, 2) if axis.extent >= n * shortest), None)
     return Chunking([], axis, ceil_div(axis.extent, chunks), []) if chunks else None
 
 
