@@ -184,6 +184,8 @@ def as_rows(data: Any, name: str) -> Array:
     try:
         if isinstance(data, Tensor):
             data = raw_array(data) if data.is_cuda else data.detach().numpy()
+        elif hasattr(kind, "is_cuda"):  # PyTorch's, which NumPy refuses if it is on a GPU or has a gradient
+            data = data.numpy(force=True)
         array = data if on_cuda(data) else np.asarray(data)
         if hasattr(kind, "filled") and data.mask.any():  # the gaps of a masked array
             array = np.where(data.mask, np.nan, array)
