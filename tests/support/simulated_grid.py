@@ -2,7 +2,7 @@
 
 The same LLVM IR is compiled for the CPU. Each thread of a block has a stack of its own, and runs alone as far
 as the next barrier. Threads and blocks take turns now forwards and now backwards, so a missing barrier or a
-dependence between blocks gives a wrong result. Shared memory starts as NaN.
+dependence between blocks gives a wrong result. Shared memory starts as NaN. By the clock, a block takes 1 µs.
 """
 
 import ctypes
@@ -29,6 +29,7 @@ SCHEDULER = f"""
 @arguments = internal global ptr null
 @finished = internal global i32 0
 @rewind = internal global i32 0
+@clock = internal global i64 0
 @scheduler = internal global ptr null
 @stacks = internal global [{BLOCK} x ptr] zeroinitializer
 
@@ -72,6 +73,7 @@ entry:
   store ptr %shared, ptr @shared
   store i32 %block, ptr @ctaid
   store i32 0, ptr @finished
+  %before = atomicrmw add ptr @clock, i64 1000 monotonic
   br label %prepare
 prepare:
   %made = phi i32 [0, %entry], [%more, %prepare]
@@ -191,6 +193,7 @@ define internal {SUMS} @mma(i32 %w0, i32 %w1, i32 %w2, i32 %w3, i32 %w4, i32 %w5
 HOST_FORMS = {
     r"(declare .*@llvm\.nvvm|call void @llvm\.nvvm\.griddepcontrol|@shared\d+ =).*": "",
     r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)": r"load i32, ptr @\1",
+    r"call i64 @llvm\.nvvm\.read\.ptx\.sreg\.globaltimer\(\)": "load i64, ptr @clock",
     r"@llvm\.nvvm\.barrier.*": "@barrier()",
     r"@llvm\.nvvm\.mma[\w.]*": "@mma",
     r"@llvm\.nvvm\.ff2bf16x2\.rn": "@pair",

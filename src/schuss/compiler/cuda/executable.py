@@ -1,12 +1,22 @@
 """A compiled step, in the form that the cache keeps."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 # Besides the slots of the inputs, the constants and the outputs.
-ARENA, FAILURES = -1, -2
+ARENA, FAILURES, LAPS = -1, -2, -3
 ALL_REDUCE = "nccl"
 WORKSPACE_BYTES = 32 << 20  # for cuBLAS, which would otherwise allocate while the graph runs
+
+
+class Lap(IntEnum):
+    """The rows of `LAPS`, in timed code. Each has two words: nanoseconds and runs."""
+
+    LAST_READING = 0
+    BETWEEN_STEPS = 1
+    EMPTY = 2  # tells what reading the clock costs
+    FIRST_LAUNCH = 3
 
 
 class Gemm(NamedTuple):

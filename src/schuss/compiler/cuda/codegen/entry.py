@@ -51,6 +51,24 @@ def emit_flags(module: IRModule, all_reduce: Expr, gpu: Gpu) -> Iterator[str]:
         yield _exported(function)
 
 
+def emit_lap(module: IRModule, counts: int, gpu: Gpu) -> str:
+    """A function that adds to a row the nanoseconds since the last lap, and one run.
+
+    It takes the last reading and the row, and then the `counts` and steps of the loops that may end early.
+    """
+    function = IRFunction(module, [POINTER] * (2 + counts) + [I64] * counts)
+    last, row, *loops = function.parameters
+    _await_earlier_launch(function, gpu)
+    with function.when(function.intrinsic("nvvm.read.ptx.sreg.tid.x", I32).equals(0)):
+        now, runs = function.intrinsic("nvvm.read.ptx.sreg.globaltimer", I64), function.constant(I64, 1)
+        for count, step in zip(loops[:counts], loops[counts:], strict=True):
+            runs = (step < count.load(I64)).select(runs, 0)
+        for pointer, amount in ((row, now - last.load(I64)), (row.offset(I64.size), runs)):
+            pointer.store(pointer.load(I64) + amount)
+        last.store(now)
+    return _exported(function)
+
+
 def _exported(function: IRFunction) -> str:
     name = function.module.define(function)
     function.module.exported.add(name)

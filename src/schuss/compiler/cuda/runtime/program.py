@@ -1,26 +1,29 @@
 """A program that runs on the GPU, as a CUDA graph with every address built in."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from schuss.compiler import cache
-from schuss.compiler.cuda.executable import ALL_REDUCE, ARENA, FAILURES, WORKSPACE_BYTES, CudaExecutable, Gemm
-from schuss.compiler.cuda.runtime import driver
+from schuss.compiler.cuda.executable import ALL_REDUCE, ARENA, FAILURES, WORKSPACE_BYTES, Gemm
+from schuss.compiler.cuda.runtime import driver, loader
 from schuss.compiler.cuda.runtime.driver import Handle
+from schuss.compiler.cuda.runtime.loader import LoadedCode
 from schuss.compiler.cuda.runtime.staging import Location, Staging, locate
 from schuss.compiler.program import Observer, Program, failure, too_few_repeats
-from schuss.compiler.unit import UNBOUNDED, CompileUnit
+from schuss.compiler.unit import UNBOUNDED
+from schuss.ir import locks, profiling
 from schuss.ir.arrays import cupy, explaining_memory, to_host
 from schuss.ir.collectives import NCCL_COMMUNICATOR
 from schuss.ir.lru import LruCache
 from schuss.ir.primitives import Array
 
+if TYPE_CHECKING:
+    from schuss.compiler.cuda.runtime.timed import TimedCode
+
 _LAUNCHES_PER_GRAPH = 64  # short steps are recorded several at a time, as graphs take longer to start
 
-_loaded: LruCache[object, tuple[CudaExecutable, Handle]] = LruCache(64)
-
-Binding = tuple[Staging, dict[int, Handle]]  # with graphs, by their number of steps
+Binding = tuple[Staging, dict[tuple[LoadedCode, int], Handle]]  # with graphs, by code and number of steps
 
 
 class CudaProgram(Program):
@@ -29,7 +32,9 @@ class CudaProgram(Program):
     def _prepare(self) -> None:
         graph, self._driver = self._unit.graph, driver.shared_driver()
         self._driver.enter()
-        self._executable, self._module = _load(self._unit, self._driver)
+        self._plain = loader.load(self._unit, self._driver)
+        self._timed: TimedCode | None = None
+        self._executable = self._plain.executable
         self._multiplies = any(function is None for function, *_ in self._executable.calls)
         with explaining_memory():
             self._arena = cupy().zeros((self._executable.arena_bytes,), np.uint8)
@@ -52,17 +57,17 @@ class CudaProgram(Program):
             self._driver.enter()
             arrays = [states[n].array if n in states else next(given) for n in range(len(self._roles))]
             arrays += [self._unit.constants, self._failures]
-            staging, graphs = self._binding(arrays)
+            code, (staging, graphs) = self._code(), self._binding(arrays)
             together = max(1, _LAUNCHES_PER_GRAPH // max(1, len(self._executable.calls)))
             runs = {1: repeat % together} | {together: repeat // together}
             for steps, count in runs.items():
-                if count and steps not in graphs:
-                    graphs[steps] = self._record(staging, steps)
+                if count and (code, steps) not in graphs:
+                    graphs[code, steps] = self._record(code, staging, steps)
             staging.send(arrays)
             try:
                 for steps, count in runs.items():
                     for _ in range(count):
-                        self._driver.run(graphs[steps])
+                        self._driver.run(graphs[code, steps])
                 outputs = [output.copy() for output in self._outputs]
             finally:  # after Ctrl-C too, so that the state on the host is of the same step as the rest
                 staging.fetch(arrays)
@@ -75,23 +80,34 @@ class CudaProgram(Program):
 
         pipeline.compile_unit(self._unit, self._driver.gpu, observe)
 
+    def _code(self) -> LoadedCode:
+        if (session := profiling.session) is None:
+            return self._plain
+        if self._timed is None:
+            from schuss.compiler.cuda.runtime.timed import timed
+
+            with locks.compiling:
+                self._timed = timed(self._unit, self._driver)
+        session.meters[self._timed.meter] = None
+        return self._timed
+
     def _binding(self, arrays: list[Array]) -> Binding:
         roles = [*self._roles, (True, False), (True, False)]
         locations = tuple(locate(array, *role) for array, role in zip(arrays, roles, strict=True))
         stage = partial(Staging, self._driver, arrays, locations, self._written)
         return self._bindings.fetch(locations, lambda: (stage(), {}))
 
-    def _record(self, staging: Staging, steps: int) -> Handle:
+    def _record(self, code: LoadedCode, staging: Staging, steps: int) -> Handle:
         *inputs, failures = staging.addresses
         table = dict(enumerate([*inputs, *(output.data.ptr for output in self._outputs)]))
-        table |= {ARENA: self._arena.data.ptr, FAILURES: failures}
+        table |= {ARENA: self._arena.data.ptr, FAILURES: failures} | code.addresses
         if self._multiplies:  # the handle must be made before recording starts
             workspace, precision = self._workspace.data.ptr, self._unit.precision
             multiply = partial(self._driver.cublas.multiply, workspace=workspace, precision=precision)
 
         def work() -> None:
             follows_launch = False
-            for function, sizes, pointers, indices in self._executable.calls * steps:
+            for function, sizes, pointers, indices in code.executable.calls * steps:
                 addresses = [table[slot] + offset for slot, offset in pointers]
                 if function is None:
                     multiply(Gemm(*sizes), addresses)
@@ -100,23 +116,7 @@ class CudaProgram(Program):
                     self._driver.all_reduce(int(handle), addresses[0], sizes[0], np.dtype(sizes[1]))
                 else:
                     early = follows_launch and self._driver.gpu.dependent_launch
-                    self._driver.launch(self._module, function, sizes[0], addresses, indices, early)
+                    self._driver.launch(code.module, function, sizes[0], addresses, indices, early)
                 follows_launch = function not in (None, ALL_REDUCE)
 
         return self._driver.record(work)
-
-
-def _load(unit: CompileUnit, device: driver.Driver) -> tuple[CudaExecutable, Handle]:
-    """From this process, or else from disk, or else by compiling."""
-
-    def compile() -> CudaExecutable:
-        from schuss.compiler.cuda import pipeline
-
-        return pipeline.compile_unit(unit, device.gpu)
-
-    def load() -> tuple[CudaExecutable, Handle]:
-        executable = cache.fetch(key, CudaExecutable, compile)
-        return executable, device.load(executable.code)
-
-    key = device.gpu, unit.structure
-    return _loaded.fetch(key, load)

@@ -38,6 +38,14 @@ class Launch(NamedTuple):
     def loop(self) -> LoopIndex | None:
         return self.kernels[0].loop
 
+    @property
+    def shares(self) -> dict[Kernel, float]:
+        """Each kernel's part of its time, by the estimate."""
+        work = dict.fromkeys(self.kernels, 1.0) | {kernel: plan.work for kernel, plan in self.horizontal}
+        work |= {strip.whole: plan.work * self.strips for strip, plan in self.vertical}
+        total = sum(work.values())
+        return {kernel: own / total for kernel, own in work.items()}
+
     def __str__(self) -> str:
         def line(kernel: Kernel, plan: PricedMapping) -> str:
             return f"    {kernel.loops}: {plan.mapping}"

@@ -82,4 +82,5 @@ def _split_inner_stores(kernel: Kernel) -> list[Kernel]:
     if kernel.free:  # a lone number is found afresh, so that every block can find it for itself
         reloaded = {store.value: load(store.access) for store in stores if store.value.axes}
         total = total.rewritten(exprs=reloaded)
-    return [Kernel(kernel.free + kernel.reduced, (), tuple(stores), loop=kernel.loop), total]
+    axes = kernel.free + kernel.reduced
+    return [Kernel(axes, (), tuple(stores), loop=kernel.loop, origins=kernel.origins), total]
