@@ -1,6 +1,9 @@
 """Who runs which partition of a task."""
 
 import threading
+from contextlib import suppress
+
+from schuss.compiler.cpu.runtime.thread_pool import ThreadPool
 
 
 def test_each_partition_runs_once_within_the_team_and_the_first_on_the_caller(fork_join):
@@ -26,3 +29,17 @@ def test_a_slow_threads_other_partitions_are_stolen(fork_join):
 
     fork_join(task, partitions=6, team=2)
     assert threads == {0: 0} | dict.fromkeys(range(1, 6), 1)
+
+
+def test_ctrl_c_as_a_worker_starts_never_starts_it_twice(monkeypatch):
+    pool, started = ThreadPool(), []
+
+    def spawn(number):
+        started.append(number)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pool, "_spawn_worker", spawn)
+    for _ in range(4):
+        with suppress(KeyboardInterrupt):
+            pool.team_of(4)
+    assert started == [1, 2, 3]

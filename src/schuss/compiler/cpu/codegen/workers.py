@@ -81,6 +81,9 @@ def _emit_serve(module: IRModule, target: Target) -> IRFunction:
 
         with function.when(~_wait(pool, is_wanted, target, costs.yields_before_sleep)):
             _release(_word(record, _ASLEEP), thread.like(1))
+            function.write("fence seq_cst")  # so either a fork sees this word, or the worker sees its job
+            with function.when(is_wanted()):
+                _wake(pool, record)
             _call(_word(pool, SLEEP), _word(record, LOCK).load(POINTER), function.constant(I32, 1))
         job = _acquire(_word(pool, _JOB))
         team = _acquire(_word(pool, TEAM))  # if it is a later job's, this one has nothing left to claim
@@ -98,11 +101,9 @@ def _emit_fork_join(module: IRModule, target: Target) -> IRFunction:
     for name, value in (_TASK, task), (_TABLE, table), (_STEP, step):
         _word(pool, name).store(value)
     _release(_word(pool, _JOB), job)
+    function.write("fence seq_cst")
     with _counting(leader.like(1), (team < partitions).select(team, partitions)) as worker:
-        record = _record(pool, worker)
-        with function.when(_acquire(_word(record, _ASLEEP)).equals(1)):
-            _release(_word(record, _ASLEEP), leader.like(0))
-            _call(_word(pool, WAKE), _word(record, LOCK).load(POINTER))
+        _wake(pool, _record(pool, worker))
 
     def are_all_done() -> Value:
         """It does not branch on any one, so that their cache misses overlap."""
@@ -114,6 +115,15 @@ def _emit_fork_join(module: IRModule, target: Target) -> IRFunction:
     _work(pool, job, leader, team, are_all_done, target)
     _wait(pool, are_all_done, target)
     return function
+
+
+def _wake(pool: Value, record: Value) -> None:
+    """Releases a worker's lock, once for each time that it has gone to sleep."""
+    function, asleep = pool.function, _word(record, _ASLEEP)
+    with function.when(_acquire(asleep).equals(1)):
+        earlier = function.emit(I64, f"atomicrmw xchg {asleep}, i64 0 acq_rel")
+        with function.when(earlier.equals(1)):
+            _call(_word(pool, WAKE), _word(record, LOCK).load(POINTER))
 
 
 def _work(

@@ -64,20 +64,19 @@ class ThreadPool:
         """The pool's address, for a program. The caller holds `in_use`, and is itself the first thread."""
         if threads != self._team:
             while self._workers < threads - 1:
-                self._spawn_worker()
+                self._workers += 1  # first, lest Ctrl-C leave two with one number, and so with one memory
+                self._spawn_worker(self._workers)
             self._team = self._records[0, workers.TEAM] = threads
         return self._start
 
-    def _spawn_worker(self) -> None:
-        number, pointer = self._workers + 1, ctypes.c_void_p
+    def _spawn_worker(self, number: int) -> None:
+        """If the system starts no more threads, the others steal this one's partitions."""
+        pointer = ctypes.c_void_p
         lock = _python("PyThread_allocate_lock", pointer)()
         _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
         record = self._records[number + 1]
         record[[workers.LOCK, workers.NUMBER, workers.POOL]] = lock, number, self._start
-        start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        if start(self._serve, record.ctypes.data) == -1:
-            raise RuntimeError("The system starts no more threads. Ask for fewer with `set_num_threads`.")
-        self._workers = number
+        _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)(self._serve, record.ctypes.data)
 
 
 shared_pool = cache(ThreadPool)
