@@ -109,9 +109,10 @@ def test_partition_takes_all_threads_or_a_power_of_two(offered, taken):
     assert partition_kernels(kernels, AVX2, offered)[1] == taken
 
 
-def test_partition_takes_no_threads_that_would_only_wait():
-    kernels = laid_out(lambda x, w: [x @ w], (4, 512), (512, 16))
-    assert 1 < partition_kernels(kernels, with_costs(min_thread_work=1), most_threads=64)[1] <= 4
+@pytest.mark.parametrize("rows", [1, 3])
+def test_partition_takes_no_threads_that_would_only_wait(rows):
+    kernels = laid_out(lambda x: [x.exp()], (rows, 16))
+    assert partition_kernels(kernels, with_costs(min_thread_work=0, false_sharing=0), 64)[1] == rows
 
 
 def test_partition_keeps_a_threads_rows_where_their_reader_adds_a_halo():

@@ -76,7 +76,7 @@ def partition_kernels(kernels: list[Vectorised], target: Target, most_threads: i
         if cycles / fewer > to_beat or (plan := _plan(kernels, fewer, target)).cycles > to_beat:
             break
         best = plan
-    return best.members, best.threads
+    return best.members, max(member.partitions for member in best.members)
 
 
 class _Plan(NamedTuple):
