@@ -293,8 +293,8 @@ CASES = {
 # Why the other public names have no case, with patterns for them.
 LEFT_OUT = {
     "It computes nothing, or belongs to training, files or settings": """
-        fit predict summary to_dot History curvature layer_report export_onnx load save [gs]et_.* is_.*
-        .*_grad inference_mode Generator Watched device [fi]info numel broadcast_shapes promote_types
+        fit predict profile summary to_dot History curvature layer_report export_onnx load save [gs]et_.*
+        is_.* .*_grad inference_mode Generator Watched device [fi]info numel broadcast_shapes promote_types
         Tensor .*tensor asarray from_numpy frombuffer empty.* detach Module.* Parameter.* .*Parameter Buffer
         Sequential Residual Identity LoadReport .*Base Distribution Transform register_kl checked .*_seed
         result_type

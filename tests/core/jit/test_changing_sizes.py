@@ -70,9 +70,8 @@ def test_a_length_that_is_pinned_is_traced_again_but_not_compiled_again(programs
 )
 def test_a_bucket_of_views_stays_small(function, programs):
     assert_agrees(function, [(schuss.randn(3, 3, 3, 3, 3), n) for n in (2, 3, 9)])
-    shapes = [
-        part[1] for _, _, nodes, *_ in programs for node in nodes for part in node[1:] if "shape" in str(part)
-    ]
+    nodes = [node for _, _, _, nodes, *_ in programs for node in nodes]
+    shapes = [part[1] for node in nodes for part in node[1:] if "shape" in str(part)]
     assert max(map(math.prod, shapes)) <= 32**4
 
 
