@@ -21,7 +21,7 @@ from workloads import parse
 
 
 def _place(cpu: int) -> tuple[bool, int]:
-    """Hyperthreads go last, so that any few neighbours are whole cores."""
+    """Hyperthreads go last, so that the first few are whole cores."""
     siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
     return siblings.exists() and re.split(r"\D", siblings.read_text())[0] != str(cpu), cpu
 
@@ -45,14 +45,10 @@ class WorkerError(Exception):
 class Worker:
     """A process that runs worker.py. It is ended if a call takes more than `patience` seconds."""
 
-    def __init__(
-        self, cores: int = len(CORES), lane: int = 0, patience: float = 600, **variables: str
-    ) -> None:
-        """Workers in different lanes get different cores, as far as there are any."""
+    def __init__(self, cores: int = len(CORES), patience: float = 600, **variables: str) -> None:
         self.cores, self.patience = cores, patience
         # Thread pools are sized on import, so the process must have its cores from the start.
-        own = CORES[lane % (len(CORES) // cores) * cores :][:cores]
-        pinned = ["taskset", "--cpu-list", ",".join(map(str, own))] if cores < len(CORES) else []
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[:cores]))] if cores < len(CORES) else []
         self.process = subprocess.Popen(
             [*pinned, sys.executable, Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,

@@ -23,74 +23,62 @@ from suites import Suite, suites, suits
 from worker import SAMPLE_SECONDS
 from workloads import parse, with_neighbours
 
-LANES = max(1, len(CORES) // 2)  # so many workloads are compiled at once
-
 
 class Workers(ExitStack):
-    """One process for each library, number of cores and lane, so that each is imported only once there."""
+    """One process for each library and number of cores, so that each is imported only once."""
 
     def __init__(self) -> None:
         super().__init__()
         self.started: dict[tuple, Worker] = {}
 
-    def trial(self, runner: str, name: str, cores: int, lane: int, suite: Suite) -> Trial:
-        key = (runner.split(":")[0], cores, lane, *suite.variables)
+    def trial(self, runner: str, name: str, cores: int, suite: Suite) -> Trial:
+        key = (runner.split(":")[0], cores, *suite.variables)
         if key not in self.started:
-            self.started[key] = self.enter_context(closing(Worker(cores, lane, **suite.variables)))
+            self.started[key] = self.enter_context(closing(Worker(cores, **suite.variables)))
         return Trial(runner, name, self.started[key], suite.options if runner == suite.ours else {})
 
 
-class Contest:
-    """One workload's trials, on each number of cores."""
+def compare(name: str, suite: Suite, workers: Workers, args: argparse.Namespace) -> dict[int, Figures]:
+    """One workload's figures, by the number of cores."""
+    peers = [peer for group in suite.rivals.values() for peer in group if suits(peer, name)]
+    slow_to_build = [peer for peer in peers if peer.startswith("torch:compile")]
+    fewer = {4**n for n in range(5) if 4**n < max(args.cores)}
+    trials = [
+        workers.trial(runner, name, cores, suite)
+        for runner in [suite.ours, *peers]
+        for cores in sorted({*args.cores, *(() if runner.startswith("schuss") else fewer)})
+        if runner not in slow_to_build
+    ]
+    prepare_together(trials)
 
-    def __init__(
-        self, name: str, lane: int, suite: Suite, workers: Workers, args: argparse.Namespace
-    ) -> None:
-        self.name, self.args = name, args
-        self.trial = lambda runner, cores: workers.trial(runner, name, cores, lane, suite)
-        peers = [peer for group in suite.rivals.values() for peer in group if suits(peer, name)]
-        self.slow_to_build = [peer for peer in peers if peer.startswith("torch:compile")]
-        fewer = {4**n for n in range(5) if 4**n < max(args.cores)}
-        self.trials = [
-            self.trial(runner, cores)
-            for runner in [suite.ours, *peers]
-            for cores in sorted({*args.cores, *(() if runner.startswith("schuss") else fewer)})
-            if runner not in self.slow_to_build
-        ]
+    def race_on(cores: int, rounds: int) -> Figures:
+        entries = [t for t in trials if t.worker.cores == cores or (t.worker.cores < cores and not t.ours)]
+        return race(entries, rounds, args.seconds)
 
-    def race(self, cores: int, rounds: int) -> Figures:
-        fit = [t for t in self.trials if t.worker.cores == cores or (t.worker.cores < cores and not t.ours)]
-        return race(fit, rounds, self.args.seconds)
-
-    def late_entries(self) -> list[Trial]:
-        """torch.compile takes half a minute, so it runs only where eager PyTorch is not already hopeless."""
-        late = []
-        for cores in self.args.cores:
-            first = self.race(cores, rounds=1)
-            best = min((time for runner, time in first.items() if not runner.startswith("schuss")), default=0)
-            for peer in self.slow_to_build:
-                if first.get(peer.replace("compile", "eager"), 0) <= HOPELESS * best:
-                    late.append(self.trial(peer, cores))
-        self.trials += late
-        return late
+    figures = {}
+    for cores in args.cores:
+        # torch.compile takes half a minute, so it runs only where eager PyTorch is not already hopeless.
+        first = race_on(cores, rounds=1)
+        best = min((first[peer] for peer in peers if peer in first), default=0)
+        for peer in slow_to_build:
+            if first.get(peer.replace("compile", "eager"), 0) <= HOPELESS * best:
+                trials.append(workers.trial(peer, name, cores, suite))
+                trials[-1].prepare()
+        figures[cores] = race_on(cores, args.rounds)
+    for worker in {trial.worker for trial in trials if trial.first_seconds}:
+        worker.call("forget")
+    return figures
 
 
 def measure(label: str, suite: Suite, workers: Workers, args: argparse.Namespace) -> None:
-    results: dict[int, dict[str, Figures]] = {cores: {} for cores in args.cores}
-    for start in range(0, len(suite.workloads), LANES):
-        names = suite.workloads[start : start + LANES]
-        contests = [Contest(name, lane, suite, workers, args) for lane, name in enumerate(names)]
-        prepare_together(trial for contest in contests for trial in contest.trials)
-        prepare_together([trial for contest in contests for trial in contest.late_entries()])
-        for contest in contests:
-            for cores, own in results.items():
-                own[contest.name] = contest.race(cores, args.rounds)
-                announce(f"{label} on {cores}", contest.name, own[contest.name])
-            for worker in {trial.worker for trial in contest.trials if trial.first_seconds}:
-                worker.call("forget")
-    for cores, own in results.items():
+    tables: dict[int, dict[str, Figures]] = {cores: {} for cores in args.cores}
+    for name in suite.workloads:
+        for cores, figures in compare(name, suite, workers, args).items():
+            tables[cores][name] = figures
+            announce(f"{label} on {cores}", name, figures)
+    for cores, table in tables.items():
         title = f"{suite.title}, on {cores} of {len(CORES)} cores: microseconds per step or call"
-        print_leads(title, own, suite.ours, suite.rivals)
+        print_leads(title, table, suite.ours, suite.rivals)
 
 
 def numbers_of_cores(text: str) -> list[int]:
