@@ -7,6 +7,7 @@ import pytest
 from cpu_targets import TARGETS
 from kernel_builders import extents, kernels_of
 
+from schuss.compiler.cpu.schedule import tile_fusion
 from schuss.compiler.cpu.schedule.barriers import place_barriers
 from schuss.compiler.cpu.schedule.bf16_packing import DOT, PAIR, pack_bfloat16
 from schuss.compiler.cpu.schedule.dedup import deduplicate
@@ -164,6 +165,24 @@ def test_tile_fusion_keeps_one_strip_of_a_softmaxs_exponentials():
     assert (threads, group.partition) == (1, 3840)
     assert [member.splits[0].size for member in group.members] == [120, 120]
     assert [buffer.shape for buffer in group.private] == [(120, 256), (120,)]
+
+
+def test_tile_fusion_takes_in_a_sum_by_chunks_and_puts_off_what_does_not_fit():
+    rows, sums, other = dense(4096, 256), dense(16, 256), dense(4096, 256)
+    writer = by_hand("ij->ij", dense(4096, 256), rows, split="i")
+    whole = by_hand("ij->ij", other, dense(4096, 256), split="i")._replace(splits=())
+    source = by_hand("ij->ij", dense(4096, 256), other, split="i")
+    chunk, row, column = Axis(16), Axis(256), Axis(256)
+    term = load(Access(rows, (Index.sum([(Index.of(chunk), 256), (Index.of(row), 1)]), Index.of(column))))
+    total = expression(p.SUM, (term,), FLOAT32, frozenset([row]))
+    stores = (Store(Access(sums, (Index.of(chunk), Index.of(column))), total),)
+    reader = partitioned(Kernel((chunk, column), (row,), stores), column, (AxisSplit(chunk, 8),), AVX2)
+    chain = [source, writer, whole, reader]
+    assert list(tile_fusion._runs(chain, AVX2)) == [[source, writer, reader], [whole]]
+    ((group,),) = fuse_tiles([[writer, reader]], AVX2, serial=False)
+    assert [member.splits[0].size for member in group.members] == [256, 1]
+    assert rows in group.private
+    assert rows.shape == (256, 256)
 
 
 def test_tile_fusion_leaves_what_fits_the_cache():

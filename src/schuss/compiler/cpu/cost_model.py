@@ -47,6 +47,8 @@ class CpuCostModel(NamedTuple):
     min_scaling: float = 0.2  # n times the threads must be faster by n to this power
     max_superstep: float = 500_000  # a longer one is cut, since memory is reused only between supersteps
     max_superstep_groups: int = 128  # in fusion groups: it lies within one function, which LLVM wants short
+    max_put_off: int = 8  # kernels that tile fusion moves behind a group, so that it can go on
+    max_put_off_bytes: int = 8 << 20  # that they may read
     strips_in_l2: int = 2  # so many strips of one kernel must fit the second-level cache
     # register_tile: the model of a core that ranks register tiles.
     operations_per_cycle: float = 2  # vector instructions

@@ -19,6 +19,7 @@ from schuss.compiler.cpu.schedule.memory import Arena
 from schuss.compiler.cpu.schedule.partition import PartitionedKernel
 from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup
 from schuss.compiler.cpu.target import Target
+from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Effort, IRFunction, IRModule, Value
 from schuss.compiler.loopir.kernel import Buffer, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop
@@ -168,7 +169,7 @@ class _SuperstepEmitter:
                 if group.partition:
                     self._emit_strips(group, group.partition)
                 elif all_reduce := group.members[0].kernel.all_reduce:  # so on the thread that Python called
-                    message, handles = (self._start(arg.payload.buffer, []) for arg in all_reduce.args)
+                    message, handles = (self._start(arg.payload.buffer) for arg in all_reduce.args)
                     emit_all_reduce(all_reduce, message, handles, self.arena)
                     self._lap(group.members[0].kernel)
                 else:
@@ -183,11 +184,11 @@ class _SuperstepEmitter:
 
     def _emit_strips(self, group: FusionGroup, size: int) -> None:
         axis, length = group.members[0].splits[0]
-        first = self.partition * size
-        left = axis.extent - first
+        left = axis.extent - self.partition * size
         with self.function.loop(((left < size).select(left, size) + (length - 1)) // length) as loop:
+            self.strip_number = self.partition * ceil_div(size, length) + loop.index
             for member in group.members:
-                self._emit_call(member, [loop.index * length + first], loop.index)
+                self._emit_call(member, [self.strip_number * member.splits[0].size], loop.index)
 
     def _emit_call(self, member: PartitionedKernel, starts: list[Value], strip: Value | None = None) -> None:
         calls, names = self.program.calls[member.kernel], self.program.names
@@ -197,7 +198,7 @@ class _SuperstepEmitter:
                     if axis.extent % size:
                         short = start + size > axis.extent
                         conditions.enter_context(self.function.when(short if extent < size else ~short))
-                pointers = [self._start(b, starts).offset(at * b.dtype.itemsize) for b, at in call.pointers]
+                pointers = [self._start(b).offset(at * b.dtype.itemsize) for b, at in call.pointers]
                 repeated = strip and call.extents[0] == member.splits[0].size
                 first = strip.equals(0) if strip and repeated else self.function.constant(BOOL, 1)
                 context = self.arena, self.own_memory.offset(self.plan.own[scratch]), first
@@ -208,12 +209,13 @@ class _SuperstepEmitter:
         if stopwatch := self.program.stopwatch:
             stopwatch.lap(self.thread, key)
 
-    def _start(self, buffer: Buffer, starts: list[Value]) -> Value:
+    def _start(self, buffer: Buffer) -> Value:
         if buffer.slot is not None:
             return self.table.offset(8 * (1 + buffer.slot)).load(POINTER)
         if buffer not in self.private:
             return self.arena.offset(self.plan.shared[buffer])
         # The kernel indexes the whole buffer, so it gets the address at which that would begin.
         assert buffer.strides is not None
-        stride = buffer.strides[self.private[buffer]] * buffer.dtype.itemsize
-        return self.own_memory.offset(self.plan.own[buffer] - starts[0] * stride)
+        dimension = self.private[buffer]
+        stride = buffer.shape[dimension] * buffer.strides[dimension] * buffer.dtype.itemsize
+        return self.own_memory.offset(self.plan.own[buffer] - self.strip_number * stride)

@@ -6,15 +6,18 @@ writes is still in cache when the next reads it. A softmax or an attention becom
                                                for i<120: y[120s + i] = e[i] / Σ e[i]
 """
 
+import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from schuss.compiler.cpu.schedule.layout import set_strides
-from schuss.compiler.cpu.schedule.partition import AxisSplit, Members, PartitionedKernel, partitioned
+from schuss.compiler.cpu.schedule.partition import AxisSplit, Members, PartitionedKernel, owners, partitioned
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index
+from schuss.compiler.loopir.dependences import writes
+from schuss.compiler.loopir.kernel import Access, Buffer, Kernel
 
 
 @dataclass
@@ -72,47 +75,91 @@ def _chains(members: Members) -> list[Members]:
 
 
 def _groups(chain: Members, target: Target, serial: bool) -> Iterator[FusionGroup]:
-    def split_of(member: PartitionedKernel) -> tuple[int, int] | None:
-        return (member.splits[0].axis.extent, member.splits[0].size) if len(member.splits) == 1 else None
-
-    for split, alike in groupby(chain, split_of):
-        run = list(alike)
-        partition = split[0 if serial else 1] if split else 0
-        length = _strip_length(run, partition, target, serial) if split else 0
+    for run in _runs(chain, target):
         unfused = [partitioned(m.kernel, m.vector, (), target) if serial and m.splits else m for m in run]
-        strips = [_strip(m, u.cycles, length, partition, target) for m, u in zip(run, unfused, strict=True)]
-        for suited, pairs in groupby(zip(unfused, strips, strict=True), lambda pair: pair[1] is not None):
-            plain, cut = zip(*pairs, strict=True)
+        if len(run) == 1:
+            yield FusionGroup(unfused)
+            continue
+        sizes = [member.splits[0].axis.extent if serial else member.splits[0].size for member in run]
+        units = math.gcd(*sizes)
+        length = _strip_length(run, sizes, target, serial)
+        strips = [
+            _strip(member, whole.cycles, length * size // units, size, target)
+            for member, whole, size in zip(run, unfused, sizes, strict=True)
+        ]
+        for suited, own in groupby(
+            zip(unfused, strips, sizes, strict=True), lambda each: each[1] is not None
+        ):
+            plain, cut, (size, *_) = zip(*own, strict=True)
             if suited and len(cut) > 1:
-                yield FusionGroup(list(cut), partition)
+                yield FusionGroup(list(cut), size)
             else:
                 yield from (FusionGroup([member]) for member in plain)
 
 
+def _runs(chain: Members, target: Target) -> Iterator[Members]:
+    """Kernels that can take the same strips. A few that cannot are put off, with all that needs them."""
+    pending = deque(chain)
+    while pending:
+        run, later = [pending.popleft()], list[PartitionedKernel]()
+        while pending and len(run[0].splits) == 1 and _can_wait(later, target):
+            member = pending.popleft()
+            is_free = not any(_must_follow(member.kernel, other.kernel) for other in later)
+            (run if is_free and _can_join(run, member, target) else later).append(member)
+        pending.extendleft(reversed(later))
+        yield run
+
+
+def _can_wait(later: Members, target: Target) -> bool:
+    """What they read stays in memory meanwhile."""
+    held = sum(access.bytes for member in later for access in member.kernel.loads)
+    return len(later) < target.costs.max_put_off and held <= target.costs.max_put_off_bytes
+
+
+def _must_follow(second: Kernel, first: Kernel) -> bool:
+    def touches(kernel: Kernel, buffers: list[Buffer]) -> bool:
+        return any(access.buffer in buffers for access in kernel.accesses)
+
+    return first.checks or second.checks or touches(second, writes(first)) or touches(first, writes(second))
+
+
+def _can_join(run: Members, member: PartitionedKernel, target: Target) -> bool:
+    """Threads must share it alike. Its steps may be coarser, as split-K's are, if one fits the cache."""
+    if len(member.splits) != 1:
+        return False
+    (axis, size), (first_axis, first_size) = member.splits[0], run[0].splits[0]
+    if size * first_axis.extent != first_size * axis.extent:
+        return False
+    both = [*run, member]
+    sizes = [each.splits[0].size for each in both]
+    return len(set(sizes)) == 1 or _unit_bytes(both, sizes) <= target.l2_bytes
+
+
 def _privatise(groups: list[FusionGroup], target: Target) -> None:
     """Shrinks each temporary that only one group uses to a single strip, of which each thread has its own."""
-    homes: dict[Buffer, tuple[int, int] | None] = {}  # the group and the dimension, if there is just one
+    homes: dict[Buffer, tuple[int, int, int] | None] = {}  # the group, the dimension and a strip's length
     for number, group in enumerate(groups):
         for member in group.members:
             for access in member.kernel.accesses:
-                dimension = _strip_dimension(access, member.splits[0].axis) if group.partition else None
-                home = None if dimension is None else (number, dimension)
+                strip = _strip_of(access, member.splits[0]) if group.partition else None
+                home = strip and (number, *strip)
                 homes[access.buffer] = home if homes.get(access.buffer, home) == home else None
     for buffer, home in homes.items():
         if home:
-            group, dimension = groups[home[0]], home[1]
-            group.private[buffer] = dimension
-            length = group.members[0].splits[0].size
+            number, dimension, length = home
+            groups[number].private[buffer] = dimension
             buffer.shape = (*buffer.shape[:dimension], length, *buffer.shape[dimension + 1 :])
             set_strides(buffer, buffer.innermost, target)
 
 
-def _strip_dimension(access: Access, axis: Axis) -> int | None:
-    """The dimension of a temporary that `axis` alone runs over, whole."""
-    if access.buffer.slot is not None or Index.of(axis) not in access.indices:
+def _strip_of(access: Access, split: AxisSplit) -> tuple[int, int] | None:
+    """The dimension of a temporary that the strips divide among them, and a strip's length there."""
+    blocks = owners(access, (split,))
+    if access.buffer.slot is not None or not isinstance(blocks, tuple):
         return None
-    dimension = access.indices.index(Index.of(axis))
-    return dimension if access.buffer.shape[dimension] == axis.extent else None
+    ((dimension, _, length, _),) = blocks
+    is_whole = access.indices[dimension].bounds == (0, access.buffer.shape[dimension] - 1)
+    return (dimension, length) if is_whole else None
 
 
 def _bytes(member: PartitionedKernel) -> tuple[float, int]:
@@ -122,8 +169,16 @@ def _bytes(member: PartitionedKernel) -> tuple[float, int]:
     return varying / axis.extent, sum(access.bytes for access in accesses) - varying
 
 
-def _strip_length(members: Members, partition: int, target: Target, serial: bool) -> int:
-    most = max(1, int(target.l2_bytes / target.costs.strips_in_l2 / max(_bytes(m)[0] for m in members)))
+def _unit_bytes(members: Members, sizes: list[int]) -> float:
+    """The most that one kernel touches in the thinnest strip that all their partitions divide into."""
+    most = max(_bytes(member)[0] * size for member, size in zip(members, sizes, strict=True))
+    return most / math.gcd(*sizes)
+
+
+def _strip_length(members: Members, sizes: list[int], target: Target, serial: bool) -> int:
+    """As a multiple of the thinnest."""
+    partition = math.gcd(*sizes)
+    most = max(1, int(target.l2_bytes / target.costs.strips_in_l2 / _unit_bytes(members, sizes)))
     if most >= partition:
         return partition
     # Strips tile every thread's partition exactly, so that only the axis's last one can be shorter.
