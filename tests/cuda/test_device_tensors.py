@@ -66,7 +66,6 @@ OPERATIONS = """
     n.to(np.uint8).abs().int() >> 1
     schuss.where(x > 0, y, 2.0)
     (x * 3).long() + y.bool()
-    apply(p.FMA, x.detach(), y.detach(), x.detach())
     x.sum() * 2 + y[0, 0]
     x.T.reshape(3, 8)
     x.T.view(24)

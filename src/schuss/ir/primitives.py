@@ -170,8 +170,6 @@ WHERE = _elementwise("where", _where)  # the first operand is boolean
 CAST = _elementwise("cast", lambda x, *, dtype: x.astype(dtype))
 # Passes integers in [low, high) through. Any other raises `IndexError(message.format(value))`.
 CHECK = _elementwise("check", _check)
-# Only Winograd's transforms make these. Users' arithmetic rounds as eager code does.
-FMA = _elementwise("fma", lambda x, y, z: x * y + z)
 
 
 # Views

@@ -93,7 +93,7 @@ def test_every_differentiable_primitive_has_a_rule_and_a_case():
     primitives = {
         op for op in vars(p).values() if isinstance(op, Primitive) and op.kind is not p.OpKind.SOURCE
     }
-    differentiable = primitives - INTEGER_OR_BOOLEAN - {p.FMA}  # only the compiler makes FMA
+    differentiable = primitives - INTEGER_OR_BOOLEAN
     assert differentiable <= rules.RULES.keys()
     assert differentiable - {p.CAST} == CASES.keys()
 

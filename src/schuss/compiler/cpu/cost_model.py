@@ -13,6 +13,7 @@ class CpuCostModel(NamedTuple):
     # winograd and bf16_packing, in multiply-adds: a rewrite is made if it saves more than these come to.
     winograd_start: float = 1_000_000  # for each contraction
     winograd_element: float = 10  # for each element that is transformed
+    winograd_weight: float = 40  # for each of the transformed weights, which come from further away
     bf16_start: float = 10_000  # for each contraction
     bf16_element: float = 8  # for each element that is converted
     bf16_min_sum: int = 16  # a shorter sum stays float32: storing its result takes most of its time
@@ -22,9 +23,11 @@ class CpuCostModel(NamedTuple):
     max_plain_terms: int = 512  # that are added one after another in float32
     # layout: the cycles that an element costs where it is not contiguous along the vector axis.
     transposed: float = 0.4  # if it is read through a transpose
+    interleaved: float = 0.8  # if a few vectors that take turns in memory are shuffled apart or together
     gathered: float = 1.2  # if it is read lane by lane
     scattered: float = 1.8  # if it is written lane by lane
     scattered_far: float = 12  # and each lane misses the cache
+    thick_strip: float = 0.07  # if vectors along the batch leave tile fusion no strips that fit the cache
     across_rows: float = 0.1  # if it is a broadcast operand, and not contiguous along the reduction
     line_each: float = 0.5  # for each vector of products whose broadcasts all lie in different cache lines
     aliasing_stride: int = 512  # bytes: rows a multiple of this apart crowd a few cache sets, so are padded

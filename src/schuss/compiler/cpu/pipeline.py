@@ -27,7 +27,7 @@ from schuss.compiler.passes.segments import sum_by_segments
 from schuss.compiler.passes.simplify import simplify
 from schuss.compiler.passes.sorting import expand_sorts
 from schuss.compiler.passes.sorting.long_sorts import radix_sort
-from schuss.compiler.passes.winograd import apply_winograd
+from schuss.compiler.passes.winograd import WinogradCosts, apply_winograd
 from schuss.compiler.program import Observer
 from schuss.compiler.unit import CompileUnit
 from schuss.ir.graph import Graph
@@ -43,8 +43,9 @@ def compile_unit(
     bfloat16, costs = unit.precision == "bfloat16" and target.fast_bfloat16, target.costs
 
     def winograd(graph: Graph) -> Graph:
+        prices = WinogradCosts(costs.winograd_start, costs.winograd_element, costs.winograd_weight)
         # Its sums cancel, for which bfloat16 has too few digits.
-        return graph if bfloat16 else apply_winograd(graph, costs.winograd_start, costs.winograd_element)
+        return graph if bfloat16 else apply_winograd(graph, prices, target.lanes)
 
     def segments(graph: Graph) -> Graph:
         return sum_by_segments(

@@ -90,7 +90,6 @@ OPERATIONS: dict[Primitive, Callable[..., Value]] = {
     p.XOR: operator.xor,
     p.SHIFT_RIGHT: operator.rshift,
     p.WHERE: Value.select,
-    p.FMA: Value.fma,
     BITS: lambda x: x.convert("bitcast", Type("i", x.type.bits)),
 }
 

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -22,6 +22,24 @@ class Axis:
 
     def __repr__(self) -> str:
         return f"i{self.number}"
+
+
+class Unrolled(Axis):
+    """A short axis with no loop of its own: each point of a kernel does its work for all of it."""
+
+    def __repr__(self) -> str:
+        return f"u{-self.number}"
+
+
+@cache
+def unrolled_axis(number: int, extent: int) -> Unrolled:
+    """A kernel's `number`th. Kernels share these, so that equal ones need no renaming."""
+    return Unrolled(extent, -1 - number)
+
+
+def copies(axes: Iterable[Axis]) -> int:
+    """How often each point computes something that varies with `axes`."""
+    return math.prod([axis.extent for axis in axes if axis.number < 0])
 
 
 def extents(axes: Iterable[Axis]) -> Shape:
@@ -220,10 +238,20 @@ def _leaf(name: str) -> Primitive:
 
 LOAD = _leaf("load")  # its payload is an Access
 IOTA = _leaf("iota")  # the value of an Index, which is its payload
+MIX = _leaf("mix")  # a small matrix times its operand's values along an unrolled axis: see `Mixing`
 PARAMETER = _leaf("parameter")  # its payload numbers an integer that the kernel's caller supplies
 # A kernel's only work: it sums a whole buffer over the ranks, in place. Its operands are the first elements
 # of that buffer and of MPI's handles, and its payload numbers the check that fails if another rank's has.
 ALL_REDUCE_CALL = _leaf("all_reduce")
+
+
+class Mixing(NamedTuple):
+    source: Unrolled  # the matrix's columns
+    target: Unrolled  # and its rows
+    factors: tuple[tuple[tuple[float, ...], ...], ...]  # of the matrix, in the order in which they apply
+
+    def __repr__(self) -> str:
+        return f"{self.source}<{self.source.extent} to {self.target}<{self.target.extent}"
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -259,6 +287,8 @@ def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any
         for arg in args:
             axes = arg.axes if axes <= arg.axes else axes | arg.axes
             reduced |= arg.reduced
+        if op is MIX:
+            axes = axes - {payload.source} | {payload.target}
         expr = Expr(op, args, dtype, payload, axes - payload if reduces else axes, reduced)
         _known[key] = weakref.ref(expr, partial(_known.pop, key))
     return expr
@@ -310,6 +340,12 @@ class Kernel:
     @cached_property
     def exprs(self) -> list[Expr]:
         return walk(expr for store in self.stores for expr in (*store.access.indirects, store.value))
+
+    @cached_property
+    def unrolled(self) -> tuple[Axis, ...]:
+        """Those of its stores."""
+        axes = {axis for store in self.stores for axis in store.access.axes if isinstance(axis, Unrolled)}
+        return tuple(sorted(axes, key=lambda axis: -axis.number))
 
     @cached_property
     def reductions(self) -> list[Expr]:

@@ -33,7 +33,11 @@ def through_view(view: Node, indices: Indices) -> Indices:
         return within(view.attrs["region"], indices)
     if view.op is p.UNFOLD:
         return through_windows(view.attrs["windows"], indices)
-    return _unflattened(flattened(indices, view.shape), shape)
+    return reshaped(indices, view.shape, shape)
+
+
+def reshaped(indices: Indices, shape: Shape, new_shape: Shape) -> Indices:
+    return _unflattened(flattened(indices, shape), new_shape)
 
 
 def through_windows(windows: tuple[Window, ...], indices: Indices) -> Indices:
@@ -72,6 +76,6 @@ def _divided(index: Index, divisor: int) -> tuple[Index, Index]:
         return quotient, remainder
     for term, factor in remainder.terms:
         inner, uneven = divmod(divisor, abs(factor))
-        if isinstance(term, Axis) and not uneven and term.extent > inner and term.extent % inner == 0:
+        if type(term) is Axis and not uneven and term.extent > inner and term.extent % inner == 0:
             raise NeedsSplit(term, inner)
     raise NotLinear

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.loopir.dependences import DependenceGraph, reads, writes
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, LoopIndex, load
+from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, LoopIndex, copies, load
 from schuss.compiler.loopir.loops import Repeated
 
 Renaming = dict[Axis, Index]
@@ -60,8 +60,10 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
     scatters = any(store.access.indirects for store in second.stores)
     if second.contraction or (first.contraction and second.reduced) or (first.reduced and scatters):
         return None
+    if second.unrolled or (first.unrolled and not _can_unroll(second, copies(first.unrolled))):
+        return None
     # Either `second` is an epilogue of `first`, or they share all their loops.
-    first_axes = first.free + first.reduced if second.reduced else first.free
+    first_axes = first.free + first.reduced if second.reduced else first.free + first.unrolled
     second_axes = second.free + second.reduced
     if _size(first_axes) != _size(second_axes):
         return None
@@ -71,8 +73,15 @@ def _same_points(first: Kernel, second: Kernel) -> tuple[Renaming, Renaming] | N
         for theirs in second.loads:
             renamings = _common_axes(ours, theirs) if ours.buffer is theirs.buffer else None
             if renamings and (set(renamings[0]), set(renamings[1])) == (set(first_axes), set(second_axes)):
-                return renamings
+                whole = all(renamings[0][axis] == Index.of(axis) for axis in first.unrolled)
+                return renamings if whole else None
     return None
+
+
+def _can_unroll(kernel: Kernel, times: int) -> bool:
+    price = sum(SHARED_COSTS.of(expr.op) for expr in kernel.exprs if expr.axes)
+    is_plain = not kernel.reduced and not any(map(kernel.conflicts, kernel.stores))
+    return is_plain and price * times <= SHARED_COSTS.max_expressions
 
 
 def _size(axes: tuple[Axis, ...]) -> int:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from schuss.compiler.loopir.kernel import (
     ALL_REDUCE_CALL,
     IOTA,
+    MIX,
     Access,
     Axis,
     Buffer,
@@ -22,11 +23,13 @@ from schuss.compiler.loopir.kernel import (
     Indirect,
     Kernel,
     LoopIndex,
+    Mixing,
     Store,
     expression,
     extents,
     iota,
     load,
+    unrolled_axis,
     within,
 )
 from schuss.compiler.loopir.loops import Repeated
@@ -36,11 +39,12 @@ from schuss.compiler.loopir.view_indexing import (
     NotLinear,
     dense_strides,
     flattened,
+    reshaped,
     through_view,
     through_windows,
 )
 from schuss.compiler.passes.builders import constant_of, parts_of
-from schuss.compiler.passes.forms import FETCH_ADD, PLACE_ONTO, SEGMENT_SUM, UNDEFINED
+from schuss.compiler.passes.forms import FETCH_ADD, PLACE_ONTO, SEGMENT_SUM, TRANSFORM, UNDEFINED
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE, FAILED_ELSEWHERE
 from schuss.ir.graph import Graph, Node
@@ -139,6 +143,8 @@ class _Lowering:
             self._fetch_add(node, buffer)
         elif node.op is SEGMENT_SUM:
             self._segment_sum(node, buffer)
+        elif node.op is TRANSFORM:
+            self._transform(node, buffer)
         elif node.op is ALL_REDUCE:
             self._all_reduce(node, buffer)
         elif node.op is p.CONTRACT:
@@ -320,6 +326,28 @@ class _Lowering:
             return Store(Access(buffer, at), expression(p.SUM, operands, node.dtype, over[0].axes))
 
         self._add(node.shape, order[0].shape, body)
+
+    def _transform(self, node: Node, buffer: Buffer) -> None:
+        """Each point takes a whole tile, so that its results share their loads and partial sums."""
+        (x,), mixings = node.args, {}
+        for number, (axis, factors) in enumerate(node.attrs["along"]):
+            source, target = (
+                unrolled_axis(2 * number, x.shape[axis]),
+                unrolled_axis(2 * number + 1, len(factors[-1])),
+            )
+            mixings[axis] = Mixing(source, target, factors)
+        sources = {axis: Index.of(mixing.source) for axis, mixing in mixings.items()}
+        targets = {axis: Index.of(mixing.target) for axis, mixing in mixings.items()}
+        shape = tuple(mixings[axis].target.extent if axis in mixings else n for axis, n in enumerate(x.shape))
+
+        def body(at: Indices, _: Indices) -> Store:
+            read, written = (tuple(map(own.get, range(len(at)), at)) for own in (sources, targets))
+            value = self.value(x, read)
+            for mixing in mixings.values():
+                value = expression(MIX, (value,), node.dtype, mixing)
+            return Store(Access(buffer, reshaped(written, shape, node.shape)), value)
+
+        self._add(tuple(1 if axis in mixings else n for axis, n in enumerate(x.shape)), (), body)
 
     def _reduce(self, node: Node, buffer: Buffer) -> None:
         (source,), axes = node.args, node.attrs["axes"]

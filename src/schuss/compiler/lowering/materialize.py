@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import SHARED_COSTS
+from schuss.compiler.passes.forms import TRANSFORM
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node, loops_around
 from schuss.ir.loops import STEP
@@ -86,10 +87,12 @@ def _forced(nodes: list[Node]) -> set[Node]:
             stored.add(node)
         if node.op.kind is OpKind.LOOP and node.op is not STEP:
             stored.add(node)
-        elif node.op is p.CONTRACT:
+        elif node.op in (p.CONTRACT, TRANSFORM):
             stored.update(map(_base_of, node.args))
         elif node.op is p.GATHER and not _is_row(node):
             stored.add(_base_of(node.args[0]))
+        if node.op is p.PLACE:  # its parts are written anyway, so their other readers can find them there
+            stored.update(part for part in node.args if part.op.kind is OpKind.ELEMENTWISE)
     return {node for node in stored if node.op is not STEP}
 
 

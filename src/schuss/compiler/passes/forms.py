@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from schuss.ir.primitives import Array, OpKind, Primitive, Region, Shaped, Spec
+from schuss.ir.primitives import Array, OpKind, Primitive, Region, Shape, Shaped, Spec
+
+Factors = tuple[tuple[tuple[float, ...], ...], ...]  # small matrices, in the order in which they are applied
 
 
 def _place_onto(base: Array, x: Array, *, region: Region) -> Array:
@@ -23,6 +25,16 @@ def _fetch_add(counters: Array, x: Array, *indices: Array) -> Array:
 def _segment_sum(x: Array, starts: Array, ends: Array, *order: Array) -> Array:
     terms = x[order]
     return np.stack([terms[start:end].sum(0, x.dtype) for start, end in zip(starts, ends, strict=True)])
+
+
+def _transform(x: Array, *, along: tuple[tuple[int, Factors], ...], shape: Shape) -> Array:
+    for axis, factors in along:
+        for matrix in factors:
+            rows = (
+                sum(factor * x.take(at, axis) for at, factor in enumerate(row) if factor) for row in matrix
+            )
+            x = np.stack(list(rows), axis)
+    return x.reshape(shape)
 
 
 def _summed_segments(x: Shaped, starts: Shaped, ends: Shaped, *order: Shaped) -> Spec:
@@ -46,6 +58,9 @@ FETCH_ADD = Primitive("fetch_add", OpKind.MOVEMENT, _fetch_add, lambda counters,
 # `segment_sum(x, starts, ends, *order)`: row `r` is the sum of `x[order][starts[r] : ends[r]]`. Every segment
 # comes right after the one before.
 SEGMENT_SUM = Primitive("segment_sum", OpKind.REDUCTION, _segment_sum, _summed_segments)
+# `transform(x)`: the product with a small constant matrix `along` each of a few short axes, reshaped to a
+# `shape` that only joins axes. A zero in a matrix skips its term.
+TRANSFORM = Primitive("transform", OpKind.MOVEMENT, _transform, lambda x, along, shape: (shape, x.dtype))
 # A float's bits, as a signed integer.
 BITS = Primitive(
     "bits",

@@ -1,119 +1,114 @@
 """Winograd's minimal filtering: along a window of three taps, two results take four products instead of six.
 
-    y₀ = x₀w₀ + x₁w₁ + x₂w₂  →  m₀ + m₁ + m₂      m₀ = (x₀ − x₂) w₀      m₁ = (x₁ + x₂)(w₀ + w₁ + w₂) / 2
-    y₁ = x₁w₀ + x₂w₁ + x₃w₂  →  m₃ + m₁ − m₂      m₃ = (x₃ − x₁) w₂      m₂ = (x₂ − x₁)(w₀ − w₁ + w₂) / 2
+    y₀ = x₀w₀ + x₁w₁ + x₂w₂  →  m₁ + m₂ + m₀      m₀ = (x₀ − x₂) w₀      m₁ = (x₂ + x₁)(w₀ + w₁ + w₂) / 2
+    y₁ = x₁w₀ + x₂w₁ + x₃w₂  →  m₁ − m₂ + m₃      m₃ = (x₃ − x₁) w₂      m₂ = (x₂ − x₁)(w₀ − w₁ + w₂) / 2
 
-The four become a batch axis of the contraction, and the sums around them elementwise work. The weights'
-gradient is the same identity, transposed. Larger forms save more, but round worse, and would let an input
-reach results outside its windows.
+The four become a batch axis of the contraction, and the sums around them transforms of small tiles. The
+weights' gradient is the same identity, transposed. Along two windows at once, the savings multiply.
+
+Six products give four results, or two of five taps. But they round worse, and an input reaches, as a NaN or
+a rounding error, results outside its windows. So they are only for steps that train the weights, which a NaN
+spoils anyway.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import combinations, product
 from typing import NamedTuple
 
-from schuss.compiler.intmath import ceil_div
-from schuss.compiler.passes.builders import padded, parts_of, placed, region_of, replaced, sliced, spread
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from schuss.compiler.intmath import ceil_div, round_up
+from schuss.compiler.passes.builders import base_of, padded, parts_of, permuted, placed, sliced
+from schuss.compiler.passes.forms import TRANSFORM, Factors
 from schuss.compiler.passes.simplify import rewrite
 from schuss.ir import primitives as p
 from schuss.ir.graph import Graph, Node
-from schuss.ir.primitives import INT64, Shape, Window
+from schuss.ir.primitives import Array, Shape, Window
 
-# Each row says how much of one element goes into each of the four.
-_WEIGHTS = (1, 0.5, 0.5, 0), (0, 0.5, -0.5, 0), (0, 0.5, 0.5, 1)
-_GRADIENTS = (1, 1, 1, 0), (0, 1, -1, 1)
+# Polynomials are multiplied at 0, at these with either sign, and at infinity. The usual 1 and 2 would round
+# twice as badly as 2/3 and 3/2.
+_FOUR_POINTS, _SIX_POINTS = (1.0,), (2 / 3, 3 / 2)
+_MOST_RESULTS = 8  # in a tile. One of 4 by 4 would be faster still, with over twice the direct sum's error
+
+
+class WinogradCosts(NamedTuple):
+    """In multiply-adds."""
+
+    start: float  # for each contraction that is rewritten
+    element: float  # for each one that a transform writes or reads on the products' side
+    weight: float  # the same for the weights, which come from further away
+
+
+class _Form(NamedTuple):
+    """The transforms from a tile of each of the three arrays to the factors of its products."""
+
+    results: int
+    products: int
+    of_signal: Factors
+    of_weights: Factors
+    of_results: Factors
 
 
 class _Filtering(NamedTuple):
-    """A contraction of windows with weights, which have the taps, or a gradient, which has the positions."""
+    """A contraction of a signal's windows with weights, which gives results; or the other way round."""
 
-    patches: Node
-    left: Shape
+    signal: Node
+    windows: tuple[Window, ...]
+    left: Shape  # labels of the signal's axes, and then of the taps
     other: Node
     right: Shape
     out: Shape
-    window: Window  # the one of three taps
+    gives_weights: bool
+    forms: Mapping[Window, _Form]
 
     @property
-    def windows(self) -> tuple[Window, ...]:
-        windows: tuple[Window, ...] = self.patches.attrs["windows"]
-        return windows
+    def weight_labels(self) -> Shape:
+        return self.out if self.gives_weights else self.right
 
-    def labels(self, window: Window) -> tuple[int, int]:
-        """The labels of a window's positions and of its taps."""
-        return self.left[window.axis], self.left[self.windows.index(window) - len(self.windows)]
+    @property
+    def result_labels(self) -> Shape:
+        return self.right if self.gives_weights else self.out
 
-    def sums_taps(self, window: Window) -> bool:
-        position, tap = self.labels(window)
-        return position not in self.right and tap not in self.out
+    def position(self, window: Window) -> int:
+        return self.left[window.axis]
 
-    def sums_positions(self, window: Window) -> bool:
-        position, tap = self.labels(window)
-        return position not in self.out and tap not in self.right
+    def tap(self, window: Window) -> int:
+        return self.left[self.windows.index(window) - len(self.windows)]
 
+    def length(self, window: Window) -> int:
+        return window.positions(self.signal.shape[window.axis])
 
-_Chooser = Callable[[Node], _Filtering | None]
-
-
-def apply_winograd(graph: Graph, start_cost: float, element_cost: float) -> Graph:
-    """The costs are multiply-adds: for each contraction that is rewritten, and each element transformed."""
-
-    def choose(node: Node) -> _Filtering | None:
-        gains = {each: _gain(each, node, element_cost) for each in _filterings(node)}
-        return max((each for each in gains if gains[each] > start_cost), key=gains.__getitem__, default=None)
-
-    def visit(result: Graph, _: Node, node: Node) -> Node:
-        filtering = choose(node)
-        return (filtering and _mirrored(result, filtering, choose)) or _minimised(result, node, choose)
-
-    return rewrite(graph, visit) if any(map(choose, graph.nodes)) else graph
+    def tiles(self, window: Window) -> int:
+        return ceil_div(self.length(window), self.forms[window].results)
 
 
-def _minimised(graph: Graph, node: Node, choose: _Chooser) -> Node:
-    """The contraction, rewritten along one window after another for as long as that pays."""
-    if (filtering := choose(node)) is None:
-        return node
-    patches, left, other, right, out, window = filtering
-    (position, tap), length = filtering.labels(window), patches.shape[window.axis]
-    inputs = _of_inputs(graph, patches.args[0], window.axis, length)
-    if rest := tuple(w._replace(axis=w.axis + 1) for w in filtering.windows if w != window):
-        inputs = graph.apply(p.UNFOLD, inputs, windows=rest)
-
-    def products(factors: Node, right: Shape, out: Shape) -> Node:
-        """The axis of the four takes the taps' label."""
-        labels = (tap, *(label for label in left if label != tap))
-        contraction = graph.apply(p.CONTRACT, inputs, factors, left=labels, right=right, out=out)
-        return _minimised(graph, contraction, choose)
-
-    if filtering.sums_taps(window):
-        weights = _mixed(graph, other, right.index(tap), _WEIGHTS)
-        return _results(graph, products(weights, right, (tap, *out)), out.index(position), length)
-    pairs = _in_steps_of_two(graph, other, right.index(position), length, size=2)
-    sums = products(_mixed(graph, pairs, 0, _GRADIENTS), (tap, *right), out)
-    return _mixed(graph, sums, out.index(tap), list(zip(*_WEIGHTS, strict=True)))
+class _Labelled(NamedTuple):
+    node: Node
+    labels: Shape
 
 
-def _mirrored(graph: Graph, filtering: _Filtering, choose: _Chooser) -> Node | None:
-    """Where padding keeps the size, the weights' gradient can slide its windows over the result's gradient.
+def apply_winograd(graph: Graph, costs: WinogradCosts, lanes: int) -> Graph:
+    filterings = {node: found for node in graph.live() if (found := list(_filterings(node)))}
+    trained = {node for node, found in filterings.items() if base_of(found[0].other) in graph.updates}
 
-    The input's gradient does so too. They then share one transform, and none is kept from the forward pass.
-    """
-    patches, left, gradient, right, out, _ = filtering
-    windows, ((x, region), *more) = filtering.windows, parts_of(patches.args[0])
-    plain = all(filtering.sums_positions(w) and w.step == w.dilation == 1 for w in windows)
-    if more or not plain or x.shape != patches.shape[: -len(windows)] or set(region.steps) != {1}:
-        return None
-    moved = tuple(w._replace(axis=right.index(left[w.axis])) for w in windows)
-    reads = {}
-    for old, new in zip(windows, moved, strict=True):
-        start = region.starts[old.axis]
-        reads[new.axis] = [range(start - old.size + 1, start + x.shape[old.axis])]
-    own, taps = left[: -len(windows)], left[-len(windows) :]
-    slid = graph.apply(p.UNFOLD, padded(graph, gradient, reads)[0], windows=moved)
-    contraction = graph.apply(p.CONTRACT, slid, x, left=right + taps, right=own, out=out)
-    flipped = _minimised(graph, contraction, choose)
-    return sliced(graph, flipped, {axis: range(flipped.shape[axis])[::-1] for axis in map(out.index, taps)})
+    def choose(original: Node, node: Node) -> _Filtering | None:
+        def may_leak(filtering: _Filtering) -> bool:
+            return bool(trained) if filtering.gives_weights else original in trained
+
+        def cost(filtering: _Filtering) -> float:
+            return _cost(filtering, costs, lanes)
+
+        choices = [each for found in _filterings(node) for each in _choices(found, may_leak(found))]
+        return best if choices and (best := min(choices, key=cost)).forms else None
+
+    def visit(result: Graph, original: Node, node: Node) -> Node:
+        filtering = choose(original, node)
+        return (_mirrored(result, filtering) or _minimised(result, filtering)) if filtering else node
+
+    return rewrite(graph, visit) if any(choose(node, node) for node in filterings) else graph
 
 
 def _filterings(node: Node) -> Iterator[_Filtering]:
@@ -121,65 +116,180 @@ def _filterings(node: Node) -> Iterator[_Filtering]:
         return
     operands = list(zip(node.args, (node.attrs["left"], node.attrs["right"]), strict=True))
     for (patches, left), (other, right) in (operands, operands[::-1]):
-        for window in patches.attrs["windows"] if patches.op is p.UNFOLD else ():
-            found = _Filtering(patches, left, other, right, node.attrs["out"], window)
-            if window == Window(window.axis, 3) and (found.sums_taps(window) or found.sums_positions(window)):
-                yield found
+        for gives_weights in (False, True) if patches.op is p.UNFOLD else ():
+            signal, windows, out = patches.args[0], patches.attrs["windows"], node.attrs["out"]
+            filtering = _Filtering(signal, windows, left, other, right, out, gives_weights, {})
+            if any(_slides(filtering, window) for window in windows):
+                yield filtering
 
 
-def _gain(filtering: _Filtering, node: Node, element_cost: float) -> float:
-    """The multiply-adds that it saves, less those that its transforms are worth."""
-    patches, left, other, right, _, window = filtering
-    lengths = dict(zip(left + right, patches.shape + other.shape, strict=True))
-    positions = patches.shape[window.axis]
-    growth = 4 * ceil_div(positions, 2) / positions
-    weights, signal = (other, node) if filtering.sums_taps(window) else (node, other)
-    elements = growth * (math.prod(patches.args[0].shape) + math.prod(signal.shape))
-    elements += 4 * math.prod(weights.shape)  # they come from further away
-    return math.prod(lengths.values()) * (1 - growth / 3) - element_cost * elements
+def _slides(filtering: _Filtering, window: Window) -> bool:
+    """Whether it moves one element at a time, with positions in the results and taps in the weights alone."""
+    position, tap = filtering.position(window), filtering.tap(window)
+    is_apart = position not in filtering.weight_labels and tap not in filtering.result_labels
+    return is_apart and window.step == window.dilation == 1
 
 
-def _in_steps_of_two(graph: Graph, node: Node, axis: int, results: int, size: int) -> Node:
-    """A window for each pair of results; zeros fill an odd one's. Taps come first, so each lies together."""
-    if results % 2:
-        node = placed(graph, parts_of(node), replaced(node.shape, axis, node.shape[axis] + 1))
-    order = len(node.shape), *range(len(node.shape))
-    return graph.apply(p.PERMUTE, graph.apply(p.UNFOLD, node, windows=(Window(axis, size, 2),)), order=order)
+def _choices(filtering: _Filtering, may_leak: bool) -> Iterator[_Filtering]:
+    """With forms for none, one or two of its windows. The tiles of three would not fit the registers."""
+
+    def forms(window: Window) -> Iterator[_Form]:
+        if window.size == 3:
+            yield _form(_FOUR_POINTS, window.size)
+        if 3 <= window.size <= 5 and may_leak:
+            yield _form(_SIX_POINTS, window.size)
+
+    sliding = [window for window in filtering.windows if _slides(filtering, window)]
+    for windows in (each for count in (0, 1, 2) for each in combinations(sliding, count)):
+        for chosen in product(*map(forms, windows)):
+            if math.prod(form.results for form in chosen) <= _MOST_RESULTS:
+                yield filtering._replace(forms=dict(zip(windows, chosen, strict=True)))
 
 
-def _of_inputs(graph: Graph, signal: Node, axis: int, results: int) -> Node:
-    """The inputs' four factors. The second terms, x₂, x₂, x₁ and x₁, are a view like the first."""
-    x = _in_steps_of_two(graph, signal, axis, results, size=4)
-    middle = graph.reshape(sliced(graph, x, {0: range(2, 0, -1)}), (2, 1, *x.shape[1:]))
-    partners = graph.reshape(graph.broadcast(middle, (2, 2, *x.shape[1:])), x.shape)
-    return graph.apply(p.FMA, partners, _table(graph, partners, 0, (-1, 1, -1, -1)), x)
+def _cost(filtering: _Filtering, costs: WinogradCosts, lanes: int) -> float:
+    signal, windows, left, other, right, _, _, forms = filtering
+    lengths = dict(zip(right + left, (*other.shape, *signal.shape, *(w.size for w in windows)), strict=True))
+    lengths |= {filtering.position(window): filtering.length(window) for window in windows}
+    lengths |= {filtering.position(window): filtering.tiles(window) for window in forms}
+    lengths |= {filtering.tap(window): form.products for window, form in forms.items()}
+
+    def size(labels: Iterable[int]) -> int:
+        return math.prod(lengths[label] for label in set(labels))
+
+    # Vectors cannot run along the axes that are cut into tiles.
+    taps, cut = [*map(filtering.tap, forms)], [*map(filtering.position, forms), *map(filtering.tap, windows)]
+    spare = min((round_up(n, lanes) / n for label, n in lengths.items() if label not in cut), default=lanes)
+    if not forms:
+        return size(lengths) * spare
+    elements = size([*left[: -len(windows)], *taps]) + size([*filtering.result_labels, *taps])
+    transforms = costs.element * elements + costs.weight * size(filtering.weight_labels)
+    return costs.start + (size(lengths) + transforms) * spare
 
 
-def _results(graph: Graph, products: Node, axis: int, length: int) -> Node:
-    shape, parts = replaced(products.shape[1:], axis, length), []
-    for first, own, op in (0, 0, p.ADD), (1, 3, p.SUB):
-        if places := range(first, length, 2):
-            picks = ({0: range(n, n + 1), 1 + axis: range(len(places))} for n in (own, 1, 2))
-            m, m1, m2 = (sliced(graph, products, pick) for pick in picks)
-            y = graph.apply(op, graph.apply(p.ADD, m, m1), m2)
-            parts.append((graph.reshape(y, y.shape[1:]), region_of(shape, {axis: places})))
-    return placed(graph, parts, shape)
+@cache
+def _form(magnitudes: tuple[float, ...], taps: int) -> _Form:
+    """By Toom and Cook's method. Opposite points share their even and odd parts, which a butterfly joins."""
+    points = [0, *(sign * magnitude for magnitude in magnitudes for sign in (1, -1))]
+    count = len(points) + 1
+    bases = [polyfromroots([other for other in points if other != point]) for point in points]
+    scales = np.array([*map(polyval, points, bases), 1])[:, None]
+    butterfly = np.eye(count)
+    for first in range(1, count - 1, 2):
+        butterfly[first : first + 2, first : first + 2] = (1, 1), (1, -1)
+
+    def powers(length: int) -> Array:
+        return np.vstack([np.vander(points, length, increasing=True), np.eye(length)[-1]])
+
+    def factors(matrix: Array) -> Factors:
+        parts = np.linalg.solve(butterfly, matrix)
+        whole = parts.round()
+        parts = np.where(np.isclose(parts, whole), whole, parts)  # zeros and ones need no multiplication
+        return tuple(tuple(map(tuple, each.tolist())) for each in (parts, butterfly))
+
+    of_signal = np.array([*([*basis, 0] for basis in bases), polyfromroots(points)])
+    results = count + 1 - taps
+    return _Form(results, count, *map(factors, (of_signal, powers(taps) / scales, powers(results))))
 
 
-def _mixed(graph: Graph, node: Node, axis: int, matrix: Sequence[Sequence[float]]) -> Node:
-    """The product with a small matrix along `axis`, as elementwise work."""
-    elements = (sliced(graph, node, {axis: range(number, number + 1)}) for number in range(len(matrix)))
-    first, *rest = ((x, _table(graph, x, axis, row)) for x, row in zip(elements, matrix, strict=True))
-    return reduce(lambda total, term: graph.apply(p.FMA, *term, total), rest, graph.apply(p.MUL, *first))
+def _transposed(factors: Factors) -> Factors:
+    return tuple(tuple(zip(*matrix, strict=True)) for matrix in reversed(factors))
 
 
-def _table(graph: Graph, like: Node, axis: int, factors: Sequence[float]) -> Node:
-    """The factors along `axis`, spread over the other axes of `like`."""
-    numbers = graph.apply(p.ARANGE, length=len(factors), dtype=INT64)
-    commonest = max(factors, key=factors.count)
-    table = graph.constant(commonest, like.dtype)
-    for number, factor in enumerate(factors):
-        if factor != commonest:
-            here = graph.apply(p.EQUAL, numbers, graph.constant(number, INT64))
-            table = graph.apply(p.WHERE, here, graph.constant(factor, like.dtype), table)
-    return spread(graph, table, replaced(like.shape, axis, len(factors)), axis)
+def _minimised(graph: Graph, filtering: _Filtering) -> Node:
+    """In the contraction, one axis has all the tiles, and one all the products of a tile."""
+    _, windows, left, other, right, out, gives_weights, forms = filtering
+    positions, taps = [*map(filtering.position, forms)], [*map(filtering.tap, forms)]
+    by_tap = dict(zip(taps, forms.values(), strict=True))
+
+    def axes(labels: Shape) -> list[list[int]]:
+        """Within an image, each product's matrix lies together, with the channels last."""
+        channels = [label for label in labels if label in filtering.weight_labels and label not in taps]
+        places = [label for label in labels if label in map(filtering.position, windows)]
+        images = [label for label in labels if label not in (*channels, *places, *taps)]
+        inner = [label for label in places + channels if label not in positions[1:]]
+        return [*([label] for label in images), taps, *(positions if x in positions else [x] for x in inner)]
+
+    def factor(node: Node, labels: Shape, cuts: Iterable[Window], by: Mapping[int, Factors]) -> _Labelled:
+        tiles = graph.apply(p.UNFOLD, node, windows=tuple(cuts))
+        return _transformed(graph, _Labelled(tiles, (*labels, *taps)), by, axes(labels))
+
+    cuts = [Window(window.axis, form.products, form.results) for window, form in forms.items()]
+    of_signal = {tap: form.of_signal for tap, form in by_tap.items()}
+    signal, left = factor(_whole_tiles(graph, filtering), left[: -len(windows)], cuts, of_signal)
+    if rest := [window for window in windows if window not in forms]:
+        moved = tuple(window._replace(axis=left.index(filtering.position(window))) for window in rest)
+        signal, left = graph.apply(p.UNFOLD, signal, windows=moved), (*left, *map(filtering.tap, rest))
+
+    of_weights = {tap: form.of_weights for tap, form in by_tap.items()}
+    of_results = {tap: form.of_results for tap, form in by_tap.items()}
+    if gives_weights:
+        cuts = [Window(right.index(filtering.position(w)), f.results, f.results) for w, f in forms.items()]
+        lengths = {cut.axis: round_up(other.shape[cut.axis], cut.size) for cut in cuts}
+        other, right = factor(_extended(graph, other, lengths), right, cuts, of_results)
+    else:
+        other, right = _transformed(graph, _Labelled(other, right), of_weights, axes(right))
+    labels = tuple(axis[0] for axis in axes(out))
+    node = graph.apply(p.CONTRACT, signal, other, left=left, right=right, out=labels)
+
+    lengths = dict(zip(labels, node.shape, strict=True)) | {
+        tap: form.products for tap, form in by_tap.items()
+    }
+    lengths |= {filtering.position(window): filtering.tiles(window) for window in forms}
+    labels = tuple(label for axis in axes(out) for label in axis)
+    products = _Labelled(graph.reshape(node, tuple(map(lengths.__getitem__, labels))), labels)
+    back = {tap: _transposed(each) for tap, each in (of_weights if gives_weights else of_results).items()}
+    joined = {position: [position, tap] for position, tap in zip(positions, taps, strict=True)}
+    node, _ = _transformed(graph, products, back, [joined.get(label, [label]) for label in out])
+    own = () if gives_weights else forms
+    return sliced(graph, node, {out.index(filtering.position(w)): range(filtering.length(w)) for w in own})
+
+
+def _mirrored(graph: Graph, filtering: _Filtering) -> Node | None:
+    """Where padding keeps the size, the weights' gradient can slide its windows over the result's gradient.
+
+    The input's gradient does so too. They then share one transform, and none is kept from the forward pass.
+    """
+    signal, windows, left, gradient, right, out, gives_weights, forms = filtering
+    (x, region), *more = parts_of(signal)
+    same_size = all(_slides(filtering, w) and x.shape[w.axis] == filtering.length(w) for w in windows)
+    sliding = [window.axis for window in windows]
+    others = all(x.shape[axis] == length for axis, length in enumerate(signal.shape) if axis not in sliding)
+    if more or not (gives_weights and same_size and others) or set(region.steps) != {1}:
+        return None
+    moved = {window: window._replace(axis=right.index(filtering.position(window))) for window in windows}
+    reads, picks = {}, {}
+    for old, new in moved.items():
+        start, length = region.starts[old.axis], x.shape[old.axis]
+        reads[new.axis] = [range(start - old.size + 1, start + length)]
+        picks[old.axis] = range(start, start + round_up(length, forms[old].results if old in forms else 1))
+    x = sliced(graph, _whole_tiles(graph, filtering), picks)  # where the forward pass has left it
+    own, taps = left[: -len(windows)], left[-len(windows) :]
+    forms = {moved[window]: form for window, form in forms.items()}
+    slid = _Filtering(
+        padded(graph, gradient, reads)[0], (*moved.values(),), right + taps, x, own, out, True, forms
+    )
+    flipped = _minimised(graph, slid)
+    return sliced(graph, flipped, {axis: range(flipped.shape[axis])[::-1] for axis in map(out.index, taps)})
+
+
+def _whole_tiles(graph: Graph, filtering: _Filtering) -> Node:
+    lengths = {w.axis: filtering.tiles(w) * form.results + w.size - 1 for w, form in filtering.forms.items()}
+    return _extended(graph, filtering.signal, lengths)
+
+
+def _extended(graph: Graph, node: Node, lengths: Mapping[int, int]) -> Node:
+    """With zeros at the ends of those axes."""
+    shape = tuple(lengths.get(axis, length) for axis, length in enumerate(node.shape))
+    return node if shape == node.shape else placed(graph, parts_of(node), shape)
+
+
+def _transformed(
+    graph: Graph, tiles: _Labelled, factors: Mapping[int, Factors], axes: Sequence[Sequence[int]]
+) -> _Labelled:
+    """Each of the result's `axes` joins one or more labels, and takes the first."""
+    order = [label for axis in axes for label in axis]
+    x = permuted(graph, tiles.node, tuple(map(tiles.labels.index, order)))
+    lengths = dict(zip(order, x.shape, strict=True)) | {label: len(f[-1]) for label, f in factors.items()}
+    along = tuple((order.index(label), each) for label, each in factors.items())
+    shape = tuple(math.prod(map(lengths.__getitem__, axis)) for axis in axes)
+    return _Labelled(graph.apply(TRANSFORM, x, along=along, shape=shape), tuple(axis[0] for axis in axes))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from schuss.compiler.cpu.codegen.bfloat16 import add_dot, pair
-from schuss.compiler.cpu.codegen.shuffles import from_lanes, resized, transposed
+from schuss.compiler.cpu.codegen.shuffles import from_lanes, interleaved, resized, transposed
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.bf16_packing import DOT, PAIR
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, LoopNest
@@ -13,7 +13,7 @@ from schuss.compiler.llvm.builder import I32, I64, IRFunction, Type, Value
 from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.expr_emitter import ExprEmitter, Point
 from schuss.compiler.llvm.load_store import read, write
-from schuss.compiler.loopir.kernel import Access, Axis, Expr, Index, Store
+from schuss.compiler.loopir.kernel import MIX, Access, Axis, Expr, Index, Store, Unrolled
 from schuss.ir.storage import CACHE_LINE
 
 
@@ -88,8 +88,35 @@ class TileEmitter(ExprEmitter):
         return self._splats[value]
 
     def store(self, stores: Sequence[Store], point: Point) -> None:
+        points = [point]
+        for axis in self.nest.kernel.unrolled:
+            points = [each for outer in points for each in _along(outer, axis)]
+        woven = [store for store in stores if self._fills_its_gaps(store, point)]
+        values = {store: [self._stored(store, each) for each in points] for store in woven}
+        for each in points:
+            self._store([store for store in stores if store not in woven], each)
+        for store, own in values.items():
+            self._store_interleaved(store.access, points, own)
+
+    def _fills_its_gaps(self, store: Store, point: Point) -> bool:
+        axis = self._interleaving_axis(store.access, point)
+        return axis is not None and axis.extent == store.access.indices[0].factor(point.vector)
+
+    def _stored(self, store: Store, point: Point) -> Value:
+        return self.widened(self.value(store.value, point), self._lanes(point))
+
+    def _store_interleaved(self, access: Access, points: list[Point], values: list[Value]) -> None:
+        axis = self._interleaving_axis(access, points[0])
+        assert axis
+        by_offsets = {point.along(access.axes): value for point, value in zip(points, values, strict=True)}
+        for first in (point for point in points if not point.offsets[axis]):
+            group = [by_offsets[point.along(access.axes)] for point in _along(first, axis)]
+            (pointer,) = self._addresses(access, Point(first.offsets))
+            write(pointer, interleaved(group, first.width))
+
+    def _store(self, stores: Sequence[Store], point: Point) -> None:
         # Every value first: a store may overwrite what another's value is computed from.
-        values = [self.widened(self.value(store.value, point), self._lanes(point)) for store in stores]
+        values = [self._stored(store, point) for store in stores]
         addresses = [self._addresses(store.access, point) for store in stores]
         for store, value, pointers in zip(stores, values, addresses, strict=True):
             row = self.nest.rows.get(store.access.buffer)
@@ -129,6 +156,19 @@ class TileEmitter(ExprEmitter):
 
     def _lanes(self, point: Point) -> int:
         return self.nest.lanes if point.vector else 1
+
+    def _emit(self, expr: Expr, point: Point) -> Value:
+        return self._mix(expr, point) if expr.op is MIX else super()._emit(expr, point)
+
+    def _mix(self, expr: Expr, point: Point) -> Value:
+        """Finds the values along the whole target axis at once, which frees the operands' registers."""
+        source, target, factors = expr.payload
+        values = [self.value(expr.args[0], each) for each in _along(point, source)]
+        for matrix in factors:
+            values = [_weighted_sum(values, row) for row in matrix]
+        for each, value in zip(_along(point, target), values, strict=True):
+            self.define(expr, each, value)
+        return values[point.offsets[target]]
 
     def _apply(self, expr: Expr, args: list[Value]) -> Value:
         lanes = max(arg.type.lanes for arg in args)
@@ -179,6 +219,8 @@ class TileEmitter(ExprEmitter):
             return resized(
                 backwards.shuffle(range(point.width)[::-1]) if point.width > 1 else backwards, lanes
             )
+        if axis := self._interleaving_axis(access, point):
+            return self._load_interleaved(expr, point, axis)
         if self._contiguous(access, point, step=2) and point.width >= TRANSPOSED_TOGETHER:
             (pointer,) = self._addresses(access, Point(point.offsets))
             return resized(_read_every_other(pointer, type.with_lanes(point.width)), lanes)
@@ -197,14 +239,47 @@ class TileEmitter(ExprEmitter):
             self.define(expr, member, column)
         return self.value(expr, point)
 
+    def _interleaving_axis(self, access: Access, point: Point) -> Axis | None:
+        """An unrolled axis that fills the gaps between the lanes, as `k<4` does in `x[4 * lane + k]`."""
+        if not self.nest.kernel.unrolled or access.indirects:
+            return None
+        index = access.indices[0]
+        step = index.factor(point.vector)
+        fills = (axis for axis in access.axes if isinstance(axis, Unrolled) and index.factor(axis) == 1)
+        return next((axis for axis in fills if 1 < step <= axis.extent), None)
+
+    def _load_interleaved(self, expr: Expr, point: Point, axis: Axis) -> Value:
+        step = expr.payload.indices[0].factor(point.vector)
+        first = min(point.offsets[axis] // step * step, axis.extent - step)
+        group = _along(point, axis)[first : first + step]
+        (pointer,) = self._addresses(expr.payload, Point(group[0].offsets))
+        elements = read(pointer, Type.of(expr.dtype, step * point.width))
+        for number, member in enumerate(group):
+            picks = [step * min(lane, point.width - 1) + number for lane in range(self.nest.lanes)]
+            self.define(expr, member, elements.shuffle(picks))
+        return self.value(expr, point)
+
     def _transposable_axis(self, access: Access, point: Point) -> Axis | None:
         """An axis along which each lane's next few elements are adjacent, and all are in this box."""
         for axis, offset in point.offsets.items():
             end = (offset // TRANSPOSED_TOGETHER + 1) * TRANSPOSED_TOGETHER
-            fits = axis is not point.vector and end <= self.box.extents[axis]
+            fits = axis is not point.vector and end <= self.box.extents.get(axis, axis.extent)
             if fits and self.nest.lanes >= TRANSPOSED_TOGETHER and self._contiguous(access, Point({}, axis)):
                 return axis
         return None
+
+
+def _along(point: Point, axis: Axis) -> list[Point]:
+    return [point._replace(offsets=point.offsets | {axis: offset}) for offset in range(axis.extent)]
+
+
+def _weighted_sum(values: Sequence[Value], weights: Sequence[float]) -> Value:
+    terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
+    (weight, value), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = value if weight == 1 else value * weight
+    for weight, value in rest:
+        total = total + value if weight == 1 else total - value if weight == -1 else value.fma(weight, total)
+    return total
 
 
 def _read_every_other(pointer: Value, type: Type) -> Value:

@@ -55,3 +55,12 @@ def totals(vectors: Sequence[Value], step: Callable[[Value, Value], Value]) -> V
         vectors = [step(a.shuffle(same, b), a.shuffle(partner, b)) for a, b in pairs]
         bit *= 2
     return vectors[0]
+
+
+def interleaved(vectors: Sequence[Value], width: int) -> Value:
+    """The first lane of each, then the second of each, and so on for `width` lanes."""
+    count, lanes, joined = len(vectors), vectors[0].type.lanes, list(vectors)
+    while len(joined) > 1:
+        pairs = zip(joined[::2], [*joined[1::2], joined[0]], strict=False)
+        joined = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
+    return joined[0].shuffle([number * lanes + lane for lane in range(width) for number in range(count)])

@@ -14,7 +14,7 @@ from schuss.compiler.cpu.schedule.register_tile import best_tile, inner_exprs
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import round_up
 from schuss.compiler.loopir.access import address, operands, write_conflict
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Kernel
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Buffer, Kernel, copies
 from schuss.ir.storage import CACHE_LINE
 
 
@@ -72,6 +72,10 @@ def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterato
     inner = {expr.payload for expr in inner_exprs(kernel) if expr.op is LOAD}
     stored, costs = {store.access for store in kernel.stores}, target.costs
     for access in kernel.accesses:
+        if _needs_thin_strips(access.buffer, target):
+            yield Preference(
+                access.buffer, range(1, len(access.indices)), access.elements * costs.thick_strip
+            )
         if access == scalars and vectors:
             near = [*kernel.reduced, *(axis for axis in kernel.free if axis not in vectors.axes)]
             yield _contiguous(access, kernel.reduced, access.elements * costs.across_rows)
@@ -79,6 +83,14 @@ def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterato
         elif vector in access.axes and access not in stored and kernel.stores[0].value.op is PAIR:
             step = max(index.factor(vector) for index in access.indices)
             yield _contiguous(access, [vector], access.elements * costs.gathered, step)
+        elif vector in access.axes and kernel.unrolled:
+            step = max(abs(index.factor(vector)) for index in access.indices)
+            price = costs.scattered if access in stored else costs.gathered
+            if step > 1:
+                yield Preference(access.buffer, (), access.elements * costs.interleaved)
+            yield _contiguous(
+                access, [vector], access.elements * price, step if _has_tiles(access, vector) else 1
+            )
         elif vector in access.axes:
             if access == vectors:
                 penalty = math.prod(axis.extent for axis in access.axes) * costs.transposed
@@ -91,6 +103,19 @@ def _preferences(kernel: Kernel, vector: Axis | None, target: Target) -> Iterato
             else:
                 penalty = access.elements * (costs.gathered if kernel.reduced else costs.transposed)
             yield _contiguous(access, [vector], penalty)
+
+
+def _has_tiles(access: Access, vector: Axis | None) -> bool:
+    """Whether an unrolled axis shares the vector's dimension, so that shuffles can take the lanes apart."""
+    return any(index.factor(vector) and copies(index.axes) > 1 for index in access.indices)
+
+
+def _needs_thin_strips(buffer: Buffer, target: Target) -> bool:
+    """Whether vectors along its first dimension, as a rule the batch, make one strip overflow the cache."""
+    strip = math.prod(buffer.shape[1:]) * target.vector_bytes
+    return (
+        buffer.slot is None and len(buffer.shape) > 2 and strip * target.costs.strips_in_l2 >= target.l2_bytes
+    )
 
 
 def _is_far(access: Access, vector: Axis | None, target: Target) -> bool:

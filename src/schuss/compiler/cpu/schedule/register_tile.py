@@ -14,7 +14,7 @@ from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Instruction, sea
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
-from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, extents
+from schuss.compiler.loopir.kernel import LOAD, Access, Axis, Expr, Kernel, Store, copies, extents
 
 
 class RegisterTile(NamedTuple):
@@ -31,7 +31,7 @@ def lanes_of(kernel: Kernel, vector: Axis | None, target: Target) -> int:
 
 def weight(exprs: Sequence[Expr]) -> int:
     """Roughly the instructions for one point."""
-    return sum([SHARED_COSTS.of(expr.op) for expr in exprs if expr.axes])
+    return sum([SHARED_COSTS.of(expr.op) * copies(expr.axes) for expr in exprs if expr.axes])
 
 
 def inner_exprs(kernel: Kernel) -> list[Expr]:
@@ -76,7 +76,7 @@ def best_tile(
 
 
 def _store_weight(stores: list[Store]) -> int:
-    return sum(2 + 2 * bool(store.combine) for store in stores)
+    return sum((2 + 2 * bool(store.combine)) * copies(store.access.axes) for store in stores)
 
 
 def _instructions(

@@ -32,13 +32,21 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
     lanes, costs = lanes_of(kernel, vector, target), target.costs
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     # The more results there are, the longer a chunk must be for its partial results to be small beside it.
-    long_enough, shortest = 2 * math.isqrt(math.prod(axis.extent for axis in kernel.free)), costs.min_chunk
+    products = _interleaved_products(kernel, vector)
+    long_enough, shortest = 2 * math.isqrt(math.prod(extents(kernel.free)) // products), costs.min_chunk
     if long_enough >= costs.max_chunk and _is_summed_in_blocks(kernel, vector, target):
         return None  # threads can share the results, of which each chunk would need a copy
     if vector in kernel.reduced:
         long_enough, shortest = long_enough // lanes, shortest // 2
     if kernel.contraction and len(kernel.reduced) > 1:
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
+    if products > 1:
+        # A chunk of an image or two can join the strips that made its operands, if the cache holds it.
+        row = math.prod(steps.values()) // steps[by_stride(kernel, kernel.reduced, vector)[0]]
+        step_bytes = sum(access.bytes for access in kernel.loads) / math.prod(steps.values())
+        shortest = max(row, costs.min_short_chunk)
+        if max(shortest, long_enough) * step_bytes > target.l2_bytes:
+            long_enough *= 4
     wanted = min(max(shortest, long_enough), costs.max_chunk)
     if math.prod(steps.values()) <= costs.min_chunks * wanted:
         return None if kernel.loop else _short_cut(kernel, vector, max(costs.min_short_chunk, long_enough))
@@ -61,6 +69,16 @@ def _is_summed_in_blocks(kernel: Kernel, vector: Axis | None, target: Target) ->
     reduced = by_stride(kernel, kernel.reduced, vector)
     blocks = sum_blocks(replace(kernel, reduced=tuple(reduced)), vector, target.costs)
     return blocks is not None and math.prod(extents(reduced[1:])) <= target.costs.max_chunk
+
+
+def _interleaved_products(kernel: Kernel, vector: Axis | None) -> int:
+    """How many independent products have their operands side by side within each of the sum's steps."""
+    if not kernel.contraction or vector not in kernel.free:
+        return 1
+    factors = kernel.reductions[0].args[0].args
+    axes = by_stride(kernel, kernel.free + kernel.reduced, vector)
+    inner = axes[min(map(axes.index, kernel.reduced)) : -1]
+    return math.prod(a.extent for a in inner if a in kernel.free and all(a in each.axes for each in factors))
 
 
 def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking | None:
