@@ -196,3 +196,16 @@ def test_what_leaves_a_traced_step_by_a_side_effect_is_refused(interpreted):
     }.items():
         with pytest.raises(RuntimeError, match=message):
             schuss.compile(function)(schuss.ones(3, 2))
+
+
+def test_a_carry_that_no_step_reads_ends_as_the_last_step_left_it():
+    weight = schuss.arange(3.0)
+
+    @schuss.compile
+    def step():
+        first = 2 * weight + 1
+        last, _ = schuss.scan(lambda _, x: (weight * x, None), first, schuss.arange(2.0) + 4)
+        weight.copy_(first + 1)  # which must wait for the loop, and shares a kernel with `first`
+        return last
+
+    assert step().tolist() == [0, 5, 10] and weight.tolist() == [2, 4, 6]

@@ -27,8 +27,9 @@ class Repeated(Kernel):
 
     @cached_property
     def loads(self) -> list[Access]:
-        count = [Access(self.index.count, ())] if self.index.count else []
-        return count + [access for kernel in self.body for access in kernel.loads]
+        """It takes over each carry's first value, even if its body reads none of that."""
+        given = [Access(buffer, ()) for buffer in (self.index.count, *self.carries) if buffer]
+        return given + [access for kernel in self.body for access in kernel.loads]
 
     def __str__(self) -> str:
         return "\n    ".join([f"{self.index.header}:", *"\n".join(map(str, self.body)).splitlines()])
