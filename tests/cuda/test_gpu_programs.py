@@ -23,15 +23,19 @@ def noise(*shape, dtype=np.float32):
     return np.random.default_rng(len(shape)).standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.parametrize("repeat", [1, 63, 64, 65, 200])
-def test_any_number_of_steps_runs_on_state_from_either_side(repeat):
+@pytest.mark.parametrize("repeat", [1, 63, 64, 65, 1100])
+@pytest.mark.parametrize("in_one_launch", [False, True])
+def test_any_number_of_steps_runs_on_state_from_either_side(costs, repeat, in_one_launch):
+    costs(launch=1e5 if in_one_launch else -1)
     here, there = schuss.zeros(3), schuss.zeros(3).cuda()
 
     def step():
         here.add_(1)
         there.add_(here)
 
-    on_gpu(step)(repeat=repeat)
+    program = on_gpu(step)
+    program(repeat=repeat)
+    assert ("step after step" in program.explain()) == in_one_launch
     assert here.tolist() == [repeat] * 3
     assert there.tolist() == [repeat * (repeat + 1) / 2] * 3
 

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 # Besides the slots of the inputs, the constants and the outputs.
 ARENA, FAILURES, LAPS = -1, -2, -3
+LAP_WORDS = 3
 ALL_REDUCE = "nccl"
 WORKSPACE_BYTES = 32 << 20  # for cuBLAS, which would otherwise allocate while the graph runs
 
 
 class Lap(IntEnum):
-    """The rows of `LAPS`, in timed code. Each has two words: nanoseconds and runs."""
+    """The rows of `LAPS`, in timed code. Each sums nanoseconds, laps, and runs of a launch's kernels."""
 
     LAST_READING = 0
     BETWEEN_STEPS = 1
@@ -47,3 +48,4 @@ class CudaExecutable(NamedTuple):
     arena_bytes: int
     calls: list[CudaCall]
     checks: list[str]
+    repeats: bool  # its calls take a number of runs, and its one launch makes them all

@@ -64,7 +64,7 @@ def compile_unit(
     observe("llvm", lambda: text)
     code = assemble(text, gpu)
     observe("assembly", code.decode)
-    return CudaExecutable(code, arena_bytes, calls, checks)
+    return CudaExecutable(code, arena_bytes, calls, checks, any(each.repeats_program for each in launches))
 
 
 def assemble(text: str, gpu: Gpu) -> bytes:

@@ -11,10 +11,8 @@ from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.llvm.all_reduce import length_of
 from schuss.compiler.llvm.builder import IRModule
-from schuss.compiler.loopir.kernel import Access, Buffer, LoopIndex
+from schuss.compiler.loopir.kernel import Access, Buffer, Kernel, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop
-
-_LAP_BYTES = 16
 
 _Steps = dict[LoopIndex, int]  # outermost first
 _Call = Callable[[_Steps], CudaCall]
@@ -29,12 +27,13 @@ class CallEmitter:
 
     def emit(self, launches: list[Launch], timed: bool) -> list[CudaCall]:
         calls: list[tuple[LoopIndex | None, _Call]] = []
-        if timed:
-            calls += [(None, self._lap(row, None)) for row in (Lap.BETWEEN_STEPS, Lap.EMPTY)]
+        if timed and launches:
+            start = launches[0]._replace(kernels=[Kernel((), (), ())], repeats=launches[0].repeats_program)
+            calls += [(None, self._lap(start, row)) for row in (Lap.BETWEEN_STEPS, Lap.EMPTY)]
         for row, launch in enumerate(launches, Lap.FIRST_LAUNCH):
             calls += [(launch.loop, call) for call in self._calls(launch)]
             if timed:
-                calls.append((launch.loop, self._lap(row, launch.loop)))
+                calls.append((launch.loop, self._lap(launch, row)))
         return list(_unrolled(calls, {}))
 
     def _calls(self, launch: Launch) -> list[_Call]:
@@ -47,15 +46,14 @@ class CallEmitter:
             before, after = (CudaCall(name, [1], [(FAILURES, 0), message]) for name in flags)
             summing = CudaCall(ALL_REDUCE, [length_of(all_reduce), all_reduce.dtype.name], [message, handles])
             return [lambda _: before, lambda _: summing, lambda _: after]
-        name, blocks = emit_launch(self.module, launch, self.has_checks, self.gpu)
+        name = emit_launch(self.module, launch, self.has_checks, self.gpu)
         pointers = [(FAILURES, 0), *map(self._pointer, launch.buffers)]
-        return [lambda steps: CudaCall(name, [blocks], pointers, list(steps.values()))]
+        return [lambda steps: CudaCall(name, [launch.blocks], pointers, list(steps.values()))]
 
-    def _lap(self, row: int, loop: LoopIndex | None) -> _Call:
-        counts = {each: self._pointer(each.count) for each in (loop.nest if loop else ()) if each.count}
-        name = emit_lap(self.module, len(counts), self.gpu)
-        pointers = [(LAPS, Lap.LAST_READING * _LAP_BYTES), (LAPS, row * _LAP_BYTES), *counts.values()]
-        return lambda steps: CudaCall(name, [1], pointers, [steps[each] for each in counts])
+    def _lap(self, launch: Launch, row: int) -> _Call:
+        name = emit_lap(self.module, launch, row, self.gpu)
+        pointers = [(LAPS, 0), *map(self._pointer, launch.counts)]
+        return lambda steps: CudaCall(name, [1], pointers, list(steps.values()))
 
     def _pointer(self, buffer: Buffer, elements: int = 0) -> tuple[int, int]:
         slot, start = (ARENA, self.offsets[buffer]) if buffer.slot is None else (buffer.slot, 0)

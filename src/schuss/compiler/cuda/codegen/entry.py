@@ -1,19 +1,18 @@
 """Writes each launch as one function, which every block enters and then turns to its own kernels."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from schuss.compiler.cuda.codegen.block import BlockEmitter, digits
 from schuss.compiler.cuda.codegen.emitter import LaunchContext
 from schuss.compiler.cuda.codegen.tensor_cores import TensorCoreEmitter
+from schuss.compiler.cuda.executable import LAP_WORDS
 from schuss.compiler.cuda.schedule.launch_groups import Launch
 from schuss.compiler.cuda.schedule.mapping import Mapping
 from schuss.compiler.cuda.schedule.tensor_cores import TensorCoreMapping
 from schuss.compiler.cuda.target import BLOCK, RESIDENT, Gpu
 from schuss.compiler.llvm.all_reduce import heed_failures, report_failure
-from schuss.compiler.llvm.builder import I32, I64, POINTER, IRFunction, IRModule, Value
-from schuss.compiler.loopir.kernel import Expr, Kernel
-from schuss.compiler.loopir.loops import loops_of
+from schuss.compiler.llvm.builder import I32, I64, POINTER, IRFunction, IRModule, Type, Value
+from schuss.compiler.loopir.kernel import Buffer, Expr, Kernel, LoopIndex
 
 ATTRIBUTES = (
     f'nounwind "nvvm.maxntid"="{BLOCK}" "nvvm.minctasm"="{RESIDENT}" '
@@ -21,25 +20,60 @@ ATTRIBUTES = (
 )
 
 
-def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) -> tuple[str, int]:
-    """The function's name, and its number of blocks. It takes the record of failures, the buffers, and the
-    steps of the loops around it.
+class _Entry:
+    """A launch's function. It takes a record, some buffers, and the steps of the loops around the launch.
+
+    If the launch repeats the whole program, it takes the number of runs in place of any steps.
     """
-    loops = loops_of(launch.kernels[0])
-    function = IRFunction(module, [POINTER] * (1 + len(launch.buffers)) + [I64] * len(loops))
-    failures, *pointers = function.parameters[: 1 + len(launch.buffers)]
-    steps = dict(zip(loops, function.parameters[1 + len(launch.buffers) :], strict=True))
-    thread, block = (function.intrinsic(f"nvvm.read.ptx.sreg.{name}.x", I32) for name in ("tid", "ctaid"))
-    buffers = dict(zip(launch.buffers, pointers, strict=True))
-    shared = _shared(function, launch)
-    context = LaunchContext(function, buffers, failures if has_checks else None, shared, thread, steps, {})
-    _await_earlier_launch(function, gpu)
-    with ExitStack() as conditions:  # a recorded graph has a launch for every step, whatever the count
-        for loop in loops:
+
+    def __init__(self, module: IRModule, launch: Launch, buffers: list[Buffer], gpu: Gpu) -> None:
+        self._launch, loops = launch, launch.loop.nest if launch.loop else []
+        numbers = [I64] * (len(loops) + launch.repeats_program)
+        self.function = IRFunction(module, [POINTER] * (1 + len(buffers)) + numbers)
+        self.record, *others = self.function.parameters
+        self.pointers = dict(zip(buffers, others, strict=False))
+        self.steps = dict(zip(loops, others[len(buffers) :], strict=False))
+        self.thread, self.block = (_register(self.function, name) for name in ("tid.x", "ctaid.x"))
+        _await_earlier_launch(self.function, gpu)
+
+    def runs(self) -> Value:
+        """Of its kernels. A recorded graph has a launch for every step of a loop, whatever the count."""
+        runs = self.function.constant(I64, 1)
+        if self._launch.repeats:
+            loop = self._launch.kernels[0].loop
+            runs = self._count(loop) if loop else self.function.parameters[-1]
+        for loop, step in self.steps.items():
             if loop.count:
-                conditions.enter_context(function.when(steps[loop] < buffers[loop.count].load(I64)))
-        blocks = _emit_kernels(context, launch, block)
-    return _exported(function), blocks
+                runs = (step < self._count(loop)).select(runs, 0)
+        return runs
+
+    def _count(self, loop: LoopIndex) -> Value:
+        return self.pointers[loop.count].load(I64) if loop.count else self.function.constant(I64, loop.extent)
+
+
+def emit_launch(module: IRModule, launch: Launch, has_checks: bool, gpu: Gpu) -> str:
+    """The function's name. Its record is that of failures."""
+    entry = _Entry(module, launch, launch.buffers, gpu)
+    function, failures, runs = entry.function, entry.record if has_checks else None, entry.runs()
+    shared = _shared(function, launch)
+    context = LaunchContext(function, entry.pointers, failures, shared, entry.thread, entry.steps, {})
+    with function.when(runs > 0), function.loop(runs if launch.repeats else 1) as step:
+        if launch.repeats and (loop := launch.kernels[0].loop):
+            context.steps[loop] = runs - 1 - step.index if loop.reverse else step.index
+        _emit_kernels(context, launch, entry.block)
+    return _exported(function)
+
+
+def emit_lap(module: IRModule, launch: Launch, row: int, gpu: Gpu) -> str:
+    """A function whose record is `LAPS`, and which adds to a row of it. Its buffers are the loops' counts."""
+    entry = _Entry(module, launch, launch.counts, gpu)
+    with entry.function.when(entry.thread.equals(0)):
+        last, now = entry.record, _register(entry.function, "globaltimer", I64)
+        for word, amount in enumerate([now - last.load(I64), now.like(1), entry.runs()], row * LAP_WORDS):
+            total = entry.record.offset(word * I64.size)
+            total.store(total.load(I64) + amount)
+        last.store(now)
+    return _exported(entry.function)
 
 
 def emit_flags(module: IRModule, all_reduce: Expr, gpu: Gpu) -> Iterator[str]:
@@ -51,22 +85,8 @@ def emit_flags(module: IRModule, all_reduce: Expr, gpu: Gpu) -> Iterator[str]:
         yield _exported(function)
 
 
-def emit_lap(module: IRModule, counts: int, gpu: Gpu) -> str:
-    """A function that adds to a row the nanoseconds since the last lap, and one run.
-
-    It takes the last reading and the row, and then the `counts` and steps of the loops that may end early.
-    """
-    function = IRFunction(module, [POINTER] * (2 + counts) + [I64] * counts)
-    last, row, *loops = function.parameters
-    _await_earlier_launch(function, gpu)
-    with function.when(function.intrinsic("nvvm.read.ptx.sreg.tid.x", I32).equals(0)):
-        now, runs = function.intrinsic("nvvm.read.ptx.sreg.globaltimer", I64), function.constant(I64, 1)
-        for count, step in zip(loops[:counts], loops[counts:], strict=True):
-            runs = (step < count.load(I64)).select(runs, 0)
-        for pointer, amount in ((row, now - last.load(I64)), (row.offset(I64.size), runs)):
-            pointer.store(pointer.load(I64) + amount)
-        last.store(now)
-    return _exported(function)
+def _register(function: IRFunction, name: str, type: Type = I32) -> Value:
+    return function.intrinsic(f"nvvm.read.ptx.sreg.{name}", type)
 
 
 def _exported(function: IRFunction) -> str:
@@ -81,7 +101,7 @@ def _await_earlier_launch(function: IRFunction, gpu: Gpu) -> None:
         function.effect("nvvm.griddepcontrol.launch.dependents")
 
 
-def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> int:
+def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> None:
     function = context.function
     if launch.vertical:
         with function.when(block < launch.strips):
@@ -92,7 +112,6 @@ def _emit_kernels(context: LaunchContext, launch: Launch, block: Value) -> int:
         with function.when((block >= first) & (block < first + plan.mapping.blocks)):
             _emit_block(context, kernel, plan.mapping, block - first)
         first += plan.mapping.blocks
-    return first
 
 
 def _emit_vertical(context: LaunchContext, launch: Launch, number: Value) -> None:

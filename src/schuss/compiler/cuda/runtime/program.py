@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from schuss.compiler.cuda.executable import ALL_REDUCE, ARENA, FAILURES, WORKSPACE_BYTES, Gemm
+from schuss.compiler.cuda.executable import ALL_REDUCE, ARENA, FAILURES, WORKSPACE_BYTES, CudaCall, Gemm
 from schuss.compiler.cuda.runtime import driver, loader
 from schuss.compiler.cuda.runtime.driver import Handle
 from schuss.compiler.cuda.runtime.loader import LoadedCode
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from schuss.compiler.cuda.runtime.timed import TimedCode
 
 _LAUNCHES_PER_GRAPH = 64  # short steps are recorded several at a time, as graphs take longer to start
+_STEPS_PER_LAUNCH = (
+    1 << 10
+)  # if a step is one launch. A desktop's driver stops one that takes seconds
 
 Binding = tuple[Staging, dict[tuple[LoadedCode, int], Handle]]  # with graphs, by code and number of steps
 
@@ -58,10 +61,9 @@ class CudaProgram(Program):
             arrays = [states[n].array if n in states else next(given) for n in range(len(self._roles))]
             arrays += [self._unit.constants, self._failures]
             code, (staging, graphs) = self._code(), self._binding(arrays)
-            together = max(1, _LAUNCHES_PER_GRAPH // max(1, len(self._executable.calls)))
-            runs = {1: repeat % together} | {together: repeat // together}
-            for steps, count in runs.items():
-                if count and (code, steps) not in graphs:
+            runs = self._runs(repeat)
+            for steps in runs:
+                if (code, steps) not in graphs:
                     graphs[code, steps] = self._record(code, staging, steps)
             staging.send(arrays)
             try:
@@ -79,6 +81,16 @@ class CudaProgram(Program):
         from schuss.compiler.cuda import pipeline
 
         pipeline.compile_unit(self._unit, self._driver.gpu, observe)
+
+    def _runs(self, repeat: int) -> dict[int, int]:
+        """How often to run the graph of each number of steps."""
+        if self._executable.repeats:  # in powers of two, so that there are few graphs
+            runs = {1 << n: repeat >> n & 1 for n in range(_STEPS_PER_LAUNCH.bit_length())}
+            runs[_STEPS_PER_LAUNCH] = repeat // _STEPS_PER_LAUNCH
+        else:
+            together = max(1, _LAUNCHES_PER_GRAPH // max(1, len(self._executable.calls)))
+            runs = {1: repeat % together} | {together: repeat // together}
+        return {steps: count for steps, count in runs.items() if count}
 
     def _code(self) -> LoadedCode:
         if (session := profiling.session) is None:
@@ -105,9 +117,12 @@ class CudaProgram(Program):
             workspace, precision = self._workspace.data.ptr, self._unit.precision
             multiply = partial(self._driver.cublas.multiply, workspace=workspace, precision=precision)
 
+        calls = code.executable.calls
+        calls = [CudaCall(*call[:3], [steps]) for call in calls] if code.executable.repeats else calls * steps
+
         def work() -> None:
             follows_launch = False
-            for function, sizes, pointers, indices in code.executable.calls * steps:
+            for function, sizes, pointers, indices in calls:
                 addresses = [table[slot] + offset for slot, offset in pointers]
                 if function is None:
                     multiply(Gemm(*sizes), addresses)

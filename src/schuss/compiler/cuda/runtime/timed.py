@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from schuss.compiler.cache import collector_paused
-from schuss.compiler.cuda.executable import LAPS, Lap
+from schuss.compiler.cuda.executable import LAP_WORDS, LAPS, Lap
 from schuss.compiler.cuda.pipeline import compile_unit
 from schuss.compiler.cuda.runtime.driver import Driver
 from schuss.compiler.cuda.runtime.loader import LoadedCode
@@ -25,7 +25,7 @@ class TimedCode(LoadedCode):
         with collector_paused():
             executable = compile_unit(unit, device.gpu, timed=launches)
         super().__init__(executable, device)
-        self._laps = cupy().zeros((Lap.FIRST_LAUNCH + len(launches), 2), np.int64)
+        self._laps = cupy().zeros((Lap.FIRST_LAUNCH + len(launches), LAP_WORDS), np.int64)
         self.addresses[LAPS] = self._laps.data.ptr
         work = work_of([kernel for launch in launches for kernel in launch.kernels], unit.graph.inputs)
         self._shares = [[(work[k], share) for k, share in launch.shares.items()] for launch in launches]
@@ -34,8 +34,8 @@ class TimedCode(LoadedCode):
         laps = to_host(self._laps).tolist()
         self._laps.fill(0)
         idle = laps[Lap.EMPTY][0] / max(laps[Lap.EMPTY][1], 1)
-        for (nanoseconds, runs), shares in zip(laps[Lap.FIRST_LAUNCH :], self._shares, strict=True):
-            seconds = max(nanoseconds - idle * runs, runs) * 1e-9  # noise must not hide a launch
+        for (nanoseconds, count, runs), shares in zip(laps[Lap.FIRST_LAUNCH :], self._shares, strict=True):
+            seconds = max(nanoseconds - idle * count, runs) * 1e-9  # noise must not hide a launch
             yield from ((work, runs, seconds * share) for work, share in shares)
 
 

@@ -12,8 +12,9 @@ from schuss.compiler.cuda.schedule.estimate import Cost
 from schuss.compiler.cuda.schedule.gemm_match import as_gemm
 from schuss.compiler.cuda.schedule.hazards import Hazard, find_hazards
 from schuss.compiler.cuda.schedule.mapping_search import PricedMapping, best_mapping
-from schuss.compiler.cuda.schedule.tile_fusion import Strip, footprint, strip_of
+from schuss.compiler.cuda.schedule.tile_fusion import Footprint, Strip, footprint, strip_of
 from schuss.compiler.cuda.target import Gpu
+from schuss.compiler.loopir.dependences import writes
 from schuss.compiler.loopir.kernel import Buffer, Kernel, LoopIndex
 from schuss.compiler.loopir.loops import loops_of
 
@@ -28,15 +29,31 @@ class Launch(NamedTuple):
     vertical: list[tuple[Strip, PricedMapping]]
     strips: int
     time: float
+    repeats: bool = False  # its chain is a loop's whole body, or the whole program, and runs for every step
 
     @property
     def buffers(self) -> list[Buffer]:
         used = [access.buffer for kernel in self.kernels for access in kernel.accesses]
-        return list(dict.fromkeys(used + [loop.count for loop in loops_of(self.kernels[0]) if loop.count]))
+        return list(dict.fromkeys(used + self.counts))
+
+    @property
+    def counts(self) -> list[Buffer]:
+        """Of its kernels' loops, where those may end early."""
+        return list(dict.fromkeys(loop.count for loop in loops_of(self.kernels[0]) if loop.count))
+
+    @property
+    def blocks(self) -> int:
+        return self.strips + sum(plan.mapping.blocks for _, plan in self.horizontal)
 
     @property
     def loop(self) -> LoopIndex | None:
-        return self.kernels[0].loop
+        """The innermost of which each step launches it."""
+        loop = self.kernels[0].loop
+        return loop.outer if loop and self.repeats else loop
+
+    @property
+    def repeats_program(self) -> bool:
+        return self.repeats and self.kernels[0].loop is None
 
     @property
     def shares(self) -> dict[Kernel, float]:
@@ -55,7 +72,7 @@ class Launch(NamedTuple):
         )
         lines = [f"launch, about {self.time / 1000:.1f} µs{library}"]
         if self.vertical:
-            lines.append(f"  on each of {self.strips} strips")
+            lines.append(f"  on each of {self.strips} strips" + ", step after step" * self.repeats)
             lines += [line(strip.kernel, plan) for strip, plan in self.vertical]
         if self.horizontal:
             lines += ["  side by side", *(line(*entry) for entry in self.horizontal)]
@@ -81,6 +98,17 @@ class LaunchPlanner:
         """None if they cannot share one."""
         chained = [*self._chains(kernels, strips)]
         return self._launch(kernels, chained[-1], strips) if len(chained) == len(kernels) else None
+
+    def repeating(self, kernels: list[Kernel], strips: int) -> Launch | None:
+        """One chain of them all, if no strip needs another's results in any later step either."""
+        if len(kernels) > self.costs.max_launch_kernels or not self.plans.keys() >= set(kernels):
+            return None
+        if not (strips == 1 or self._are_apart(kernels, strips)) or not self.launch(kernels, strips):
+            return None
+        if not all(self._link(kernel, strips) for kernel in kernels):
+            return None
+        launch = self._launch(kernels, set(kernels), strips)
+        return launch._replace(time=launch.time - self.costs.launch, repeats=True)
 
     def growing(self, kernels: list[Kernel], strips: int) -> Iterator[Launch]:
         """The launch of the first kernel, of the first two, and so on for as long as they can share one."""
@@ -116,6 +144,17 @@ class LaunchPlanner:
             if not (theirs and hazard.ours and theirs == footprint(hazard.ours, later)):
                 return False
         return bool(self._link(hazard.earlier, strips) and self._link(kernel, strips))
+
+    def _are_apart(self, kernels: list[Kernel], strips: int) -> bool:
+        """Whether each strip touches only its own part of every buffer that they write."""
+        written = {buffer for kernel in kernels for buffer in writes(kernel)}
+        footprints: dict[Buffer, Footprint] = {}
+        for kernel in kernels:
+            for access in (access for access in kernel.accesses if access.buffer in written):
+                own = (strip := self._strip(kernel, strips)) and footprint(access, strip)
+                if not own or footprints.setdefault(access.buffer, own) != own:
+                    return False
+        return True
 
     def _plan_link(self, kernel: Kernel, strips: int) -> tuple[Strip, PricedMapping] | None:
         """None if it cannot be quicker than a launch of its own."""

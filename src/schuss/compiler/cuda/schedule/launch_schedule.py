@@ -10,12 +10,13 @@ from schuss.compiler.cuda.schedule.launch_groups import Launch, LaunchPlanner
 from schuss.compiler.cuda.schedule.tile_fusion import strip_counts
 from schuss.compiler.cuda.target import Gpu
 from schuss.compiler.loopir.kernel import Kernel
+from schuss.compiler.loopir.loops import loops_of
 from schuss.compiler.lowering.pipeline import listed
 from schuss.compiler.program import Observer
 
 
 def schedule(kernels: list[Kernel], gpu: Gpu, observe: Observer) -> list[Launch]:
-    """No launch reaches across the edge of a loop."""
+    """No launch reaches across the edge of a loop, but one may run all its steps, or all the program's."""
     runs = [list(run) for _, run in groupby(kernels, lambda kernel: kernel.loop)]
     planners = [LaunchPlanner(run, gpu) for run in runs]
     plans = [entry for planner in planners for entry in planner.plans.items()]
@@ -25,7 +26,14 @@ def schedule(kernels: list[Kernel], gpu: Gpu, observe: Observer) -> list[Launch]
         for run, planner in zip(runs, planners, strict=True)
     ]
     observe("launch_groups", lambda: listed(chain.from_iterable(grouped)))
-    return list(chain.from_iterable(map(_hoisted, grouped, planners)))
+    result = []
+    for run, launches, planner in zip(runs, map(_hoisted, grouped, planners), planners, strict=True):
+        options, loop = [launches], run[0].loop
+        if len(run) == sum(loop in (None, *loops_of(kernel)) for kernel in kernels):  # nothing else is inside
+            counts = _strip_counts(run, gpu) if loop else [1]
+            options += ([launch] for count in counts if (launch := planner.repeating(run, count)))
+        result += min(options, key=lambda option: sum(launch.time for launch in option))
+    return result
 
 
 def _strip_counts(kernels: list[Kernel], gpu: Gpu) -> list[int]:
