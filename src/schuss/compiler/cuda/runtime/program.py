@@ -22,9 +22,7 @@ if TYPE_CHECKING:
     from schuss.compiler.cuda.runtime.timed import TimedCode
 
 _LAUNCHES_PER_GRAPH = 64  # short steps are recorded several at a time, as graphs take longer to start
-_STEPS_PER_LAUNCH = (
-    1 << 10
-)  # if a step is one launch. A desktop's driver stops one that takes seconds
+_STEPS_PER_LAUNCH = 1 << 10  # if a step is one launch. A desktop's driver stops one that takes seconds
 
 Binding = tuple[Staging, dict[tuple[LoadedCode, int], Handle]]  # with graphs, by code and number of steps
 
