@@ -14,7 +14,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from schuss.tabular import TableError, TabularClassifier
 from schuss.tabular.answers import Answers
-from schuss.tabular.bags import ngrams, ridge
+from schuss.tabular.bags import ngrams
+from schuss.tabular.scoring import ridge
 from schuss.tabular.sources.frames import as_table
 from schuss.tabular.survey import survey
 
@@ -100,7 +101,9 @@ def test_each_folds_ridge_is_scikit_learns(matrices, monkeypatch):
     monkeypatch.setattr(ridge, "_TOLERANCE", 1e-4)
     matrix, goals = sparse.csr_array(matrices[0], dtype=np.float32), np.float32(Y == "good")[:, None]
     weights, folds = np.resize([1.0, 2.0], 800), np.arange(800) % 3
-    found = ridge.Ridge(matrix, weights, folds, math.inf).solved(goals, 2.0)
+    found = ridge.Ridge([matrix[:, :300], matrix[:, 300:].toarray()], weights, folds, math.inf).solved(
+        goals, 2.0
+    )
     rows = folds != 1
     expected = (
         Ridge(2.0, fit_intercept=False, tol=1e-8).fit(matrix[rows], goals[rows, 0], weights[rows]).coef_

@@ -40,7 +40,7 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Train a neural network on a table, and predict with it."""
+    """Train a neural network on a table or on pictures, and predict with it."""
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -2,17 +2,20 @@
 
 from typing import Annotated
 
+import numpy as np
 import typer
 
-from schuss.command import options
+from schuss.command import options, pictures
 from schuss.command.report import render
 from schuss.command.scores import rare_class, remarks, score_table, scored_rows
 from schuss.command.terminal import by_target, say, say_json, say_table
 from schuss.files import atomic_write
+from schuss.ir.primitives import Array
 from schuss.tabular import Conventions, read_table
 from schuss.tabular.answers import answers_for, exposed, with_weights
 from schuss.tabular.assessment import Assessment
 from schuss.tabular.model import TableModel, encode
+from schuss.tabular.sources import folders
 from schuss.tabular.table import Table, listed
 
 
@@ -32,21 +35,27 @@ def evaluate(
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score a model on a table that has the target column."""
+    """Score a model on a table that has the target column, or on pictures in their classes' folders."""
     options.check_outputs(model, data, report=report)
     trained, _ = TableModel.load(model)
     truths = list(dict.fromkeys(target)) if target else [each.column for each in trained.targets]
     if len(truths) != len(trained.targets):
         own = listed([each.column for each in trained.targets])
         raise typer.BadParameter(f"give one for each of the model's, which are {own}.", param_hint="--target")
-    conventions = Conventions(decimal, dates, labels=trained.labels)
-    table = read_table(
-        data, [*trained.needs, *truths], conventions, sheet, header=not no_header, encoding=encoding
-    )
-    assessments = _assess(trained, table, truths, weight)
+    if folders.holds_pictures(data):
+        name = pictures.only_input(trained, data).column
+        table = folders.read_classes(data, name, truths[0], least=1).table
+        table, x = pictures.readable(trained, table)
+    else:
+        conventions = Conventions(decimal, dates, labels=trained.labels)
+        table = read_table(
+            data, [*trained.needs, *truths], conventions, sheet, header=not no_header, encoding=encoding
+        )
+        x = encode(trained.features, table, table.notes)
+    assessments = _assess(trained, table, x, truths, weight)
     if report:
         with atomic_write(report) as temporary:
-            temporary.write_bytes(render([[each] for each in assessments], data, table.notes))
+            temporary.write_bytes(render([[each] for each in assessments], data, table))
     if as_json:
         results = [
             {
@@ -73,15 +82,18 @@ def evaluate(
     say("Rows that the model was trained on flatter it.")
 
 
-def _assess(model: TableModel, table: Table, truths: list[str], weight: str | None) -> list[Assessment]:
+def _assess(
+    model: TableModel, table: Table, x: Array, truths: list[str], weight: str | None
+) -> list[Assessment]:
     notes = table.notes
     answers = [
         answers_for(each, table[name], notes) for each, name in zip(model.targets, truths, strict=True)
     ]
     answers = with_weights(answers, table[weight] if weight else None, notes)
     answers = exposed(answers, model.exposure, table, notes)
-    x = encode(model.features, table, notes)
     return [
-        Assessment.of(model, index, x if each.known.all() else x[each.known], each, each.known)
+        Assessment.of(
+            model, index, x if each.known.all() else x[each.known], each, np.flatnonzero(each.known)
+        )
         for index, each in enumerate(answers)
     ]

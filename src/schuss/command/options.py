@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
+from schuss.tabular.pictures.paths import is_picture_name
 from schuss.tabular.sources.parquet import parts_of
 from schuss.tabular.spellings import DateOrder, DecimalMark
 
 Data = Annotated[
     Path,
     typer.Argument(
-        metavar="DATA", exists=True, help="A CSV, TSV, xlsx or Parquet file, or a folder of Parquet files."
+        metavar="DATA",
+        exists=True,
+        help="A CSV, TSV, xlsx or Parquet file, or a folder of Parquet files or of pictures.",
     ),
 ]
 Model = Annotated[
@@ -57,6 +60,8 @@ def check_outputs(*inputs: Path, **outputs: Path | None) -> None:
             continue
         if path.exists() and any(map(path.samefile, files)):
             problem = f"{str(path)!r} is an input, and would be overwritten."
+        elif path.exists() and is_picture_name(path.name):
+            problem = f"{str(path)!r} is a picture, and would be overwritten."
         elif path.resolve() in taken:
             problem = f"{str(path)!r} is the other output too."
         elif not os.access(folder := path.resolve().parent, os.W_OK):

@@ -9,13 +9,14 @@ from typing import Annotated, BinaryIO
 
 import typer
 
-from schuss.command import options
+from schuss.command import options, pictures
 from schuss.command.terminal import printable, say_json, warn
 from schuss.files import atomic_write
 from schuss.ir.primitives import Array
 from schuss.tabular import Conventions, read_table
 from schuss.tabular.model import TableModel, encode
 from schuss.tabular.reasons import main_reasons
+from schuss.tabular.sources import folders
 from schuss.tabular.table import TableError, counted, for_each
 from schuss.tabular.targets import named_for, with_places
 
@@ -48,16 +49,23 @@ def predict(
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a prediction for each row of a table, in order, as CSV."""
+    """Write a prediction for each row of a table, in order, or for each picture in a folder, as CSV."""
     options.check_outputs(model, data, out=out)
     trained, _ = TableModel.load(model)
     keep = list(dict.fromkeys(keep or ()))
-    conventions = Conventions(decimal, dates, labels=trained.labels, verbatim=keep)
-    table = read_table(
-        data, [*trained.needs, *keep], conventions, sheet, header=not no_header, encoding=encoding
-    )
-    kept = {column.name: column for column in for_each(table.__getitem__, keep)}
-    notes, rows, x = table.notes, len(table), encode(trained.features, table, table.notes)
+    if folders.holds_pictures(data):
+        table = folders.read_pictures(data, pictures.only_input(trained, data).column)
+        table, x = pictures.readable(trained, table)
+        table.select([each for each in keep if each != folders.FILE])  # refuses any other
+        kept = {folders.FILE: table.columns[0]}
+    else:
+        conventions = Conventions(decimal, dates, labels=trained.labels, verbatim=keep)
+        table = read_table(
+            data, [*trained.needs, *keep], conventions, sheet, header=not no_header, encoding=encoding
+        )
+        kept = {column.name: column for column in for_each(table.__getitem__, keep)}
+        x = encode(trained.features, table, table.notes)
+    notes, rows = table.notes, len(table)
     del table  # makes room for the predictions
     predictions = _predictions(trained, x, reasons)
     if taken := sorted(kept.keys() & {*predictions, *(("rows", "notes") if as_json and not out else ())}):

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from schuss.command.pictures import worst_mistakes
 from schuss.command.scores import METRICS, figure, remarks, score_table, scored_rows
 from schuss.command.terminal import printable
 from schuss.tabular.assessment import Assessment
 from schuss.tabular.features import ColumnReport
 from schuss.tabular.ranking import Ranking
+from schuss.tabular.table import Table
 from schuss.tabular.targets import ERROR, ClassTarget, MeanTarget
 from schuss.train import History
 
@@ -34,7 +36,7 @@ _CHANCE: dict[str, Any] = {"color": "gray", "linewidth": 0.8, "linestyle": "--"}
 def render(
     assessments: Sequence[Sequence[Assessment]],
     data: Path,
-    notes: Sequence[str],
+    table: Table,
     columns: Sequence[ColumnReport] = (),
     history: History | None = None,
     giveaways: Sequence[Sequence[str]] = (),
@@ -53,15 +55,15 @@ def render(
     errors = {own[0].target.error_name for own in assessments}
     page = environment.get_template("report.html").render(
         data=data.name,
-        notes=notes,
-        parts=[_part(*each) for each in zip_longest(assessments, giveaways, fillvalue=())],
+        notes=table.notes,
+        parts=[_part(table, *each) for each in zip_longest(assessments, giveaways, fillvalue=())],
         curves=_curves(history, errors.pop() if len(errors) == 1 else "error") if history else None,
         columns=columns,
     )
     return page.encode(errors="backslashreplace")
 
 
-def _part(assessments: Sequence[Assessment], giveaways: Sequence[str]) -> dict[str, Any]:
+def _part(table: Table, assessments: Sequence[Assessment], giveaways: Sequence[str]) -> dict[str, Any]:
     """On one target. Its first assessment is plotted."""
     assessment = assessments[0]
     target = assessment.target
@@ -74,6 +76,7 @@ def _part(assessments: Sequence[Assessment], giveaways: Sequence[str]) -> dict[s
         "ranking": _ranking(assessment, target) if isinstance(target, ClassTarget) else None,
         "confusion": _confusion(assessment, target) if isinstance(target, ClassTarget) else None,
         "residuals": _residuals(assessment, target) if isinstance(target, MeanTarget) else None,
+        "mistakes": worst_mistakes(assessment, table),
         "importances": assessment.importances(),
         "main_loss": METRICS[target.main_loss],
     }

@@ -1,8 +1,9 @@
 """`schuss train`"""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,7 +12,7 @@ import numpy as np
 import typer
 
 from schuss import core, tabular
-from schuss.command import options
+from schuss.command import options, pictures
 from schuss.command.report import render
 from schuss.command.scores import loss_name, rare_class, remarks, score_table, scored_rows
 from schuss.command.terminal import by_target, say, say_json, say_table
@@ -22,7 +23,9 @@ from schuss.tabular.answers import Answers, exposed, read_answers, with_weights
 from schuss.tabular.assessment import Assessment, assess
 from schuss.tabular.dependence import find_time, giveaways
 from schuss.tabular.ids import are_rounded
-from schuss.tabular.splits import hold_out
+from schuss.tabular.pictures.feature import PictureSettings
+from schuss.tabular.sources import folders
+from schuss.tabular.splits import HeldOut, hold_out
 from schuss.tabular.survey import survey
 from schuss.tabular.table import CHOICES, SPELLED_KINDS, Column, Table, counted, listed
 from schuss.tabular.targets import Task
@@ -34,8 +37,9 @@ if TYPE_CHECKING:
 def train(
     data: options.Data,
     target: Annotated[
-        list[str], typer.Option(metavar="COLUMN", help="The column to predict. May be repeated.")
-    ],
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column to predict, in a table. May be repeated."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="MODEL", dir_okay=False, help="The safetensors file to save to.")
     ] = None,
@@ -85,6 +89,14 @@ def train(
     time_limit: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="End the training after about this long.")
     ] = None,
+    picture_weights: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            exists=True,
+            help="The pretrained network for pictures. By default, it is downloaded.",
+        ),
+    ] = None,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     sheet: options.Sheet = None,
@@ -104,7 +116,7 @@ def train(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train a model on a table, and score it on held-out rows."""
+    """Train a model on a table or on pictures, and score it on held-out rows."""
     asked = dict(map(_parse_kind, column or []))
     asked |= {exposure: Kind.EXPOSURE} if exposure else {}
     has_mean = loss is not Loss.AUTO or Kind.EXPOSURE in asked.values()
@@ -113,12 +125,17 @@ def train(
     by_class = _parse_class_weights(class_weight or [])
     options.check_outputs(data, out=out, report=report)
     core.device(device)  # a missing GPU is reported before a large table is read
-    labels = [name for name, kind in asked.items() if kind in SPELLED_KINDS]
-    read = partial(read_table, data, target, sheet=sheet, header=not no_header, encoding=encoding)
-    table = read(conventions=Conventions(decimal, dates, labels=labels))
-    ids = (each for each in table.columns if each.name == group or names.is_id(each.name))
-    if rounded := [each.name for each in ids if are_rounded(each.values)]:
-        table = read(conventions=Conventions(decimal, dates, labels=labels + rounded))
+    if in_folders := folders.holds_pictures(data):
+        target, task = target or [folders.CLASS], task or Task.CLASSIFICATION
+        sorted_ = folders.read_classes(data, target=target[0])
+        table = sorted_.table
+        asked = ({target[0]: Kind.CODE} if task is Task.CLASSIFICATION else {}) | asked
+    elif target:
+        read = partial(read_table, data, target, sheet=sheet, header=not no_header, encoding=encoding)
+        labels = [name for name, kind in asked.items() if kind in SPELLED_KINDS]
+        table = _read_with_ids(read, Conventions(decimal, dates, labels=labels), group)
+    else:
+        raise typer.BadParameter("a table needs it, to say which column to predict.", param_hint="--target")
     kinds = {table[name].name: kind for name, kind in asked.items()}
     goals, notes = (
         _goals(table, target, group=group, time=time, weight=weight, exposure=exposure),
@@ -132,19 +149,23 @@ def train(
     # The weights are an input only on request, since new rows may well have none.
     apart = [*goals, *([weights] if weights and weights.name not in kinds else [])]
     inputs = Table([each for each in table.columns if all(each is not other for other in apart)])
-    found = survey(inputs, answers[0], kinds, group)
-    answers = exposed(answers, found.exposure, inputs, notes)
+    verbose = sys.stderr.isatty() if progress is None else progress
+    found = survey(inputs, answers[0], kinds, group, PictureSettings(picture_weights, time_limit, verbose))
+    notes += found.notes
+    answers, sets = exposed(answers, found.exposure, inputs, notes), list[HeldOut]()
+    if in_folders:
+        answers, sets = pictures.split(sorted_, found, answers[0], notes)
     clock = find_time(inputs, found.inputs, answers[0], time)
-    sets = hold_out(answers[0], found.groups, clock, seed, answers[1:])
+    learns_all = not sets
+    sets = sets or hold_out(answers[0], found.groups, clock, seed, answers[1:])
     held_out = np.concatenate([each.rows for each in sets])
 
-    verbose = sys.stderr.isatty() if progress is None else progress
     settings = {"kinds": kinds, "time_limit": time_limit, "random_state": seed, "verbose": verbose}
     settings |= {"device": device, "precision": precision}
     aims = Aims(by_class, quantile and sorted(set(quantile)), loss, tweedie_power)
     estimator = _estimator(answers[0], aims, **settings)
     scored, complete = estimator.fit_without(held_out, inputs, answers, found, aims)
-    if out:
+    if out and learns_all:
         complete()
     assessments, history = assess(scored, inputs, answers, sets), estimator.history_
     suspects = [each for each in found.inputs if not clock or each.column != clock.column]
@@ -166,7 +187,7 @@ def train(
 
     with ExitStack() as stack:  # the page replaces the old one only once the model has
         if report:
-            page = render(assessments, data, notes, estimator.columns_, history, leaks)
+            page = render(assessments, data, table, estimator.columns_, history, leaks)
             stack.enter_context(atomic_write(report)).write_bytes(page)
         if out:
             estimator.save(out)
@@ -175,11 +196,21 @@ def train(
         return
     _say_result(data, result, assessments)
     if out:
-        say(f"The model then learned from the held-out rows too. Saved the model to {out}.")
+        say("The model then learned from the held-out rows too. " * learns_all + f"Saved the model to {out}.")
     else:
         say("The model was not saved: --out MODEL does that.")
     if report:
         say(f"Wrote the report to {report}.")
+
+
+def _read_with_ids(
+    read: Callable[[Conventions], Table], conventions: Conventions, group: str | None
+) -> Table:
+    """Reads again if an id has more digits than a number holds."""
+    table = read(conventions)
+    ids = (each for each in table.columns if each.name == group or names.is_id(each.name))
+    rounded = [each.name for each in ids if are_rounded(each.values)]
+    return read(replace(conventions, labels=[*conventions.labels, *rounded])) if rounded else table
 
 
 def _parse_kind(text: str) -> tuple[str, Kind]:

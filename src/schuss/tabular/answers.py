@@ -68,6 +68,8 @@ def _interpreted(column: Column, kind: Kind | None, task: Task | None, notes: li
         raise TableError(f"The target {column.name!r} cannot be ignored.")
     if kind is Kind.EXPOSURE:
         raise TableError(f"The target {column.name!r} cannot be the exposure.")
+    if kind is Kind.IMAGE:
+        raise TableError(f"The target {column.name!r} cannot be pictures: schuss predicts numbers or labels.")
     kind, read = interpret(column, kind)
     if isinstance(read, Labels):
         if task is Task.REGRESSION:

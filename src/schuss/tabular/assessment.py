@@ -13,7 +13,7 @@ from schuss.tabular.intervals import Interval, Score, intervals
 from schuss.tabular.model import TableModel, encode
 from schuss.tabular.splits import HeldOut
 from schuss.tabular.table import Table
-from schuss.tabular.targets import ClassTarget, Target, Weights, with_places
+from schuss.tabular.targets import ClassTarget, MeanTarget, Target, Weights, with_places
 
 _SHUFFLED_ROWS = 2048  # a smaller set is shuffled several times over
 
@@ -25,6 +25,7 @@ class Assessment:
     x: Array  # encoded
     truth: Array  # as in `Answers`
     weights: Weights
+    rows: Array  # of the table
     held_out: HeldOut | None = None  # if the rows are known to be so
 
     @classmethod
@@ -38,7 +39,7 @@ class Assessment:
         held_out: HeldOut | None = None,
     ) -> Self:
         """`x` holds just the `rows`."""
-        return cls(model, index, x, answers.values[rows], answers.weights_of(rows), held_out)
+        return cls(model, index, x, answers.values[rows], answers.weights_of(rows), rows, held_out)
 
     @property
     def target(self) -> Target:
@@ -94,6 +95,15 @@ class Assessment:
     def baseline(self) -> Score:
         constant = np.broadcast_to(self.target.baseline, self.predictions.shape)
         return self._score(constant * self.x[:, -1:] if self.model.exposure else constant)
+
+    def worst_mistakes(self, most: int) -> Array:
+        """Places among the rows: those with the least probability of the truth, or the furthest from it."""
+        if isinstance(self.target, ClassTarget):
+            wrong = np.flatnonzero(self.predictions.argmax(axis=1) != self.truth)
+            chances = np.where(self.truth[wrong] < 0, 0, self.predictions[wrong, self.truth[wrong]])
+            return wrong[np.argsort(chances, kind="stable")[:most]]
+        assert isinstance(self.target, MeanTarget)
+        return np.argsort(-abs(self.target.central(self.predictions) - self.truth), kind="stable")[:most]
 
     def importances(self) -> dict[str, float]:
         """How much the target's main loss grows when a column is shuffled, the largest first."""

@@ -8,10 +8,10 @@ import numpy as np
 from schuss.ir.primitives import Array
 from schuss.tabular import names
 from schuss.tabular.answers import Answers
-from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.columns import Labels, interpret
 from schuss.tabular.features import Feature, QuantityFeature
 from schuss.tabular.model import encode
+from schuss.tabular.scoring.feature import ScoredFeature
 from schuss.tabular.table import LABEL_KINDS, Column, Kind, Table, TableError
 
 SIGNIFICANT = 1e-3
@@ -170,7 +170,7 @@ def giveaways(
     if len(rows) < _LEAST_ROWS or not (by_chance := 2 * signals.var(axis=1).sum()):
         return []
     found = []
-    for feature in (each for each in features if not isinstance(each, BagFeature)):
+    for feature in (each for each in features if not isinstance(each, ScoredFeature)):
         order = np.argsort(feature.read(table[feature.column], [])[rows], kind="stable")
         if np.square(np.diff(signals[:, order])).mean(axis=1).sum() < _GIVEN_AWAY * by_chance:
             found.append(feature.column)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any, ClassVar, Self
 
 import narwhals as nw
@@ -32,6 +33,7 @@ from schuss.tabular.features import ColumnReport
 from schuss.tabular.fitting import finished, labelled, objective_for
 from schuss.tabular.model import TableModel, encode
 from schuss.tabular.objective import Objective
+from schuss.tabular.pictures.feature import PictureSettings
 from schuss.tabular.recipe import Recipe
 from schuss.tabular.sources.frames import as_table, few_cells, is_wide, place_of, some_columns, wide_table
 from schuss.tabular.spellings import spell
@@ -47,13 +49,15 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     """What the classifier and the regressor share.
 
     Args:
-        kinds: How to read some columns, by name: "number", "date", "category", "code", "text" or "ignore".
+        kinds: How to read some columns, by name: "number", "date", "category", "code", "text", "image"
+            or "ignore".
         folds: The number of cross-validation folds, each with two networks.
         max_epochs: Training stops earlier once the validation score no longer improves.
         time_limit: Seconds within which `fit` ends, provided that they cover compiling and one epoch.
         verbose: Whether to show progress on standard error.
         device: Where to train: "cpu" or "cuda". The fitted model lives on the CPU, and predicts there.
         precision: The type of the products in training: "float32" or "bfloat16".
+        picture_weights: A folder with the pretrained network for pictures, which is otherwise downloaded.
 
     Attributes:
         columns_: How each column was read.
@@ -71,6 +75,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     verbose: bool = False
     device: str = "cpu"
     precision: str = "float32"
+    picture_weights: StrPath | None = None
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "kinds": [Mapping, None],
@@ -81,6 +86,7 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         "verbose": ["verbose"],
         "device": [StrOptions({"cpu", "cuda"})],
         "precision": [StrOptions({"bfloat16", "float32"})],
+        "picture_weights": [str, PathLike, None],
     }
 
     def __sklearn_tags__(self) -> Any:
@@ -126,11 +132,14 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         if answers[0].known.sum() < 2:
             raise ValueError("X has 1 sample, and training needs one more to validate on.")
         self._validate_params()
-        found = survey(table, answers[0], self._kinds(), groups if isinstance(groups, str) else None)
+        pictures = PictureSettings(self.picture_weights, self.time_limit, bool(self.verbose))
+        found = survey(
+            table, answers[0], self._kinds(), groups if isinstance(groups, str) else None, pictures
+        )
         if groups is not None and not isinstance(groups, str):
             found = _grouped(found, groups, len(table))
         _warn_of_dropped(found)
-        notes: list[str] = []
+        notes = found.notes
         data, validation = labelled(found, table, answers, notes), None
         if X_val is not None:
             other = self._table(X_val, [column.name for column in table.columns], wide)
@@ -160,7 +169,8 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             recipe = self._recipe(found, objective_for(aims, data, data.rows), began)
             self._adopt(finished(found, recipe.extend(trained, data, held_out, random), data.rows))
 
-        return finished(found, trained, first), complete
+        self._adopt(finished(found, trained, first))
+        return self.model_, complete
 
     def _recipe(self, found: Survey, objective: Objective, began: float, share: float = 1) -> Recipe:
         """It may take a `share` of the time limit."""
@@ -272,7 +282,10 @@ class TabularEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         """Write one safetensors file with the preprocessing and the weights: no rows, and no pickle."""
         check_is_fitted(self)
         parameters = {name: _as_json(value) for name, value in self.get_params().items()}
-        del parameters["device"]  # it belongs to the machine, not to the model
+        del (
+            parameters["device"],
+            parameters["picture_weights"],
+        )  # they are the machine's, not the model's
         self.model_.save(path, {"parameters": parameters, "named": hasattr(self, "feature_names_in_")})
 
     @classmethod

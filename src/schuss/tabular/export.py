@@ -9,10 +9,10 @@ import numpy as np
 from schuss import core, files, nn
 from schuss.core import Tensor
 from schuss.files.atomic import StrPath
-from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.features import LabelFeature
 from schuss.tabular.model import TableModel
 from schuss.tabular.onnx_text import IR_VERSION, ML_DOMAIN, ML_OPSET, OPSET, encoding_nodes
+from schuss.tabular.scoring.feature import ScoredFeature
 from schuss.tabular.table import Kind, TableError, listed
 from schuss.tabular.targets import ClassTarget, named_for, with_places
 
@@ -43,7 +43,9 @@ class _Whole(nn.Module):
 
     def forward(self, *columns: Tensor) -> Tensor:
         pairs = zip(
-            (each for each in self._model.features if not isinstance(each, BagFeature)), columns, strict=True
+            (each for each in self._model.features if not isinstance(each, ScoredFeature)),
+            columns,
+            strict=True,
         )
         x = core.stack([part for feature, column in pairs for part in feature.inputs(column)], dim=1)
         design = self.ensemble.design
@@ -53,9 +55,9 @@ class _Whole(nn.Module):
 
 
 def export_model(model: TableModel, path: StrPath) -> Signature:
-    if bags := [each.column for each in model.features if isinstance(each, BagFeature)]:
+    if bags := [each.column for each in model.features if isinstance(each, ScoredFeature)]:
         raise TableError(
-            f"ONNX export covers neither free text nor a wide sparse matrix, and the model reads "
+            f"ONNX export does not cover free text, pictures or a wide sparse matrix, and the model reads "
             f"{listed(bags)}. Predict with schuss, or train with such columns of the kind 'ignore'."
         )
     with TemporaryDirectory() as folder:

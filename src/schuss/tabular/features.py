@@ -15,6 +15,7 @@ from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
 from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.columns import Labels, Quantities, key_of, read_amounts, read_labels, read_quantities
+from schuss.tabular.pictures.feature import PictureFeature
 from schuss.tabular.sources.cells import gathered
 from schuss.tabular.spellings import LARGEST
 from schuss.tabular.table import LABEL_KINDS, Column, Conventions, Kind, Places, counted, listed
@@ -185,12 +186,13 @@ class ExposureFeature:
         return [values.float()]
 
 
-Feature = QuantityFeature | BagFeature | LabelFeature | ExposureFeature
+Feature = QuantityFeature | BagFeature | PictureFeature | LabelFeature | ExposureFeature
 FEATURES: dict[Kind, type[Feature]] = {
     Kind.NUMBER: QuantityFeature,
     Kind.DATE: QuantityFeature,
     Kind.TEXT: BagFeature,
     Kind.SPARSE: BagFeature,
+    Kind.IMAGE: PictureFeature,
     Kind.CATEGORY: LabelFeature,
     Kind.CODE: LabelFeature,
     Kind.EXPOSURE: ExposureFeature,

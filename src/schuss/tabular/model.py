@@ -1,7 +1,7 @@
 """Trained networks with everything that they need to read a table, and their file."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,6 @@ from schuss.core import Tensor
 from schuss.files.atomic import StrPath
 from schuss.ir.locks import cached_property
 from schuss.ir.primitives import Array
-from schuss.tabular.bags.feature import BagFeature, Scorer
 from schuss.tabular.features import (
     BOUND,
     FEATURES,
@@ -25,6 +24,7 @@ from schuss.tabular.features import (
 )
 from schuss.tabular.few_rows import FewRows
 from schuss.tabular.network import Design, Ensemble
+from schuss.tabular.scoring.feature import ScoredFeature
 from schuss.tabular.stored import checksum, record, require
 from schuss.tabular.table import SPELLED_KINDS, Column, Kind, Table, for_each
 from schuss.tabular.targets import ClassTarget, CountTarget, MeanTarget, QuantileTarget, Target, with_places
@@ -51,7 +51,7 @@ def encode(
 ) -> Array:
     """The inputs for an array of row numbers, or for all. `notes` learns of gaps and unknown values.
 
-    `scores` has those of the bags for the whole table, if they are known already.
+    `scores` has those of the scored columns for the whole table, if they are known already.
     """
     shape = (len(table),) if rows is None else rows.shape
     x = np.empty((*shape, sum(each.width for each in features)), np.float32)
@@ -59,9 +59,9 @@ def encode(
 
     def fill(pair: tuple[Feature, Column]) -> None:
         feature, column = pair
-        if isinstance(feature, BagFeature):
+        if isinstance(feature, ScoredFeature):
             own = np.arange(len(table)) if rows is None else rows
-            found = scores[feature.column][own] if scores else feature.scores(column, own)
+            found = scores[feature.column][own] if scores else feature.scores(column, own, notes)
             parts = list(np.moveaxis(found.clip(-BOUND, BOUND), -1, 0))
         else:
             values = core.from_numpy(feature.read(column, notes)[slice(None) if rows is None else rows])
@@ -183,7 +183,7 @@ class TableModel:
             "settings": settings,
             "columns": self.columns,
             "features": [
-                asdict(replace(each, scorer=None) if isinstance(each, BagFeature) else each)
+                each.plain_fields() if isinstance(each, ScoredFeature) else asdict(each)
                 for each in self.features
             ],
             "targets": [{"predicts": _NAMES[type(each)], "target": asdict(each)} for each in self.targets],
@@ -193,8 +193,8 @@ class TableModel:
         }
         weights = self.ensemble.state_dict() | ({} if self.average is None else {"average": self.average})
         for index, feature in enumerate(self.features):
-            if isinstance(feature, BagFeature) and feature.scorer:
-                arrays = feature.scorer._asdict().items()
+            if isinstance(feature, ScoredFeature):
+                arrays = feature.arrays().items()
                 weights |= {f"scorers.{index}.{name}": core.from_numpy(each) for name, each in arrays}
         files.save(weights, path, metadata | {"checksum": checksum(metadata, weights)})
 
@@ -227,9 +227,11 @@ class TableModel:
         columns = {name: Kind(kind) for name, kind in metadata["columns"].items()}
         features: list[Feature] = [record(FEATURES[each["kind"]], each) for each in metadata["features"]]
         for index, feature in enumerate(features):
-            if isinstance(feature, BagFeature):
-                arrays = (weights.pop(f"scorers.{index}.{name}").numpy() for name in Scorer._fields)
-                features[index] = replace(feature, scorer=Scorer(*arrays))
+            if isinstance(feature, ScoredFeature):
+                own = [name for name in weights if name.startswith(f"scorers.{index}.")]
+                features[index] = feature.holding(
+                    {name.split(".", 2)[2]: weights.pop(name).numpy() for name in own}
+                )
         stored = metadata.get("targets", [metadata])  # up to version 2 there was one, at the top
         targets = [record(_TARGETS[each["predicts"]], each["target"]) for each in stored]
         reports = [record(ColumnReport, each) for each in metadata.get("reports", ())]
@@ -247,7 +249,7 @@ class TableModel:
         require(
             sizes == (design.inputs, design.categories, design.outputs), "the networks are for other columns"
         )
-        bags = [each.width for each in features if isinstance(each, BagFeature)]
+        bags = [each.width for each in features if isinstance(each, ScoredFeature)]
         require(sum(bags) == design.scores and set(bags) <= {design.outputs}, "scores are lost")
         average, importances = weights.pop("average", None), metadata.get("importances")
         ensemble = Ensemble.restored(design, weights)

@@ -19,7 +19,7 @@ from schuss.tabular.features import BOUND, GAP
 from schuss.tabular.stored import require
 
 TWINS = 2
-SCORE_UNIT = 5.0  # a bag's score of 1 adds so much to an output, so that scores fit the range of numbers
+SCORE_UNIT = 5.0  # a score of 1 adds so much to an output, so that scores fit the range of numbers
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Design:
     steps: int
     hidden: list[int]
     dropout: float
-    scores: int = 0  # the last of the numbers: for each bag, one for each output
+    scores: int = 0  # the last of the numbers: for each scored column, one for each output
 
     @property
     def inputs(self) -> int:

@@ -13,14 +13,14 @@ from schuss.core import Tensor
 from schuss.ir.primitives import Array
 from schuss.tabular import landmarks, strangers
 from schuss.tabular.answers import Answers
-from schuss.tabular.bags import stacking
-from schuss.tabular.bags.feature import BagFeature
 from schuss.tabular.dependence import Groups
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
 from schuss.tabular.folds import Folds, assigned, deal
 from schuss.tabular.model import encode, for_each_fold, id_inputs
 from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.objective import Objective
+from schuss.tabular.scoring import stacking
+from schuss.tabular.scoring.feature import ScoredFeature
 from schuss.tabular.table import Table
 from schuss.tabular.targets import ERROR, CountTarget, Target
 from schuss.train import History, fit, predict
@@ -45,7 +45,7 @@ class Labelled(NamedTuple):
     table: Table
     answers: Sequence[Answers]  # the folds are balanced for the first
     exposures: Array | None = None  # then the answers are rates
-    scores: Mapping[str, Array] | None = None  # of the bags, out of fold
+    scores: Mapping[str, Array] | None = None  # of text and pictures, out of fold
 
     @property
     def rows(self) -> Array:
@@ -62,7 +62,7 @@ class Trained(NamedTuple):
     targets: list[Target]  # calibrated
     history: History
     folds: Folds  # as rows of the table
-    features: list[Feature]  # whose bags have scorers
+    features: list[Feature]  # with their scorers
     data: Labelled
 
 
@@ -96,8 +96,8 @@ class Recipe:
         return recipe._run(data, folds, None, work - len(folds.training) / 2, trained.ensemble, random)
 
     def _stacked(self, data: Labelled, rows: Array, random: np.random.Generator) -> tuple[Self, Labelled]:
-        """With the bags' scorers fitted to these `rows`, in at most half of the time."""
-        if not any(isinstance(each, BagFeature) for each in self.features):
+        """With the columns' scorers fitted to these `rows`, in at most half of the time."""
+        if not any(isinstance(each, ScoredFeature) for each in self.features):
             return self, data
         units = strangers.kept_whole(self.groups, rows, random)
         folds = assigned(np.nan_to_num(data.answers[0].values[rows]), stacking.FOLDS, random, units)
@@ -174,7 +174,7 @@ class Recipe:
         return Trained(ensemble, targets, history, folds, list(self.features), data)
 
     def _design(self) -> Design:
-        scores = sum(each.width for each in self.features if isinstance(each, BagFeature))
+        scores = sum(each.width for each in self.features if isinstance(each, ScoredFeature))
         numbers = scores + sum(each.width for each in self.features if isinstance(each, QuantityFeature))
         categories = [len(each.names) + 1 for each in self.features if isinstance(each, LabelFeature)]
         inputs, outputs = numbers + len(categories), sum(each.outputs for each in self.objective.targets)

@@ -24,6 +24,7 @@ class Split(StrEnum):
     NEW_GROUPS = auto()
     KNOWN_GROUPS = auto()
     LATEST = auto()
+    GIVEN = auto()
 
 
 class HeldOut(NamedTuple):
@@ -59,6 +60,14 @@ def hold_out(
     if not groups or groups.is_input:
         sets.append(_at_random(rows, answers, groups, _SECOND_SHARE if sets else _SHARE, seed))
     return [each for each in sets if len(each.rows)]
+
+
+def as_given(answers: Answers, mask: Array, copies: Array, name: str) -> HeldOut:
+    """The rows that their owner set aside under a `name`. Rows that are alike have one code in `copies`."""
+    if (count := int((answers.known & ~mask).sum())) < _MIN_ROWS:
+        raise TableError(f"There are {counted(count, 'row')} beside {name!r}. Training needs {_MIN_ROWS}.")
+    rows = np.flatnonzero(answers.known & mask)
+    return HeldOut(Split.GIVEN, f"in {name!r}", rows, copies[rows])
 
 
 def _latest(rows: Array, time: Time) -> HeldOut:

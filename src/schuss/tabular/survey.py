@@ -25,6 +25,8 @@ from schuss.tabular.features import (
     shown,
 )
 from schuss.tabular.ids import IdFinder, Verdict, are_rounded, codes_of
+from schuss.tabular.pictures import paths
+from schuss.tabular.pictures.feature import PictureFeature, PictureSettings
 from schuss.tabular.spellings import folded
 from schuss.tabular.table import CHOICES, Column, Kind, Table, TableError, counted, for_each, listed
 
@@ -45,6 +47,15 @@ class Survey(NamedTuple):
         return [each for each in self.features if each is not self.exposure]
 
     @property
+    def pictures(self) -> list[PictureFeature]:
+        return [each for each in self.features if isinstance(each, PictureFeature)]
+
+    @property
+    def notes(self) -> list[str]:
+        """On the files that were read as gaps."""
+        return [each.album.complaint() for each in self.pictures if each.album and each.album.faults]
+
+    @property
     def exposure(self) -> ExposureFeature | None:
         return exposure_among(self.features)
 
@@ -56,7 +67,13 @@ class _Finding(NamedTuple):
     leak: float = 0.0  # how much of the target a random split would give away through these groups
 
 
-def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str | None = None) -> Survey:
+def survey(
+    table: Table,
+    answers: Answers,
+    kinds: Mapping[str, str],
+    group: str | None = None,
+    pictures: PictureSettings | None = None,
+) -> Survey:
     """A column's kind is guessed unless `kinds` names it, and so is the column of groups. "" is none."""
     if unknown := [kind for kind in kinds.values() if kind not in CHOICES]:
         raise ValueError(f"A column's kind is one of {listed(CHOICES, 10)}, not {unknown[0]!r}.")
@@ -64,7 +81,9 @@ def survey(table: Table, answers: Answers, kinds: Mapping[str, str], group: str 
     if len(exposures := [name for name, kind in asked.items() if kind is Kind.EXPOSURE]) > 1:
         raise TableError(f"A model has one exposure, and these are {listed(exposures)}.")
     group = group and table[group].name
-    surveyor = _Surveyor(IdFinder(table), answers, group, len(table.columns) == 1, [])
+    surveyor = _Surveyor(
+        IdFinder(table), answers, group, len(table.columns) == 1, pictures or PictureSettings(), []
+    )
     columns = [table[column.name] for column in table.columns]  # refuses twins
     # The order of the table's columns does not change the model.
     by_name = sorted(columns, key=lambda each: (each.name != group, folded(each.name)))
@@ -102,6 +121,7 @@ class _Surveyor:
     answers: Answers
     group: str | None
     alone: bool  # the table has one column
+    pictures: PictureSettings
     kept_ids: list[Groups]
 
     def look_at(self, column: Column, asked: Kind | None) -> _Finding:
@@ -116,6 +136,8 @@ class _Surveyor:
             amounts = read_quantities(column, Kind.NUMBER)
             report = replace(_describe(column, Kind.NUMBER, amounts), kind=asked)
             return _Finding(report, ExposureFeature(column.name, unit=amounts.unit))
+        if finding := self._pictures(column, asked):
+            return finding
         kind, read = _interpreted(column, asked, is_group)
         report = _describe(column, kind, read)
         if report.gaps == len(column):
@@ -138,6 +160,24 @@ class _Surveyor:
         if isinstance(read, Labels) and read.mostly_unique and not (asked or column.declared):
             return _ignored(report, f"names or ids, with {len(read.names):,} different values")
         return self._input(report, read)
+
+    def _pictures(self, column: Column, asked: Kind | None) -> _Finding | None:
+        """Duplicates are a group, or else they would be scored as new. Names without files may be labels."""
+        is_meant = (asked or column.declared) is Kind.IMAGE
+        if not is_meant and (asked or not paths.names_pictures(column)):
+            return None
+        if not is_meant and paths.home_of(column) is None:
+            if not (read := read_labels(column, Kind.CODE)).mostly_unique:
+                return None
+            places = " or ".join(map(str, paths.homes(column)))
+            return _ignored(
+                _describe(column, Kind.CODE, read), f"names of pictures; they are not in {places}"
+            )
+        feature, details = PictureFeature.surveyed(column, asked is Kind.IMAGE, self.pictures)
+        assert feature.album is not None
+        codes = feature.album.codes
+        report = ColumnReport(column.name, Kind.IMAGE, int((codes < 0).sum()), details)
+        return self._with_groups(_Finding(report, feature), codes)
 
     def _left_out(self, column: Column, is_group: bool) -> _Finding:
         """If it is an id, its rows still belong together."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -23,13 +24,14 @@ class Kind(StrEnum):
     CATEGORY = auto()
     CODE = auto()  # a category taken letter for letter: `Aa` is not `AA`, and `NA` is no gap
     TEXT = auto()
+    IMAGE = auto()  # the path to a picture
     SPARSE = auto()  # a whole matrix, as one column
     EXPOSURE = auto()  # no input: the target is in proportion to it
     IGNORE = auto()
 
 
 LABEL_KINDS = Kind.CATEGORY, Kind.CODE
-SPELLED_KINDS = *LABEL_KINDS, Kind.TEXT  # whose cells must not be held as numbers
+SPELLED_KINDS = *LABEL_KINDS, Kind.TEXT, Kind.IMAGE  # whose cells must not be held as numbers
 CHOICES = [str(kind) for kind in Kind if kind is not Kind.SPARSE]  # that a user can ask for
 
 
@@ -46,6 +48,7 @@ class Conventions:
     in_file: bool = True  # so its user has the command's options, and not Python
     labels: Collection[str] = ()  # columns that must not be held as numbers, which forget `007` and `2.50`
     verbatim: Collection[str] = ()  # others whose spellings are wanted, whatever they hold
+    home: Path | None = None  # the folder of the table's file, from which paths in it may start
 
     def holds_labels(self, name: str) -> bool:
         return folded(name) in map(folded, self.labels)

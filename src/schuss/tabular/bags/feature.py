@@ -1,17 +1,19 @@
 """A column of bags, and its scores."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from schuss.ir.primitives import Array
 from schuss.tabular.bags import ngrams
+from schuss.tabular.scoring.feature import ScoredFeature
 from schuss.tabular.table import Column, Kind
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 1 << 18, 1 << 14
+_MOST_WEIGHTS = 1 << 22  # of a scorer
 
 
 class Scorer(NamedTuple):
@@ -22,12 +24,14 @@ class Scorer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BagFeature:
+class BagFeature(ScoredFeature):
     column: str
     kind: Kind
     size: int  # how many entries there could be
-    width: int = 1  # once trained, the networks' outputs
-    scorer: Scorer | None = field(default=None, compare=False)  # a file holds it among the weights
+    width: int = 1
+    scorer: Scorer | None = field(default=None, compare=False)
+
+    held_apart: ClassVar = ("scorer",)
 
     @property
     def is_sound(self) -> bool:
@@ -76,7 +80,46 @@ class BagFeature:
         parts = values.astype(np.float32), places, starts.astype(np.int32)
         return sparse.csr_array(parts, shape=(bags.shape[0], len(entries)))
 
-    def scores(self, column: Column, rows: Array) -> Array:
+    def as_matrix(self, column: Column, rows: Array, outputs: int) -> tuple[Self, sparse.csr_array]:
+        """It has a column for each of the commonest entries."""
+        blocks, spread, peaks = (
+            list(self.blocks(column, rows)),
+            np.zeros(self.size, np.int64),
+            np.ones(self.size),
+        )
+        for each in blocks:
+            np.add.at(spread, each.indices, 1)
+        recurring = np.flatnonzero(spread > 1)  # nothing of a single row is kept
+        entries = np.sort(
+            recurring[np.argsort(-spread[recurring], kind="stable")[: _MOST_WEIGHTS // outputs]]
+        )
+        if self.kind is Kind.TEXT:
+            scales = 1 + np.log((1 + len(rows)) / (1 + spread[entries]))  # the inverse document frequency
+        else:  # no column may drown the others, and the mean row has length 1
+            for each in blocks:
+                np.maximum.at(peaks, each.indices, abs(each.data))
+            squares = sum(np.square(each.data / peaks[each.indices]).sum() for each in blocks)
+            scales = 1 / peaks[entries] / (np.sqrt(squares / len(rows)) or 1)
+        vocabulary = entries.astype(np.int32), scales.astype(np.float32)
+        for index, each in enumerate(blocks):  # in place, which frees the counts as it goes
+            blocks[index] = self.scaled(each, *vocabulary)
+        blank = np.zeros(0, np.float32)
+        return replace(self, scorer=Scorer(*vocabulary, blank, blank)), sparse.vstack(blocks, "csr")
+
+    def weighing(self, weights: Array, offsets: Array) -> Self:
+        assert self.scorer is not None
+        return replace(
+            self, width=len(offsets), scorer=self.scorer._replace(weights=weights, offsets=offsets)
+        )
+
+    def arrays(self) -> dict[str, Array]:
+        assert self.scorer is not None
+        return self.scorer._asdict()
+
+    def holding(self, arrays: Mapping[str, Array]) -> Self:
+        return replace(self, scorer=Scorer(**arrays))
+
+    def scores(self, column: Column, rows: Array, notes: list[str]) -> Array:
         assert self.scorer is not None
         entries, scales, weights, offsets = self.scorer
         return np.concatenate(

@@ -1,6 +1,7 @@
 """Files to tables: delimited text, workbooks and Parquet."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from schuss.tabular.sources import parquet
@@ -24,11 +25,8 @@ def read_table(
 
     Without a `header`, the columns are named 1, 2 and so on.
     """
-    conventions, suffix, names = (
-        conventions or Conventions(),
-        path.suffix.lower(),
-        expected if header else None,
-    )
+    conventions = replace(conventions or Conventions(), home=path.parent)
+    suffix, names = path.suffix.lower(), expected if header else None
     if suffix in _WORKBOOKS and not path.is_dir():
         return read_workbook(path, names, conventions, sheet)
     if sheet is not None:
