@@ -69,7 +69,9 @@ class PictureFeature(ScoredFeature):
             option = f"--column {f'{name}=image'!r}" if in_file else f"kinds={{{name!r}: 'image'}}"
             raise _objection(column, album, f"Correct them, or pass {option} to read them as gaps.")
         scorer = Scorer(network, *[np.zeros(0, np.float32)] * 3)
-        feature = cls(column.name, Kind.IMAGE, side, look.levels, asked and bool(album.faults), 1, scorer, album)
+        feature = cls(
+            column.name, Kind.IMAGE, side, look.levels, asked and bool(album.faults), 1, scorer, album
+        )
         different, present = len(album.outputs) - 1, int((album.codes >= 0).sum())
         copies = f" and {counted(present - different, 'duplicate')}" * (present > different)
         sizes = f"about {look.width} x {look.height}, read at {side} x {side}"
