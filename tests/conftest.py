@@ -71,9 +71,10 @@ def interpreted(monkeypatch):
 
 @pytest.fixture
 def narrow_networks(monkeypatch):
-    """Tables get small networks, for tests that are not about how well those learn."""
+    """Tables get small networks and no other members, for tests that are not about how well those learn."""
     monkeypatch.setattr("schuss.tabular.recipe._HIDDEN", [32])
     monkeypatch.setattr("schuss.tabular.recipe._STEPS", 16)
+    monkeypatch.setattr("schuss.tabular.members.training._MOST_OUTPUTS", 0)
 
 
 @pytest.fixture

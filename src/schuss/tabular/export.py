@@ -39,7 +39,7 @@ class _Whole(nn.Module):
         self._model = model
         # Inputs take the type of a model's first weight, and dates need double precision.
         self.precision = nn.Parameter(core.zeros((), dtype=core.float64))
-        self.ensemble = model.ensemble
+        self.ensemble, self.blend = model.ensemble, model.blend
 
     def forward(self, *columns: Tensor) -> Tensor:
         pairs = zip(
@@ -48,10 +48,9 @@ class _Whole(nn.Module):
             strict=True,
         )
         x = core.stack([part for feature, column in pairs for part in feature.inputs(column)], dim=1)
-        design = self.ensemble.design
-        return self._model.combine(
-            self.ensemble(core.stack([x[:, : design.inputs]] * design.folds, dim=1)), x
-        )
+        inputs = x[:, : self.ensemble.design.inputs]
+        outputs = self.ensemble(core.stack([inputs] * self.ensemble.design.folds, dim=1))
+        return self._model.combine(x, outputs, 0.0 if self.blend is None else self.blend(inputs))
 
 
 def export_model(model: TableModel, path: StrPath) -> Signature:

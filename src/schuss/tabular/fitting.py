@@ -13,7 +13,9 @@ from schuss.tabular.objective import Objective
 from schuss.tabular.recipe import Labelled, Trained
 from schuss.tabular.survey import Survey
 from schuss.tabular.table import Table
-from schuss.tabular.targets import CountTarget, with_places
+from schuss.tabular.targets import CountTarget, MeanTarget, QuantileTarget, Target, with_places
+
+_BALANCED_ROWS = 1 << 17
 
 
 def labelled(found: Survey, table: Table, answers: list[Answers], notes: list[str]) -> Labelled:
@@ -33,16 +35,28 @@ def objective_for(aims: Aims, data: Labelled, rows: Array, validation: Labelled 
 def finished(found: Survey, trained: Trained, rows: Array) -> TableModel:
     """`rows` are those that it was trained on."""
     kinds, data = {report.name: report.kind for report in found.reports}, trained.data
-    model = TableModel(kinds, trained.features, list(trained.targets), trained.ensemble, found.reports)
-    if any(isinstance(each, CountTarget) for each in model.targets):
-        rates = model.predict(encode(model.features, data.table, [], rows, data.scores))
-        for index, (target, place) in enumerate(with_places(trained.targets)):
-            if isinstance(target, CountTarget):
-                answers = data.answers[index]
-                own = rows[known := answers.known[rows]]
-                model.targets[index] = target.balanced(
-                    rates[known, place], answers.values[own], answers.weights_of(own)
-                )
+    model = TableModel(
+        kinds, trained.features, trained.targets, trained.ensemble, found.reports, blend=trained.blend
+    )
+    model = replace(model, targets=_balanced(model, data, rows))
     sample = np.random.default_rng(0).permutation(rows)[: reasons.SAMPLED_ROWS]
     model = reasons.with_importances(model, encode(model.features, data.table, [], sample, data.scores))
     return replace(model, features=[*model.features, found.exposure]) if found.exposure else model
+
+
+def _balanced(model: TableModel, data: Labelled, rows: Array) -> list[Target]:
+    """With which the predicted means for the `rows` add up to the true total."""
+    targets = list(model.targets)
+    if not any(type(each) in (MeanTarget, CountTarget) for each in targets):
+        return targets
+    if not any(isinstance(each, CountTarget) for each in targets):  # whose totals rest on few events
+        rows = np.sort(np.random.default_rng(0).permutation(rows)[:_BALANCED_ROWS])
+    means = model.predict(encode(model.features, data.table, [], rows, data.scores))
+    for index, (target, place) in enumerate(with_places(model.targets)):
+        answers = data.answers[index]
+        own = rows[known := answers.known[rows]]
+        if isinstance(target, MeanTarget) and not isinstance(target, QuantileTarget) and len(own):
+            targets[index] = target.balanced(
+                means[known, place], answers.values[own], answers.weights_of(own)
+            )
+    return targets

@@ -23,6 +23,7 @@ from schuss.tabular.features import (
     with_inputs,
 )
 from schuss.tabular.few_rows import FewRows
+from schuss.tabular.members.blend import Blend
 from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.scoring.feature import ScoredFeature
 from schuss.tabular.stored import checksum, record, require
@@ -92,9 +93,10 @@ class TableModel:
     features: list[Feature]  # in the order of the networks' inputs
     targets: list[Target]
     ensemble: Ensemble
-    reports: Sequence[ColumnReport] = ()  # these three came with version 3
+    reports: Sequence[ColumnReport] = ()  # these four came with version 3
     average: Tensor | None = None  # of the training rows' embeddings
     importances: list[float] | None = None  # of the `inputs`
+    blend: Blend | None = None  # the members other than the networks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "target" in state:  # a pickle from before there were several
@@ -114,6 +116,11 @@ class TableModel:
     def inputs(self) -> list[Feature]:
         """The features that the networks see."""
         return self.features[:-1] if self.exposure else self.features
+
+    @property
+    def members(self) -> list[str]:
+        """The kinds that have a say beside the networks."""
+        return [] if self.blend is None else list(dict.fromkeys(self.blend.kinds))
 
     @cached_property
     def few_rows(self) -> FewRows:
@@ -141,8 +148,9 @@ class TableModel:
             batches = np.split(
                 block[:, : self.ensemble.design.inputs], range(_BATCH_ROWS, len(block), _BATCH_ROWS)
             )
-            outputs = core.from_numpy(np.concatenate(list(map(self._outputs, batches))))
-            predictions[start : start + _BLOCK_ROWS] = self.combine(outputs, core.from_numpy(block)).numpy()
+            outputs = map(np.concatenate, zip(*map(self._outputs, batches), strict=True))
+            combined = self.combine(*map(core.from_numpy, (block, *outputs)))
+            predictions[start : start + _BLOCK_ROWS] = combined.numpy()
         return predictions
 
     def mostly_unknown(self, x: Array) -> list[str]:
@@ -152,14 +160,17 @@ class TableModel:
         unknown = (x[:, design.numbers : design.inputs] == 0).mean(axis=0)
         return [each.column for each, share in zip(labels, unknown, strict=True) if share > 0.5]
 
-    def _outputs(self, x: Array) -> Array:
+    def _outputs(self, x: Array) -> list[Array]:
         """Every batch has one size, so that a row's bits do not depend on how many come with it."""
-        batch = for_each_fold(np.resize(x, (_BATCH_ROWS, x.shape[1])), self.ensemble.design.folds)
-        return np.asarray(predict(self.ensemble, batch)[: len(x)])
+        batch = np.resize(x, (_BATCH_ROWS, x.shape[1]))
+        outputs = predict(self.ensemble, for_each_fold(batch, self.ensemble.design.folds))[: len(x)]
+        return [outputs] if self.blend is None else [outputs, predict(self.blend, batch)[: len(x)]]
 
-    def combine(self, outputs: Tensor, x: Tensor) -> Tensor:
-        """From the outputs of all the networks to the predictions."""
+    def combine(self, x: Tensor, outputs: Tensor, blended: Tensor | float = 0.0) -> Tensor:
+        """From the outputs of all the networks, and those of the blend, to the predictions."""
         pooled = self._pooled(outputs, x)
+        if self.blend is not None:
+            pooled = pooled * self.blend.network_weights + blended
         predictions = core.cat(
             [each.decode(pooled[:, place]) for each, place in with_places(self.targets)], 1
         )
@@ -190,8 +201,11 @@ class TableModel:
             "design": asdict(self.ensemble.design),
             "reports": [asdict(each.without_cells()) for each in self.reports],
             "importances": self.importances,
+            "members": [] if self.blend is None else self.blend.kinds,
         }
         weights = self.ensemble.state_dict() | ({} if self.average is None else {"average": self.average})
+        if self.blend is not None:
+            weights |= {f"blend.{name}": each for name, each in self.blend.state_dict().items()}
         for index, feature in enumerate(self.features):
             if isinstance(feature, ScoredFeature):
                 arrays = feature.arrays().items()
@@ -252,8 +266,12 @@ class TableModel:
         bags = [each.width for each in features if isinstance(each, ScoredFeature)]
         require(sum(bags) == design.scores and set(bags) <= {design.outputs}, "scores are lost")
         average, importances = weights.pop("average", None), metadata.get("importances")
+        own = {
+            name.removeprefix("blend."): weights.pop(name) for name in [*weights] if name.startswith("blend.")
+        }
         ensemble = Ensemble.restored(design, weights)
-        model = cls(columns, features, targets, ensemble, reports, average, importances)
+        blend = Blend.restored(metadata["members"], own, design) if own else None
+        model = cls(columns, features, targets, ensemble, reports, average, importances, blend)
         require(
             average is None or average.shape == (design.folds, 1, design.width + design.scores),
             "the average is misshapen",

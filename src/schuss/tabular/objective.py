@@ -98,6 +98,14 @@ class Objective:
         gains = [_best_gain(*each) for each in self._parts(scores, y)]
         return np.repeat(gains, [each.outputs for each in self.targets]).astype(np.float32)
 
+    def by_target(self, y: Array) -> Iterator[tuple[Target, slice, Array, Array]]:
+        """Each with its place among the outputs, and the encoded values and the weights of all the rows."""
+        for index, (target, place) in enumerate(with_places(self.targets)):
+            if self.is_weighted:
+                yield target, place, _values(target, y[:, index]), y[:, index, 1].astype(np.float64)
+            else:
+                yield target, place, y, np.ones(len(y))
+
     def _parts(self, outputs: Array, y: Array) -> Iterator[_Part]:
         if not self.is_weighted:
             yield _Part(self.targets[0], outputs, y, None)

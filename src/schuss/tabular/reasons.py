@@ -4,6 +4,7 @@ The path is a straight line between embeddings, so that it exists for categories
 with the number of columns, as it would if each were left out in turn.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from schuss.core.jit.warmup import on_numpy
 from schuss.ir.primitives import Array
 from schuss.nn.calling import in_mode
 from schuss.tabular.features import with_inputs
+from schuss.tabular.members.blend import Blend
 from schuss.tabular.model import TableModel, for_each_fold
 from schuss.tabular.network import Ensemble
 from schuss.tabular.targets import with_places
@@ -58,15 +60,15 @@ def _effects(model: TableModel, x: Array, directions: Array, points: int, compil
     ensemble, average = model.ensemble, model.average
     if average is None:  # an older file: medians and unknown categories stand in
         average = _embedded(ensemble, np.zeros_like(x[:1])).detach()
-    integrate = partial(_integrated, ensemble, average, points)
+    integrate = partial(_by_input, ensemble, average, model.blend, points)
     run = core.compile(integrate) if compiled else on_numpy()(integrate)
     starts = [inputs.start for _, inputs in with_inputs(model.inputs)]
     effects, size = np.empty((len(x), len(starts)), np.float32), min(len(x), _BATCH_ROWS)
     with in_mode(ensemble, training=False):
         for start in range(0, len(x), size):
             rows = slice(start := min(start, len(x) - size), start + size)
-            inputs = for_each_fold(x[rows, : ensemble.design.inputs], ensemble.design.folds)
-            by_input = run(core.from_numpy(inputs), core.from_numpy(directions[rows].astype(np.float32)))
+            inputs = np.ascontiguousarray(x[rows, : ensemble.design.inputs])
+            by_input = run(core.from_numpy(inputs), core.from_numpy(directions[rows]))
             effects[rows] = np.add.reduceat(by_input.numpy(), starts, axis=1)
     return effects
 
@@ -76,13 +78,33 @@ def _embedded(ensemble: Ensemble, x: Array) -> Tensor:
     return ensemble.embed(core.from_numpy(for_each_fold(x[:, : design.inputs], design.folds)))
 
 
-def _integrated(ensemble: Ensemble, average: Tensor, points: int, x: Tensor, directions: Tensor) -> Tensor:
-    """By Gauss-Legendre quadrature."""
-    nodes, weights = np.polynomial.legendre.leggauss(points)
+def _by_input(
+    ensemble: Ensemble, average: Tensor, blend: Blend | None, points: int, x: Tensor, directions: Tensor
+) -> Tensor:
     with core.no_grad():
-        path = ensemble.embed(x) - average
+        embedded = ensemble.embed(core.stack([x] * ensemble.design.folds, dim=1))
+    own = directions if blend is None else directions * blend.network_weights
+    parts = _integrated(
+        lambda each: ensemble.respond(each).mean((1, 2)), average, embedded, own.float(), points
+    )
+    effects = ensemble.by_input(parts)
+    if blend is not None:
+        by_member = (directions @ blend.mix.T).split([each.width for each in blend.members], 1)
+        for member, own in zip(blend.members, by_member, strict=True):
+            parts = _integrated(member.respond, member.average, member.embed(x), own, points)
+            effects = effects.index_add(1, member.sources, parts.float())
+    return effects
+
+
+def _integrated(
+    respond: Callable[[Tensor], Tensor], start: Tensor, ends: Tensor, directions: Tensor, points: int
+) -> Tensor:
+    """Each entry's effect, by Gauss-Legendre quadrature. `ends` is (..., rows, entries)."""
+    nodes, weights = np.polynomial.legendre.leggauss(points)
+    path = ends - start
     with core.enable_grad():
-        stops = core.cat([average + path * (node + 1) / 2 for node in nodes.tolist()], 1).requires_grad_()
+        stops = core.cat([start + path * (node + 1) / 2 for node in nodes.tolist()], -2).requires_grad_()
         mixes = core.cat([directions * weight / 2 for weight in weights.tolist()])
-        (slopes,) = core.autograd.grad((ensemble.respond(stops).mean((1, 2)) * mixes).sum(), [stops])
-    return ensemble.by_input(slopes.reshape(len(path), points, len(x), -1).sum(1) * path)
+        (slopes,) = core.autograd.grad((respond(stops) * mixes).sum(), [stops])
+    effects: Tensor = slopes.unflatten(-2, (points, -1)).sum(-3) * path
+    return effects

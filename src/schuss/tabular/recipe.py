@@ -16,6 +16,9 @@ from schuss.tabular.answers import Answers
 from schuss.tabular.dependence import Groups
 from schuss.tabular.features import Feature, LabelFeature, QuantityFeature
 from schuss.tabular.folds import Folds, assigned, deal
+from schuss.tabular.members.blend import Blend
+from schuss.tabular.members.sampling import Dealt
+from schuss.tabular.members.training import blended
 from schuss.tabular.model import encode, for_each_fold, id_inputs
 from schuss.tabular.network import Design, Ensemble
 from schuss.tabular.objective import Objective
@@ -32,6 +35,7 @@ _RATE, _BEND_RATE, _GATE_RATE = 1e-2, 3e-3, 2e-2
 _DECAY = 0.05
 _AVERAGED_STEPS = 200
 _PATIENCE = 20
+_EPOCHS = 100  # with fewer allowed, the other members get less effort too
 _EVENTS, _FEWEST_BATCHES, _LARGEST_BATCH = 32, 12, 4096  # in a batch; in an epoch; in rows
 _MOST_ROWS_SEEN = 2_000_000  # by each fold, over all epochs
 _MOST_CELLS = 1 << 25  # of inputs, in all the folds together
@@ -59,6 +63,7 @@ class Labelled(NamedTuple):
 
 class Trained(NamedTuple):
     ensemble: Ensemble
+    blend: Blend | None
     targets: list[Target]  # calibrated
     history: History
     folds: Folds  # as rows of the table
@@ -164,14 +169,21 @@ class Recipe:
             history = self._fit(ensemble, x, y, (x_unseen, y_unseen), folds, epochs)
         outputs = predict(ensemble, x_unseen).mean(axis=2)
         if validation is None:
-            targets = self.objective.calibrated(_joined(outputs), _joined(y_unseen))
-        else:
-            targets = self.objective.calibrated(outputs.mean(axis=1), y_unseen[:, 0].copy())
+            training, held = Dealt(folds.training, x, y), Dealt(folds.validation, x_unseen, y_unseen)
+        else:  # one fold stands for all
+            training = Dealt(folds.training[:, :1], x[:, :1], y[:, :1])
+            held = Dealt(-1 - validation.rows[:, None], x_unseen[:, :1], y_unseen[:, :1])
+            outputs = outputs.mean(axis=1, keepdims=True)
+        effort = min(1, self.max_epochs / _EPOCHS)
+        blend, *unseen = blended(
+            design, self.objective, training, held, outputs, effort, self.deadline, random
+        )
         # Training chose the weights' device and layout, and so the order of sums. A copy is on the CPU, and
         # predicts as a loaded one does.
         ensemble = Ensemble.holding(design, ensemble.state_dict())
         strangers.forget_unseen(ensemble, x, ids)
-        return Trained(ensemble, targets, history, folds, list(self.features), data)
+        targets = self.objective.calibrated(*unseen)
+        return Trained(ensemble, blend, targets, history, folds, list(self.features), data)
 
     def _design(self) -> Design:
         scores = sum(each.width for each in self.features if isinstance(each, ScoredFeature))
@@ -266,7 +278,3 @@ def _optimizer(ensemble: Ensemble) -> optim.Optimizer:
         {"params": named("gate"), "lr": _GATE_RATE},
     ]
     return optim.AdamW([each for each in groups if each["params"]], _RATE, (0.9, 0.99), weight_decay=0)
-
-
-def _joined(by_fold: Array) -> Array:
-    return by_fold.reshape(-1, *by_fold.shape[2:])

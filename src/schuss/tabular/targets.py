@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
@@ -173,6 +173,7 @@ class MeanTarget:
     column: str
     mean: float
     deviation: float
+    shift: float = field(default=0.0, kw_only=True)  # of the predictions, in the target's unit
 
     task: ClassVar = Task.REGRESSION
     baseline_name: ClassVar[str] = "mean"
@@ -215,8 +216,12 @@ class MeanTarget:
     def calibrated(self, outputs: Array, encoded: Array, weights: Weights = None) -> Self:
         return self
 
+    def balanced(self, predictions: Array, values: Array, weights: Weights) -> Self:
+        """So that these predictions would add up to the total of the values."""
+        return replace(self, shift=self.shift + _mean(values, weights) - _mean(predictions, weights))
+
     def decode(self, outputs: Tensor) -> Tensor:
-        return outputs * self.deviation + self.mean
+        return outputs * self.deviation + (self.mean + self.shift)
 
     def direction(self, predictions: Array) -> Array:
         """Reasons explain the central prediction, in the target's unit."""
