@@ -43,11 +43,11 @@ def test_code_is_generated_outside_llvmlites_lock(monkeypatch):
 
 
 def test_an_untried_llvmlite_is_used_through_public_names_alone(monkeypatch):
-    expected = jit.machine_code(TEXT, host(), optimise=True)
+    expected = jit.machine_code(TEXT, host(), jit.inlining)
     monkeypatch.setattr(llvmlite_private, "TRIED", False)
     monkeypatch.delattr(llvmlite_private, "ffi")
     monkeypatch.delattr(llvm.NewPassManager, "_dispose")
-    assert jit.machine_code(TEXT, host(), optimise=True) == expected
+    assert jit.machine_code(TEXT, host(), jit.inlining) == expected
 
 
 def test_a_module_in_a_cycle_is_freed_before_its_context():

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 import llvmlite.binding as llvm
@@ -16,6 +17,8 @@ _BADLY_MODELLED = "ampere1b", "oryon-1"  # LLVM aborts on a pair of loads when i
 # Engines that are no longer used. The next `Library` frees them, since a fork waits for that and not for a
 # finaliser, which would be holding llvmlite's lock.
 _unused: list[llvm.ExecutionEngine] = []
+
+Passes = Callable[[llvm.PassBuilder], llvm.ModulePassManager]  # that run before code generation
 
 
 class Processor(Protocol):
@@ -59,29 +62,39 @@ class ParsedModule:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
 
-    def machine_code(self, optimise: bool = False) -> bytes:
-        """Kernels arrive already tiled and unrolled, so LLVM's own optimiser is needed only to inline."""
-        return llvmlite_private.emit_object(self._machine, self._optimised() if optimise else self._module)
+    def machine_code(self, passes: Passes | None = None) -> bytes:
+        return llvmlite_private.emit_object(self._machine, self._after(passes))
 
-    def assembly(self, optimise: bool = False) -> str:
-        return str(self._machine.emit_assembly(self._optimised() if optimise else self._module))
+    def assembly(self, passes: Passes | None = None) -> str:
+        return str(self._machine.emit_assembly(self._after(passes)))
 
-    def _optimised(self) -> llvm.ModuleRef:
-        options = llvm.PipelineTuningOptions(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-        builder = llvm.create_pass_builder(self._machine, options)
-        passes = builder.getModulePassManager()
-        passes.run(self._module, builder)
-        llvmlite_private.dispose(passes)
+    def _after(self, passes: Passes | None) -> llvm.ModuleRef:
+        if passes:
+            options = llvm.PipelineTuningOptions(speed_level=2)
+            options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+            builder = llvm.create_pass_builder(self._machine, options)
+            manager = passes(builder)
+            manager.run(self._module, builder)
+            llvmlite_private.dispose(manager)
         return self._module
 
 
-def machine_code(text: str, target: Processor, optimise: bool = False) -> bytes:
-    return ParsedModule(text, target).machine_code(optimise)
+def inlining(_: llvm.PassBuilder) -> llvm.ModulePassManager:
+    """Kernels arrive tiled and unrolled, so the rest of -O2 would double the time and gain nothing."""
+    manager = llvm.ModulePassManager()
+    manager.add_global_opt_pass()  # makes the calls direct
+    manager.add_always_inliner_pass()
+    manager.add_global_dead_code_eliminate_pass()
+    manager.add_instruction_combine_pass()
+    return manager
+
+
+def machine_code(text: str, target: Processor, passes: Passes | None = None) -> bytes:
+    return ParsedModule(text, target).machine_code(passes)
 
 
 def assembly(text: str, target: Processor, optimise: bool = False) -> str:
-    return ParsedModule(text, target).assembly(optimise)
+    return ParsedModule(text, target).assembly(llvm.PassBuilder.getModulePassManager if optimise else None)
 
 
 class Library:

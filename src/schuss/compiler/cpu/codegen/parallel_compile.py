@@ -29,7 +29,7 @@ class CompilingModule(IRModule):
         self._pool: concurrent.futures.Executor | None = None
         self._waiting: dict[int, Definitions] = {2: {}, 0: {}}  # by level of code generation
         self._results: list[Callable[[], bytes]] = []
-        self._inlined = False
+        self._passes: jit.Passes | None = None  # with any, the module stays whole
 
     def __enter__(self) -> "CompilingModule":
         return self
@@ -46,8 +46,9 @@ class CompilingModule(IRModule):
     def define(self, function: IRFunction, name: str | None = None, attributes: str = "") -> str:
         known = len(self.definitions)
         name = super().define(function, name, attributes)
-        self._inlined |= function.effort is Effort.INLINE
-        if len(self.definitions) > known and not self._inlined:
+        if function.effort is Effort.INLINE:
+            self._passes = jit.inlining
+        if len(self.definitions) > known and not self._passes:
             level = 0 if function.effort is Effort.NONE else 2
             waiting = self._waiting[level]
             waiting[next(reversed(self.definitions))] = name
@@ -58,7 +59,7 @@ class CompilingModule(IRModule):
 
     def machine_code(self) -> bytes:
         """A marshalled list of object files."""
-        if self._inlined:
+        if self._passes:
             self._start(self, 2)
         for level, waiting in self._waiting.items():
             count = min(self._threads, _length(waiting) // self._target.costs.min_submodule)
@@ -67,17 +68,17 @@ class CompilingModule(IRModule):
         return marshal.dumps([result() for result in self._results], 4)
 
     def assembly(self) -> str:
-        return jit.assembly(self.text(jit.ATTRIBUTES), self._target, self._inlined)
+        return jit.ParsedModule(self.text(jit.ATTRIBUTES), self._target).assembly(self._passes)
 
     def _start(self, module: IRModule, level: int) -> None:
         # Parsing takes many short calls, after each of which another thread would wait for the GIL.
         parse = partial(jit.ParsedModule, module.text(jit.ATTRIBUTES), self._target, level)
-        work, inlined = parse().machine_code, self._inlined
+        work, passes = parse().machine_code, self._passes
         try:
             self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(self._threads)
-            self._results.append(self._pool.submit(work, inlined).result)
+            self._results.append(self._pool.submit(work, passes).result)
         except RuntimeError:  # Python starts no more threads once the main one has ended
-            self._results.append(partial(parse().machine_code, inlined))  # the first may still be queued
+            self._results.append(partial(parse().machine_code, passes))  # the first may still be queued
 
     def _submodule(self, own: Definitions) -> IRModule:
         symbols, names = set(_SYMBOL.findall("".join(own))), set(own.values())
