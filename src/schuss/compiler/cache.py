@@ -30,14 +30,15 @@ def folder() -> Path:
 
 def fetch(key: object, kind: Callable[..., Entry], compile: Callable[[], Entry]) -> Entry:
     """From disk, or else by compiling."""
-    if (executable := read(key, kind)) is None:
+    text = repr(key)
+    if (executable := read(text, kind)) is None:
         with collector_paused():
             executable = compile()
-        write(key, executable)
+        write(text, executable)
     return executable
 
 
-def read(key: object, kind: Callable[..., Entry]) -> Entry | None:
+def read(key: str, kind: Callable[..., Entry]) -> Entry | None:
     """None if there is no such entry, or if it is damaged."""
     with suppress(*_UNUSABLE):
         path = _path(key)
@@ -50,7 +51,7 @@ def read(key: object, kind: Callable[..., Entry]) -> Entry | None:
     return None
 
 
-def write(key: object, executable: tuple[Any, ...]) -> None:
+def write(key: str, executable: tuple[Any, ...]) -> None:
     """A cache that cannot be written costs only time."""
     content = json.dumps(executable[1:]).encode() + b"\n" + executable[0]
     with suppress(*_UNUSABLE):
@@ -107,8 +108,8 @@ def _digest(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).hexdigest().encode()
 
 
-def _path(key: object) -> Path:
-    return folder() / (hashlib.sha256(_compiler_version() + repr(key).encode()).hexdigest() + _SUFFIX)
+def _path(key: str) -> Path:
+    return folder() / (hashlib.sha256(_compiler_version() + key.encode()).hexdigest() + _SUFFIX)
 
 
 @cache

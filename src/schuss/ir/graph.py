@@ -7,13 +7,14 @@ from typing import Any
 from schuss.ir import primitives as p
 from schuss.ir.collectives import ALL_REDUCE
 from schuss.ir.loops import CARRY, EXITS, LOOP, STEP
-from schuss.ir.primitives import DType, OpKind, Primitive, Shape
+from schuss.ir.primitives import DType, OpKind, Primitive, Shape, Spec
 from schuss.ir.profiling import Origin
 from schuss.ir.sizes import is_symbolic, source_of
 from schuss.ir.storage import Storage
 
 # Never merged with an earlier node: other ranks wait for each sum, and equal starts may lead anywhere.
 _DISTINCT = frozenset((ALL_REDUCE, STEP, CARRY))
+_ELEMENTWISE = OpKind.ELEMENTWISE
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +50,7 @@ class Graph:
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}
         self.ends: dict[Node, Node] = {}  # the LOOP of each STEP that has one
-        self._known: dict[tuple[object, ...], Node] = {}
+        self._known: dict[object, Node] = {}
 
     def argument(self, shape: Shape, dtype: DType) -> Node:
         self.inputs.append(self.apply(p.INPUT, slot=len(self.inputs), shape=shape, dtype=dtype))
@@ -64,19 +65,23 @@ class Graph:
     def constant(self, value: float, dtype: DType) -> Node:
         value = value if is_symbolic(value) else dtype.type(value).item()
         key = (p.CONSTANT, source_of(value), dtype)  # as text, since 0.0 == -0.0 and nan != nan
-        return self._known.get(key) or self._add(key, p.CONSTANT, (), {"value": value, "dtype": dtype})
+        attrs = {"value": value, "dtype": dtype}
+        return self._known.get(key) or self._add(key, p.CONSTANT, (), attrs, ((), dtype))
 
     def apply(self, op: Primitive, *args: Node, **attrs: Any) -> Node:
         """Operands of an elementwise operation are broadcast here, so that later passes see one shape."""
         if op is p.CONSTANT:
             return self.constant(**attrs)
-        if op.kind is OpKind.ELEMENTWISE and not all(_are_equal(arg.shape, args[0].shape) for arg in args):
-            shape, _ = op.infer(*args, **attrs)
-            args = tuple(self.broadcast(arg, shape) for arg in args)
-        key: tuple[object, ...] = (op, args, *attrs.items())
-        if op in _DISTINCT:
-            key += (len(self.nodes),)
-        return self._known.get(key) or self._add(key, op, args, attrs)
+        shape, _ = spec = op.infer(*args, **attrs)
+        if op.kind is _ELEMENTWISE:
+            args = tuple([arg if arg.shape is shape else self.broadcast(arg, shape) for arg in args])
+        return self._node(op, args, attrs, spec)
+
+    def copy(self, node: Node, args: tuple[Node, ...]) -> Node:
+        """Of another graph's node, with operands of the same shapes and types as its own."""
+        if node.op is p.CONSTANT:
+            return self.constant(**node.attrs)
+        return self._node(node.op, args, node.attrs, (node.shape, node.dtype))
 
     def loop(
         self, count: Node | None, length: int, reverse: bool = False, within: Node | None = None
@@ -108,10 +113,14 @@ class Graph:
                 roots += [effect, *map(self.ends.__getitem__, steps)]
         return ancestors(self.nodes, roots)
 
+    def _node(self, op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any], spec: Spec) -> Node:
+        key = len(self.nodes) if op in _DISTINCT else (op, args, *attrs.items())
+        return self._known.get(key) or self._add(key, op, args, attrs, spec)
+
     def _add(
-        self, key: tuple[object, ...], op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any]
+        self, key: object, op: Primitive, args: tuple[Node, ...], attrs: dict[str, Any], spec: Spec
     ) -> Node:
-        node = self._known[key] = Node(len(self.nodes), op, args, attrs, *op.infer(*args, **attrs))
+        node = self._known[key] = Node(len(self.nodes), op, args, attrs, *spec)
         node.origin = self.origin
         self.nodes.append(node)
         if op is STEP:

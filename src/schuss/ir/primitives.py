@@ -103,7 +103,7 @@ def _given_shape(x: Shaped, *_: Shaped, shape: Shape, **__: object) -> Spec:
 
 def _elementwise(name: str, run: Callable[..., Any], result: DType | None = None) -> Primitive:
     def infer(*operands: Shaped, dtype: DType | None = result, **_: object) -> Spec:
-        shapes = {operand.shape for operand in operands}
+        shapes = {operand.shape for operand in operands if operand.shape} or {()}
         shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*[x.shape for x in operands])
         return shape, operands[-1].dtype if dtype is None else dtype
 

@@ -33,6 +33,7 @@ class Type(NamedTuple):
         return Type(self.kind, self.bits, lanes)
 
     @property
+    @cache  # noqa: B019
     def size(self) -> int:
         """Of one lane, in whole bytes."""
         return max(1, self.bits // 8)
@@ -71,7 +72,9 @@ class Value:
         return other if isinstance(other, Value) else self.function.constant(self.type, other)
 
     def binary(self, instruction: str, other: "Value | float") -> "Value":
-        return self.function.emit(self.type, f"{instruction} {self!s}, {self.like(other).name}")
+        type = self.type
+        second = other.name if isinstance(other, Value) else _constant(type, other)
+        return self.function.emit(type, f"{instruction} {type!s} {self.name}, {second}")
 
     def _arithmetic(self, instruction: str, other: "Value | float") -> "Value":
         return self.binary("f" + instruction if self.type.kind == "f" else instruction, other)
@@ -257,6 +260,7 @@ class IRModule:
         )
         body = "\n".join(["entry:", *function.stack_slots, *function.lines])
         text = f"({parameters}) #0 {attributes or _ATTRIBUTES.get(function.effort, '')} {{\n{body}\n}}"
+        function.parameters = []  # or a cycle would keep all its lines until the collector runs
         if name:
             self.exported.add(name)
         return self.definitions.setdefault(text, name or f"f{len(self.definitions)}")
@@ -301,8 +305,7 @@ class IRFunction:
         return Value(self, type, name)
 
     def constant(self, type: Type, number: float) -> Value:
-        literal = _literal(type, number)
-        return Value(self, type, literal if type.lanes == 1 else f"splat ({type.with_lanes(1)!s} {literal})")
+        return Value(self, type, _constant(type, number))
 
     def vector(self, element: Type, numbers: Sequence[float]) -> Value:
         name = str(element)
@@ -324,21 +327,20 @@ class IRFunction:
     def call(self, callee: str | Value, *arguments: Value) -> None:
         """By name or by address. Any result is ignored."""
         name = f"@{callee}" if isinstance(callee, str) else callee.name
-        self.write(f"call void {name}({', '.join(map(str, arguments))})")
+        self.write(f"call void {name}({_listed(arguments)})")
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
-        self._declare(name, str(result), arguments)
-        return self.emit(result, f"call {result!s} @llvm.{name}({', '.join(map(str, arguments))})")
+        return self.emit(result, self._intrinsic_call(name, str(result), arguments))
 
     def effect(self, name: str, *arguments: Value) -> None:
         """Call an intrinsic that returns nothing."""
-        self._declare(name, "void", arguments)
-        self.call(f"llvm.{name}", *arguments)
+        self.write(self._intrinsic_call(name, "void", arguments))
 
-    def _declare(self, name: str, result: str, arguments: Sequence[Value]) -> None:
+    def _intrinsic_call(self, name: str, result: str, arguments: Sequence[Value]) -> str:
         if name not in self.module.declarations:
             types = ", ".join(str(argument.type) for argument in arguments)
             self.module.declarations[name] = f"declare {result} @llvm.{name}({types})"
+        return f"call {result} @llvm.{name}({_listed(arguments)})"
 
     def start(self, block: str) -> None:
         self.write(f"{block}:")
@@ -407,7 +409,16 @@ class IRFunction:
         self.start(after)
 
 
+def _listed(values: Sequence[Value]) -> str:
+    return ", ".join([f"{value.type!s} {value.name}" for value in values])
+
+
 _FLOATS: dict[int, type[np.floating]] = {16: np.float16, 32: np.float32, 64: np.float64}
+
+
+def _constant(type: Type, number: float) -> str:
+    literal = _literal(type, number)
+    return literal if type.lanes == 1 else f"splat ({type.with_lanes(1)!s} {literal})"
 
 
 def _literal(type: Type, number: float) -> str:

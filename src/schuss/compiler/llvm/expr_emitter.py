@@ -1,6 +1,7 @@
 """Turns a kernel's expressions into straight-line LLVM IR, for either back end."""
 
 from abc import ABC, abstractmethod
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from schuss.compiler.llvm.builder import IRFunction, Type, Value
@@ -8,6 +9,8 @@ from schuss.compiler.llvm.elementwise import OPERATIONS, cast
 from schuss.compiler.llvm.load_store import checked
 from schuss.compiler.loopir.kernel import IOTA, LOAD, Axis, Expr, Index
 from schuss.ir import primitives as p
+
+_ZEROS = repeat(0)
 
 
 class Point(NamedTuple):
@@ -24,7 +27,10 @@ class Point(NamedTuple):
     def distance(self, index: Index) -> int:
         """How much greater `index` is here than at the tile's first element."""
         offsets: dict[Any, int] = self.offsets
-        return sum([factor * offsets[term] for term, factor in index.terms if term in offsets])
+        distance = 0
+        for term, factor in index.terms:
+            distance += factor * offsets.get(term, 0)
+        return distance
 
 
 class ExprEmitter(ABC):
@@ -36,22 +42,22 @@ class ExprEmitter(ABC):
         self._values: dict[tuple[object, ...], Value] = {}
 
     def define(self, expr: Expr, point: Point, value: Value) -> None:
-        self._values[expr, point.along(expr.axes)] = value
+        self._values[expr, *map(point.offsets.get, expr.axes, _ZEROS)] = value
 
     def value(self, expr: Expr, point: Point) -> Value:
         """A scalar, unless it differs from lane to lane."""
         if expr in self._invariants:
             return self._invariants[expr]
-        key = expr, point.along(expr.axes)
+        key = expr, *map(point.offsets.get, expr.axes, _ZEROS)
         if (value := self._values.get(key)) is None:
             own = point if point.vector in expr.axes else Point(point.offsets)
             value = self._values[key] = self._emit(expr, own)
         return value
 
     def _emit(self, expr: Expr, point: Point) -> Value:
-        type = Type.of(expr.dtype)
         if expr.op is LOAD:
             return self._load(expr, point)
+        type = Type.of(expr.dtype)
         if expr.op is IOTA:
             return self._iota(expr.payload, type, point)
         if expr.op is p.CONSTANT:

@@ -13,13 +13,13 @@ Uses = TypeVar("Uses")
 
 
 def reads(kernel: Kernel) -> list[Buffer]:
-    return list(dict.fromkeys(access.buffer for access in kernel.loads))
+    return list({access.buffer: None for access in kernel.loads})
 
 
 def writes(kernel: Kernel, own: bool = False) -> list[Buffer]:
     """With the buffers that hold those, unless `own`."""
     buffers = [store.access.buffer for store in kernel.stores]
-    holders = [] if own else [holder for buffer in buffers for holder in buffer.holders]
+    holders = [] if own else [holder for buffer in buffers if buffer.alias_of for holder in buffer.holders]
     return list(dict.fromkeys(buffers + holders))
 
 

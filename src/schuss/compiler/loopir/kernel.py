@@ -4,10 +4,11 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
+from schuss.compiler.loopir.cached import cached_property
 from schuss.ir import primitives as p
 from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape
 from schuss.ir.profiling import Origin
@@ -39,7 +40,11 @@ def unrolled_axis(number: int, extent: int) -> Unrolled:
 
 def copies(axes: Iterable[Axis]) -> int:
     """How often each point computes something that varies with `axes`."""
-    return math.prod([axis.extent for axis in axes if axis.number < 0])
+    product = 1
+    for axis in axes:
+        if axis.number < 0:
+            product *= axis.extent
+    return product
 
 
 def extents(axes: Iterable[Axis]) -> Shape:
@@ -214,7 +219,11 @@ class Access(_Access):
     @property
     def elements(self) -> int:
         """How many it touches, at most."""
-        return min(math.prod(extents(self.axes)), math.prod(self.buffer.shape))
+        return min(self._points, math.prod(self.buffer.shape))
+
+    @cached_property
+    def _points(self) -> int:
+        return math.prod(extents(self.axes))
 
     @property
     def bytes(self) -> int:
@@ -274,7 +283,9 @@ class Expr:
 
 # Not a WeakValueDictionary, whose callbacks are Python code: a Ctrl-C that lands in one is lost.
 _known: dict[tuple[object, ...], Callable[[], Expr | None]] = {}
+_forget = _known.pop
 _NO_AXES: frozenset[Axis] = frozenset()
+_REDUCTION = OpKind.REDUCTION  # an enum is slow to look up
 
 
 def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any = None) -> Expr:
@@ -283,14 +294,14 @@ def expression(op: Primitive, args: tuple[Expr, ...], dtype: DType, payload: Any
     known = _known.get(key)
     if (expr := known() if known else None) is None:
         axes = payload.axes if op is LOAD or op is IOTA else _NO_AXES
-        reduced = reduces = op.kind is OpKind.REDUCTION
+        reduced = reduces = op.kind is _REDUCTION
         for arg in args:
             axes = arg.axes if axes <= arg.axes else axes | arg.axes
             reduced |= arg.reduced
         if op is MIX:
             axes = axes - {payload.source} | {payload.target}
         expr = Expr(op, args, dtype, payload, axes - payload if reduces else axes, reduced)
-        _known[key] = weakref.ref(expr, partial(_known.pop, key))
+        _known[key] = weakref.ref(expr, partial(_forget, key))
     return expr
 
 
@@ -339,7 +350,7 @@ class Kernel:
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return walk(expr for store in self.stores for expr in (*store.access.indirects, store.value))
+        return walk([expr for store in self.stores for expr in (*store.access.indirects, store.value)])
 
     @cached_property
     def unrolled(self) -> tuple[Axis, ...]:
@@ -349,7 +360,7 @@ class Kernel:
 
     @cached_property
     def reductions(self) -> list[Expr]:
-        return [expr for expr in self.exprs if expr.op.kind is OpKind.REDUCTION]
+        return [expr for expr in self.exprs if expr.reduced and expr.op.kind is _REDUCTION]
 
     @cached_property
     def loads(self) -> list[Access]:
@@ -357,13 +368,13 @@ class Kernel:
 
     @cached_property
     def accesses(self) -> list[Access]:
-        return list(dict.fromkeys([*self.loads, *(store.access for store in self.stores)]))
+        return list(dict.fromkeys([*self.loads, *[store.access for store in self.stores]]))
 
     @cached_property
     def checks(self) -> bool:
-        return any(expr.op in (p.CHECK, ALL_REDUCE_CALL) for expr in self.exprs)
+        return not {p.CHECK, ALL_REDUCE_CALL}.isdisjoint([expr.op for expr in self.exprs])
 
-    @property
+    @cached_property
     def updates(self) -> bool:
         return any(store.access.buffer.state for store in self.stores)
 
@@ -404,7 +415,7 @@ class Kernel:
         """The start and the end, if each result sums only its own part of the one reduced axis."""
         return self.reductions[0].args[1:] if self.reductions else ()
 
-    @property
+    @cached_property
     def segment_axes(self) -> list[Axis]:
         """Those along which the segment changes. Neither vectors nor tiles can run along them."""
         bounds = self.segment
@@ -427,9 +438,11 @@ class Kernel:
     ) -> "Kernel":
         """Put indices in place of `axes` or loop indices, pass accesses through `access`, replace `exprs`."""
 
-        def renamed(old: Iterable[Axis]) -> tuple[Axis, ...]:
+        def renamed(old: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            if not axes:
+                return old
             indices = [axes.get(axis) or Index.of(axis) for axis in old]
-            return tuple(dict.fromkeys(t for index in indices for t, _ in index.terms if isinstance(t, Axis)))
+            return tuple({t: None for index in indices for t, _ in index.terms if isinstance(t, Axis)})
 
         def new_term(term: Term) -> Index:
             if isinstance(term, Indirect):
@@ -439,6 +452,8 @@ class Kernel:
         def new_index(old: Index) -> Index:
             for term, _ in old.terms:
                 if term in axes or isinstance(term, Indirect):
+                    if len(old.terms) == 1 and old.terms[0][1] == 1 and not old.constant:
+                        return new_term(term)
                     return Index.sum([(new_term(term), factor) for term, factor in old.terms], old.constant)
             return old
 
@@ -456,7 +471,7 @@ class Kernel:
             elif old.op is IOTA:
                 new = iota(new_index(old.payload), old.dtype)
             else:
-                payload = frozenset(reduced) if old.op.kind is OpKind.REDUCTION else old.payload
+                payload = frozenset(reduced) if old.op.kind is _REDUCTION else old.payload
                 args = tuple([done[arg] for arg in old.args])
                 unchanged = args == old.args and payload is old.payload
                 new = old if unchanged else expression(old.op, args, old.dtype, payload)

@@ -4,10 +4,10 @@ they form one list, in which each knows its loop and those of a loop are neighbo
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import groupby
 from typing import TypeVar
 
+from schuss.compiler.loopir.cached import cached_property
 from schuss.compiler.loopir.kernel import Access, Buffer, Kernel, LoopIndex
 
 T = TypeVar("T")

@@ -12,7 +12,17 @@ from itertools import pairwise
 
 from schuss.compiler.cost_model import SHARED_COSTS
 from schuss.compiler.loopir.dependences import DependenceGraph, reads, writes
-from schuss.compiler.loopir.kernel import Access, Axis, Buffer, Index, Kernel, LoopIndex, copies, load
+from schuss.compiler.loopir.kernel import (
+    Access,
+    Axis,
+    Buffer,
+    Index,
+    Kernel,
+    LoopIndex,
+    copies,
+    extents,
+    load,
+)
 from schuss.compiler.loopir.loops import Repeated
 
 Renaming = dict[Axis, Index]
@@ -26,14 +36,15 @@ def fuse(kernels: list[Kernel], kept: Iterable[Buffer]) -> list[Kernel]:
     for me, kernel in enumerate(kernels):
         merged.append(kernel)
         producers = order.add_kernel(me, kernel)
-        siblings = [other for buffer in reads(kernel) for other in reducers[buffer][-most_siblings:]]
-        if kernel.reduced and not kernel.contraction:
-            for buffer in reads(kernel):
+        siblings = []
+        for buffer in reads(kernel) if kernel.reduced else ():
+            siblings += reducers[buffer][-most_siblings:]
+            if not kernel.contraction:
                 reducers[buffer].append(me)
 
         # A contraction's epilogue is the best home: its arithmetic hides behind the main loop's.
         candidates = sorted(set(producers), key=lambda k: (merged[order.find(k)].contraction, k))[::-1]
-        for candidate in dict.fromkeys(map(order.find, candidates + (siblings if kernel.reduced else []))):
+        for candidate in dict.fromkeys(map(order.find, candidates + siblings)):
             first, second = order.find(candidate), order.find(me)
             renamings = _same_points(merged[first], merged[second]) if first != second else None
             if renamings and order.can_join(first, second):
@@ -85,7 +96,7 @@ def _can_unroll(kernel: Kernel, times: int) -> bool:
 
 
 def _size(axes: tuple[Axis, ...]) -> int:
-    return math.prod(axis.extent for axis in axes)
+    return math.prod(extents(axes))
 
 
 def _renamed(kernel: Kernel, renaming: Renaming) -> Kernel:
@@ -97,6 +108,18 @@ def _common_axes(first: Access, second: Access) -> tuple[Renaming, Renaming] | N
     """New axes, as fine as either kernel's, under which the two accesses are the same."""
     renamings: tuple[Renaming, Renaming] = ({}, {})
     for pair in zip(first.indices, second.indices, strict=True):
+        if pair[0] == pair[1] and len(pair[0].terms) < 2:  # the usual case, quickly
+            if not pair[0].terms:
+                continue
+            ((axis, factor),) = pair[0].terms
+            if (
+                isinstance(axis, Axis)
+                and factor > 0
+                and axis not in renamings[0]
+                and axis not in renamings[1]
+            ):
+                renamings[0][axis] = renamings[1][axis] = Index.of(axis)
+                continue
         indices, origins = zip(*map(_from_origin, pair), strict=True)
         terms = [term for index in indices for term in index.terms]
         if origins[0] != origins[1] or any(index.indirects for index in indices):
@@ -140,9 +163,13 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     if not written.isdisjoint(writes(second, own=True)):
         return None
-    second = second.rewritten(exprs={load(access): value for access, value in known.items()})
+    second = second.rewritten(
+        exprs={load(access): known[access] for access in second.loads if access in known}
+    )
     origins = tuple(dict.fromkeys(loops.origins + first.origins + second.origins))
     both = replace(loops, stores=first.stores + second.stores, origins=origins)
+    if not both.reduced:
+        return both
     inner = [expr.args[0] for expr in both.reductions] + [store.value for store in both.inner_stores]
     return None if any(expr.reduced for expr in inner) else both
 
@@ -163,7 +190,7 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
             s for s in kernel.stores if kernel.checks or s in counters or _matters(s.access.buffer, needed)
         )
         if stores:
-            pruned = replace(kernel, stores=stores)
+            pruned = kernel if len(stores) == len(kernel.stores) else replace(kernel, stores=stores)
             whole = isinstance(kernel, Repeated) or (kernel.reduced and not pruned.reductions)
             result.append(kernel if whole else pruned)
             needed.update(reads(result[-1]))
@@ -171,4 +198,6 @@ def _without_dead_stores(kernels: list[Kernel], kept: set[Buffer]) -> list[Kerne
 
 
 def _matters(buffer: Buffer, needed: set[Buffer]) -> bool:
-    return any(each.slot is not None or each in needed for each in (buffer, *buffer.holders))
+    if buffer.slot is not None or buffer in needed:
+        return True
+    return buffer.alias_of is not None and _matters(buffer.alias_of[0], needed)

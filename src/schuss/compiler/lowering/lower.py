@@ -88,17 +88,30 @@ def _is_covered(place: Node) -> bool:
     return sum(math.prod(part.shape) for part in place.args) == math.prod(place.shape)
 
 
-def build_kernel(free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> Kernel:
+def _new_axes(lengths: Shape) -> list[Axis]:
+    return list(map(Axis, lengths))
+
+
+def build_kernel(
+    free: Shape,
+    reduced: Shape,
+    body: Body,
+    contraction: bool = False,
+    free_axes: Callable[[Shape], list[Axis]] = _new_axes,
+) -> Kernel:
     """Loops are split as the reshapes in `body` need."""
-    loops = [[Axis(length)] if length > 1 else [] for length in free + reduced]
+    given = free_axes(tuple([n for n in free if n > 1]))
+    unused = iter(given + [Axis(n) for n in reduced if n > 1])
+    loops = [[next(unused)] if length > 1 else [] for length in free + reduced]
+    indices = tuple([Index.of(axes[0]) if axes else Index() for axes in loops])
     while True:
-        indices = tuple(flattened(tuple(map(Index.of, axes)), extents(axes)) for axes in loops)
         try:
             stores = body(indices[: len(free)], indices[len(free) :])
         except NeedsSplit as split:
             axes = next(axes for axes in loops if split.axis in axes)
             at = axes.index(split.axis)
             axes[at : at + 1] = Axis(split.axis.extent // split.inner), Axis(split.inner)
+            indices = tuple(flattened(tuple(map(Index.of, axes)), extents(axes)) for axes in loops)
         else:
             outer, inner = loops[: len(free)], loops[len(free) :]
             groups = [tuple(axis for axes in group for axis in axes) for group in (outer, inner)]
@@ -116,8 +129,9 @@ class _Lowering:
         self.checks: list[str] = []
         self.origins: dict[Origin | None, None] = {}  # of the nodes that the next kernel computes
         self._turn = Buffer((), p.INT64)  # every all-reduce writes it, which keeps them in order
-        self.value = cache(self._value)
-        self._flat_copy = cache(self._make_flat_copy)
+        self._values: dict[tuple[Node, Indices], Expr] = {}  # of the kernel that is being built
+        self._flat_copies: dict[Node, Buffer] = {}
+        self._free_axes = cache(_new_axes)  # kernels of one shape share them, and so fuse with no renaming
 
     def lower(self, items: list[Node | Loop]) -> None:
         for item in items:
@@ -192,12 +206,17 @@ class _Lowering:
 
     def _add(self, free: Shape, reduced: Shape, body: Body, contraction: bool = False) -> None:
         if 0 not in free:
-            kernel = build_kernel(free, reduced, body, contraction)
+            kernel = build_kernel(free, reduced, body, contraction, self._free_axes)
+            self._values.clear()
             origins, self.origins = tuple(filter(None, self.origins)), {}
             self.bodies[self.step].append(replace(kernel, origins=origins) if origins else kernel)
 
-    def _value(self, node: Node, at: Indices) -> Expr:
-        return load(Access(self.buffers[node], at)) if node in self.stored else self._computed(node, at)
+    def value(self, node: Node, at: Indices) -> Expr:
+        if node in self.stored:
+            return load(Access(self.buffers[node], at))
+        if (expr := self._values.get((node, at))) is None:
+            expr = self._values[node, at] = self._computed(node, at)
+        return expr
 
     def _computed(self, node: Node, at: Indices) -> Expr:
         if node.op is p.CONSTANT:
@@ -217,13 +236,15 @@ class _Lowering:
         self.origins[node.origin] = None
         checks = node.op is p.CHECK
         payload = (node.attrs["low"], node.attrs["high"], len(self.checks) - 1) if checks else None
-        return expression(node.op, tuple(self.value(arg, at) for arg in node.args), node.dtype, payload)
+        return expression(node.op, tuple([self.value(arg, at) for arg in node.args]), node.dtype, payload)
 
-    def _make_flat_copy(self, node: Node) -> Buffer:
+    def _flat_copy(self, node: Node) -> Buffer:
         """Every reshape of a flat array is linear."""
-        buffer = Buffer((math.prod(node.shape),), node.dtype)
-        with self._within(node.step):
-            return self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
+        if node not in self._flat_copies:
+            buffer = self._flat_copies[node] = Buffer((math.prod(node.shape),), node.dtype)
+            with self._within(node.step):
+                self.copy(node, buffer, lambda at: (flattened(at, node.shape),))
+        return self._flat_copies[node]
 
     def _indirect(self, indices: Sequence[Node], shape: Shape, at: Indices) -> Indices:
         """The index into the array of `shape` that a gather reads or a scatter writes."""

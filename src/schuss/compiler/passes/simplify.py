@@ -25,8 +25,9 @@ def rewrite(
     for node in graph.live():
         if node.op is not p.INPUT:
             result.origin = node.origin
-            copy = result.apply(node.op, *(copies[arg] for arg in node.args), **node.attrs)
-            copies[node] = visit(result, node, copy)
+            copy = result.copy(node, tuple([copies[arg] for arg in node.args]))
+            copies[node] = new = visit(result, node, copy)
+            assert new is copy or (new.shape == node.shape and new.dtype == node.dtype), node
     result.outputs = [copies[node] for node in graph.outputs]
     result.updates = {copies[old]: copies[new] for old, new in graph.updates.items() if new is not old}
     return result

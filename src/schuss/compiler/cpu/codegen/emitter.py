@@ -88,6 +88,9 @@ class TileEmitter(ExprEmitter):
         return self._splats[value]
 
     def store(self, stores: Sequence[Store], point: Point) -> None:
+        if not self.nest.kernel.unrolled:
+            self._store(stores, point)
+            return
         points = [point]
         for axis in self.nest.kernel.unrolled:
             points = [each for outer in points for each in _along(outer, axis)]
@@ -171,8 +174,8 @@ class TileEmitter(ExprEmitter):
         return values[point.offsets[target]]
 
     def _apply(self, expr: Expr, args: list[Value]) -> Value:
-        lanes = max(arg.type.lanes for arg in args)
-        args = [self.widened(arg, lanes) for arg in args]
+        lanes = max([arg.type.lanes for arg in args])
+        args = [arg if arg.type.lanes == lanes else self.widened(arg, lanes) for arg in args]
         if expr.op is DOT:
             zero = self.function.constant(Type.of(expr.dtype, lanes), 0)
             return add_dot(zero, args[0], args[1], expr.payload)
@@ -192,20 +195,25 @@ class TileEmitter(ExprEmitter):
         return cast(result, type)
 
     def _contiguous(self, access: Access, point: Point, step: int = 1) -> bool:
-        looked_up = any(point.vector in indirect.axes for indirect in access.indirects)
-        return point.vector is None or (access.indices[0].factor(point.vector) == step and not looked_up)
+        if point.vector is None:
+            return True
+        for indirect in access.indirects:
+            if point.vector in indirect.axes:
+                return False
+        return access.indices[0].factor(point.vector) == step
 
     def _addresses(self, access: Access, point: Point) -> list[Value]:
         """One address for a contiguous vector, and otherwise one for each lane."""
         index, size = access.indices[0], access.buffer.dtype.itemsize
-        addresses = []
-        for lane in range(1 if self._contiguous(access, point) else point.width):
-            pointer = self.box.pointers[access]
-            for indirect, factor in index.indirects:
+        start, first = self.box.pointers[access], point.distance(index)
+        lanes = 1 if self._contiguous(access, point) else point.width
+        addresses, step = [], index.factor(point.vector) if lanes > 1 else 0
+        for lane in range(lanes):
+            pointer = start
+            for indirect, factor in index.indirects if access.indirects else ():
                 if indirect not in self.context.invariants:
                     pointer = pointer.offset(self.value(indirect, point).lane(lane) * (factor * size))
-            distance = point.distance(index) + lane * index.factor(point.vector)
-            addresses.append(pointer.offset(distance * size))
+            addresses.append(pointer.offset((first + lane * step) * size))
         return addresses
 
     def _load(self, expr: Expr, point: Point) -> Value:

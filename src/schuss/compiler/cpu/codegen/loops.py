@@ -58,7 +58,8 @@ def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:
         value = parameters[expr.payload] if expr.op is PARAMETER else emitter.value(expr, Point({}))
         invariants[expr] = value
         for access, pointer in pointers.items():
-            if factor := dict(access.indices[0].indirects).get(expr):
+            if expr in access.indirects:
+                factor = sum(factor for each, factor in access.indices[0].indirects if each is expr)
                 pointers[access] = pointer.offset(value * (factor * access.buffer.dtype.itemsize))
 
 

@@ -117,12 +117,14 @@ def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[V
         accumulator = step.offsets[last] // (nest.lanes if last is nest.vector else 1) % nest.accumulators
         at = accumulator * len(tile) * len(kernel.reductions)
         for own in tile:
-            point = (step if step.vector else own)._replace(offsets=own.offsets | step.offsets)
+            _, vector, width = step if step.vector else own
+            point = Point(own.offsets | step.offsets, vector, width)
             for reduction in kernel.reductions:
                 total = _with_term(emitter, reduction, point, sums[at])
                 sums[at] = _blend(total, sums[at], step.width) if step.vector else total
                 at += 1
-            emitter.store(kernel.inner_stores, point)
+            if kernel.inner_stores:
+                emitter.store(kernel.inner_stores, point)
         if kernel.contraction and len(tile) >= costs.busy_accumulators:
             # No instruction: it keeps LLVM from holding one step's loads for the next, and spilling sums.
             emitter.function.write('fence syncscope("singlethread") seq_cst')
@@ -132,7 +134,7 @@ def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[V
 def _with_term(emitter: TileEmitter, reduction: Expr, point: Point, total: Value) -> Value:
     term, lanes = reduction.args[0], emitter.nest.lanes
     if emitter.nest.kernel.contraction and term.op in (p.MUL, DOT) and total.type.kind == "f":
-        x, y = (emitter.widened(emitter.value(factor, point), lanes) for factor in term.args)
+        x, y = [emitter.widened(emitter.value(factor, point), lanes) for factor in term.args]
         return add_dot(total, x, y, term.payload) if term.op is DOT else x.fma(y, total)
     return STEPS[reduction.op](total, emitter.widened(emitter.value(term, point), lanes))
 

@@ -62,7 +62,7 @@ def deduplicate(members: Members, target: Target) -> tuple[Calls, list[Canonical
             fresh = nth_buffer(len(parameters), buffer.dtype, buffer.size, buffer.padded)
             return Access(parameters.setdefault((buffer, offset), fresh), (Index(terms),), flat=True)
 
-        kernel = replace(whole, free=free).rewritten(indices, flat)
+        kernel = (whole if free == whole.free else replace(whole, free=free)).rewritten(indices, flat)
         stores = zip(whole.stores, kernel.stores, strict=True)
         vector = axes[member.vector] if member.vector and axes[member.vector].extent > 1 else None
         serial = [axes[axis] for axis in write_conflict(whole, member.vector).serial]

@@ -61,9 +61,10 @@ def _candidates(kernel: Kernel, target: Target) -> Iterator[Candidate[Axis | Non
     axes = () if is_short_check else (kernel.reduced + kernel.free)[::-1]
     if kernel.segment:
         axes = tuple(axis for axis in reversed(kernel.free) if axis not in kernel.segment_axes)
-    vectors: list[Axis | None] = [axis for axis in axes if axis not in write_conflict(kernel, axis).serial]
+    serial: dict[Axis | None, list[Axis]] = {axis: write_conflict(kernel, axis).serial for axis in axes}
+    vectors = [axis for axis in serial if axis not in serial[axis]]
     for vector in vectors or [None]:
-        cycles = best_tile(kernel, vector, target, write_conflict(kernel, vector).serial, {}).cycles
+        cycles = best_tile(kernel, vector, target, serial[vector], {}).cycles if len(vectors) > 1 else 0
         yield Candidate(vector, cycles, list(_preferences(kernel, vector, target))).times(kernel.repeats)
 
 
@@ -112,10 +113,9 @@ def _has_tiles(access: Access, vector: Axis | None) -> bool:
 
 def _needs_thin_strips(buffer: Buffer, target: Target) -> bool:
     """Whether vectors along its first dimension, as a rule the batch, make one strip overflow the cache."""
-    strip = math.prod(buffer.shape[1:]) * target.vector_bytes
-    return (
-        buffer.slot is None and len(buffer.shape) > 2 and strip * target.costs.strips_in_l2 >= target.l2_bytes
-    )
+    if buffer.slot is not None or len(buffer.shape) <= 2:
+        return False
+    return math.prod(buffer.shape[1:]) * target.vector_bytes * target.costs.strips_in_l2 >= target.l2_bytes
 
 
 def _is_far(access: Access, vector: Axis | None, target: Target) -> bool:
@@ -127,7 +127,8 @@ def _is_far(access: Access, vector: Axis | None, target: Target) -> bool:
 
 def _contiguous(access: Access, axes: Sequence[Axis], penalty: float, step: int = 1) -> Preference:
     """A preference that `access` takes every element, or every `step`th, along one of `axes`."""
-    axes = [axis for axis in axes if not any(axis in indirect.axes for indirect in access.indirects)]
+    for indirect in access.indirects:
+        axes = [axis for axis in axes if axis not in indirect.axes]
     if access.buffer.strides is not None:
         met = any(abs(address(access).factor(axis)) == step for axis in axes)
         return Preference(access.buffer, (), 0 if met else penalty)

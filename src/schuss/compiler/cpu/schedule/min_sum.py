@@ -7,14 +7,16 @@ partitions are chosen so, in linear time, and a preference at one end of a netwo
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Sequence
+from operator import add, sub
+from typing import Generic, NamedTuple, TypeVar
 
 from schuss.compiler.loopir.kernel import Buffer
 
 T = TypeVar("T")
 Label = Hashable
 Costs = dict[int, float]  # by the number of a label
+Savings = list[tuple[int, int, float]]  # each with the numbers of its candidate and its label
 
 _SWEEPS = 6
 _ROUNDING = 1e-4  # cycles
@@ -42,24 +44,28 @@ class Candidate(NamedTuple, Generic[T]):
 def solve(kernels: Sequence[Sequence[Candidate[T]]]) -> tuple[list[T], dict[Buffer, Label]]:
     variables: dict[Buffer, _Variable] = defaultdict(_Variable)
     factors = [_Factor(candidates, variables) for candidates in kernels]
+    contested: dict[_Variable, list[_Factor[T]]] = {}  # each with its kernels
     for variable in variables.values():
         variable.belief = [0.0] * len(variable.labels)
+        if len(variable.labels) > 1:
+            contested[variable] = []
     for factor in factors:
-        factor.connect()
+        factor.prune()
+        for variable in factor.savings:
+            contested[variable].append(factor)
     for sweep in range(_SWEEPS):
         for factor in factors[:: 1 if sweep % 2 else -1]:
             factor.update()
 
     # Settling one buffer at a time, and telling its kernels, breaks ties in the same way throughout.
-    contested = [variable for variable in variables.values() if len(variable.labels) > 1]
-    for variable in contested:
-        for factor in variable.factors:
+    for variable, users in contested.items():
+        for factor in users:
             factor.update()
         variable.settle()
 
-    for variable in contested:
+    for variable, users in contested.items():
         costs = dict.fromkeys([variable.chosen, *variable.labels.values()], 0.0)
-        for factor in variable.factors:
+        for factor in users:
             for label, cost in factor.savings_by_label(variable).items():
                 costs[label] += cost
         variable.chosen = _cheapest(costs)
@@ -79,7 +85,6 @@ class _Variable:
     def __init__(self) -> None:
         self.labels: dict[Label, int] = {}  # each with its number
         self.belief: list[float] = []  # the sum of its kernels' messages, by label
-        self.factors: list[_Factor[Any]] = []
         self.changes = 0  # of its belief
         self.is_settled = False
         self.chosen = 0
@@ -97,62 +102,68 @@ class _Factor(Generic[T]):
     """
 
     def __init__(self, candidates: Sequence[Candidate[T]], variables: dict[Buffer, _Variable]) -> None:
-        self.candidates: list[tuple[T, float, dict[_Variable, Costs]]] = []
-        for choice, cost, preferences in candidates:
-            savings: dict[_Variable, Costs] = {}
+        self.candidates = candidates
+        self.costs: list[float] = []
+        self.savings: dict[_Variable, Savings] = {}
+        for at, (_, cost, preferences) in enumerate(candidates):
+            own: dict[tuple[_Variable, int], float] = {}
             for buffer, labels, penalty in preferences:
                 cost += penalty
                 for label in dict.fromkeys(labels):
                     variable = variables[buffer]
-                    number = variable.labels.setdefault(label, len(variable.labels))
-                    own = savings.setdefault(variable, {})
-                    own[number] = own.get(number, 0) + penalty
-            self.candidates.append((choice, cost, savings))
+                    key = variable, variable.labels.setdefault(label, len(variable.labels))
+                    own[key] = own.get(key, 0) + penalty
+            self.costs.append(cost)
+            for (variable, number), saving in own.items():
+                self.savings.setdefault(variable, []).append((at, number, saving))
         self.sent: dict[_Variable, Costs] = {}
         self.heard = -1  # the changes of its buffers' beliefs, as of its last update
 
-    def connect(self) -> None:
-        """Drops the buffers that have one label, and the candidates that lose even with all their savings."""
-        for at, (choice, cost, savings) in enumerate(self.candidates):
-            for variable in [variable for variable in savings if len(variable.labels) == 1]:
-                cost -= savings.pop(variable)[0]
-            self.candidates[at] = choice, cost, savings
-        bound = min(cost for _, cost, _ in self.candidates) + _ROUNDING
-        self.candidates = [
-            (choice, cost, savings)
-            for choice, cost, savings in self.candidates
-            if cost - sum([max(own.values()) for own in savings.values()]) <= bound
-        ]
-        self.sent = {variable: {} for _, _, savings in self.candidates for variable in savings}
-        for variable in self.sent:
-            variable.factors.append(self)
+    def prune(self) -> None:
+        """Drops the buffers that have one label, and the savings of candidates that lose even with them."""
+        for variable in [variable for variable in self.savings if len(variable.labels) == 1]:
+            for at, _, saving in self.savings.pop(variable):
+                self.costs[at] -= saving
+        bound, least = min(self.costs) + _ROUNDING, self._gains()[0]
+        self.savings = {
+            variable: kept
+            for variable, savings in self.savings.items()
+            if (kept := [each for each in savings if least[each[0]] <= bound])
+        }
+        self.sent = {variable: {} for variable in self.savings}
 
     def update(self) -> None:
         """Tell each buffer what each label would save this kernel, given what it has heard from others."""
         if self.heard == sum([variable.changes for variable in self.sent]):
             return
-        floors = {}  # the cost of each buffer's best label, without what this kernel has told it
         for variable, sent in self.sent.items():
             if not variable.is_settled:
                 for label, cost in sent.items():
                     variable.belief[label] -= cost
-            floors[variable] = min(variable.belief)
-        totals = []
-        for _, cost, savings in self.candidates:
-            gains = {}  # the most that each buffer can save it, less what that label costs the others
-            for variable, own in savings.items():
-                belief, floor, gain = variable.belief, floors[variable], 0.0
-                for label, saving in own.items():
-                    if (net := saving + floor - belief[label]) > gain:
-                        gain = net
-                gains[variable] = gain
-                cost -= gain
-            totals.append((cost, gains))
-        for variable in self.sent:
+        totals, gains = self._gains()
+        for (variable, savings), own in zip(self.savings.items(), gains, strict=True):
             if not variable.is_settled:
-                without = [total + gains.get(variable, 0) for total, gains in totals]
-                self._send(variable, self._message(variable, without))
+                self._send(variable, _message(savings, list(map(add, totals, own))))
         self.heard = sum([variable.changes for variable in self.sent])
+
+    def savings_by_label(self, variable: _Variable) -> Costs:
+        """What each label of one buffer saves it, while the others keep those that they have."""
+        return _message(self.savings[variable], self._costs(without=variable))
+
+    def best(self) -> T:
+        return self.candidates[_cheapest(dict(enumerate(self._costs())))].choice
+
+    def _gains(self) -> tuple[list[float], list[list[float]]]:
+        """The candidates' least costs, and the most that each buffer saves each, less what others lose."""
+        totals, gains = self.costs, []
+        for variable, savings in self.savings.items():
+            belief, floor, own = variable.belief, min(variable.belief), [0.0] * len(totals)
+            for at, label, saving in savings:
+                if (net := saving + floor - belief[label]) > own[at]:
+                    own[at] = net
+            totals = list(map(sub, totals, own))
+            gains.append(own)
+        return totals, gains
 
     def _send(self, variable: _Variable, message: Costs) -> None:
         last, self.sent[variable] = self.sent[variable], message
@@ -162,27 +173,20 @@ class _Factor(Generic[T]):
             is_news = is_news or abs(cost - last[label]) > _NO_NEWS
         variable.changes += is_news
 
-    def savings_by_label(self, variable: _Variable) -> Costs:
-        """What each label of one buffer saves it, while the others keep those that they have."""
-        return self._message(variable, list(self._costs(without=variable)))
-
-    def best(self) -> T:
-        return self.candidates[_cheapest(dict(enumerate(self._costs())))][0]
-
-    def _message(self, variable: _Variable, without: list[float]) -> Costs:
-        """How far each label lowers the least cost, given the candidates' costs with none."""
-        least, message = min(without), Costs()
-        for cost, (_, _, savings) in zip(without, self.candidates, strict=True):
-            if variable in savings:
-                for label, saving in savings[variable].items():
-                    if (net := cost - saving - least) < message.get(label, 0):
-                        message[label] = net
-        return message
-
-    def _costs(self, without: _Variable | None = None) -> Iterator[float]:
+    def _costs(self, without: _Variable | None = None) -> list[float]:
         """Of the candidates, under the chosen labels."""
-        for _, cost, savings in self.candidates:
-            for variable, own in savings.items():
-                if variable is not without:
-                    cost -= own.get(variable.chosen, 0)
-            yield cost
+        costs = self.costs.copy()
+        for variable, savings in self.savings.items():
+            for at, label, saving in savings if variable is not without else ():
+                if label == variable.chosen:
+                    costs[at] -= saving
+        return costs
+
+
+def _message(savings: Savings, without: list[float]) -> Costs:
+    """How far each label of a buffer lowers the least cost, given the candidates' costs with none."""
+    least, message = min(without), Costs()
+    for at, label, saving in savings:
+        if (net := without[at] - saving - least) < message.get(label, 0):
+            message[label] = net
+    return message

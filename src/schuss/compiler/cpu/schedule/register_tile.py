@@ -7,6 +7,7 @@ Layouts and partitions are chosen by the same estimate. With 16 registers of 8 l
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import SHARED_COSTS
@@ -50,7 +51,7 @@ def best_tile(
     widths = {axis: lanes if axis is vector else 1 for axis in kernel.free + kernel.reduced}
     units = {axis: ceil_div(sizes.get(axis, axis.extent), width) for axis, width in widths.items()}
     outputs = math.prod(units[axis] for axis in kernel.free)
-    epilogue = weight(kernel.outer_exprs) + _store_weight(kernel.outer_stores)
+    epilogue = _epilogue_weight(kernel)
     if not kernel.reduced:
         vectors = 4 if epilogue <= costs.max_unrolled_by_4 else 1 + (epilogue <= costs.max_unrolled_by_2)
         rows = outputs // units[vector] if vector else outputs
@@ -73,6 +74,11 @@ def best_tile(
     shape = {vector: lanes} if vector in kernel.free else {}
     shape |= {axes[at]: count * widths[axes[at]] for at, count in counts.items() if count > 1}
     return RegisterTile(shape, cycles + outputs * epilogue / 2)
+
+
+@lru_cache(maxsize=1)  # a kernel's candidates are priced one after another
+def _epilogue_weight(kernel: Kernel) -> int:
+    return weight(kernel.outer_exprs) + _store_weight(kernel.outer_stores)
 
 
 def _store_weight(stores: list[Store]) -> int:

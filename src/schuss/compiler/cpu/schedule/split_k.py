@@ -21,11 +21,12 @@ from schuss.compiler.lowering.split_k import Chunking, split_reduction
 
 def split_reductions(kernels: list[Vectorised], target: Target) -> list[Vectorised]:
     """Also fixes the order of each sum's axes, before tile fusion changes any stride."""
-    return [
-        Vectorised(replace(part, reduced=tuple(by_stride(part, part.reduced, vector))), vector)
-        for kernel in kernels
-        for part, vector in _chunked(*kernel, target)
-    ]
+    return [_ordered(*part) for kernel in kernels for part in _chunked(*kernel, target)]
+
+
+def _ordered(kernel: Kernel, vector: Axis | None) -> Vectorised:
+    reduced = tuple(by_stride(kernel, kernel.reduced, vector))
+    return Vectorised(kernel if reduced == kernel.reduced else replace(kernel, reduced=reduced), vector)
 
 
 def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunking | None:
@@ -91,7 +92,7 @@ def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking |
 
 
 def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
-    cut = None if kernel.segment else _where_to_cut(kernel, vector, target)
+    cut = _where_to_cut(kernel, vector, target) if kernel.reduced and not kernel.segment else None
     if cut is None:
         return [Vectorised(kernel, vector)]
     parts, total, partials, axes = split_reduction(kernel, cut)

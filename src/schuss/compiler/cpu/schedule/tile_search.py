@@ -9,7 +9,7 @@ from typing import NamedTuple
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.target import Target
 
-Sizes = list[tuple[int, int]]  # lengths, each with its count
+Sizes = tuple[tuple[int, int], ...]  # lengths, each with its count
 
 _ROUNDING = 1e-12  # of tiles that only rounding tells apart, the first wins
 
@@ -30,11 +30,12 @@ class InnerLoop(NamedTuple):
     contraction: bool
 
 
+@lru_cache(maxsize=4096)
 def even_sizes(units: int, most: int) -> Sizes:
     """Cuts `units` into the fewest nearly equal lengths of at most `most`."""
     count = math.ceil(units / most)
     size, larger = divmod(units, count)
-    return [(size + 1, larger), (size, count - larger)] if larger else [(size, count)]
+    return ((size + 1, larger), (size, count - larger)) if larger else ((size, count),)
 
 
 @lru_cache(maxsize=4096)
@@ -85,18 +86,18 @@ class _Plane:
         )
         return self.loop.length * (busiest + _total(self.traffic, m, n)) + costs.tile_start
 
+    def most_points(self, target: Target) -> int:
+        if self.loop.contraction:
+            return target.registers * 3 // 4
+        return target.costs.busy_accumulators // self.loop.sums if self.loop.sums else target.registers**2
+
     def fits(self, m: int, n: int, target: Target) -> bool:
-        points, registers, costs = m * n, target.registers, target.costs
         if not self.loop.contraction:
-            return (
-                points * self.loop.sums <= costs.busy_accumulators
-                and _total(self.loads, m, n) + _total(self.operations, m, n) <= costs.max_tile_instructions
-            )
-        if points > registers * 3 // 4:
-            return False
+            instructions = _total(self.loads, m, n) + _total(self.operations, m, n)
+            return instructions <= target.costs.max_tile_instructions
         # One operand's values are held while the other's pass through one register.
         copies = 1, m if n > 1 else 1, n if m > 1 else 1, 1
-        return points + min(map(copies.__getitem__, self.operands), default=0) + 1 <= registers
+        return m * n + min(map(copies.__getitem__, self.operands), default=0) + 1 <= target.registers
 
 
 def _total(by_kind: Sequence[float], m: int, n: int) -> float:
@@ -107,8 +108,9 @@ def _cuts(plane: _Plane, rows: int, columns: int, target: Target) -> Iterator[tu
     """For each count along the first axis, the most along the second that stay in registers."""
     cut = even_sizes(rows, 1), even_sizes(columns, 1)
     yield cut
-    n = min(columns, target.registers)
+    n, most = min(columns, target.registers), plane.most_points(target)
     for m in range(1, min(rows, target.registers) + 1):
+        n = min(n, most // m)
         while n and not plane.fits(m, n, target):
             n -= 1
         if not n:
