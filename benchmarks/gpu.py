@@ -5,7 +5,7 @@
     gpu.py --runners schuss,torch:graph mlp:20,80,4:48:300
 
 The runners of a few workloads compile at once, in processes of their own, and are then timed one at a time.
-One that fails is reported, and the rest go on.
+One that fails is reported, and the rest go on. The column for bfloat16 counts in no lead.
 """
 
 import argparse
@@ -21,7 +21,7 @@ OURS = "schuss:fit"
 EAGER = ["torch:eager", "torch:eager-nchw"]
 CAPTURED = ["torch:graph", "torch:graph-nchw", "jax:scan", "jax:unroll"]
 CAPTURED += ["jax:scan-graph", "jax:unroll-graph", "jax:flat-graph"]
-RUNNERS = [OURS, *EAGER, *CAPTURED]
+RUNNERS = [OURS, f"{OURS}:bfloat16", *EAGER, *CAPTURED]
 LOADS_CUDNN = "lenet:16,2,2:2:1"
 WORKLOADS_AT_ONCE = 3  # each has four processes. They take turns on the GPU, which slows XLA's autotuning
 
