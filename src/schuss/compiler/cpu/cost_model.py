@@ -33,6 +33,16 @@ class CpuCostModel(NamedTuple):
     aliasing_stride: int = 512  # bytes: rows a multiple of this apart crowd a few cache sets, so are padded
     min_vector_check: int = 256  # elements: fewer are checked one by one, which compiles sooner
     min_copy_uses: int = 32  # multiply-adds for each element of an input that is copied into another layout
+    # sparse
+    density: float = 0.55  # the share of a ReLU's outputs that are taken not to be zero
+    min_sparse_gain: float = 1.1  # since there may be more of them
+    peak_loads_per_cycle: float = 2  # of vectors, if the nearest cache holds them all
+    sparse_tile_start: float = 24  # cycles to enter a tile, and to mispredict its end
+    masked_vector: float = 5  # cycles to bring in each vector of the sparse operand, and find its zeros
+    checked_vector: float = 3.5  # and to pack each of the other's, and see that it is finite
+    sparse_panel_share: float = 0.75  # of the nearest cache, at most
+    sparse_rows: int = 512  # that read one panel
+    sparse_rows_ahead: int = 2  # to the one whose epilogue is prefetched
     # split_k
     min_chunk: int = 256  # steps in a chunk of a long reduction with few results
     max_chunk: int = 1024  # the same, with many results
@@ -92,6 +102,7 @@ class CpuCostModel(NamedTuple):
     min_prefetched_bytes: int = 48 << 10  # of an array that is prefetched for the epilogue
     min_prefetch_steps: int = 16  # in the reduction that runs meanwhile
     epilogue_bytes_ahead: int = 4096  # how far ahead they are prefetched if it is shorter
+    max_prefetch_burst: int = 1536  # bytes of the next panel, by one tile
     min_prefetch_gap: int = 4  # iterations between the prefetches for two rows of a tile
     gather_row_bytes: int = 512  # the most that is prefetched of each row of a gather
     gather_bytes_ahead: int = 1024  # how far ahead that is
@@ -122,10 +133,17 @@ class CpuCostModel(NamedTuple):
 # These follow from the makers' descriptions, and are not measured.
 _FAMILIES = {
     # It takes each 512-bit instruction as two halves.
-    "znver4": CpuCostModel(operations_per_cycle=1, loads_per_cycle=1),
+    "znver4": CpuCostModel(operations_per_cycle=1, loads_per_cycle=1, peak_loads_per_cycle=1),
+    # A multiply-add with an indexed address takes two of the four places that a cycle has.
+    "haswell|broadwell|skylake.*|cascadelake|cooperlake": CpuCostModel(peak_loads_per_cycle=1.7),
     # Four pipes for multiply-adds, of four cycles each, and three for loads.
     r"apple-.*|neoverse-v\d.*|cortex-x\d.*|oryon-\d|grace": CpuCostModel(
-        operations_per_cycle=4, loads_per_cycle=2.5, latency=4, busy_accumulators=16
+        operations_per_cycle=4,
+        loads_per_cycle=2.5,
+        peak_loads_per_cycle=3,
+        min_sparse_gain=1.3,
+        latency=4,
+        busy_accumulators=16,
     ),
 }
 

@@ -15,6 +15,7 @@ from schuss.compiler.cpu.schedule.memory import plan_arena
 from schuss.compiler.cpu.schedule.operands.input_copies import InputCopies
 from schuss.compiler.cpu.schedule.operands.setup import Setup
 from schuss.compiler.cpu.schedule.partition import partition_kernels
+from schuss.compiler.cpu.schedule.sparse.marks import mark_sparse_factors, settle_marks
 from schuss.compiler.cpu.schedule.split_k import split_reductions
 from schuss.compiler.cpu.schedule.tile_fusion import fuse_tiles
 from schuss.compiler.cpu.schedule.wavefronts import to_wavefronts
@@ -63,11 +64,13 @@ def compile_unit(
     observe("invariants", lambda: listed(kernels))
     kernels = pack_bfloat16(kernels, target) if bfloat16 else kernels
     observe("bf16_packing", lambda: listed(kernels))
+    kernels = mark_sparse_factors(kernels, target)
+    observe("sparse", lambda: listed(kernels))
     setup = Setup(kernels, unit) if unit.in_series else None
     copies = InputCopies(costs)
     kernels = copies.offered(setup.rest if setup else kernels)
     observe("input_copies", lambda: listed(kernels))
-    vectorised = copies.settled(choose_layouts(kernels, target))
+    vectorised = settle_marks(copies.settled(choose_layouts(kernels, target)))
     observe("layout", lambda: listed(vectorised))
     vectorised = split_reductions(vectorised, target)
     observe("split_k", lambda: listed(vectorised))

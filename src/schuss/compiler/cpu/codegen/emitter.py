@@ -152,7 +152,11 @@ class TileEmitter(ExprEmitter):
         self._prefetch(access, start, range(0, size + CACHE_LINE - 1, CACHE_LINE))
 
     def _prefetch(self, access: Access, start: Value, distances: Sequence[int]) -> None:
-        written = any(store.access == access for store in self.nest.kernel.stores)
+        self.prefetch_lines(
+            start, distances, any(store.access == access for store in self.nest.kernel.stores)
+        )
+
+    def prefetch_lines(self, start: Value, distances: Sequence[int], written: bool = False) -> None:
         options = [self.function.constant(I32, n) for n in (written, 3, 1)]  # into the nearest data cache
         for distance in {distance // CACHE_LINE: distance for distance in distances}.values():
             self.function.effect("prefetch.p0", start.offset(distance), *options)

@@ -1,11 +1,13 @@
 """Emits a canonical kernel as a function: the loops of its tiling levels, down to single register tiles."""
 
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from schuss.compiler.cpu.codegen.emitter import IterationBox, KernelContext, TileEmitter
 from schuss.compiler.cpu.codegen.epilogue import emit_epilogue
+from schuss.compiler.cpu.codegen.masks import SCANS, emit_scan
 from schuss.compiler.cpu.codegen.microkernel import Results, reduce_tile
-from schuss.compiler.cpu.codegen.prefetch import prefetch_later_rows
+from schuss.compiler.cpu.codegen.prefetch import EpiloguePrefetcher, Lookahead, prefetch_later_rows
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.tile_search import even_sizes
@@ -16,7 +18,18 @@ from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.llvm.load_store import read, write
 from schuss.compiler.loopir.kernel import IOTA, PARAMETER, Axis, Expr, load
 
-Ends = tuple[Value, Value]  # whether a block of a long sum is the first, and whether it is the last
+
+class _Ends(NamedTuple):
+    """Where a block of a long sum lies."""
+
+    is_first: Value
+    is_last: Value | None  # None where it cannot be, so that no epilogue is compiled there
+
+    def within(self, outer: "_Ends | None") -> "_Ends":
+        if outer is None:
+            return self
+        is_last = self.is_last & outer.is_last if self.is_last and outer.is_last else None
+        return _Ends(self.is_first & outer.is_first, is_last)
 
 
 def emit_kernel(
@@ -64,15 +77,22 @@ def _hoist_invariants(emitter: TileEmitter, exprs: list[Expr]) -> None:
 
 
 def _emit_levels(
-    context: KernelContext, nest: LoopNest, box: IterationBox, depth: int = 0, ends: Ends | None = None
+    context: KernelContext,
+    nest: LoopNest,
+    box: IterationBox,
+    depth: int = 0,
+    ends: _Ends | None = None,
+    lookahead: Lookahead | None = None,
 ) -> None:
     for scratch in (each for each in nest.scratch if each.depth == depth):
         box = box.pointing(scratch.access, context.scratch.offset(scratch.start))
     for packer in (each for each in nest.packers if each.depth == depth):
         with context.function.when(context.first_strip) if packer.lasting else nullcontext():
             _emit_levels(context, packer.nest, box)
+    if nest.next_panel and not lookahead:
+        lookahead = Lookahead.first(nest.next_panel, box)
     if depth == len(nest.levels):
-        _emit_tile(TileEmitter(context, nest, box), ends)
+        _emit_tile(TileEmitter(context, nest, box), ends, lookahead)
         return
     level = nest.levels[depth]
     sizes = _sizes(box.extents[level.axis], level)
@@ -85,41 +105,52 @@ def _emit_levels(
                 inner = inner.pointing(
                     panels.access, box.pointers[panels.access].offset(number * panels.size)
                 )
-            if level.axis in nest.kernel.reduced:
-                ends = number.equals(0), number.equals(total - 1)
             for access in nest.gathered if depth == 0 else ():
                 prefetch_later_rows(TileEmitter(context, nest, inner), level.axis, access)
-            _emit_levels(context, nest, inner, depth + 1, ends)
+            own = ends
+            if level.axis in nest.kernel.reduced and total > 1:
+                last = number.equals(total - 1) if done + count == total else None
+                own = _Ends(number.equals(0), last).within(ends)
+            ahead = lookahead and lookahead.within(depth, level.axis, inner, number, total)
+            _emit_levels(context, nest, inner, depth + 1, own, ahead)
         start, done = start + size * count, done + count
 
 
-def _emit_tile(emitter: TileEmitter, ends: Ends | None) -> None:
-    tile = emitter.tile(emitter.nest.vector)
-    for access, distance in emitter.nest.next_rows.items():
+def _emit_tile(emitter: TileEmitter, ends: _Ends | None, lookahead: Lookahead | None) -> None:
+    nest = emitter.nest
+    if nest.kernel.stores[0].value.op in SCANS:
+        emit_scan(emitter)
+        return
+    tile = emitter.tile(nest.vector)
+    for access, distance in nest.next_rows.items():
         emitter.prefetch(access, tile, distance)
+    if lookahead:
+        lookahead.emit(emitter)
+    if nest.masks and (not ends or ends.is_last):  # its blocks are many, and too short to prefetch within
+        with emitter.function.when(ends.is_last) if ends and ends.is_last else nullcontext():
+            EpiloguePrefetcher(emitter, tile).emit()
     results = reduce_tile(emitter, tile)
     if ends:
-        _finish_block(emitter, tile, results, *ends)
+        _finish_block(emitter, tile, results, ends)
     else:
         emit_epilogue(emitter, tile, results)
 
 
-def _finish_block(
-    emitter: TileEmitter, tile: list[Point], results: list[Results], is_first: Value, is_last: Value
-) -> None:
+def _finish_block(emitter: TileEmitter, tile: list[Point], results: list[Results], ends: _Ends) -> None:
     """Adds the earlier blocks' sums, and keeps the totals for the next block or for the epilogue."""
     function, access = emitter.function, emitter.nest.partial_sums
     (reduction,) = emitter.nest.kernel.reductions
     assert access is not None
     start, size = emitter.box.pointers[access], access.buffer.dtype.itemsize
     places = [start.offset(point.distance(access.indices[0]) * size) for point in tile]
-    with function.replacing(~is_first, [own[reduction] for own in results]) as sums:
+    with function.replacing(~ends.is_first, [own[reduction] for own in results]) as sums:
         sums[:] = [STEPS[reduction.op](read(at, new.type), new) for at, new in zip(places, sums, strict=True)]
-    with function.when(~is_last):
+    with function.when(~ends.is_last) if ends.is_last else nullcontext():
         for at, total in zip(places, sums, strict=True):
             write(at, total)
-    with function.when(is_last):
-        emit_epilogue(emitter, tile, [{reduction: total} for total in sums])
+    if ends.is_last:
+        with function.when(ends.is_last):
+            emit_epilogue(emitter, tile, [{reduction: total} for total in sums])
 
 
 def _sizes(extent: int, level: TilingLevel) -> list[tuple[int, int]]:

@@ -4,9 +4,11 @@ from functools import reduce
 
 from schuss.compiler.cpu.codegen.bfloat16 import add_dot
 from schuss.compiler.cpu.codegen.emitter import TileEmitter
+from schuss.compiler.cpu.codegen.masks import BITS
 from schuss.compiler.cpu.codegen.prefetch import EpiloguePrefetcher
 from schuss.compiler.cpu.schedule.bf16_packing import DOT
-from schuss.compiler.llvm.builder import Type, Value
+from schuss.compiler.cpu.schedule.loop_nest import Masks
+from schuss.compiler.llvm.builder import BOOL, I64, Type, Value
 from schuss.compiler.llvm.elementwise import STEPS, cast, identity
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Axis, Expr
@@ -21,7 +23,7 @@ def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
     axes, prefetcher = list(nest.unrolled), EpiloguePrefetcher(emitter, tile)
     iterations = emitter.box.extents[axes[0]] // nest.unrolled[axes[0]] if axes else 0
     spread = 1 < prefetcher.rows <= iterations // emitter.context.costs.min_prefetch_gap
-    if not spread:
+    if not spread and not nest.masks:
         prefetcher.emit()
     if not reductions:
         return [{} for _ in tile]
@@ -35,6 +37,8 @@ def reduce_tile(emitter: TileEmitter, tile: list[Point]) -> list[Results]:
     sums = [*map(first, each)] * nest.accumulators
     if nest.kernel.segment:
         sums = _segment(emitter, tile, sums)
+    elif nest.masks:
+        sums = _nonzero_terms(emitter, tile, nest.masks, sums)
     else:
         sums = _loops(emitter, tile, axes, sums, prefetcher if spread else None)
     totals = (reduce(STEPS[r.op], sums[at :: len(each)]) for at, r in enumerate(each))
@@ -70,6 +74,21 @@ def _loops(
         sums = run(0, count, sums)
     if rest:
         sums = _loops(emitter.moved(axis, count * size, rest), tile, inner, sums)
+    return sums
+
+
+def _nonzero_terms(emitter: TileEmitter, tile: list[Point], masks: Masks, zeros: list[Value]) -> list[Value]:
+    """The loop over the bits runs well ahead of the arithmetic, which hides its mispredicted end."""
+    function, pointers = emitter.function, emitter.box.pointers
+    mask = pointers[masks.nonzero].load(BITS) | pointers[masks.unsafe].load(BITS)
+    with function.replacing(mask > 0, zeros) as sums:
+        with function.loop(-1, [mask, *zeros]) as loop:
+            left, *totals = loop.carried
+            step = function.intrinsic("cttz.i64", I64, left, function.constant(BOOL, 1))
+            left &= left - 1
+            loop.carried = [left, *_steps(emitter.moved(masks.axis, step, 1), tile, totals)]
+            loop.done = left.equals(0)
+        sums[:] = loop.carried[1:]
     return sums
 
 

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from schuss.compiler.cpu.codegen.emitter import TileEmitter
-from schuss.compiler.llvm.builder import Value
+from schuss.compiler.cpu.codegen.emitter import IterationBox, TileEmitter
+from schuss.compiler.cpu.schedule.loop_nest import NextPanel
+from schuss.compiler.llvm.builder import I64, Value
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Access, Axis, Index
+from schuss.ir.storage import CACHE_LINE
 
 
 class EpiloguePrefetcher(NamedTuple):
@@ -29,7 +31,7 @@ class EpiloguePrefetcher(NamedTuple):
         emitter, points, nest = self.emitter, self.tile, self.emitter.nest
         if row and (along := self._along):
             emitter, points = emitter.moved(along, row, 1), [at for at in points if not at.offsets[along]]
-        if nest.partial_sums:
+        if nest.partial_sums and not nest.masks:
             emitter.prefetch(nest.partial_sums, points)
         if nest.prefetch_distance:
             axis, distance = nest.prefetch_distance
@@ -38,6 +40,35 @@ class EpiloguePrefetcher(NamedTuple):
             emitter = emitter.moved(axis, within.select(distance, origin.like(0)), extent)
         for access in nest.prefetched:
             emitter.prefetch(access, points)
+
+
+class Lookahead(NamedTuple):
+    """Follows the loops down to a tile, which prefetches its share of what the next panel is packed from."""
+
+    plan: NextPanel
+    source: Value  # of the next panel
+    tile: Value  # its number among those that read the present one
+
+    @staticmethod
+    def first(plan: NextPanel, box: IterationBox) -> "Lookahead":
+        start = box.pointers[plan.source]
+        return Lookahead(plan, start, start.function.constant(I64, 0))
+
+    def within(self, depth: int, axis: Axis, box: IterationBox, number: Value, count: int) -> "Lookahead":
+        """For one of the `count` iterations of the loop at `depth`."""
+        if count == 1:
+            return self
+        if depth >= self.plan.depth:
+            return self._replace(tile=self.tile * count + number)
+        following = box.moved(axis, box.extents[axis], 1).pointers[self.plan.source]
+        return self._replace(source=number.equals(count - 1).select(self.source, following))
+
+    def emit(self, emitter: TileEmitter) -> None:
+        plan, first = self.plan, self.tile * self.plan.share
+        lines = range(0, plan.row_bytes, CACHE_LINE)
+        with emitter.function.when(first < plan.rows):
+            distances = [row * plan.stride + line for row in range(plan.share) for line in lines]
+            emitter.prefetch_lines(self.source.offset(first * plan.stride), distances)
 
 
 def prefetch_later_rows(emitter: TileEmitter, rows: Axis, access: Access) -> None:

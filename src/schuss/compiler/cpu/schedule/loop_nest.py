@@ -43,7 +43,7 @@ class TilingLevel(NamedTuple):
 
 
 class Packer(NamedTuple):
-    """A copy into scratch memory, made before each run of the loop at `depth`."""
+    """A copy into scratch memory, or a scan for masks, made before each run of the loop at `depth`."""
 
     depth: int
     nest: "LoopNest"
@@ -66,6 +66,25 @@ class Scratch(NamedTuple):
     start: int
 
 
+class Masks(NamedTuple):
+    """A tile sums only those terms along `axis` whose bits are set in either."""
+
+    axis: Axis
+    nonzero: Access  # in its row of the broadcast operand
+    unsafe: Access  # to skip, since the panel is not finite
+
+
+class NextPanel(NamedTuple):
+    """The tiles of each run of the loop at `depth` prefetch the rows that are packed for the next run."""
+
+    depth: int
+    source: Access
+    rows: int
+    row_bytes: int
+    stride: int  # in bytes
+    share: int  # the rows that each tile takes
+
+
 @dataclass(frozen=True)
 class LoopNest:
     kernel: Kernel  # every access has one index, its address
@@ -79,6 +98,7 @@ class LoopNest:
     prefetch_distance: tuple[Axis, int] | None = None  # to the tile whose epilogue that is, if a later one
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
     far_vectors: tuple[Access, int] | None = None  # one that each step prefetches so many bytes on
+    next_panel: NextPanel | None = None
     gathered: tuple[Access, ...] = ()  # the outermost loop looks up their rows, which are prefetched
     next_rows: dict[Access, int] = field(
         default_factory=dict
@@ -86,6 +106,7 @@ class LoopNest:
     packers: tuple[Packer, ...] = ()
     panels: tuple[Panels, ...] = ()
     partial_sums: Access | None = None  # of the earlier blocks, if one of the levels cuts a reduced axis
+    masks: Masks | None = None  # of a sparse product
     scratch: tuple[Scratch, ...] = ()
     scratch_bytes: int = 0
 

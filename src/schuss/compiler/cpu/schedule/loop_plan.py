@@ -4,6 +4,7 @@ y[i<8, j<64] = x[i, j] + 1    →    for n<512 by 32: y[n] = x[n] + 1    # one l
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import permutations
 
@@ -17,6 +18,8 @@ from schuss.compiler.cpu.schedule.caches.blocking import (
 from schuss.compiler.cpu.schedule.caches.prefetching import gathered_rows, next_rows, prefetch_epilogue
 from schuss.compiler.cpu.schedule.loop_nest import TRANSPOSED_TOGETHER, CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.register_tile import best_tile, lanes_of, weight
+from schuss.compiler.cpu.schedule.sparse.loops import block_sparse_product
+from schuss.compiler.cpu.schedule.sparse.tiles import sparse_factors
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.loopir.access import address, operands
@@ -25,10 +28,12 @@ from schuss.compiler.lowering.coalesce import coalesce
 
 
 def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
+    if sparse_factors(canonical.kernel):
+        return _sparse_nest(canonical, target)
     serial = list(canonical.serial)
     terms = sum_blocks(canonical.kernel, canonical.vector, target.costs)
     kept = serial + _kept_apart(canonical) + ([terms.axis] if terms else [])
-    kernel, vector = coalesce(canonical.kernel, lambda axes: permutations(axes, 2), canonical.vector, kept)
+    kernel, vector = coalesce(canonical.kernel, _pairs, canonical.vector, kept)
     lanes = canonical.lanes if vector in kernel.reduced else lanes_of(kernel, vector, target)
     tile, order = _tile(kernel, vector, serial, target), _loop_order(kernel, vector, serial)
     levels = [TilingLevel(axis, tile.get(axis, 1), lanes if axis is vector else 1) for axis in order]
@@ -44,6 +49,17 @@ def plan_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
         if not kernel.reduced and canonical.starts:
             nest = prefetch_epilogue(nest, target)
     return with_partial_sums(nest, terms) if terms else nest
+
+
+def _sparse_nest(canonical: CanonicalKernel, target: Target) -> LoopNest:
+    kernel, vector = coalesce(canonical.kernel, _pairs, canonical.vector, kept=canonical.reduced)
+    levels = [TilingLevel(axis, 1) for axis in _loop_order(kernel, vector, [])]
+    nest = LoopNest(kernel, vector, lanes_of(kernel, vector, target), levels, dict(canonical.rows))
+    return block_sparse_product(nest, target)
+
+
+def _pairs(axes: tuple[Axis, ...]) -> Iterable[tuple[Axis, Axis]]:
+    return permutations(axes, 2)
 
 
 def _kept_apart(canonical: CanonicalKernel) -> list[Axis]:

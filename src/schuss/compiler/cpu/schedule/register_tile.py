@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from schuss.compiler.cost_model import SHARED_COSTS
+from schuss.compiler.cpu.schedule.sparse.tiles import is_sparse, sparse_cycles
 from schuss.compiler.cpu.schedule.tile_search import InnerLoop, Instruction, search
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
@@ -56,6 +57,9 @@ def best_tile(
         vectors = 4 if epilogue <= costs.max_unrolled_by_4 else 1 + (epilogue <= costs.max_unrolled_by_2)
         rows = outputs // units[vector] if vector else outputs
         return RegisterTile({vector: lanes * vectors} if vector else {}, outputs * epilogue / 2 + 2 * rows)
+
+    if vector and is_sparse(kernel, vector):
+        return RegisterTile({}, sparse_cycles(kernel, vector, units, target) + outputs * epilogue / 2)
 
     untiled = [*serial, *kernel.segment_axes]
     axes = [axis for axis in reversed(kernel.free) if axis not in untiled and units[axis] > 1]

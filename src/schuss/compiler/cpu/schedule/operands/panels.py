@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from schuss.compiler.cpu.schedule.layout import Vectorised
 from schuss.compiler.cpu.schedule.register_tile import best_tile
+from schuss.compiler.cpu.schedule.sparse.tiles import is_sparse
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import round_up
 from schuss.compiler.loopir.access import operands, write_conflict
@@ -23,6 +24,8 @@ def in_panels(
     kernel, vector = vectorised
     pair = operands(kernel, vector)
     if vector is None or pair is None or not is_fixed(pair[1]) or write_conflict(kernel, vector).serial:
+        return [vectorised], []
+    if is_sparse(kernel, vector):  # it packs a block at a time anyway
         return [vectorised], []
     width = best_tile(kernel, vector, target, [], {}).shape[vector]
     elements = math.prod(extents(pair[1].axes))
