@@ -125,7 +125,12 @@ def _term(emitter: TileEmitter, tile: list[Point], position: Value, sums: list[V
 
 def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[Value]:
     nest, kernel, costs = emitter.nest, emitter.nest.kernel, emitter.context.costs
-    last = kernel.reduced[-1]
+    last, fences = kernel.reduced[-1], []
+    if kernel.contraction and len(tile) >= costs.busy_accumulators:
+        # They are no instructions, but keep LLVM from spilling sums: it would load later rows' operands
+        # before the first row's, and hold one step's for the next.
+        outer = next(iter(tile[0].offsets))
+        fences = [[own for own in tile if not own.offsets[outer]][-1], tile[-1]]
     for step in emitter.points(kernel.reduced, nest.vector):
         if nest.far_rows:
             ahead = step.offsets | {last: step.offsets[last] + costs.steps_ahead}
@@ -144,9 +149,8 @@ def _steps(emitter: TileEmitter, tile: list[Point], sums: list[Value]) -> list[V
                 at += 1
             if kernel.inner_stores:
                 emitter.store(kernel.inner_stores, point)
-        if kernel.contraction and len(tile) >= costs.busy_accumulators:
-            # No instruction: it keeps LLVM from holding one step's loads for the next, and spilling sums.
-            emitter.function.write('fence syncscope("singlethread") seq_cst')
+            if own in fences:
+                emitter.function.write('fence syncscope("singlethread") seq_cst')
     return sums
 
 
