@@ -8,7 +8,7 @@ from cpu_targets import TARGETS
 from kernel_builders import extents, kernels_of
 
 from schuss.compiler.cpu.schedule import tile_fusion
-from schuss.compiler.cpu.schedule.barriers import place_barriers
+from schuss.compiler.cpu.schedule.barriers import Superstep, place_barriers
 from schuss.compiler.cpu.schedule.bf16_packing import DOT, PAIR, pack_bfloat16
 from schuss.compiler.cpu.schedule.dedup import deduplicate
 from schuss.compiler.cpu.schedule.layout import Vectorised, choose_layouts
@@ -16,6 +16,7 @@ from schuss.compiler.cpu.schedule.loop_plan import plan_nest
 from schuss.compiler.cpu.schedule.memory import plan_arena
 from schuss.compiler.cpu.schedule.min_sum import Candidate, Preference, solve
 from schuss.compiler.cpu.schedule.partition import AxisSplit, partition_kernels, partitioned
+from schuss.compiler.cpu.schedule.prefetch_queues import plan_queues
 from schuss.compiler.cpu.schedule.register_tile import best_tile
 from schuss.compiler.cpu.schedule.split_k import split_reductions
 from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup, fuse_tiles
@@ -183,6 +184,18 @@ def test_tile_fusion_takes_in_a_sum_by_chunks_and_puts_off_what_does_not_fit():
     assert [member.splits[0].size for member in group.members] == [256, 1]
     assert rows in group.private
     assert rows.shape == (256, 256)
+
+
+def test_a_product_prefetches_the_rows_that_later_kernels_touch_first():
+    kernels = laid_out(lambda x, w: softmax(x @ w), (4096, 96), (96, 128))
+    members, _ = partition_kernels(kernels, AVX2, most_threads=2)
+    ((group,),) = fuse_tiles([members], AVX2, serial=False)
+    calls, distinct = deduplicate(group.members, AVX2)
+    nests = {canonical: plan_nest(canonical, AVX2) for canonical in distinct}
+    queues, nests = plan_queues([Superstep([group])], calls, nests, AVX2.costs)
+    ((product, spans),), rows = queues.items(), group.members[0].splits[0].size
+    assert [(span.size, span.of_next_strip) for span in spans] == [(rows * 512, False), (rows * 384, True)]
+    assert [nest for nest in nests.values() if nest.queued_lines] == [nests[calls[product][0].canonical]]
 
 
 def test_tile_fusion_leaves_what_fits_the_cache():

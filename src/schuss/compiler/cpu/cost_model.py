@@ -104,6 +104,9 @@ class CpuCostModel(NamedTuple):
     epilogue_bytes_ahead: int = 4096  # how far ahead they are prefetched if it is shorter
     max_prefetch_burst: int = 1536  # bytes of the next panel, by one tile
     min_prefetch_gap: int = 4  # iterations between the prefetches for two rows of a tile
+    min_queue_cycles: float = 5000  # in a strip of a contraction that prefetches for later kernels
+    max_queued_lines: int = 12  # that each of its tiles prefetches
+    max_queue_waste: float = 6  # the bytes prefetched for each that a kernel touches
     gather_row_bytes: int = 512  # the most that is prefetched of each row of a gather
     gather_bytes_ahead: int = 1024  # how far ahead that is
     gather_rows_ahead: int = 8  # and at most, in rows

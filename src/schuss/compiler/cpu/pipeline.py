@@ -15,6 +15,7 @@ from schuss.compiler.cpu.schedule.memory import plan_arena
 from schuss.compiler.cpu.schedule.operands.input_copies import InputCopies
 from schuss.compiler.cpu.schedule.operands.setup import Setup
 from schuss.compiler.cpu.schedule.partition import partition_kernels
+from schuss.compiler.cpu.schedule.prefetch_queues import plan_queues
 from schuss.compiler.cpu.schedule.sparse.marks import mark_sparse_factors, settle_marks
 from schuss.compiler.cpu.schedule.split_k import split_reductions
 from schuss.compiler.cpu.schedule.tile_fusion import fuse_tiles
@@ -87,11 +88,12 @@ def compile_unit(
     calls, distinct = deduplicate([member for each in supersteps for member in each.members], target)
     observe("dedup", lambda: listed(canonical.kernel for canonical in distinct))
     nests = {canonical: plan_nest(canonical, target) for canonical in distinct}
+    queues, nests = plan_queues(supersteps, calls, nests, costs)
     observe("loop_plan", lambda: listed(nests.values()))
     arena = plan_arena(supersteps, calls, nests, len(checks))
     observe("memory", arena.__str__)
     with CompilingModule(target, most_threads) as module:
-        emit_program(module, supersteps, threads, calls, nests, arena, target, stopwatch)
+        emit_program(module, supersteps, threads, calls, nests, queues, arena, target, stopwatch)
         observe("llvm", lambda: module.text(jit.ATTRIBUTES))
         observe("assembly", module.assembly)
         code = module.machine_code()

@@ -48,6 +48,7 @@ class KernelContext:
     failures: Value  # a flag for all the checks, then a flag and the refused value for each
     scratch: Value
     first_strip: Value  # if not, scratch memory is as the last call left it
+    queue: Value  # of what to prefetch for later kernels
     costs: CpuCostModel
 
 

@@ -10,19 +10,22 @@ from schuss.compiler.cpu.codegen.allreduce import emit_all_reduce
 from schuss.compiler.cpu.codegen.effort import choose_efforts
 from schuss.compiler.cpu.codegen.loops import emit_kernel
 from schuss.compiler.cpu.codegen.parallel_compile import address_of, call_indirect
+from schuss.compiler.cpu.codegen.prefetch_queue import emit_queue
 from schuss.compiler.cpu.codegen.stopwatch import Stopwatch
 from schuss.compiler.cpu.codegen.workers import denormals_flushed, emit_parallel_for
 from schuss.compiler.cpu.schedule.barriers import Superstep
 from schuss.compiler.cpu.schedule.dedup import Calls
-from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, Nests
+from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, Nests
 from schuss.compiler.cpu.schedule.memory import Arena
 from schuss.compiler.cpu.schedule.partition import PartitionedKernel
+from schuss.compiler.cpu.schedule.prefetch_queues import Queues, Span, tile_bytes
 from schuss.compiler.cpu.schedule.tile_fusion import FusionGroup
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div
 from schuss.compiler.llvm.builder import BOOL, I64, POINTER, Effort, IRFunction, IRModule, Value
-from schuss.compiler.loopir.kernel import Buffer, LoopIndex
+from schuss.compiler.loopir.kernel import Buffer, Kernel, LoopIndex
 from schuss.compiler.loopir.loops import by_inner_loop
+from schuss.ir.storage import CACHE_LINE
 
 
 def emit_program(
@@ -31,6 +34,7 @@ def emit_program(
     threads: int,
     calls: Calls,
     nests: Nests,
+    queues: Queues,
     arena: Arena,
     target: Target,
     stopwatch: Stopwatch | None = None,
@@ -41,7 +45,7 @@ def emit_program(
     efforts, of_callers = choose_efforts(supersteps, calls, target.costs)
     names = {each: emit_kernel(module, each, nests[each], own, target.costs) for each, own in efforts.items()}
     parallel_for = emit_parallel_for(module) if threads > 1 else None
-    program = _Program(module, calls, names, arena, parallel_for, of_callers, stopwatch)
+    program = _Program(module, calls, names, nests, queues, arena, parallel_for, of_callers, stopwatch)
     functions = [(own[0].guarded, _emit_leader(program, own)) for own in _outline(supersteps, target)]
 
     run = IRFunction(module, [POINTER, I64, POINTER])
@@ -80,6 +84,8 @@ class _Program(NamedTuple):
     module: IRModule
     calls: Calls
     names: dict[CanonicalKernel, str]
+    nests: Nests
+    queues: Queues
     plan: Arena
     parallel_for: str | None
     effort: Effort  # of the functions that call kernels
@@ -185,8 +191,11 @@ class _SuperstepEmitter:
     def _emit_strips(self, group: FusionGroup, size: int) -> None:
         axis, length = group.members[0].splits[0]
         left = axis.extent - self.partition * size
-        with self.function.loop(((left < size).select(left, size) + (length - 1)) // length) as loop:
+        strips = ((left < size).select(left, size) + (length - 1)) // length
+        with self.function.loop(strips) as loop:
             self.strip_number = self.partition * ceil_div(size, length) + loop.index
+            # After the last strip comes another thread's.
+            self.next_strip = (loop.index + 1 < strips).select(self.strip_number + 1, self.strip_number)
             for member in group.members:
                 self._emit_call(member, [self.strip_number * member.splits[0].size], loop.index)
 
@@ -201,9 +210,21 @@ class _SuperstepEmitter:
                 pointers = [self._start(b).offset(at * b.dtype.itemsize) for b, at in call.pointers]
                 repeated = strip and call.extents[0] == member.splits[0].size
                 first = strip.equals(0) if strip and repeated else self.function.constant(BOOL, 1)
-                context = self.arena, self.own_memory.offset(self.plan.own[scratch]), first
+                queue = self._queue(member.kernel, self.program.nests[call.canonical])
+                context = self.arena, self.own_memory.offset(self.plan.own[scratch]), first, queue
                 call_indirect(self.function, names[call.canonical], *starts, *self.steps, *pointers, *context)
         self._lap(member.kernel)
+
+    def _queue(self, kernel: Kernel, nest: LoopNest) -> Value:
+        def start(span: Span) -> Value:
+            strip = self.next_strip if span.of_next_strip else self.strip_number
+            return self._start(span.buffer).offset(strip * span.stride + span.start)
+
+        if not nest.queued_lines:
+            return self.table  # which it does not read
+        spans = self.program.queues.get(kernel, [])
+        piece = min(tile_bytes(spans, nest), nest.queued_lines * CACHE_LINE)
+        return emit_queue([(start(span), span.size) for span in spans], piece, self.own_memory)
 
     def _lap(self, key: Hashable) -> None:
         if stopwatch := self.program.stopwatch:

@@ -8,6 +8,7 @@ from schuss.compiler.cpu.codegen.epilogue import emit_epilogue
 from schuss.compiler.cpu.codegen.masks import SCANS, emit_scan
 from schuss.compiler.cpu.codegen.microkernel import Results, reduce_tile
 from schuss.compiler.cpu.codegen.prefetch import EpiloguePrefetcher, Lookahead, prefetch_later_rows
+from schuss.compiler.cpu.codegen.prefetch_queue import prefetch_piece
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.loop_nest import CanonicalKernel, LoopNest, TilingLevel
 from schuss.compiler.cpu.schedule.tile_search import even_sizes
@@ -35,11 +36,11 @@ class _Ends(NamedTuple):
 def emit_kernel(
     module: IRModule, canonical: CanonicalKernel, nest: LoopNest, effort: Effort, costs: CpuCostModel
 ) -> str:
-    """Returns its name. It takes the partition's starts, the pointers, and three fields of the context."""
-    parameters = [I64] * canonical.starts + [POINTER] * (canonical.pointers + 2) + [BOOL]
+    """Returns its name. It takes the partition's starts, the pointers, and four fields of the context."""
+    parameters = [I64] * canonical.starts + [POINTER] * (canonical.pointers + 2) + [BOOL, POINTER]
     function = IRFunction(module, parameters, noalias=True, effort=effort)
-    *bases, failures, scratch, first_strip = function.parameters[canonical.starts :]
-    context = KernelContext(function, {}, failures, scratch, first_strip, costs)
+    *bases, failures, scratch, first_strip, queue = function.parameters[canonical.starts :]
+    context = KernelContext(function, {}, failures, scratch, first_strip, queue, costs)
 
     kernels = [nest.kernel, *(packer.nest.kernel for packer in nest.packers)]
     exprs = [expr for kernel in kernels for expr in kernel.exprs]
@@ -124,6 +125,8 @@ def _emit_tile(emitter: TileEmitter, ends: _Ends | None, lookahead: Lookahead | 
     tile = emitter.tile(nest.vector)
     for access, distance in nest.next_rows.items():
         emitter.prefetch(access, tile, distance)
+    if nest.queued_lines:
+        prefetch_piece(emitter.context.queue, nest.queued_lines)
     if lookahead:
         lookahead.emit(emitter)
     if nest.masks and (not ends or ends.is_last):  # its blocks are many, and too short to prefetch within

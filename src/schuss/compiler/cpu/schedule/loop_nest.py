@@ -103,6 +103,7 @@ class LoopNest:
     next_rows: dict[Access, int] = field(
         default_factory=dict
     )  # prefetched so many bytes on, for the next step
+    queued_lines: int = 0  # that each tile prefetches for later kernels
     packers: tuple[Packer, ...] = ()
     panels: tuple[Panels, ...] = ()
     partial_sums: Access | None = None  # of the earlier blocks, if one of the levels cuts a reduced axis
