@@ -28,6 +28,7 @@ class SharedCostModel(NamedTuple):
     min_regathered: int = 1 << 18  # elements of rows that repeat, from which on each reader gathers them anew
     max_recomputed: int = 5  # the price of an element that several kernels compute for themselves
     max_recomputed_scalar: int = 30  # paid once in each kernel, and it may spare the threads a barrier
+    min_finished_early: int = 1 << 15  # elements of a product whose epilogue computes for later kernels
     max_copies: int = 6  # of one computation
     max_depth: int = 48  # of an expression
     # fuse

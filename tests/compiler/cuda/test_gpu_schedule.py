@@ -119,7 +119,7 @@ def test_every_pass_can_be_printed():
     unit = CompileUnit(graph_of(lambda x, w: [(x @ w).tanh() @ w], (32, 32), (32, 32)))
     pipeline.compile_unit(unit, H100, lambda name, text: texts.update({name: text()}))
     assert " ".join(name for name, text in texts.items() if text) == (
-        "trace hoist narrow simplify slice_writes blocking reroll sparse_updates sorting "
+        "trace hoist narrow simplify slice_writes shorter_sums blocking reroll sparse_updates sorting "
         "deterministic_scatter materialize lower fuse inplace "
         "normalize gemm_match split_k mapping launch_groups schedule memory_plan llvm assembly"
     )

@@ -14,6 +14,7 @@ from schuss.compiler.lowering.coalesce import coalesce
 from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.lowering.memory_plan import first_fit
 from schuss.compiler.lowering.split_k import Chunking, split_reduction
+from schuss.nn import functional as F
 
 FLOAT = np.dtype(np.float32)
 
@@ -36,6 +37,24 @@ def test_a_costly_value_with_two_readers_is_materialised_and_a_cheap_one_is_not(
 
     stored = materialized(graph_of(function, (100,)))
     assert sorted(node.op.name for node in stored) == ["exp", "input", "sum"]
+
+
+def test_a_gelu_keeps_its_slope_and_not_the_steps_to_it():
+    def function(x, w, v):
+        y = F.gelu(x @ w.requires_grad_(), "tanh") @ v
+        return list(schuss.autograd.grad(y, w, y))
+
+    forward, *_ = kernels_of(function, (256, 16), (16, 256), (256, 16))
+    assert len(forward.stores) == 2  # with its result
+
+
+def test_a_softmaxs_gradient_takes_its_sum_over_attentions_result():
+    def function(q, k, v):
+        y = (q.requires_grad_() @ k).softmax(-1) @ v
+        return list(schuss.autograd.grad(y, q, y))
+
+    loops = loops_after("fuse", function, (40, 8), (8, 50), (50, 12))
+    assert loops[-3:] == ["for <40 reduce <12", "for <40, <50 reduce <12", "for <40, <8 reduce <50"]
 
 
 def test_lowering_makes_no_kernel_for_a_view_and_fusion_joins_an_epilogue():

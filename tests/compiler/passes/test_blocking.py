@@ -19,6 +19,7 @@ from schuss.compiler.cost_model import BlockingCosts
 from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.passes.blocking import block_regions, is_vast, recomputed
 from schuss.compiler.passes.blocking.reassociate import reassociate
+from schuss.compiler.passes.shorter_sums import shorten_sums
 from schuss.compiler.passes.simplify import simplify
 from schuss.core.tracing import Trace
 from schuss.ir import primitives as p
@@ -111,7 +112,7 @@ def graph_of(function, arrays):
 
 
 def blocked_graph(graph, costs=SMALL):
-    return block_regions(simplify(graph), costs)
+    return block_regions(shorten_sums(simplify(graph)), costs)
 
 
 def largest(graph):
@@ -167,7 +168,7 @@ def test_a_softmax_is_reduced_twice_and_its_gradient_never(dropout):
         return sdpa(*qkv, dropout_p=dropout)
 
     graph = simplify(graph_of(lambda qkv: with_gradients(schuss, attend, qkv), list(map(np.empty, HEADS))))
-    nodes = reassociate(graph, lambda node: node.shape[-2:] == (N, N)).live()
+    nodes = reassociate(shorten_sums(graph), lambda node: node.shape[-2:] == (N, N)).live()
     readers = [node for node in nodes if node.args and node.args[0].shape[-2:] == (N, N)]
     assert [node.op for node in readers if node.op in (p.MAX, p.SUM)] == [p.MAX, p.SUM]
     product = next(node for node in readers if node.op is p.CONTRACT)

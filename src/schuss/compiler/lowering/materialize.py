@@ -6,7 +6,7 @@ Here `a` is cheap, so both its readers compute it. `b` is not, so it is stored, 
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -49,7 +49,33 @@ def materialized(graph: Graph) -> set[Node]:
             depths[arg] = max(depths[arg], depth + 1)
             if (node in repeated and node not in stored) or _repeats(node, arg):
                 repeated.add(arg)
-    return stored
+    return stored | _finished_early(nodes, stored, graph.results())
+
+
+def _finished_early(nodes: list[Node], stored: set[Node], results: list[Node]) -> set[Node]:
+    """What later kernels want from a product's epilogue, where that takes fewer arrays than its steps do.
+
+    A GELU then keeps its slope for the backward pass, and neither its input nor its gate.
+    """
+    latest: dict[Node, Node] = {}  # the last reduction that a value waits for
+    epilogues: dict[Node, set[Node]] = defaultdict(set)
+    for node in nodes:
+        if node.op.kind is OpKind.REDUCTION:
+            latest[node] = node
+        elif waits := [latest[arg] for arg in node.args if arg in latest]:
+            latest[node] = max(waits, key=lambda each: each.number)
+        source = latest.get(node)
+        if source and source.op is p.CONTRACT and _size(source) >= SHARED_COSTS.min_finished_early:
+            own = epilogues[source]
+            follows = node.op.kind is OpKind.ELEMENTWISE or node.op is p.RESHAPE
+            inside = all(arg in own for arg in node.args if latest.get(arg) is source)
+            if node.step is None and (node is source or (follows and inside)):
+                own.add(node)
+    home = {node: source for source, own in epilogues.items() for node in own}
+    wanted = {arg for node in nodes for arg in node.args if arg in home and home.get(node) is not home[arg]}
+    wanted = set(map(_base_of, wanted.union(results)))
+    fewer = (own & wanted for own in epilogues.values() if len(own & wanted) < len(own & stored))
+    return set[Node]().union(*fewer)
 
 
 def _size(node: Node) -> int:

@@ -14,6 +14,7 @@ from schuss.compiler.lowering.materialize import materialized
 from schuss.compiler.passes.hoist import hoist
 from schuss.compiler.passes.narrow import narrow
 from schuss.compiler.passes.reroll import reroll
+from schuss.compiler.passes.shorter_sums import shorten_sums
 from schuss.compiler.passes.slice_writes import write_slices_in_place
 from schuss.compiler.passes.sparse_updates import update_rows_in_place
 from schuss.compiler.program import Observer
@@ -49,6 +50,7 @@ def to_kernels(
         "narrow": narrow,
         "simplify": simplify,
         "slice_writes": write_slices_in_place,
+        "shorter_sums": shorten_sums,
         "blocking": blocking,  # or rerolling would stack the very values that this spares
         "reroll": rerolled,
         "sparse_updates": update_rows_in_place,

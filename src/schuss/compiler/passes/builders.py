@@ -30,6 +30,12 @@ def constant_of(node: Node) -> float | None:
     return node.attrs["value"] if node.op is p.CONSTANT else None
 
 
+def either_way(contraction: Node) -> list[tuple[tuple[Node, Shape], tuple[Node, Shape]]]:
+    """Its operands, each with its labels, in both orders."""
+    left, right = zip(contraction.args, (contraction.attrs["left"], contraction.attrs["right"]), strict=True)
+    return [(left, right), (right, left)]
+
+
 def permuted(graph: Graph, node: Node, order: Shape) -> Node:
     if node.op is p.PERMUTE:
         node, order = node.args[0], tuple(node.attrs["order"][axis] for axis in order)

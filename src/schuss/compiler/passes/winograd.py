@@ -21,7 +21,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from schuss.compiler.intmath import ceil_div, round_up
-from schuss.compiler.passes.builders import base_of, padded, parts_of, permuted, placed, sliced
+from schuss.compiler.passes.builders import base_of, either_way, padded, parts_of, permuted, placed, sliced
 from schuss.compiler.passes.forms import TRANSFORM, Factors
 from schuss.compiler.passes.simplify import rewrite
 from schuss.ir import primitives as p
@@ -114,8 +114,7 @@ def apply_winograd(graph: Graph, costs: WinogradCosts, lanes: int) -> Graph:
 def _filterings(node: Node) -> Iterator[_Filtering]:
     if node.op is not p.CONTRACT or node.dtype.kind != "f":
         return
-    operands = list(zip(node.args, (node.attrs["left"], node.attrs["right"]), strict=True))
-    for (patches, left), (other, right) in (operands, operands[::-1]):
+    for (patches, left), (other, right) in either_way(node):
         for gives_weights in (False, True) if patches.op is p.UNFOLD else ():
             signal, windows, out = patches.args[0], patches.attrs["windows"], node.attrs["out"]
             filtering = _Filtering(signal, windows, left, other, right, out, gives_weights, {})
