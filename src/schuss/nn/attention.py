@@ -14,7 +14,8 @@ from schuss.nn.linear import Linear, linear
 from schuss.nn.module import Module, Parameter
 from schuss.nn.shapes import pad_last, positions
 
-_SHORTEST_IN_BLOCKS, _MOST_BLOCKS, _SHORTEST_SYMBOLIC_BLOCK = 96, 8, 256
+_SHORTEST_IN_BLOCKS = {"cpu": 48, "cuda": 96}  # each block costs a GPU further launches
+_MOST_BLOCKS, _SHORTEST_SYMBOLIC_BLOCK = 8, 256
 _LONG, _QUERIES_PER_WIDTH = 2048, 8  # the compiler stores a block's scores unless they far outgrow its keys
 
 
@@ -69,15 +70,16 @@ def _attend(
         own = None if bias is None else bias.expand(*bias.shape[:-2], queries, keys)[..., rows, seen]
         return _mix(query[..., rows, :], key[..., seen, :], value[..., seen, :], own, dropout_p, rows.start)
 
-    parts, by_block = zip(*map(block, _causal_blocks(queries, query.shape[-1])), strict=True)
+    parts, by_block = zip(*map(block, _causal_blocks(query)), strict=True)
     return core.cat(parts, -2) if len(parts) > 1 else parts[0], list(by_block)
 
 
-def _causal_blocks(queries: int, width: int) -> list[slice]:
+def _causal_blocks(query: Tensor) -> list[slice]:
     """More blocks skip more of the hidden half of the scores, and take longer to compile."""
+    queries, width = query.shape[-2:]
     if is_symbolic(queries):
         return _blocks_for_many_lengths(queries)
-    if queries < _SHORTEST_IN_BLOCKS:
+    if queries < _SHORTEST_IN_BLOCKS[query.device.type]:
         return [slice(0, queries)]
     size = 16 * math.ceil(queries / 16 / min(math.isqrt(queries // 8), _MOST_BLOCKS))  # whole vectors
     size = max(size, _QUERIES_PER_WIDTH * width) if queries >= _LONG else size
