@@ -45,24 +45,29 @@ class CompileUnit:
         self._unmoved: Collection[int] = ()
         self.storages = {node.attrs["slot"]: storage for storage, node in graph.states.items()}
         nodes = graph.live()
-        self._lifted = {node: n for n, node in enumerate(filter(is_data, nodes))}
+        constants = [node for node in nodes if node.op is p.CONSTANT]
+        self._lifted = {node: n for n, node in enumerate(filter(is_data, constants))}
         self.constants = np.array([node.attrs["value"] for node in self._lifted] + [1] * in_series, _FLOAT64)
-        numbers = {node: n for n, node in enumerate(nodes)}
+        number = {node: n for n, node in enumerate(nodes)}.__getitem__
+        literals = {node: self._literal(node) for node in constants}
         self.structure = (
             precision,
             in_series and tuple(self.fixed_slots()),
             tuple((node.shape, node.dtype) for node in graph.inputs),
-            tuple((node.op, *[numbers[arg] for arg in node.args], *self._attributes(node)) for node in nodes),
-            tuple(numbers[node] for node in graph.results()),
+            tuple(
+                [
+                    literals.get(node) or (node.op, *map(number, node.args), *node.attrs.items())
+                    for node in nodes
+                ]
+            ),
+            tuple(map(number, graph.results())),
             tuple(node.attrs["slot"] for node in graph.updates),
         )
         if Binding.present().symbols is not None:  # only to compare it with other traces
             self.structure = mapped(source_of, self.structure)
 
-    def _attributes(self, node: Node) -> list[object]:
-        if node.op is p.CONSTANT:
-            return [node.dtype, None if node in self._lifted else source_of(node.attrs["value"])]
-        return list(node.attrs.items())
+    def _literal(self, node: Node) -> tuple[object, ...]:
+        return node.op, node.dtype, None if node in self._lifted else source_of(node.attrs["value"])
 
     def layouts(self) -> tuple[Layout | None, ...]:
         """By input; None for an argument, which is C-contiguous."""

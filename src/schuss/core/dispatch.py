@@ -246,7 +246,7 @@ def promote(*operands: Any, floating: bool = False) -> Sequence[Tensor]:
             other = y if tensor is x else x
             if isinstance(other, TensorBase) and other.storage.dtype == dtype:
                 return operands
-            if (number := _adopted(other, dtype)) is not None:
+            if (number := _adopted(other, dtype, tensor.storage.shape)) is not None:
                 return (operands[0], number) if tensor is x else (number, operands[1])
     elif not floating and _are_alike(operands):
         return operands
@@ -265,8 +265,11 @@ def _are_alike(operands: Sequence[Any]) -> bool:
     return len(types) == 1 and None not in types
 
 
-def _adopted(number: object, dtype: DType) -> Tensor | None:
-    """A Python number as a tensor of the type that it meets, if it takes that type."""
+def _adopted(number: Any, dtype: DType, shape: Shape) -> Tensor | None:
+    """A Python number or a scalar tensor, in the type of the tensor that it meets, if it takes that type."""
+    if isinstance(number, TensorBase.public):
+        yields = shape and not number.storage.shape and dtype.kind == "f"
+        return apply(p.CAST, number, dtype=dtype) if yields else None
     if type(number) is int and dtype.kind != "b":
         return _whole_number(number, dtype) if modes.trace is None else constant(number, dtype)
     return constant(number, dtype) if type(number) is float and dtype.kind == "f" else None

@@ -96,7 +96,9 @@ class Graph:
         return self.apply(LOOP, step, *carries, *carries.values())
 
     def broadcast(self, node: Node, shape: Shape) -> Node:
-        return node if _are_equal(node.shape, shape) else self.apply(p.BROADCAST, node, shape=shape)
+        if _are_equal(node.shape, shape):
+            return node
+        return self._node(p.BROADCAST, (node,), {"shape": shape}, (tuple(shape), node.dtype))
 
     def reshape(self, node: Node, shape: Shape) -> Node:
         return node if _are_equal(node.shape, shape) else self.apply(p.RESHAPE, node, shape=shape)

@@ -12,10 +12,9 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
 from itertools import dropwhile
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
@@ -31,11 +30,15 @@ def reentrant_lock() -> "threading.RLock":
 
 
 class cached_property(functools.cached_property[T]):
-    """In Python 3.11, the standard one computes under a lock that all instances of the class share."""
+    """Without the lock that all instances share in Python 3.11, which also costs more than most values do."""
 
-    def __init__(self, function: Callable[[Any], T]) -> None:
-        super().__init__(function)
-        self.lock = reentrant_lock()
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = instance.__dict__[self.attrname] = self.func(instance)
+            return value
 
 
 def _freed_in_children(new: T) -> T:

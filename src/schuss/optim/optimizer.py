@@ -3,12 +3,14 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from schuss import core
 from schuss.core import Tensor, tracing
+from schuss.core.jit.guards import unobserved_unless_extended
 from schuss.core.jit.guards.classes import is_own
-from schuss.core.jit.versioned import Bookkeeping, WatchedDict, WatchedList
+from schuss.core.jit.versioned import Bookkeeping, WatchedDict, WatchedList, namespace_of
 from schuss.optim.group import ParamGroup
 from schuss.optim.parts import Slope, square_norm
 from schuss.optim.stepper import Stepper
@@ -105,7 +107,9 @@ class Optimizer(core.Watched):
                 "In a loop of your own, give a number."
             )
         if tracing.active():
-            self._step()
+            is_replaced = "update" in namespace_of(self)
+            with nullcontext() if is_replaced else unobserved_unless_extended(Optimizer, Tensor):
+                self._step()
             return loss
         if Optimizer not in self.cache.entries:  # a user's own `update` may do anything
             self.cache.entries[Optimizer] = Stepper(may_compile=is_own(type(self).update.__module__))

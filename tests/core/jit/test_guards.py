@@ -499,3 +499,32 @@ def test_the_backstop_takes_under_a_hundredth_of_the_time_at_widening_intervals(
             f(X)
     gaps = np.diff(times)
     assert 4 < len(times) < 0.01 * seconds[0] / 1e-3 and (np.diff(gaps) > -1e-9).all() and f.traces == 1
+
+
+@pytest.mark.parametrize("place", ["subclass", "mixin", "class", "instance", "tensor"])
+def test_code_within_an_optimisers_step_is_followed(place, monkeypatch):
+    settings, plain, subtract = {"scale": 1.0}, optim.SGD.update, schuss.Tensor.sub_
+
+    def update(self, group, slopes, everyone):
+        plain(self, group, [each._replace(gradient=each.gradient * settings["scale"]) for each in slopes], [])
+
+    bases = {"subclass": (optim.SGD,), "mixin": (type("Mixin", (), {"update": update}), optim.SGD)}
+    own = {"update": update} if place == "subclass" else {}
+    weight = nn.Parameter(schuss.zeros(2))
+    optimizer = (type("Mine", bases[place], own) if place in bases else optim.SGD)([weight], 1.0)
+    if place == "class":
+        monkeypatch.setattr(optim.SGD, "update", update)
+    elif place == "instance":
+        optimizer.update = functools.partial(update, optimizer)
+    elif place == "tensor":
+        monkeypatch.setattr(schuss.Tensor, "sub_", lambda x, y: subtract(x, y * settings["scale"]))
+
+    @schuss.compile
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    for settings["scale"] in (1.0, 1.0, 1.0, 10.0):
+        step()
+    assert weight.tolist() == [-13, -13]

@@ -8,8 +8,8 @@ from functools import cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from schuss.compiler.loopir.cached import cached_property
 from schuss.ir import primitives as p
+from schuss.ir.locks import cached_property
 from schuss.ir.primitives import DType, OpKind, Primitive, Region, Shape
 from schuss.ir.profiling import Origin
 

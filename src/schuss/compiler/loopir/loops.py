@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TypeVar
 
-from schuss.compiler.loopir.cached import cached_property
 from schuss.compiler.loopir.kernel import Access, Buffer, Kernel, LoopIndex
+from schuss.ir.locks import cached_property
 
 T = TypeVar("T")
 

@@ -18,7 +18,6 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.passes.builders import base_of, either_way, padded, parts_of, permuted, placed, sliced
@@ -170,8 +169,8 @@ def _form(magnitudes: tuple[float, ...], taps: int) -> _Form:
     """By Toom and Cook's method. Opposite points share their even and odd parts, which a butterfly joins."""
     points = [0, *(sign * magnitude for magnitude in magnitudes for sign in (1, -1))]
     count = len(points) + 1
-    bases = [polyfromroots([other for other in points if other != point]) for point in points]
-    scales = np.array([*map(polyval, points, bases), 1])[:, None]
+    bases = [np.poly([other for other in points if other != point]) for point in points]
+    scales = np.array([*map(np.polyval, bases, points), 1])[:, None]
     butterfly = np.eye(count)
     for first in range(1, count - 1, 2):
         butterfly[first : first + 2, first : first + 2] = (1, 1), (1, -1)
@@ -185,7 +184,7 @@ def _form(magnitudes: tuple[float, ...], taps: int) -> _Form:
         parts = np.where(np.isclose(parts, whole), whole, parts)  # zeros and ones need no multiplication
         return tuple(tuple(map(tuple, each.tolist())) for each in (parts, butterfly))
 
-    of_signal = np.array([*([*basis, 0] for basis in bases), polyfromroots(points)])
+    of_signal = np.array([*([0, *basis] for basis in bases), np.poly(points)])[:, ::-1]
     results = count + 1 - taps
     return _Form(results, count, *map(factors, (of_signal, powers(taps) / scales, powers(results))))
 

@@ -7,7 +7,7 @@ What no guard can cover makes the trace *opaque*. `backstop` is for what nothing
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from schuss.core.jit.guards import checks
@@ -105,6 +105,12 @@ def unobserved(
         yield
     finally:
         sys.settrace(follower)
+
+
+def unobserved_unless_extended(*kinds: type) -> AbstractContextManager[None]:
+    """For a block that calls only methods of these classes. Following a block halves its speed."""
+    ledger = observing.get(None)
+    return nullcontext() if ledger is None or ledger.extends(kinds) else unobserved()
 
 
 def varies(cause: str) -> None:

@@ -15,6 +15,7 @@ from schuss.core.jit.guards import natives
 from schuss.core.jit.guards.checks import MISSING, PLAIN
 
 _DECORATORS = collections, contextlib, dataclasses, enum, reprlib
+_PACKAGE = __name__.partition(".")[0]
 
 
 class Lineage(NamedTuple):
@@ -35,7 +36,7 @@ class Lineage(NamedTuple):
 
 def is_own(module: object) -> bool:
     """Whether a module is part of schuss, whose code is not observed: it reads only what it is given."""
-    return isinstance(module, str) and module.partition(".")[0] == __name__.partition(".")[0]
+    return isinstance(module, str) and module.partition(".")[0] == _PACKAGE
 
 
 def is_foreign_function(value: Any) -> bool:

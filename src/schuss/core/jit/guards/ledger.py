@@ -42,6 +42,7 @@ class Ledger:
         self._snapshots: dict[int, dict[str, Any]] = {}
         self._lineages: dict[int, Lineage] = {}
         self._members: dict[int, Mapping[str, Any]] = {}  # by class, since `vars` makes a new view each time
+        self._extended: set[int] = set()  # the ids of the classes that have foreign methods
         self._expected: dict[int, list[tuple[FunctionType, Place | None]]] = {}  # by the id of their code
         self._cells: defaultdict[str, list[CellType]] = defaultdict(list)
 
@@ -93,6 +94,12 @@ class Ledger:
         for name, member in list(members.items()):
             if (callable(member) or is_descriptor(member)) if foreign else is_patch(member):
                 self.meet(member, f"{kind.__name__}.{name}", (kind, name))
+                self._extended.add(id(kind))
+
+    def extends(self, kinds: tuple[type, ...]) -> bool:
+        """Whether the code has come across a subclass of one of these, or a patch of one."""
+        lineages = (each for each in self._lineages.values() if any(base in kinds for base in each.own))
+        return any(each.foreign or not self._extended.isdisjoint(map(id, each.own)) for each in lineages)
 
     # Guards. The first on each thing stays, as it has the value from before the trace.
 
