@@ -102,7 +102,7 @@ class CpuCostModel(NamedTuple):
     min_prefetched_bytes: int = 48 << 10  # of an array that is prefetched for the epilogue
     min_prefetch_steps: int = 16  # in the reduction that runs meanwhile
     epilogue_bytes_ahead: int = 4096  # how far ahead they are prefetched if it is shorter
-    max_prefetch_burst: int = 1536  # bytes of the next panel, by one tile
+    max_prefetch_burst: int = 1536  # bytes of the next block, by one tile
     min_prefetch_gap: int = 4  # iterations between the prefetches for two rows of a tile
     min_queue_cycles: float = 5000  # in a strip of a contraction that prefetches for later kernels
     max_queued_lines: int = 12  # that each of its tiles prefetches

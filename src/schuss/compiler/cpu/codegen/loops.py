@@ -90,8 +90,8 @@ def _emit_levels(
     for packer in (each for each in nest.packers if each.depth == depth):
         with context.function.when(context.first_strip) if packer.lasting else nullcontext():
             _emit_levels(context, packer.nest, box)
-    if nest.next_panel and not lookahead:
-        lookahead = Lookahead.first(nest.next_panel, box)
+    if nest.next_block and not lookahead:
+        lookahead = Lookahead.first(nest.next_block, box)
     if depth == len(nest.levels):
         _emit_tile(TileEmitter(context, nest, box), ends, lookahead)
         return

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from schuss.compiler.cpu.codegen.emitter import IterationBox, TileEmitter
-from schuss.compiler.cpu.schedule.loop_nest import NextPanel
+from schuss.compiler.cpu.schedule.loop_nest import NextBlock
 from schuss.compiler.llvm.builder import I64, Value
 from schuss.compiler.llvm.expr_emitter import Point
 from schuss.compiler.loopir.kernel import Access, Axis, Index
@@ -43,14 +43,14 @@ class EpiloguePrefetcher(NamedTuple):
 
 
 class Lookahead(NamedTuple):
-    """Follows the loops down to a tile, which prefetches its share of what the next panel is packed from."""
+    """Follows the loops down to a tile, which prefetches its share of an operand's next block."""
 
-    plan: NextPanel
-    source: Value  # of the next panel
+    plan: NextBlock
+    source: Value  # of the next block
     tile: Value  # its number among those that read the present one
 
     @staticmethod
-    def first(plan: NextPanel, box: IterationBox) -> "Lookahead":
+    def first(plan: NextBlock, box: IterationBox) -> "Lookahead":
         start = box.pointers[plan.source]
         return Lookahead(plan, start, start.function.constant(I64, 0))
 
@@ -64,11 +64,11 @@ class Lookahead(NamedTuple):
         return self._replace(source=number.equals(count - 1).select(self.source, following))
 
     def emit(self, emitter: TileEmitter) -> None:
-        plan, first = self.plan, self.tile * self.plan.share
-        lines = range(0, plan.row_bytes, CACHE_LINE)
-        with emitter.function.when(first < plan.rows):
-            distances = [row * plan.stride + line for row in range(plan.share) for line in lines]
-            emitter.prefetch_lines(self.source.offset(first * plan.stride), distances)
+        _, _, rows, stride, height, width, across = self.plan
+        first, column = self.tile // across * height, self.tile % across * width
+        with emitter.function.when(first < rows):
+            lines = [row * stride + line for row in range(height) for line in range(0, width, CACHE_LINE)]
+            emitter.prefetch_lines(self.source.offset(first * stride + column), lines)
 
 
 def prefetch_later_rows(emitter: TileEmitter, rows: Axis, access: Access) -> None:

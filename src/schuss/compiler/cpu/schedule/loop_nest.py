@@ -74,15 +74,16 @@ class Masks(NamedTuple):
     unsafe: Access  # to skip, since the panel is not finite
 
 
-class NextPanel(NamedTuple):
-    """The tiles of each run of the loop at `depth` prefetch the rows that are packed for the next run."""
+class NextBlock(NamedTuple):
+    """The tiles of each run of the loop at `depth` prefetch the rows that the next run reads."""
 
     depth: int
     source: Access
     rows: int
-    row_bytes: int
     stride: int  # in bytes
-    share: int  # the rows that each tile takes
+    height: int  # of the piece that each tile takes, in rows
+    width: int  # in bytes
+    across: int  # pieces in a row
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class LoopNest:
     prefetch_distance: tuple[Axis, int] | None = None  # to the tile whose epilogue that is, if a later one
     far_rows: Access | None = None  # an operand that each step finds in a new line, and so is prefetched
     far_vectors: tuple[Access, int] | None = None  # one that each step prefetches so many bytes on
-    next_panel: NextPanel | None = None
+    next_block: NextBlock | None = None
     gathered: tuple[Access, ...] = ()  # the outermost loop looks up their rows, which are prefetched
     next_rows: dict[Access, int] = field(
         default_factory=dict

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from schuss.compiler.cpu.cost_model import CpuCostModel
 from schuss.compiler.cpu.schedule.caches.packing import packed, scratch_array
+from schuss.compiler.cpu.schedule.caches.prefetching import prefetch_next_block
 from schuss.compiler.cpu.schedule.loop_nest import LoopNest, TilingLevel
 from schuss.compiler.cpu.target import Target
 from schuss.compiler.intmath import ceil_div, round_up
@@ -65,7 +66,12 @@ def block_for_caches(
     far = step_bytes >= costs.far_stride and steps[kernel.reduced[-1]] * CACHE_LINE >= target.l1_bytes // 2
     repaid = step_bytes % costs.aliasing_stride == 0 or columns.axis.extent >= costs.min_row_uses * width
     packs_rows = far and repaid and not ordered and _is_transposed_matrix(scalars, outer, rows)
-    if rows and not ordered and (revisited or terms or packs_rows):
+    streams = not ordered and _streams_rows(pair, outer, rows, target)
+    if streams:
+        ((axis, most, _),) = rows
+        tiles = max(1, block_bytes * axis.extent // (scalars.bytes * most))
+        outer.insert(0, TilingLevel(axis, tiles * most, most))
+    elif rows and not ordered and (revisited or terms or packs_rows):
         sums = min(span.most, columns.axis.extent) if terms else 0
         tile_bytes = (length + sums) * itemsize * rows[0].most * math.prod(extents(a for a, *_ in rows[1:]))
         tiles = max(costs.min_row_block_tiles, costs.max_row_block_bytes // tile_bytes)
@@ -75,6 +81,8 @@ def block_for_caches(
             outer.append(TilingLevel(rows[0].axis, tiles * rows[0].most, rows[0].most))
     blocks = [span, terms, block] if terms else [block]
     nest, depth = replace(nest, levels=[*outer, *blocks, *rows, columns]), len(outer) + len(blocks)
+    if streams:
+        nest = prefetch_next_block(nest, scalars, 1, target)
     if packs_rows:
         nest = packed(nest, scalars, depth - 1, depth)
     elif far:
@@ -91,6 +99,21 @@ def block_for_caches(
         distance = index.factor(outer[-1].axis) * outer[-1].most * itemsize
         nest = replace(nest, far_vectors=(vectors, max(distance, costs.min_bytes_ahead)))
     return nest
+
+
+def _streams_rows(
+    pair: tuple[Access, Access], outer: list[TilingLevel], rows: list[TilingLevel], target: Target
+) -> bool:
+    """Whether many long rows, which may come from main memory, meet a few panels that are already packed."""
+    scalars, vectors = pair
+    is_packed = len(outer) == len(rows) == 1 and outer[0].axis not in scalars.axes
+    is_plain = all(math.prod(extents(each.axes)) == each.elements for each in pair)
+    return (
+        is_packed
+        and is_plain
+        and 2 * scalars.bytes > target.l2_bytes
+        and vectors.bytes <= 4 * target.l2_bytes
+    )
 
 
 def _has_one_panel_a_tile(operand: Access, outer: list[TilingLevel]) -> bool:

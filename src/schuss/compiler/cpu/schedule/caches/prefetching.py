@@ -7,10 +7,11 @@ slowest, since the store finds the line present, and so sets off none of the pro
 import math
 from dataclasses import replace
 
-from schuss.compiler.cpu.schedule.loop_nest import LoopNest, NextPanel
+from schuss.compiler.cpu.schedule.loop_nest import LoopNest, NextBlock
 from schuss.compiler.cpu.target import Target
-from schuss.compiler.intmath import ceil_div
+from schuss.compiler.intmath import ceil_div, round_up
 from schuss.compiler.loopir.kernel import LOAD, Access, Buffer, Kernel
+from schuss.ir.storage import CACHE_LINE
 
 
 def prefetch_epilogue(nest: LoopNest, target: Target) -> LoopNest:
@@ -36,18 +37,21 @@ def prefetch_epilogue(nest: LoopNest, target: Target) -> LoopNest:
     return nest
 
 
-def prefetch_next_panel(nest: LoopNest, source: Access, depth: int, target: Target) -> LoopNest:
-    """If each run of the loop at `depth` packs a rectangle of `source`, and has tiles enough to share it."""
+def prefetch_next_block(nest: LoopNest, source: Access, depth: int, target: Target) -> LoopNest:
+    """If each run of the loop at `depth` reads a rectangle of `source`, and has tiles enough to share it."""
     index, itemsize, lengths = source.indices[0], source.buffer.dtype.itemsize, nest.lengths(depth)
     sides = sorted((index.factor(axis), n) for axis, n in lengths.items() if n > 1 and axis in source.axes)
     if len(sides) != 2 or sides[0][0] != 1 or source.bytes < target.costs.min_prefetched_bytes:
         return nest
     (_, length), (stride, rows) = sides
-    share = ceil_div(rows, math.prod(ceil_div(lengths[axis], most) for axis, most, _ in nest.levels[depth:]))
-    plan = NextPanel(depth, source, rows, length * itemsize, stride * itemsize, share)
-    return (
-        replace(nest, next_panel=plan) if share * plan.row_bytes <= target.costs.max_prefetch_burst else nest
-    )
+    inner = enumerate(nest.levels[depth:], depth)
+    tiles = math.prod(ceil_div(nest.lengths(at)[axis], most) for at, (axis, most, _) in inner)
+    height, across = ceil_div(rows, tiles), max(1, tiles // rows)
+    width = round_up(ceil_div(length * itemsize, across), CACHE_LINE)
+    if height * width > target.costs.max_prefetch_burst:
+        return nest
+    across = ceil_div(length * itemsize, width)
+    return replace(nest, next_block=NextBlock(depth, source, rows, stride * itemsize, height, width, across))
 
 
 def next_rows(kernel: Kernel, moving: dict[Buffer, int]) -> dict[Access, int]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from schuss.compiler.cpu.schedule.caches.blocking import with_partial_sums
 from schuss.compiler.cpu.schedule.caches.packing import packed, scratch_array
-from schuss.compiler.cpu.schedule.caches.prefetching import prefetch_epilogue, prefetch_next_panel
+from schuss.compiler.cpu.schedule.caches.prefetching import prefetch_epilogue, prefetch_next_block
 from schuss.compiler.cpu.schedule.loop_nest import LoopNest, Masks, Packer, Panels, TilingLevel
 from schuss.compiler.cpu.schedule.sparse.tiles import sparse_blocks, sparse_columns
 from schuss.compiler.cpu.target import Target
@@ -52,7 +52,7 @@ def _blocked(
     panels = [*outer, *others, columns, *terms]
     nest = prefetch_epilogue(replace(nest, levels=[*panels, *rows, columns]), target)
     nest = replace(nest, prefetch_distance=(rows[-1].axis, costs.sparse_rows_ahead) if rows else None)
-    nest = prefetch_next_panel(nest, vectors, len(panels), target)
+    nest = prefetch_next_block(nest, vectors, len(panels), target)
     nest = packed(nest, vectors, len(panels), len(nest.levels) - 1)
 
     panel, along, unsafe = nest.panels[-1].access, terms[-1].axis, scratch_array({}, MASK)
