@@ -11,6 +11,7 @@ from kernel_builders import graph_of
 import schuss
 from schuss.compiler import Program
 from schuss.compiler.cpu.runtime import settings
+from schuss.nn import functional as F
 
 FORMULAS = [
     "ik,kj->ij",
@@ -27,10 +28,6 @@ def program_of(function, arrays, target=None, threads=1):
     settings.set_num_threads(threads)
     with settings.compiling_for(target or settings.current_target()):
         return Program(graph_of(lambda *xs: [function(*xs)], *(each.shape for each in arrays)))
-
-
-def count_sparse(program, stage="layout"):
-    return len(re.findall(r"mul\(e\d+, e\d+, \(", program.explain(stage)))
 
 
 @pytest.mark.parametrize("seed", range(FIRST // 13, SEEDS // 13))
@@ -54,7 +51,7 @@ def test_it_gives_the_whole_sum_with_the_same_bits_on_any_threads(seed, set_cost
     np.testing.assert_array_equal(alone, shared)
 
 
-@pytest.mark.parametrize(("activation", "products"), [(schuss.relu, 3), (schuss.tanh, 0)])
+@pytest.mark.parametrize(("activation", "products"), [(F.relu, 3), (F.relu6, 3), (F.hardswish, 0)])
 def test_only_the_zeros_of_a_relu_and_of_its_gradient_are_looked_for(activation, products):
     def gradients(x, v, w):
         loss = (activation(x @ v.requires_grad_()) @ w.requires_grad_()).square().sum()
@@ -64,4 +61,4 @@ def test_only_the_zeros_of_a_relu_and_of_its_gradient_are_looked_for(activation,
     target = replace(settings.current_target(), costs=targets()[1].costs._replace(min_sparse_gain=0.5))
     program = program_of(gradients, arrays, target)
     np.testing.assert_allclose(program(*arrays)[0], gradients(*map(schuss.tensor, arrays)).numpy(), atol=1e-4)
-    assert count_sparse(program) == products
+    assert len(re.findall(r"mul\(e\d+, e\d+, \(", program.explain("sparse"))) == products

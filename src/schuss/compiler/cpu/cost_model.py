@@ -34,8 +34,8 @@ class CpuCostModel(NamedTuple):
     min_vector_check: int = 256  # elements: fewer are checked one by one, which compiles sooner
     min_copy_uses: int = 32  # multiply-adds for each element of an input that is copied into another layout
     # sparse
-    density: float = 0.55  # the share of a ReLU's outputs that are taken not to be zero
-    min_sparse_gain: float = 1.1  # since there may be more of them
+    density: float = 0.6  # the share of a ReLU's outputs that are taken not to be zero
+    min_sparse_gain: float = 1  # by the estimates
     peak_loads_per_cycle: float = 2  # of vectors, if the nearest cache holds them all
     sparse_tile_start: float = 24  # cycles to enter a tile, and to mispredict its end
     masked_vector: float = 5  # cycles to bring in each vector of the sparse operand, and find its zeros

@@ -59,7 +59,8 @@ def best_tile(
         return RegisterTile({vector: lanes * vectors} if vector else {}, outputs * epilogue / 2 + 2 * rows)
 
     if vector and is_sparse(kernel, vector):
-        return RegisterTile({}, sparse_cycles(kernel, vector, units, target) + outputs * epilogue / 2)
+        # Its tiles are short enough for half of the epilogue to overlap with the next one.
+        return RegisterTile({}, sparse_cycles(kernel, vector, units, target) + outputs * epilogue / 4)
 
     untiled = [*serial, *kernel.segment_axes]
     axes = [axis for axis in reversed(kernel.free) if axis not in untiled and units[axis] > 1]

@@ -63,9 +63,12 @@ def _rectified(kernel: Kernel, sparse: dict[Buffer, bool]) -> set[Expr]:
         if expr.op is LOAD:
             holds = sparse.get(expr.payload.buffer, False)
         elif expr.op in (p.MAXIMUM, p.LESS):
-            holds = any(zeros) and expr.args[0].dtype.kind == "f"
+            holds = any(zeros) and expr.args[0].dtype.kind == "f" and not any(map(_is_shifted, expr.args))
         elif expr.op is p.WHERE:
-            holds = (zeros[2] and any(among[:2])) or (zeros[1] and among[2])
+            _, then, otherwise = expr.args  # the gradient, or a clamp or a mask with one value
+            holds = (
+                (among[0] and zeros[2]) or (among[1] and not otherwise.axes) or (among[2] and not then.axes)
+            )
         elif expr.op is p.DIV:
             holds = among[0]
         else:
@@ -73,3 +76,8 @@ def _rectified(kernel: Kernel, sparse: dict[Buffer, bool]) -> set[Expr]:
         if holds:
             found.add(expr)
     return found
+
+
+def _is_shifted(expr: Expr) -> bool:
+    """As in hardswish's `relu(x + 3)`, which is seldom zero."""
+    return expr.op in (p.ADD, p.SUB) and not all(arg.axes for arg in expr.args)
