@@ -165,8 +165,8 @@ def test_more_channels_repay_the_transforms(channels, left, traced):
 def test_no_transform_is_kept_for_the_backward_pass(target, training_step):
     def arena(depth):
         layers = [m for _ in range(depth) for m in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU())]
-        step = training_step(nn.Sequential(*layers, nn.Flatten()), (16, 64, 30, 30))
+        step = training_step(nn.Sequential(*layers, nn.Flatten()), (32, 64, 30, 30))
         return pipeline.compile_unit(CompileUnit(step), TARGETS[target], 2).arena_bytes
 
-    padded_images = 16 * 64 * 32 * 32 * 4
+    padded_images = 32 * 64 * 32 * 32 * 4
     assert arena(6) - arena(3) < 3 * 2 * padded_images  # a transform alone is over twice that

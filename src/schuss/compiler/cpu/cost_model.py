@@ -48,6 +48,8 @@ class CpuCostModel(NamedTuple):
     max_chunk: int = 1024  # the same, with many results
     min_chunks: int = 3  # a reduction is long if it has more chunks than this
     min_short_chunk: int = 64  # steps in a chunk, where that gives each thread its own
+    operands_per_partial: float = 4  # what a chunk of whole images aims to read, for each byte that it writes
+    max_partial_bytes: int = 8 << 20  # of all those chunks: they may be kept until the step's end
     shared_chunks: int = 16  # threads for which to provide: the cuts must not depend on their real number
     # partition, tile_fusion and barriers, in cycles.
     barrier: float = 600  # for each access that needs one, times the logarithm of the number of threads

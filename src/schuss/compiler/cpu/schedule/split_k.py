@@ -33,21 +33,13 @@ def _where_to_cut(kernel: Kernel, vector: Axis | None, target: Target) -> Chunki
     lanes, costs = lanes_of(kernel, vector, target), target.costs
     steps = {axis: ceil_div(axis.extent, lanes if axis is vector else 1) for axis in kernel.reduced}
     # The more results there are, the longer a chunk must be for its partial results to be small beside it.
-    products = _interleaved_products(kernel, vector)
-    long_enough, shortest = 2 * math.isqrt(math.prod(extents(kernel.free)) // products), costs.min_chunk
+    long_enough, shortest = 2 * math.isqrt(math.prod(extents(kernel.free))), costs.min_chunk
     if long_enough >= costs.max_chunk and _is_summed_in_blocks(kernel, vector, target):
         return None  # threads can share the results, of which each chunk would need a copy
     if vector in kernel.reduced:
         long_enough, shortest = long_enough // lanes, shortest // 2
     if kernel.contraction and len(kernel.reduced) > 1:
         shortest //= 2  # a convolution rereads its chunk for each tap, at best from the nearest cache
-    if products > 1:
-        # A chunk of an image or two can join the strips that made its operands, if the cache holds it.
-        row = math.prod(steps.values()) // steps[by_stride(kernel, kernel.reduced, vector)[0]]
-        step_bytes = sum(access.bytes for access in kernel.loads) / math.prod(steps.values())
-        shortest = max(row, costs.min_short_chunk)
-        if max(shortest, long_enough) * step_bytes > target.l2_bytes:
-            long_enough *= 4
     wanted = min(max(shortest, long_enough), costs.max_chunk)
     if math.prod(steps.values()) <= costs.min_chunks * wanted:
         return None if kernel.loop else _short_cut(kernel, vector, max(costs.min_short_chunk, long_enough))
@@ -72,14 +64,32 @@ def _is_summed_in_blocks(kernel: Kernel, vector: Axis | None, target: Target) ->
     return blocks is not None and math.prod(extents(reduced[1:])) <= target.costs.max_chunk
 
 
-def _interleaved_products(kernel: Kernel, vector: Axis | None) -> int:
-    """How many independent products have their operands side by side within each of the sum's steps."""
-    if not kernel.contraction or vector not in kernel.free:
-        return 1
-    factors = kernel.reductions[0].args[0].args
+def _by_images(kernel: Kernel, vector: Axis | None, target: Target) -> Chunking | None:
+    """For Winograd's weight gradients. A chunk of an image or a few joins the strips that make its operands.
+
+    That pays as long as its partial results are smaller than those, which then never reach memory.
+    """
+    if not _has_products_within_terms(kernel, vector):
+        return None
+    (images, *inner), costs = by_stride(kernel, kernel.reduced, vector), target.costs
+    (total,), count = kernel.reductions, images.extent
+    results = math.prod(extents(kernel.free)) * total.dtype.itemsize
+    each = sum(access.bytes for access in kernel.loads if images in access.axes) / count
+    # Two threads must be able to share the chunks as they share the images.
+    several = (n for n in range(2, int(target.l2_bytes / each) + 1) if count % (2 * n) == 0)
+    length = min([1, *several], key=lambda n: abs(n * each - costs.operands_per_partial * results))
+    pays = results <= length * each and results * count / length <= costs.max_partial_bytes
+    return Chunking([], images, length, inner) if inner and pays else None
+
+
+def _has_products_within_terms(kernel: Kernel, vector: Axis | None) -> bool:
+    """Whether several matrix products have their operands side by side, in each step of the outer sum."""
+    factors = [factor.axes for factor in kernel.reductions[0].args[0].args]
+    if not kernel.contraction or len(factors) != 2 or (shared := factors[0] & factors[1]) in factors:
+        return False
     axes = by_stride(kernel, kernel.free + kernel.reduced, vector)
     inner = axes[min(map(axes.index, kernel.reduced)) : -1]
-    return math.prod(a.extent for a in inner if a in kernel.free and all(a in each.axes for each in factors))
+    return any(axis in shared and axis in kernel.free for axis in inner)
 
 
 def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking | None:
@@ -92,8 +102,9 @@ def _short_cut(kernel: Kernel, vector: Axis | None, shortest: int) -> Chunking |
 
 
 def _chunked(kernel: Kernel, vector: Axis | None, target: Target) -> list[Vectorised]:
-    cut = _where_to_cut(kernel, vector, target) if kernel.reduced and not kernel.segment else None
-    if cut is None:
+    is_plain = kernel.reduced and not kernel.segment
+    cut = is_plain and (_by_images(kernel, vector, target) or _where_to_cut(kernel, vector, target))
+    if not cut:
         return [Vectorised(kernel, vector)]
     parts, total, partials, axes = split_reduction(kernel, cut)
     across = vector if vector in kernel.free else _result_axis(kernel) or axes[len(cut.outer)]
