@@ -242,10 +242,8 @@ class TableModel:
         features: list[Feature] = [record(FEATURES[each["kind"]], each) for each in metadata["features"]]
         for index, feature in enumerate(features):
             if isinstance(feature, ScoredFeature):
-                own = [name for name in weights if name.startswith(f"scorers.{index}.")]
-                features[index] = feature.holding(
-                    {name.split(".", 2)[2]: weights.pop(name).numpy() for name in own}
-                )
+                own = _taken(weights, f"scorers.{index}.")
+                features[index] = feature.holding({name: each.numpy() for name, each in own.items()})
         stored = metadata.get("targets", [metadata])  # up to version 2 there was one, at the top
         targets = [record(_TARGETS[each["predicts"]], each["target"]) for each in stored]
         reports = [record(ColumnReport, each) for each in metadata.get("reports", ())]
@@ -266,9 +264,7 @@ class TableModel:
         bags = [each.width for each in features if isinstance(each, ScoredFeature)]
         require(sum(bags) == design.scores and set(bags) <= {design.outputs}, "scores are lost")
         average, importances = weights.pop("average", None), metadata.get("importances")
-        own = {
-            name.removeprefix("blend."): weights.pop(name) for name in [*weights] if name.startswith("blend.")
-        }
+        own = _taken(weights, "blend.")
         ensemble = Ensemble.restored(design, weights)
         blend = Blend.restored(metadata["members"], own, design) if own else None
         model = cls(columns, features, targets, ensemble, reports, average, importances, blend)
@@ -281,3 +277,8 @@ class TableModel:
             "importances are lost",
         )
         return model
+
+
+def _taken(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Removes those under the `prefix`, and names them without it."""
+    return {name.removeprefix(prefix): weights.pop(name) for name in [*weights] if name.startswith(prefix)}
