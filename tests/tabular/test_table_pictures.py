@@ -20,6 +20,12 @@ def turned():
     return Image.fromarray(np.rot90(GREYS)), {"exif": exif}
 
 
+def in_palette():
+    picture = Image.fromarray(255 - GREYS)
+    picture.putpalette([255 - index for index in range(256) for _ in "rgb"])
+    return picture, {}
+
+
 def on_glass():
     """Black ink that lets white paper through."""
     return Image.fromarray(np.dstack([0 * GREYS, 255 - GREYS])), {}
@@ -27,7 +33,7 @@ def on_glass():
 
 FORMS = {
     "grey.bmp": (Image.fromarray(GREYS), {}),
-    "palette.gif": (Image.fromarray(GREYS).quantize(), {}),
+    "palette.gif": in_palette(),
     "cmyk.tif": (Image.fromarray(GREYS).convert("CMYK"), {}),
     "16 bits.png": (Image.fromarray(GREYS.astype(np.uint16) * 257), {}),
     "12 bits.tif": (Image.fromarray(GREYS.astype(np.uint16) * 16), {}),
