@@ -19,11 +19,12 @@ from schuss.tabular.members.member import Fitted, Member, Sample
 from schuss.tabular.members.terms import common_codes
 from schuss.tabular.stored import require
 
-_TREES, _DEPTH, _SHRINKAGE, _PENALTY = 600, 6, 0.08, 3.0
+_TREES, _DEPTH, _SHRINKAGE, _PENALTY = 600, 6, 0.1, 6.0
 _PATIENCE = 30
 _CUTS, _MOST_QUESTIONS = 255, 8192  # of a number; of the table
-_TRIED_QUESTIONS, _TRIED_ROWS = 64, 1536  # for a tree's questions. Its leaves are set from all rows
-_MEMORY = 0.99  # of which questions have paid
+_TRIED_QUESTIONS, _TRIED_ROWS = 48, 2048  # for a tree's questions. Its leaves are set from all rows
+_SPLIT_PENALTY = 15.0  # in rows
+_MEMORY = 0.98  # of which questions have paid
 _MOST_RESIDUALS = 3  # more classes than this are mixed down at random
 _LARGEST_LOG_STEP = 4.0
 
@@ -82,7 +83,7 @@ def boosted(sample: Sample, random: np.random.Generator) -> Fitted | None:
     while len(trees) < min(_TREES * sample.effort, count * 1.2 + _PATIENCE) and not sample.is_late:
         descent, curvature = sample.family.derivatives(scores, goals)
         slopes = Derivatives(descent * shares, curvature * shares)
-        asked = grower.questions_for(slopes.descent)
+        asked = grower.questions_for(*slopes)
         places = np.zeros(sample.shares.shape, np.uint8)
         for level in asked[::-1]:
             places += places + _answers(columns, questions, level)
@@ -128,10 +129,10 @@ class _Grower:
         self._chances /= self._chances.sum()
         self._gains = np.full((len(sample.shares), len(self._chances)), 1e-30)
 
-    def questions_for(self, descent: Array) -> Array:
+    def questions_for(self, descent: Array, curvature: Array) -> Array:
         """(depth, fits)"""
         sample, random, fits = self._sample, self._random, np.arange(len(descent))
-        rows = random.choice(len(sample.x), min(_TRIED_ROWS, len(sample.x) * 7 // 10), replace=False)
+        rows, weights = _informative_rows(descent[-1], random)
         chances = self._chances + self._gains / self._gains.sum(axis=1, keepdims=True)
         count = min(_TRIED_QUESTIONS, chances.shape[1])
         tried = np.argpartition(random.standard_exponential(chances.shape) / chances, count - 1)[:, :count]
@@ -141,8 +142,10 @@ class _Grower:
         if (width := residuals.shape[1]) > _MOST_RESIDUALS:
             residuals = random.standard_normal((_MOST_RESIDUALS, width), np.float32) @ residuals
         variances = np.square(residuals).mean(axis=(1, 2)) + 1e-20
-        # (fits, nodes, residuals and weight, rows), with zeros for the rows of other nodes
-        nodes = np.concatenate([residuals, sample.shares[:, None, rows]], axis=1, dtype=np.float32)[:, None]
+        curvature = curvature.take(rows, axis=2).mean(axis=1, keepdims=True)
+        curvature *= sample.shares[:, rows].sum() / (curvature.sum() + 1e-20)
+        # (fits, nodes, residuals and curvature, rows), with zeros for the rows of other nodes
+        nodes = np.concatenate([residuals, curvature], axis=1, dtype=np.float32)[:, None] * weights
         sums, asked = _sums(nodes, answers), []
         self._gains *= _MEMORY
         while True:
@@ -160,15 +163,26 @@ class _Grower:
                 nodes = np.concatenate([nodes - yes, yes], axis=1)
 
 
+def _informative_rows(descent: Array, random: np.random.Generator) -> tuple[Array, Array]:
+    """Priority sampling by the size of the gradient, with the weights that keep sums in proportion."""
+    squares = np.square(descent).sum(axis=0)
+    sizes = np.sqrt(squares + squares.mean() / 10 + 1e-20)
+    priorities, count = sizes / (1 - random.random(len(sizes))), min(_TRIED_ROWS, len(sizes) * 4 // 5)
+    order = np.argpartition(-priorities, count)
+    weights = np.maximum(1, priorities[order[count]] / sizes[order[:count]])
+    return order[:count], (weights / weights.mean()).astype(np.float32)
+
+
 def _sums(nodes: Array, answers: Array) -> Array:
-    """Over the rows of each node that answer yes: (fits, nodes, residuals and weight, questions)."""
+    """Over the rows of each node that answer yes: (fits, nodes, residuals and curvature, questions)."""
     return np.asarray(nodes.reshape(len(nodes), -1, nodes.shape[-1]) @ answers.mT).reshape(
         *nodes.shape[:3], -1
     )
 
 
 def _quality(sums: Array) -> Array:
-    return np.asarray((np.square(sums[:, :, :-1]).sum(axis=2) / (abs(sums[:, :, -1]) + _PENALTY)).sum(axis=1))
+    squares, curvatures = np.square(sums[:, :, :-1]).sum(axis=2), abs(sums[:, :, -1])
+    return np.asarray((squares / (curvatures + _SPLIT_PENALTY)).sum(axis=1))
 
 
 def _leaves(sample: Sample, places: Array, slopes: Derivatives, scores: Array) -> Array:
