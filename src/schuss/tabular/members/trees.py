@@ -22,6 +22,7 @@ from schuss.tabular.stored import require
 _TREES, _DEPTH, _SHRINKAGE, _PENALTY = 600, 6, 0.1, 6.0
 _PATIENCE = 30
 _CUTS, _MOST_QUESTIONS = 255, 8192  # of a number; of the table
+_SURVEYED_ROWS, _LEAST_SPIKE = 8192, 6  # so many of them make a number's value worth a question of its own
 _TRIED_QUESTIONS, _TRIED_ROWS = 48, 2048  # for a tree's questions. Its leaves are set from all rows
 _SPLIT_PENALTY = 15.0  # in rows
 _MEMORY = 0.98  # of which questions have paid
@@ -101,15 +102,17 @@ def boosted(sample: Sample, random: np.random.Generator) -> Fitted | None:
 
 
 def _questions(sample: Sample, random: np.random.Generator) -> _Questions:
-    """Whether a number is above a cut between two of its values, and whether an input has a common code."""
-    cuts, x = min(_CUTS, max(4, _MOST_QUESTIONS // max(1, sample.numbers))), sample.x[:4096]
+    """Whether a number is above a cut between two of its values, and whether an input has a common value."""
+    cuts, x = min(_CUTS, max(4, _MOST_QUESTIONS // max(1, sample.numbers))), sample.x[:_SURVEYED_ROWS]
     flagged, codes = common_codes(sample)
     found = [*zip(flagged, codes - 0.5, codes + 0.5, strict=True)]
     for place in range(sample.numbers):
-        values = np.unique(x[:, place])
+        values, counts = np.unique(x[:, place], return_counts=True)
+        between = (values[:-1] + values[1:]) / 2
         below = np.searchsorted(values, landmarks.knots(x[:, place], cuts))
-        below = below[below < len(values) - 1]
-        found += [(place, cut, GAP) for cut in (values[below] + values[below + 1]) / 2]
+        found += [(place, cut, GAP) for cut in between[below[below < len(between)]]]
+        spikes = np.argsort(-counts[1:-1], kind="stable")[: cuts // 8]
+        found += [(place, *between[n : n + 2]) for n in spikes if counts[n + 1] >= _LEAST_SPIKE]
     sources, lows, highs = np.array(found, np.float32).reshape(-1, 3).T
     return _Questions(sources.astype(np.int64), lows, highs)
 
