@@ -53,7 +53,7 @@ def set_costs(monkeypatch):
 
 @pytest.fixture
 def threads_and_fusion_at_any_size(monkeypatch, set_costs):
-    set_costs(min_thread_work=1, barrier=1, fused_byte=100)
+    set_costs(min_thread_work=1, barrier=1, fused_byte=100, max_local_growth=100)
     set_costs(max_whole_sum=12, sum_block=7, far_stride=8, min_row_uses=1, min_panel_uses=2)
     set_costs(min_prefetched_bytes=256, min_prefetch_steps=4, epilogue_bytes_ahead=64, min_prefetch_gap=1)
     set_costs(min_queue_cycles=0)

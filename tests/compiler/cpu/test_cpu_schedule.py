@@ -13,7 +13,7 @@ from schuss.compiler.cpu.schedule.bf16_packing import DOT, PAIR, pack_bfloat16
 from schuss.compiler.cpu.schedule.dedup import deduplicate
 from schuss.compiler.cpu.schedule.layout import Vectorised, choose_layouts
 from schuss.compiler.cpu.schedule.loop_plan import plan_nest
-from schuss.compiler.cpu.schedule.memory import plan_arena
+from schuss.compiler.cpu.schedule.memory import localise, plan_arena
 from schuss.compiler.cpu.schedule.min_sum import Candidate, Preference, solve
 from schuss.compiler.cpu.schedule.partition import AxisSplit, partition_kernels, partitioned
 from schuss.compiler.cpu.schedule.prefetch_queues import plan_queues
@@ -268,9 +268,21 @@ def test_memory_is_reused_once_a_superstep_has_ended():
     members = [by_hand("i->i", *pair, split="i") for pair in ((a, b), (b, c), (c, d))]
     supersteps = place_barriers([[FusionGroup([member])] for member in members], None, AVX2.costs, False)
     calls, distinct = deduplicate(members, AVX2)
-    arena = plan_arena(supersteps, calls, {each: plan_nest(each, AVX2) for each in distinct}, checks=0)
+    arena = plan_arena(supersteps, {}, calls, {each: plan_nest(each, AVX2) for each in distinct}, checks=0)
     offsets = [arena.shared[buffer] for buffer in buffers]
     assert offsets[0] == offsets[2] != offsets[1] == offsets[3]
+
+
+def test_each_partition_has_its_own_block_of_what_no_other_reads():
+    kept, exchanged = dense(64, 64), dense(64, 64)
+    kept.padded = exchanged.padded = True
+    members = [
+        by_hand("ij->ij", dense(64, 64), kept, split="i"),
+        by_hand("ij->ij", kept, exchanged, split="i"),
+        by_hand("ij->j", exchanged, dense(64), split="j"),
+    ]
+    assert list(localise(members, [], 2, AVX2)) == [kept]
+    assert (kept.size, exchanged.size) == (32 * 64, 64 * 64)
 
 
 def test_min_sum_lets_a_readers_preference_outweigh_a_writers_cost():

@@ -64,6 +64,7 @@ class CpuCostModel(NamedTuple):
     max_superstep_groups: int = 128  # in fusion groups: it lies within one function, which LLVM wants short
     max_put_off: int = 8  # kernels that tile fusion moves behind a group, so that it can go on
     max_put_off_bytes: int = 8 << 20  # that they may read
+    max_local_growth: float = 1.5  # of a buffer's memory, if each partition gets its own block
     strips_in_l2: int = 2  # so many strips of one kernel must fit the second-level cache
     # register_tile: the model of a core that ranks register tiles.
     operations_per_cycle: float = 2  # vector instructions

@@ -11,7 +11,7 @@ from schuss.compiler.cpu.schedule.bf16_packing import pack_bfloat16
 from schuss.compiler.cpu.schedule.dedup import deduplicate
 from schuss.compiler.cpu.schedule.layout import choose_layouts
 from schuss.compiler.cpu.schedule.loop_plan import plan_nest
-from schuss.compiler.cpu.schedule.memory import plan_arena
+from schuss.compiler.cpu.schedule.memory import localise, plan_arena
 from schuss.compiler.cpu.schedule.operands.input_copies import InputCopies
 from schuss.compiler.cpu.schedule.operands.setup import Setup
 from schuss.compiler.cpu.schedule.partition import partition_kernels
@@ -85,12 +85,13 @@ def compile_unit(
     observe("tile_fusion", lambda: listed(f"# wavefront\n{listed(each)}" for each in fused))
     supersteps = place_barriers(fused, guarded, costs, serial=threads == 1)
     observe("schedule", lambda: listed(supersteps))
+    local = localise(members, supersteps, threads, target) if threads > 1 else {}
     calls, distinct = deduplicate([member for each in supersteps for member in each.members], target)
     observe("dedup", lambda: listed(canonical.kernel for canonical in distinct))
     nests = {canonical: plan_nest(canonical, target) for canonical in distinct}
     queues, nests = plan_queues(supersteps, calls, nests, costs)
     observe("loop_plan", lambda: listed(nests.values()))
-    arena = plan_arena(supersteps, calls, nests, len(checks))
+    arena = plan_arena(supersteps, local, calls, nests, len(checks))
     observe("memory", arena.__str__)
     with CompilingModule(target, most_threads) as module:
         emit_program(module, supersteps, threads, calls, nests, queues, arena, target, stopwatch)

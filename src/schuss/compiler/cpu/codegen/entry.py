@@ -105,12 +105,16 @@ def _emit_task(program: _Program, superstep: Superstep, within: LoopIndex | None
     """A function that runs one partition. It gets the steps of the loops around it as one number's digits."""
     function = IRFunction(program.module, [POINTER, I64, I64, I64], effort=program.effort)
     table, number, partition, thread = function.parameters
-    steps: list[Value] = []
-    for loop in reversed(within.nest) if within else ():
-        steps.insert(0, number % loop.extent if loop.outer else number)
-        number = number // loop.extent if loop.outer else number
+    steps = _digits(number, [loop.extent for loop in within.nest] if within else [])
     _SuperstepEmitter(program, table, steps, partition, thread).emit([superstep], within)
     return program.module.define(function)
+
+
+def _digits(number: Value, bases: list[int]) -> list[Value]:
+    """The most significant first."""
+    if len(bases) < 2:
+        return [number] * len(bases)
+    return [*_digits(number // bases[-1], bases[:-1]), number % bases[-1]]
 
 
 @dataclass
@@ -128,7 +132,7 @@ class _SuperstepEmitter:
             self.program.plan,
             self.table.load(POINTER),
         )
-        self.own_memory = self.arena.offset(self.thread * self.plan.own_size + self.plan.shared_size)
+        self.own_memory = self.arena.offset(self.partition * self.plan.own_size + self.plan.shared_size)
 
     def emit(self, supersteps: list[Superstep], within: LoopIndex | None) -> None:
         for loop, run in by_inner_loop(supersteps, attrgetter("loop"), within):
@@ -182,11 +186,8 @@ class _SuperstepEmitter:
                     self._emit_partition(group.members[0])
 
     def _emit_partition(self, member: PartitionedKernel) -> None:
-        starts, rest = list[Value](), self.partition
-        for split in reversed(member.splits[1:]):
-            starts.insert(0, rest % split.partitions * split.size)
-            rest //= split.partitions
-        self._emit_call(member, [rest * member.splits[0].size, *starts] if member.splits else [])
+        numbers = _digits(self.partition, [split.partitions for split in member.splits])
+        self._emit_call(member, [n * split.size for n, split in zip(numbers, member.splits, strict=True)])
 
     def _emit_strips(self, group: FusionGroup, size: int) -> None:
         axis, length = group.members[0].splits[0]
@@ -233,10 +234,16 @@ class _SuperstepEmitter:
     def _start(self, buffer: Buffer) -> Value:
         if buffer.slot is not None:
             return self.table.offset(8 * (1 + buffer.slot)).load(POINTER)
-        if buffer not in self.private:
+        if buffer in self.plan.shared:
             return self.arena.offset(self.plan.shared[buffer])
         # The kernel indexes the whole buffer, so it gets the address at which that would begin.
+        if blocks := self.plan.local.get(buffer):
+            numbers = _digits(self.partition, [each.number for each in blocks])
+            firsts = {each.dimension: n * each.length for each, n in zip(blocks, numbers, strict=True)}
+        else:
+            firsts = {self.private[buffer]: self.strip_number * buffer.shape[self.private[buffer]]}
         assert buffer.strides is not None
-        dimension = self.private[buffer]
-        stride = buffer.shape[dimension] * buffer.strides[dimension] * buffer.dtype.itemsize
-        return self.own_memory.offset(self.plan.own[buffer] - self.strip_number * stride)
+        start = self.own_memory.offset(self.plan.own[buffer])
+        for dimension, first in firsts.items():
+            start = start.offset(first * (-buffer.strides[dimension] * buffer.dtype.itemsize))
+        return start

@@ -64,7 +64,7 @@ class ThreadPool:
         """The pool's address, for a program. The caller holds `in_use`, and is itself the first thread."""
         if threads != self._team:
             while self._workers < threads - 1:
-                self._workers += 1  # first, lest Ctrl-C leave two with one number, and so with one memory
+                self._workers += 1  # first, so that Ctrl-C cannot leave two with one number
                 self._spawn_worker(self._workers)
             self._team = self._records[0, workers.TEAM] = threads
         return self._start

@@ -34,6 +34,15 @@ class AxisSplit(NamedTuple):
 Splits = tuple[AxisSplit, ...]
 
 
+class Blocks(NamedTuple):
+    """What a split does to a buffer: it cuts one dimension, from `start` on."""
+
+    dimension: int
+    start: int
+    length: int
+    number: int
+
+
 class PartitionedKernel(NamedTuple):
     """A kernel whose function runs one partition at each call."""
 
@@ -99,7 +108,7 @@ def _plan(kernels: list[Vectorised], threads: int, target: Target) -> _Plan:
     return _Plan(members, threads, cycles)
 
 
-def owners(access: Access, splits: Splits) -> Label | None:
+def owners(access: Access, splits: Splits) -> tuple[Blocks, ...] | None:
     """A key for which thread touches which block of the buffer, or None if their blocks may overlap."""
     blocks = []
     for split in splits:
@@ -109,7 +118,8 @@ def owners(access: Access, splits: Splits) -> Label | None:
             least, greatest = index.bounds
             others_stay_within_a_step = greatest // factor - least // factor == split.axis.extent - 1
             if others_stay_within_a_step:
-                blocks.append((dimension, least // factor * factor, factor * split.size, split.partitions))
+                start = least // factor * factor
+                blocks.append(Blocks(dimension, start, factor * split.size, split.partitions))
                 break
         else:
             return None

@@ -155,7 +155,7 @@ def _privatise(groups: list[FusionGroup], target: Target) -> None:
 def _strip_of(access: Access, split: AxisSplit) -> tuple[int, int] | None:
     """The dimension of a temporary that the strips divide among them, and a strip's length there."""
     blocks = owners(access, (split,))
-    if access.buffer.slot is not None or not isinstance(blocks, tuple):
+    if access.buffer.slot is not None or blocks is None:
         return None
     ((dimension, _, length, _),) = blocks
     is_whole = access.indices[dimension].bounds == (0, access.buffer.shape[dimension] - 1)
