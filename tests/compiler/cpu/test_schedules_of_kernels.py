@@ -101,8 +101,9 @@ def test_the_input_gradient_of_any_convolution_agrees_with_pytorch(seed, traced)
 
 
 def test_a_strided_convolution_writes_each_gradient_once_and_in_whole_vectors(training_step):
-    layers = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.Flatten()
-    _, texts = stages(training_step(nn.Sequential(*layers), (32, 3, 32, 32)), TARGETS["avx512"])
+    layers = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3, stride=2, padding=1)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    _, texts = stages(training_step(model, (32, 3, 32, 32)), TARGETS["avx512"])
     assert "= fold" not in texts["simplify"]
     inner = [body for body in loops_of_products(texts["assembly"]) if body.count("vfmadd") >= 16]
     assert inner

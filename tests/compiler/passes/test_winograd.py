@@ -24,7 +24,7 @@ from schuss.nn import functional as F
 
 @pytest.fixture
 def at_any_size(set_costs, threads_and_fusion_at_any_size):
-    set_costs(winograd_start=-1e9, winograd_element=0, winograd_weight=0)
+    set_costs(winograd_start=-1e9, winograd_element=0, winograd_cached_element=0, winograd_weight=0)
 
 
 def windows_of_three(program):

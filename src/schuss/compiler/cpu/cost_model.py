@@ -13,6 +13,7 @@ class CpuCostModel(NamedTuple):
     # winograd and bf16_packing, in multiply-adds: a rewrite is made if it saves more than these come to.
     winograd_start: float = 1_000_000  # for each contraction
     winograd_element: float = 10  # for each element that is transformed
+    winograd_cached_element: float = 5  # the same, if it stays in the core's cache
     winograd_weight: float = 40  # for each of the transformed weights, which come from further away
     bf16_start: float = 10_000  # for each contraction
     bf16_element: float = 8  # for each element that is converted
@@ -27,7 +28,8 @@ class CpuCostModel(NamedTuple):
     gathered: float = 1.2  # if it is read lane by lane
     scattered: float = 1.8  # if it is written lane by lane
     scattered_far: float = 12  # and each lane misses the cache
-    thick_strip: float = 0.07  # if vectors along the batch leave tile fusion no strips that fit the cache
+    thick_strip: float = 0.15  # if vectors along the batch leave tile fusion no strips that fit the cache
+    thick_strips_in_l2: int = 8  # so many of them, since a group's kernels each have their own
     across_rows: float = 0.1  # if it is a broadcast operand, and not contiguous along the reduction
     line_each: float = 0.5  # for each vector of products whose broadcasts all lie in different cache lines
     aliasing_stride: int = 512  # bytes: rows a multiple of this apart crowd a few cache sets, so are padded
@@ -136,8 +138,9 @@ class CpuCostModel(NamedTuple):
 
 
 # Where a family, as LLVM names it, differs from the defaults, which were measured on Zen 3 and Zen 5.
-# These follow from the makers' descriptions, and are not measured.
 _FAMILIES = {
+    "znver5": CpuCostModel(transposed=0.8),
+    # The others follow from the makers' descriptions, and are not measured.
     # It takes each 512-bit instruction as two halves.
     "znver4": CpuCostModel(operations_per_cycle=1, loads_per_cycle=1, peak_loads_per_cycle=1),
     # A multiply-add with an indexed address takes two of the four places that a cycle has.

@@ -45,7 +45,8 @@ def compile_unit(
     bfloat16, costs = unit.precision == "bfloat16" and target.fast_bfloat16, target.costs
 
     def winograd(graph: Graph) -> Graph:
-        prices = WinogradCosts(costs.winograd_start, costs.winograd_element, costs.winograd_weight)
+        cached = costs.winograd_cached_element, target.l2_bytes / costs.strips_in_l2
+        prices = WinogradCosts(costs.winograd_start, costs.winograd_element, costs.winograd_weight, *cached)
         # Its sums cancel, for which bfloat16 has too few digits.
         return graph if bfloat16 else apply_winograd(graph, prices, target.lanes)
 

@@ -39,6 +39,8 @@ class WinogradCosts(NamedTuple):
     start: float  # for each contraction that is rewritten
     element: float  # for each one that a transform writes or reads on the products' side
     weight: float  # the same for the weights, which come from further away
+    cached_element: float  # the same for an element of a strip that stays in the core's cache
+    cached_bytes: float  # of such a strip, at most
 
 
 class _Form(NamedTuple):
@@ -160,7 +162,12 @@ def _cost(filtering: _Filtering, costs: WinogradCosts, lanes: int) -> float:
     if not forms:
         return size(lengths) * spare
     elements = size([*left[: -len(windows)], *taps]) + size([*filtering.result_labels, *taps])
-    transforms = costs.element * elements + costs.weight * size(filtering.weight_labels)
+    # A strip is one image if the channels fill vectors, and otherwise a vector of images.
+    channels = set(filtering.weight_labels) - set(cut)
+    images = set(filtering.result_labels) - channels - set(map(filtering.position, windows))
+    strip = elements / size(images) * (lanes if any(lengths[label] % lanes for label in channels) else 1)
+    price = costs.cached_element if strip * signal.dtype.itemsize <= costs.cached_bytes else costs.element
+    transforms = price * elements + costs.weight * size(filtering.weight_labels)
     return costs.start + (size(lengths) + transforms) * spare
 
 

@@ -115,7 +115,9 @@ def _needs_thin_strips(buffer: Buffer, target: Target) -> bool:
     """Whether vectors along its first dimension, as a rule the batch, make one strip overflow the cache."""
     if buffer.slot is not None or len(buffer.shape) <= 2:
         return False
-    return math.prod(buffer.shape[1:]) * target.vector_bytes * target.costs.strips_in_l2 >= target.l2_bytes
+    return (
+        math.prod(buffer.shape[1:]) * target.vector_bytes * target.costs.thick_strips_in_l2 >= target.l2_bytes
+    )
 
 
 def _is_far(access: Access, vector: Axis | None, target: Target) -> bool:
