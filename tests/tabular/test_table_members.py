@@ -124,3 +124,18 @@ def test_a_total_of_heavy_tailed_parts_holds_beyond_the_training_rows_with_any_t
             predictions.append(model.predict(2 * parts))
     np.testing.assert_allclose(predictions[0], 2 * parts.sum(axis=1), rtol=0.01, atol=0.01)
     assert np.array_equal(*predictions)
+
+
+def test_one_question_singles_out_a_common_value_of_a_number():
+    is_fee = np.arange(300) % 20 == 0
+    x = np.where(is_fee[:, None] & [True, False, False], np.float32(0.25), X)
+    questions = trees._questions(sample_of(LINE, families.Gaussian(), x))
+    assert (trees._answers(x.T, questions, slice(None)) == is_fee).all(axis=1).sum() == 1
+
+
+def test_sampled_rows_with_their_weights_keep_a_sum_in_proportion():
+    random = np.random.default_rng(0)
+    descent = random.exponential(size=(1, 20_000)) ** 2
+    rows, weights = trees._informative_rows(descent, random)
+    assert descent[0, rows].mean() > 3 * descent.mean()
+    assert np.average(descent[0, rows], weights=weights) == pytest.approx(descent.mean(), rel=0.1)

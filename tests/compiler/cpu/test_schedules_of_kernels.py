@@ -110,6 +110,14 @@ def test_a_strided_convolution_writes_each_gradient_once_and_in_whole_vectors(tr
     assert not any("vinsertps" in body for body in inner)
 
 
+def test_small_images_in_a_large_batch_keep_their_channels_innermost(training_step):
+    layers = [m for n in (3, 16, 16) for m in (nn.Conv2d(n, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    _, texts = stages(training_step(model, (64, 3, 16, 16)), TARGETS["avx512"])
+    kernels = re.findall(r"# vector (\w+);.*\nfor (\w+)<64, \w+<\d+, \w+<", texts["layout"])
+    assert sum(vector == batch for vector, batch in kernels) < len(kernels) / 4
+
+
 def test_prefetching_rows_reads_no_index_past_the_last():
     table = np.random.default_rng(0).standard_normal((30_000, 20), np.float32)
     rows = guarded(np.arange(1024) * 29)

@@ -72,7 +72,7 @@ class _Questions(NamedTuple):
 
 
 def boosted(sample: Sample, random: np.random.Generator) -> Fitted | None:
-    questions = _questions(sample, random)
+    questions = _questions(sample)
     if not len(questions.sources):
         return None
     grower, columns = _Grower(sample, questions, random), np.ascontiguousarray(sample.x.T)
@@ -101,7 +101,7 @@ def boosted(sample: Sample, random: np.random.Generator) -> Fitted | None:
     return Fitted(Trees(**own._asdict(), leaves=leaves, average=average), held)
 
 
-def _questions(sample: Sample, random: np.random.Generator) -> _Questions:
+def _questions(sample: Sample) -> _Questions:
     """Whether a number is above a cut between two of its values, and whether an input has a common value."""
     cuts, x = min(_CUTS, max(4, _MOST_QUESTIONS // max(1, sample.numbers))), sample.x[:_SURVEYED_ROWS]
     flagged, codes = common_codes(sample)
