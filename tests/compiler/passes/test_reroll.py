@@ -91,7 +91,8 @@ def random_loop(seed):
 def traced(loss, leaves):
     with Trace() as trace:
         total, joined = loss()
-        gradients = schuss.autograd.grad(total + joined.square().sum(), leaves, allow_unused=True)
+        whole = total + joined.square().sum() + leaves[0].mean()  # a loop may detach all that it makes
+        gradients = schuss.autograd.grad(whole, leaves, allow_unused=True)
         graph = trace.finish([total, joined, *(each for each in gradients if each is not None)])
     unit = CompileUnit(graph)
     return simplify(unit.generalised()), [*(storage.array for storage in graph.states), unit.constants]

@@ -113,7 +113,7 @@ OPERATIONS = [
     lambda x, a, n, r: x.movedim(a, 0)[schuss.arange(n) - 1],
     lambda x, a, n, r: x.scatter_add(a, (x > 0).long() * (n - 1), x),
     lambda x, a, n, r: x.gather(a, (x + schuss.rand_like(x)).argmax(a, keepdim=True)),
-    lambda x, a, n, r: F.dropout(x, 0.3) + schuss.randn(x.shape[a:]),
+    lambda x, a, n, r: F.dropout(x, 0.3) + schuss.randn(x.shape[a:], dtype=x.dtype),
     lambda x, a, n, r: F.max_pool1d(as_signal(x, a), r.choice([2, n])),
     lambda x, a, n, r: F.avg_pool1d(as_signal(x, a), 3, 2, 1),
     lambda x, a, n, r: F.batch_norm(as_signal(x, a), None, None, eps=0.1, training=True),
