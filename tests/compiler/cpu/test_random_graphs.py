@@ -104,3 +104,10 @@ def test_compiled_gradients_agree_with_eager(seed):
     for ours, theirs in zip(results, gradients(*tensors), strict=True):
         scale = np.abs(theirs.numpy()).max(initial=1)  # ties share a gradient, so these are not whole numbers
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-4 * scale)
+
+
+@pytest.mark.parametrize("name", ["amin", "amax"])
+def test_equal_rows_give_the_same_one_of_their_two_zeros(name):
+    x = np.tile(np.array([0.0, -0.0], np.float32), (32, 32))
+    extremes = schuss.compile(lambda x: getattr(x, name)(1))(schuss.from_numpy(x))
+    assert len(set(np.signbit(extremes.numpy()))) == 1

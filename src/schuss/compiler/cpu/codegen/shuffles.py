@@ -49,10 +49,11 @@ def totals(vectors: Sequence[Value], step: Callable[[Value, Value], Value]) -> V
     """Lane `i` of the result combines all the lanes of vector `i`, in the same order for every `i`."""
     lanes, bit = vectors[0].type.lanes, 1
     while bit < lanes:
-        same = [lane + lanes * bool(lane & bit) for lane in range(lanes)]
-        partner = [pick ^ bit for pick in same]
+        # The lower lane always comes first: of two zeros, that decides which an extreme keeps.
+        lower = [(lane & ~bit) + lanes * bool(lane & bit) for lane in range(lanes)]
+        upper = [pick | bit for pick in lower]
         pairs = [(vectors[at], vectors[min(at + 1, len(vectors) - 1)]) for at in range(0, len(vectors), 2)]
-        vectors = [step(a.shuffle(same, b), a.shuffle(partner, b)) for a, b in pairs]
+        vectors = [step(a.shuffle(lower, b), a.shuffle(upper, b)) for a, b in pairs]
         bit *= 2
     return vectors[0]
 
