@@ -112,7 +112,7 @@ def _questions(sample: Sample) -> _Questions:
         below = np.searchsorted(values, landmarks.knots(x[:, place], cuts))
         found += [(place, cut, GAP) for cut in between[below[below < len(between)]]]
         spikes = np.argsort(-counts[1:-1], kind="stable")[: cuts // 8]
-        found += [(place, *between[n : n + 2]) for n in spikes if counts[n + 1] >= _LEAST_SPIKE]
+        found += [(place, between[n], between[n + 1]) for n in spikes if counts[n + 1] >= _LEAST_SPIKE]
     sources, lows, highs = np.array(found, np.float32).reshape(-1, 3).T
     return _Questions(sources.astype(np.int64), lows, highs)
 
