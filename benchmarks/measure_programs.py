@@ -122,7 +122,7 @@ def compare(spec: str, peers: list[str], limit: float) -> dict[str, float]:
         for n in sorted({cores if "compile" in p else 1, cores})
     ]
     ours = run("schuss", spec, cores, limit)
-    start = max(r["first_s"] for r in [r for r in theirs if r["with"] != "torch-compile"] or theirs)
+    start = max((r["first_s"] for r in theirs if r["with"] != "torch-compile"), default=float("nan"))
     return {
         "lead": round(min(r["step_ms"] for r in theirs) / ours["step_ms"], 2),
         "start": round(ours["first_s"] / start, 1),
